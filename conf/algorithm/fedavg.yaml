@@ -1,0 +1,2 @@
+# Federated averaging (McMahan et al., 2017)
+name: fedavg

@@ -1,0 +1,47 @@
+# Every key is described in docs/configuration.md.
+defaults:
+  - _self_
+  - algorithm: fedavg
+  - data: digits
+  - partition: iid
+  - model: mlp
+  - task: auto
+  - schedule: constant
+  - server: sgd
+
+seed: 0
+rounds: 100
+clients_per_round: null
+init_weights: null
+
+local:
+  epochs: 1
+  steps: null
+  batch_size: 32
+  shuffle: true
+  optimizer: sgd
+  lr: 0.05
+  momentum: 0.0
+  nesterov: false
+  amsgrad: false
+  weight_decay: 0.0
+  label_smoothing: 0.0
+  clip: null
+  accumulate: 1
+
+system:
+  stragglers: 0.0
+  partial_work: auto
+
+eval:
+  every: 1
+  metrics: []
+
+run_dir: null
+device: auto
+device_list: null
+nprocs: auto
+threads: 1
+engine: auto
+pack_size: auto
+timeout: 1800

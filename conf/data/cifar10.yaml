@@ -1,0 +1,6 @@
+# CIFAR-10, from a folder or downloaded
+name: cifar10
+path: null
+val_fraction: 0.0
+seed: 0
+normalize: false

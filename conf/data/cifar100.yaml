@@ -1,0 +1,6 @@
+# CIFAR-100, from a folder or downloaded
+name: cifar100
+path: null
+val_fraction: 0.0
+seed: 0
+normalize: false

@@ -1,0 +1,10 @@
+# Synthetic(alpha, beta) of the FedProx paper; use with partition=natural
+name: synthetic
+alpha: 1.0
+beta: 1.0
+iid: false
+clients: 30
+test_fraction: 0.1
+val_fraction: 0.0
+seed: 0
+normalize: false

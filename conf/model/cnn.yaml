@@ -1,0 +1,2 @@
+# The two-convolution network of the FedAvg paper
+name: cnn

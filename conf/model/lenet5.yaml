@@ -1,0 +1,2 @@
+# LeNet-5 with ReLU and max-pooling
+name: lenet5

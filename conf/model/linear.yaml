@@ -1,0 +1,2 @@
+# Multinomial logistic regression
+name: linear

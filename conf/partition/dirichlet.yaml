@@ -1,0 +1,6 @@
+# Label skew: each class is divided over the clients by Dir(alpha)
+name: dirichlet
+clients: 100
+alpha: 0.5
+min_size: 1
+seed: null

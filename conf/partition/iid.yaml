@@ -1,0 +1,4 @@
+# A uniform shuffle, in equal sizes
+name: iid
+clients: 100
+seed: null

@@ -1,0 +1,3 @@
+# The data's own client ids
+name: natural
+seed: null

@@ -1,0 +1,6 @@
+# Size skew: the clients' sizes follow Dir(alpha)
+name: quantity
+clients: 100
+alpha: 0.5
+min_size: 1
+seed: null

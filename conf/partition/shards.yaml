@@ -1,0 +1,5 @@
+# Label skew: a few shards of the label-sorted data for each client
+name: shards
+clients: 100
+per_client: 2
+seed: null

@@ -1,0 +1,4 @@
+# The same rate in every round
+name: constant
+warmup: 0
+rounds: null

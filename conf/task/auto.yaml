@@ -1,0 +1,2 @@
+# The task that the data implies
+name: auto

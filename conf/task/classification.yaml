@@ -1,0 +1,2 @@
+# Cross-entropy and accuracy
+name: classification

@@ -1,0 +1,1 @@
+"""`python -m launch`: the same as the `fedstack` command."""

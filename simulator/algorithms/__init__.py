@@ -1,0 +1,6 @@
+"""One file a method: the paper, the update rule, our departures, and then the code."""
+
+from simulator.algorithms.fedavg import FedAvg
+from simulator.algorithms.fedprox import FedProx
+
+ALGORITHMS = {"fedavg": FedAvg, "fedprox": FedProx}

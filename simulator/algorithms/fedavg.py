@@ -1,0 +1,27 @@
+"""FedAvg: McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data"
+(arXiv 1602.05629).
+
+Each client k of the cohort trains from the global w, reaching w_k. Then w <- w + sum_k n_k (w_k - w) / sum_k n_k.
+
+The stragglers' work is dropped, as in the FedProx paper's baseline. If nobody reports, the model stays as it is.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from simulator.algorithms.algorithm import Algorithm
+from simulator.engine.federation import Federation, Pack, State
+from simulator.engine.messages import Mean
+from simulator.engine.weights import Weights
+
+
+@dataclass(frozen=True)
+class FedAvg(Algorithm):
+    partial_work: ClassVar[Literal["keep", "drop"]] = "drop"
+
+    def round(self, fed: Federation, state: State) -> State:
+        out = fed.exchange(fed.sample(), lambda pack: {"update": Mean(self.update(pack, state["model"]))})
+        return fed.step(state, out["update"]) if out else state
+
+    def update(self, pack: Pack, model: Weights) -> Weights:
+        return pack.update(model)

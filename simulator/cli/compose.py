@@ -1,0 +1,91 @@
+"""From settings to a config's values: Hydra composes the groups and the preset, and typed values go on top."""
+
+import copy
+import functools
+from typing import Any
+
+import hydra
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from simulator.choices import Custom
+from simulator.cli import catalog, schema
+from simulator.cli.overrides import Setting
+from simulator.config import GROUPS
+from simulator.errors import ConfigError, nearest
+
+Values = dict[str, Any]
+
+
+def compose(settings: list[Setting]) -> Values:
+    selections = {s.key: _option(s) for s in settings if _selects(s)}
+    preset = selections.pop("experiment", None)
+    values = copy.deepcopy(_hydra((f"+experiment={preset}",) if preset else ()))
+    for group, name in selections.items():
+        _choose(values, group, name)
+    for setting in settings:
+        if not _selects(setting):
+            _apply(values, setting)
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return resolved
+
+
+@functools.cache
+def _hydra(overrides: tuple[str, ...]) -> Any:
+    with hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
+        return OmegaConf.to_container(hydra.compose("config", list(overrides)))
+
+
+def _defaults(group: str, name: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(catalog.CONF / group / f"{name}.yaml"))
+
+
+def _selects(setting: Setting) -> bool:
+    return setting.key in (*GROUPS, "experiment") and not isinstance(setting.value, dict)
+
+
+def _option(setting: Setting) -> str:
+    options = catalog.options(setting.key)
+    if setting.value not in options:
+        raise ConfigError(f"{setting.key}={setting.text}: unknown {setting.key}. {nearest(setting.text, options)}")
+    return str(setting.value)
+
+
+def _choose(values: Values, group: str, name: str) -> None:
+    """A preset's values belong to its own choice. Another choice keeps only those that mean the same for all."""
+    old = values[group]
+    if old["name"] != name:
+        untouched, new = _defaults(group, old["name"]), _defaults(group, name)
+        kept = [key for key in GROUPS[group][name].shared if key in old and key in new and old[key] != untouched[key]]
+        values[group] = new | {key: old[key] for key in kept}
+
+
+def _apply(values: Values, setting: Setting) -> None:
+    *parents, last = setting.key.split(".")
+    group = (*parents, last)[0]
+    is_open = bool(parents) and group in GROUPS and issubclass(GROUPS[group][values[group]["name"]], Custom)
+    if parents == [group] and group in GROUPS and last == "name":
+        advice = "a custom class can't take an argument called name" if is_open else f"write {group}={setting.text}"
+        raise ConfigError(f"{setting.key}: can't be set; {advice}")
+    may_add = is_open and setting.prefix.startswith("+")
+    section: Any = values
+    for parent in parents:
+        if may_add and isinstance(section, dict):
+            section.setdefault(parent, {})
+        section = section.get(parent) if isinstance(section, dict) else None
+    if not isinstance(section, dict) or (last not in section and not may_add):
+        if is_open and not setting.prefix:
+            raise ConfigError(f"{setting.key}: unknown key. To pass an argument, write +{setting.key}={setting.text}")
+        raise schema.unknown_key(setting.key, values)
+    if setting.prefix == "~":
+        del section[last]
+    elif isinstance(setting.value, dict) and isinstance(section.get(last), dict):
+        for key, value in setting.value.items():
+            _apply(values, Setting(setting.prefix, f"{setting.key}.{key}", value, str(value)))
+    elif not parents and isinstance(section[last], dict):
+        raise ConfigError(f"{last}={setting.text}: is a section, whose keys are {', '.join(section[last])}")
+    else:
+        section[last] = setting.value

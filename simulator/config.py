@@ -1,0 +1,83 @@
+"""A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal
+
+from simulator.aggregation.server import SERVERS, Server
+from simulator.algorithms import ALGORITHMS
+from simulator.algorithms.algorithm import Algorithm
+from simulator.choices import Custom
+from simulator.data import PARTITIONS, READERS
+from simulator.data.partitions import Partition
+from simulator.data.reader import Reader
+from simulator.engine.evaluation import Evaluation
+from simulator.engine.local import Local
+from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
+from simulator.errors import require
+from simulator.models import MODELS
+from simulator.models.architecture import Architecture
+from simulator.population.cohort import System
+from simulator.tasks import TASKS
+from simulator.tasks.task import Task
+
+GROUPS: dict[str, Mapping[str, Any]] = {
+    "algorithm": ALGORITHMS,
+    "data": READERS,
+    "partition": PARTITIONS,
+    "model": MODELS,
+    "task": TASKS,
+    "schedule": SCHEDULES,
+    "server": SERVERS,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int
+    rounds: int
+    clients_per_round: int | None
+    algorithm: Algorithm
+    data: Reader
+    partition: Partition
+    model: Architecture
+    init_weights: str | None
+    task: Task
+    local: Local
+    schedule: Schedule
+    server: Server
+    system: System
+    eval: Evaluation
+
+    run_dir: str | None
+    device: Literal["auto", "cpu", "cuda", "npu"]
+    device_list: tuple[int, ...] | None
+    nprocs: int | Literal["auto"]
+    threads: int
+    engine: Literal["auto", "stacked", "serial"]
+    pack_size: int | Literal["auto"]
+    timeout: float
+
+    def __post_init__(self) -> None:
+        for key in ("seed", "rounds"):
+            require(getattr(self, key) >= 0, key, getattr(self, key), "at least 0")
+        for key in ("clients_per_round", "nprocs", "threads", "pack_size", "timeout"):
+            value = getattr(self, key)
+            require(value in (None, "auto") or value >= 1, key, value, "at least 1")
+        if (ids := self.device_list) is not None:
+            require(
+                ids and min(ids) >= 0 and len(set(ids)) == len(ids), "device_list", list(ids), "distinct ids from 0"
+            )
+        if isinstance(self.schedule, Cosine):
+            floor, lr = self.schedule.floor, self.local.lr
+            require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a rate, not a share")
+
+
+def plain(value: Any) -> Any:
+    """A config as the dictionaries and lists that config.yaml holds."""
+    if not is_dataclass(value):
+        return list(value) if isinstance(value, tuple) else value
+    values = {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Custom):
+        values |= values.pop("arguments")
+    return values

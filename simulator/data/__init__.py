@@ -1,0 +1,19 @@
+"""Readers and partitioners: from a source to samples indexed by client."""
+
+from simulator.data.cifar import Cifar
+from simulator.data.digits import Digits
+from simulator.data.mnist import Mnist
+from simulator.data.npz import Npz
+from simulator.data.partitions import Dirichlet, Iid, Natural, Quantity, Shards
+from simulator.data.synthetic import Synthetic
+
+READERS = {
+    "digits": Digits,
+    "synthetic": Synthetic,
+    "mnist": Mnist,
+    "fashion_mnist": Mnist,
+    "cifar10": Cifar,
+    "cifar100": Cifar,
+    "npz": Npz,
+}
+PARTITIONS = {"iid": Iid, "dirichlet": Dirichlet, "shards": Shards, "quantity": Quantity, "natural": Natural}

@@ -1,0 +1,133 @@
+"""Partitioners: each gives every training sample to exactly one client."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.choices import Choice
+from simulator.errors import ConfigError, require
+
+
+@dataclass(frozen=True)
+class Partition(Choice):
+    seed: int | None
+
+    shared = ("clients", "seed")
+
+    def __post_init__(self) -> None:
+        require(self.seed is None or self.seed >= 0, "partition.seed", self.seed, "null or at least 0")
+
+
+@dataclass(frozen=True)
+class Natural(Partition):
+    """The data's own client ids."""
+
+
+@dataclass(frozen=True)
+class Drawn(Partition, ABC):
+    """A partition that is drawn at random, over a given number of clients."""
+
+    clients: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.clients >= 1, "partition.clients", self.clients, "at least 1")
+
+    @abstractmethod
+    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The client [N] of each sample, given the class numbers [N]."""
+
+    def _check_enough(self, samples: int, each: int, what: str) -> None:
+        if self.clients * each > samples:
+            raise ConfigError(
+                f"partition.clients={self.clients} x {what} = {self.clients * each} samples are needed, "
+                f"but there are {samples} to train on"
+            )
+
+
+@dataclass(frozen=True)
+class Iid(Drawn):
+    """A uniform shuffle, in sizes that differ by at most one."""
+
+    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        self._check_enough(len(labels), 1, "1 each")
+        return rng.permutation(len(labels)) % self.clients
+
+
+@dataclass(frozen=True)
+class Shards(Drawn):
+    """McMahan et al.: sort by label, cut into equal shards, and deal `per_client` to each client."""
+
+    per_client: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.per_client >= 1, "partition.per_client", self.per_client, "at least 1")
+
+    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        self._check_enough(len(labels), self.per_client, f"partition.per_client={self.per_client}")
+        shards = self.clients * self.per_client
+        owner_of_shard = rng.permutation(shards) % self.clients
+        owners = np.empty(len(labels), np.int64)
+        owners[shuffled_by(labels, rng)] = owner_of_shard[np.arange(len(labels)) * shards // len(labels)]
+        return owners
+
+
+@dataclass(frozen=True)
+class _Skewed(Drawn):
+    alpha: float
+    min_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.alpha > 0, "partition.alpha", self.alpha, "above 0")
+        require(self.min_size >= 0, "partition.min_size", self.min_size, "at least 0")
+
+    def _divide(self, samples: int, rng: np.random.Generator) -> np.ndarray:
+        """Sizes [clients] that add up to `samples`, in shares drawn from Dir(alpha)."""
+        shares = rng.dirichlet(np.full(self.clients, self.alpha))
+        ends = np.minimum(np.floor(np.cumsum(shares) * samples + rng.random()).astype(np.int64), samples)
+        ends[-1] = samples
+        return np.diff(ends, prepend=0)
+
+
+@dataclass(frozen=True)
+class Quantity(_Skewed):
+    """The same classes everywhere, in unequal amounts: `min_size` each, and the rest divided by Dir(alpha)."""
+
+    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        self._check_enough(len(labels), self.min_size, f"partition.min_size={self.min_size}")
+        sizes = self.min_size + self._divide(len(labels) - self.clients * self.min_size, rng)
+        return rng.permutation(np.arange(self.clients).repeat(sizes))
+
+
+@dataclass(frozen=True)
+class Dirichlet(_Skewed):
+    """Each class is divided over the clients by Dir(alpha).
+
+    Redrawing until every client has `min_size` may never end, so small clients are topped up from the others' surplus.
+    """
+
+    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        self._check_enough(len(labels), self.min_size, f"partition.min_size={self.min_size}")
+        everyone = np.arange(self.clients)
+        owners = np.empty(len(labels), np.int64)
+        owners[shuffled_by(labels, rng)] = np.concatenate(
+            [everyone.repeat(self._divide(count, rng)) for count in np.bincount(labels)]
+        )
+        sizes = np.bincount(owners, minlength=self.clients)
+        takers = rng.permutation(everyone)
+        takers = takers.repeat(np.maximum(self.min_size - sizes[takers], 0))
+        place_in_client = np.arange(len(labels)) - (np.cumsum(sizes) - sizes).repeat(sizes)
+        surplus = shuffled_by(owners, rng)[place_in_client >= self.min_size]
+        moved = rng.choice(surplus, len(takers), replace=False)
+        # In label order, so that a client's top-up is as skewed as the rest of the partition.
+        owners[moved[np.argsort(labels[moved], kind="stable")]] = takers
+        return owners
+
+
+def shuffled_by(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Row numbers sorted by group, in random order within each."""
+    order = rng.permutation(len(groups))
+    return order[np.argsort(groups[order], kind="stable")]

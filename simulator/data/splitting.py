@@ -1,0 +1,94 @@
+"""From a source to federated data: hold out a test set, partition, cut validation data, and fit the scaling."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simulator.data.federated import FederatedData, Split
+from simulator.data.partitions import Drawn, Partition, shuffled_by
+from simulator.data.reader import Reader, Samples, Source
+from simulator.errors import ConfigError
+from simulator.randomness import generator
+
+
+def federate(
+    source: Source, reader: Reader, partition: Partition, seed: int, note: Callable[[str], None]
+) -> FederatedData:
+    """`seed` draws the partition; `reader.seed` draws the rows that are held out."""
+    splits = {name: samples for name, samples in source.splits.items() if len(samples.y)}
+    if "train" not in splits:
+        raise ConfigError(f"data={reader.name}: there are no samples to train on")
+    labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
+    splits = {name: Samples(s.x, np.searchsorted(labels, s.y), s.client) for name, s in splits.items()}
+    train = splits.pop("train")
+    if "test" not in source.splits and source.test_fraction:
+        groups = train.y if train.client is None else np.unique(train.client, return_inverse=True)[1]
+        cut = _cut(groups, train.y, source.test_fraction, generator(reader.seed, "test split"), "data.test_fraction")
+        train, splits["test"] = train[~cut], train[cut]
+
+    rng = generator(seed, "partition")
+    if isinstance(partition, Drawn):
+        if train.client is not None:
+            note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+        owner = partition.assign(train.y, rng)
+        names = np.arange(partition.clients)
+        held_out = {name: Split(s.x, s.y, _deal_alike(s.y, train.y, owner, rng)) for name, s in splits.items()}
+    elif train.client is None:
+        raise ConfigError(f"partition=natural: data={reader.name} has no client ids; try partition=iid or dirichlet")
+    else:
+        names = np.unique(np.concatenate([s.client for s in (train, *splits.values()) if s.client is not None]))
+        owner = np.searchsorted(names, train.client)
+        held_out = {
+            name: Split(s.x, s.y, np.full(len(s.y), -1) if s.client is None else np.searchsorted(names, s.client))
+            for name, s in splits.items()
+        }
+
+    rows = np.argsort(owner, kind="stable")
+    if reader.val_fraction:
+        if "val" in held_out:
+            raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
+        cut = _cut(owner, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
+        held_out["val"] = Split(train.x[cut], train.y[cut], owner[cut])
+        rows = rows[~cut[rows]]
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(owner[rows], minlength=len(names)))])
+    scaling = _scaling(train.x, rows, reader.normalize)
+    return FederatedData(train.x, train.y, rows, offsets, dict(sorted(held_out.items())), labels, names, scaling)
+
+
+def _cut(groups: np.ndarray, labels: np.ndarray, fraction: float, rng: np.random.Generator, key: str) -> np.ndarray:
+    """A mask that takes `fraction` of each group, and of each label in it, to within one row. No group is emptied."""
+    order = shuffled_by(groups * (labels.max() + 1) + labels, rng)
+    taken = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    taken[starts[np.logical_and.reduceat(taken, starts)]] = False
+    if not taken.any():
+        raise ConfigError(f"{key}={fraction}: leaves no sample to hold out from {len(order)}; raise it, or set it to 0")
+    mask = np.empty(len(order), bool)
+    mask[order] = taken
+    return mask
+
+
+def _deal_alike(
+    labels: np.ndarray, train_labels: np.ndarray, owner: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Clients for held-out samples: each gets the share of every class that it has in training, to within one row."""
+    dealt = np.full(len(labels), -1)
+    for label in np.intersect1d(labels, train_labels):
+        holders = np.sort(owner[train_labels == label])
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        dealt[rows] = holders[(np.arange(len(rows)) * len(holders) + rng.integers(len(holders))) // len(rows)]
+    return dealt
+
+
+def _scaling(x: np.ndarray, rows: np.ndarray, normalize: bool) -> tuple[np.ndarray, np.ndarray] | None:
+    """Standardise each channel or feature by the training rows, if asked. Otherwise only map pixels to 0..1."""
+    if not normalize:
+        is_image = x.dtype == np.uint8 and x.ndim >= 3
+        return (np.array(0, np.float32), np.array(255, np.float32)) if is_image else None
+    axes = {3: (0, 1, 2), 4: (0, 2, 3)}.get(x.ndim, (0,))
+    chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * x[0].size // 2**22))
+    mean = sum(x[chunk].mean(axes, np.float64, keepdims=True) * len(chunk) for chunk in chunks) / len(rows)
+    variance = sum(np.square(x[chunk] - mean).mean(axes, keepdims=True) * len(chunk) for chunk in chunks) / len(rows)
+    shift, deviation = np.asarray(mean, np.float32)[0], np.sqrt(variance).astype(np.float32)[0]
+    # A constant feature has only rounding error for a deviation.
+    return shift, np.where(deviation > 1e-7 * np.abs(shift), deviation, np.float32(1))

@@ -1,0 +1,1 @@
+"""Packs, the trainers and the exchange between ranks."""

@@ -1,0 +1,144 @@
+"""What an algorithm sees: the federation, with one verb for communication, and the pack that its work runs on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from simulator import randomness
+from simulator.aggregation.server import Server
+from simulator.engine.batches import Planner
+from simulator.engine.messages import BadMessage, Inbox, Message
+from simulator.engine.packs import Packer, deal
+from simulator.engine.schedules import Schedule
+from simulator.engine.trainer import Trainer
+from simulator.engine.weights import Weights, moved
+from simulator.errors import Diverged
+from simulator.population.cohort import Cohort, System
+from simulator.runtime.group import Group
+from simulator.runtime.profiler import Stopwatch
+
+State = dict[str, Any]
+"""The server's state: nested dictionaries of tensors, equal on all ranks. `model` holds the global weights."""
+
+
+@dataclass
+class Federation:
+    """Every rank has one, and makes the same calls on it."""
+
+    seed: int
+    clients_per_round: int
+    system: System
+    schedule: Schedule
+    server: Server
+    planner: Planner
+    packer: Packer
+    trainer: Trainer
+    group: Group
+    stopwatch: Stopwatch
+    round: int = 0
+    """The round under way, from 1."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """What this round reports."""
+    _exchanges: int = 0
+
+    def begin(self, round_number: int) -> None:
+        self.round, self._exchanges = round_number, 0
+        self.metrics = {"train/loss": None, "train/clients": 0, "train/lr": self.lr}
+
+    @property
+    def lr(self) -> float:
+        return self.schedule.rate(self.trainer.local.lr, self.round)
+
+    def sample(self) -> Cohort:
+        """This round's clients, less those without samples and the stragglers whose work would be dropped."""
+        data = self.planner.data
+        cohort = self.system.sample(data.clients, self.clients_per_round, self.seed, self.round)
+        return cohort[data.sizes(cohort.clients) > 0]
+
+    def exchange(self, cohort: Cohort, work: Callable[["Pack"], dict[str, Message]]) -> dict[str, Any]:
+        """Run `work` on each pack of the cohort, on some rank, and give every rank the combined messages.
+
+        An empty cohort gives an empty dictionary.
+        """
+        group, sizes = self.group, self.planner.data.sizes(cohort.clients)
+        shares = sizes / max(sizes.sum(), 1)
+        packs, seconds = self.packer.cut(self.planner, cohort)
+        key = randomness.key(self.seed, "batches", self.round, self._exchanges)
+        self._exchanges += 1
+        inbox = Inbox(self.trainer.loader.device)
+
+        def run_own_packs() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]]]:
+            losses = []
+            for places, rank in zip(packs, deal(seconds, group.size), strict=True):
+                if rank != group.rank:
+                    continue
+                pack = Pack(self, cohort[places], key)
+                with self.stopwatch.phase("train"):
+                    messages = work(pack)
+                try:
+                    inbox.add(places, shares[places], messages)
+                except BadMessage as error:
+                    raise pack.diverged(error.args[0], f"what it sends for {error.args[1]}") from None
+                if pack.losses is not None:
+                    losses.append((places, pack.losses))
+            return inbox.header, losses
+
+        with self.stopwatch.phase("aggregate"):
+            headers, losses = zip(*group.together(run_own_packs), strict=True)
+            self._report([piece for pieces in losses for piece in pieces], sizes)
+            return inbox.total(group, list(headers))
+
+    def step(self, state: State, update: Weights) -> State:
+        """The server step. Parameters go through the server optimiser; buffers are only averaged."""
+        change, server = self.server.step(
+            {name: update[name] for name in self.trainer.layout.parameters}, state["server"]
+        )
+        model = {name: moved(w, change.get(name, update[name])) for name, w in state["model"].items()}
+        if not torch.stack([end for name in change for end in model[name].aminmax()]).isfinite().all():
+            raise Diverged(f"round {self.round}: the server step made the weights infinite; lower server.lr")
+        return {**state, "model": model, "server": server}
+
+    def _report(self, pieces: list[tuple[np.ndarray, np.ndarray]], sizes: np.ndarray) -> None:
+        if not pieces:
+            return
+        losses = np.full(len(sizes), np.nan)
+        for places, values in pieces:
+            losses[places] = values
+        self.metrics["train/clients"] = len(sizes)
+        if (stepped := ~np.isnan(losses)).any():
+            self.metrics["train/loss"] = float(np.average(losses[stepped], weights=sizes[stepped]))
+
+
+class Pack:
+    """Some of a cohort's clients. Tensors about them lead with a client axis."""
+
+    def __init__(self, fed: Federation, cohort: Cohort, key: int) -> None:
+        self.clients = cohort.clients
+        self.losses: np.ndarray | None = None
+        """Each client's mean loss in its latest local training; NaN if it took no step."""
+        self._fed, self._cohort, self._key = fed, cohort, key
+
+    def fit(self, weights: Weights, proximal: float = 0.0) -> Weights:
+        """Each client's weights after local training from `weights`, on its loss + proximal / 2 * |w - weights|^2."""
+        fed = self._fed
+        plan = fed.planner.plan(self._cohort, self._key)
+        self._key = (self._key + 1) % 2**64  # Another fit draws other batches.
+        trained, losses = fed.trainer.fit(weights, plan, fed.lr, proximal)
+        if not (finite := np.isfinite(losses)).all():
+            raise self.diverged(int(plan.member[finite.argmin()]), "its loss")
+        self.losses = plan.mean_by_member(losses)
+        return trained
+
+    def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
+        """What `fit` changes: each client's trained weights minus `weights`."""
+        return self._fed.trainer.layout.difference(self.fit(weights, proximal), weights)
+
+    def diverged(self, member: int, what: str) -> Diverged:
+        name = self._fed.planner.data.names[self.clients[member]]
+        return Diverged(
+            f"round {self._fed.round}: client {name} diverged: {what} is not finite. "
+            "Try a lower local.lr, local.clip or data.normalize=true"
+        )

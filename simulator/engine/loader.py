@@ -1,0 +1,39 @@
+"""Gathering batches from the data's arrays."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulator.data.federated import FederatedData
+from simulator.runtime.devices import has_room
+
+
+class Loader:
+    """The training samples, or those of a held-out split. They stay on the device if they fit."""
+
+    def __init__(self, data: FederatedData, device: torch.device, split: str = "train") -> None:
+        samples = data if split == "train" else data.held_out[split]
+        self.device = device
+        self._home = device if has_room(device, samples.x.nbytes + samples.y.nbytes) else torch.device("cpu")
+        self._x, self._y = (torch.from_numpy(array).to(self._home) for array in (samples.x, samples.y))
+        self._dtype = torch.int64 if data.keep_integers else torch.float32
+        self._shift = self._factor = None
+        if data.scaling is not None:
+            shift, divisor = data.scaling
+            self._shift = torch.from_numpy(shift).to(device) if shift.any() else None
+            self._factor = torch.from_numpy(divisor).reciprocal().to(device)
+
+    def index(self, rows: np.ndarray) -> Tensor:
+        """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""
+        return torch.from_numpy(rows).to(self._home)
+
+    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Fresh tensors of features and labels, whose leading axes are those of `rows`."""
+        flat = rows.reshape(-1)
+        x = self._x.index_select(0, flat).to(self.device).to(self._dtype)
+        y = self._y.index_select(0, flat).to(self.device)
+        if self._shift is not None:
+            x -= self._shift
+        if self._factor is not None:
+            x *= self._factor
+        return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])

@@ -1,0 +1,49 @@
+"""How a client trains in a round: the `local.*` settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class Local:
+    epochs: int
+    steps: int | None
+    batch_size: int
+    shuffle: bool
+    optimizer: Literal["sgd", "adam", "adamw"]
+    lr: float
+    momentum: float
+    nesterov: bool
+    amsgrad: bool
+    weight_decay: float
+    label_smoothing: float
+    clip: float | None
+    accumulate: int
+
+    def __post_init__(self) -> None:
+        def check(key: str, condition: bool, expectation: str) -> None:
+            require(condition, f"local.{key}", getattr(self, key), expectation)
+
+        for key in ("epochs", "batch_size", "accumulate"):
+            check(key, getattr(self, key) >= 1, "at least 1")
+        check("steps", self.steps is None or self.steps >= 1, "null or at least 1")
+        check("lr", self.lr >= 0, "at least 0")
+        check("weight_decay", self.weight_decay >= 0, "at least 0")
+        check("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
+        check("label_smoothing", 0 <= self.label_smoothing <= 1, "from 0 to 1")
+        check("clip", self.clip is None or self.clip > 0, "null or above 0")
+        is_sgd = self.optimizer == "sgd"
+        check("momentum", is_sgd or not self.momentum, f"0 with local.optimizer={self.optimizer}")
+        check("nesterov", not self.nesterov or self.momentum > 0, "false unless local.momentum is above 0")
+        check("amsgrad", not (self.amsgrad and is_sgd), "false with local.optimizer=sgd")
+
+    @property
+    def samples_a_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+    @property
+    def moments(self) -> int:
+        """Tensors of optimiser state for each parameter."""
+        return int(self.momentum > 0) if self.optimizer == "sgd" else 2 + self.amsgrad

@@ -1,0 +1,68 @@
+"""Cutting a cohort into packs, and dealing the packs to ranks.
+
+Kernels round differently at different stack widths. So packs depend on the cohort, the model, the config and the kind
+of device, and never on the number of ranks, on timings or on free memory. Only the dealing depends on the ranks.
+"""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.engine.batches import Planner
+from simulator.engine.cost import Cost
+from simulator.engine.local import Local
+from simulator.population.cohort import Cohort
+
+# What one pack's weights and activations may take. On the CPU they should stay in the cache.
+CPU_BYTES, ACCELERATOR_BYTES = 12 * 2**20, 2 * 2**30
+CPU_PACKS, ACCELERATOR_PACKS = 2, 8
+WIDEST_ON_CPU = 128
+
+
+def fitting_clients(cost: Cost, local: Local, batch: int, on_cpu: bool) -> int:
+    """How many clients with batches of `batch` samples fit in one pack."""
+    client = 4 * (cost.weights * (2 + local.moments) + batch * cost.activations)
+    return max(1, min(CPU_BYTES // client, WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client)
+
+
+def automatic_size(fitting: int, cohort: int, on_cpu: bool) -> int:
+    """Wide packs, but enough of them to give several ranks work."""
+    return max(1, min(fitting, -(-cohort // CPU_PACKS) if on_cpu else cohort // ACCELERATOR_PACKS))
+
+
+def chunk_size(cost: Cost, on_cpu: bool) -> int:
+    """The samples in one chunk of a pass over a whole split."""
+    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * cost.activations), 1024))
+
+
+@dataclass(frozen=True)
+class Packer:
+    size: int
+    cost: Cost
+    stacked: bool
+
+    def cut(self, planner: Planner, cohort: Cohort) -> tuple[list[np.ndarray], list[float]]:
+        """Each pack's places in the cohort, and its estimated seconds.
+
+        The longest-running clients come first, so a pack holds similar ones and they finish from its end.
+        """
+        if not len(cohort):
+            return [], []
+        steps, epoch = planner.workload(cohort)
+        batch = np.minimum(epoch, planner.local.samples_a_step)
+        packs = np.array_split(np.lexsort((-batch, -steps)), -(-len(steps) // self.size))
+        arithmetic = self.cost.seconds(steps, batch)
+        in_turn = np.max if self.stacked else np.sum
+        return packs, [arithmetic[pack].sum() + in_turn(steps[pack]) * self.cost.seconds_a_step for pack in packs]
+
+
+def deal(seconds: list[float], ranks: int) -> list[int]:
+    """The rank of each pack: the dearest pack that is left goes to the rank with the least work."""
+    loads = [(0.0, -rank) for rank in reversed(range(ranks))]  # Rank 0 also writes the run folder, so it comes last.
+    dealt = [0] * len(seconds)
+    for pack in sorted(range(len(seconds)), key=lambda pack: -seconds[pack]):
+        load, negated = loads[0]
+        dealt[pack] = -negated
+        heapq.heapreplace(loads, (load + seconds[pack], negated))
+    return dealt

@@ -1,0 +1,1 @@
+"""The trainer that runs a pack of clients as one tensor computation."""

@@ -1,0 +1,28 @@
+"""A parameter's gradient for K clients, kept as a product where a linear layer makes it one."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Gradient:
+    """The sum of `dense` terms [K, ...] and of products left [K, out, N] @ right [K, N, in].
+
+    Plain SGD adds a product straight into the weights, so that the gradient is never written to memory.
+    """
+
+    dense: list[Tensor] = field(default_factory=list)
+    products: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
+        for term in self.dense:
+            target.add_(term, alpha=alpha)
+        for left, right in self.products:
+            target.baddbmm_(left, right, alpha=alpha)
+
+    def tensor(self) -> Tensor:
+        """The gradient itself. It may share memory with another, so don't change it in place."""
+        terms = [*self.dense, *(torch.bmm(left, right) for left, right in self.products)]
+        return sum(terms[1:], terms[0])

@@ -1,0 +1,121 @@
+"""The check at start-up that stacking, and padding, change nothing for this model."""
+
+import random
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from simulator.engine.stacked.gradients import Gradient
+from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.weights import Weights
+from simulator.errors import one_line
+
+CLIENTS, REAL, PADDING = 2, 4, 2
+SAMPLES = CLIENTS * (REAL + 2 * PADDING)
+
+
+class Unstackable(Exception):
+    """Why a model can't be stacked."""
+
+
+def may_pad(trainer: StackedTrainer, x: Tensor, y: Tensor) -> bool:
+    """Whether padding leaves this model's results alone, judged on SAMPLES samples. Raises Unstackable.
+
+    The module is spoilt for training.
+    """
+    for name, parameter in trainer.module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise Unstackable(f"{name} has a gradient hook")
+    x, y = x.unflatten(0, (CLIENTS, -1)), y.unflatten(0, (CLIENTS, -1))
+    weights = _disturbed(trainer)
+    real = list(range(REAL))
+
+    def stacked(columns: list[int]) -> Weights:
+        return _stacked(trainer, weights, x[:, columns], y[:, columns])
+
+    trainer.module.train()
+    try:
+        stacked(real)
+        for layer in trainer.module.modules():
+            if isinstance(layer, nn.MultiheadAttention):
+                layer.dropout = 0.0
+        with _NoDropout():
+            before = _random_states()
+            expected = _plain(trainer, weights, x[:, real], y[:, real])
+            if _random_states() != before:
+                # Other random layers leave nothing to compare. vmap is right for them; padding may not be.
+                return False
+            if (what := _first_difference(stacked(real), expected)) is not None:
+                raise Unstackable(f"{what} differs from a plain pass")
+            one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
+            return _first_difference(one, expected) is None and all(torch.equal(one[k], other[k]) for k in one)
+    except Unstackable:
+        raise
+    except Exception as error:
+        raise Unstackable(one_line(error).split(". ")[0]) from error
+
+
+def _disturbed(trainer: StackedTrainer) -> Weights:
+    """Unlike weights for each client, with no zero left to hide a branch."""
+    stack = {name: w.clone() for name, w in trainer.layout.expanded(trainer.layout.copy(), CLIENTS).items()}
+    for name in trainer.layout.parameters:
+        stack[name] += torch.randn_like(stack[name]) * 0.1 * (stack[name].square().mean().sqrt().item() or 1)
+    return stack
+
+
+def _stacked(trainer: StackedTrainer, weights: Weights, x: Tensor, y: Tensor) -> Weights:
+    weights = {name: w.clone() for name, w in weights.items()}
+    shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
+    gradients: dict[str, Gradient] = defaultdict(Gradient)
+    losses = trainer.backward(weights, x, y, shares, x.shape[1] > REAL, gradients)
+    buffers = {name: weights[name] for name in trainer.layout.buffers}
+    return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
+
+
+def _plain(trainer: StackedTrainer, weights: Weights, x: Tensor, y: Tensor) -> Weights:
+    results = []
+    for client in range(CLIENTS):
+        trainer.layout.load({name: w[client] for name, w in weights.items()})
+        trainer.module.zero_grad()
+        losses = trainer.task.loss(trainer.module(x[client].clone()), y[client], trainer.local.label_smoothing)
+        losses.mean().backward()
+        held = trainer.layout.held()
+        gradients = {name: g for name in trainer.layout.parameters if (g := held[name].grad) is not None}
+        results.append(_labelled(losses, gradients, {name: held[name] for name in trainer.layout.buffers}))
+    return {key: torch.stack([result[key] for result in results]) for key in results[0]}
+
+
+def _labelled(losses: Tensor, gradients: Weights, buffers: Weights) -> Weights:
+    results = {"the loss": losses}
+    results |= {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
+    results |= {f"the buffer {name}": buffer for name, buffer in buffers.items()}
+    return {key: value.detach().double().nan_to_num(0, 0, 0) for key, value in results.items()}
+
+
+def _first_difference(found: Weights, expected: Weights) -> str | None:
+    # Rounding can flip a ReLU, which moves a gradient by a per cent or two. Some gradients are rounding error alone.
+    noise = 1e-4 * max(float(value.norm()) for key, value in expected.items() if "gradient" in key)
+    for key in {**expected, **found}:
+        if key not in found or key not in expected:
+            return key
+        relative, absolute = (5e-2, noise) if "gradient" in key else (1e-3, 1e-6)
+        if (found[key] - expected[key]).norm() > relative * expected[key].norm() + absolute:
+            return key
+    return None
+
+
+def _random_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return torch.get_rng_state().tolist(), random.getstate(), numpy_state[1].tolist(), numpy_state[2]
+
+
+class _NoDropout(TorchFunctionMode):
+    DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in self.DROPOUTS else func(*args, **(kwargs or {}))

@@ -1,0 +1,70 @@
+"""A module's weights as a plain dictionary.
+
+There are three kinds of tensor. Trainable parameters and buffers are the weights, with one name for a tied tensor.
+Frozen parameters stay in the module, and are never stacked or sent.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+
+class Layout:
+    """The names and shapes of a module's weights, and every place where the module refers to each."""
+
+    def __init__(self, module: nn.Module) -> None:
+        parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        tensors: Weights = {**parameters, **dict(module.named_buffers())}
+        self.parameters = list(parameters)
+        self.buffers = [name for name in tensors if name not in parameters]
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self._places: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in tensors}
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        for layer in module.modules():
+            for table in (layer._parameters, layer._buffers):
+                for key, tensor in table.items():
+                    if id(tensor) in names:
+                        self._places[names[id(tensor)]].append((table, key))
+
+    def held(self) -> Weights:
+        """The very tensors that the module holds now."""
+        return {name: places[0][0][places[0][1]] for name, places in self._places.items()}
+
+    def put(self, tensors: Weights) -> None:
+        """Make the module hold these very tensors."""
+        for name, tensor in tensors.items():
+            for table, key in self._places[name]:
+                table[key] = tensor
+
+    def copy(self) -> Weights:
+        return {name: tensor.detach().clone() for name, tensor in self.held().items()}
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        held = self.held()
+        for name in self.parameters:
+            held[name].copy_(weights[name])
+        # A module may have replaced a buffer with a tensor that it shares, or that has a graph.
+        self.put({name: weights[name].clone() for name in self.buffers})
+
+    def expanded(self, weights: Weights, clients: int) -> Weights:
+        """Views with a client axis, of weights that may or may not have one."""
+        return {name: weights[name].expand(clients, *shape) for name, shape in self.shapes.items()}
+
+    def difference(self, trained: Weights, start: Weights) -> Weights:
+        """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`."""
+        update = {name: trained[name].sub_(start[name]) for name in self.parameters}
+        for name in self.buffers:
+            after, before = trained[name], start[name]
+            change = after - before if after.is_floating_point() else after.long() - before.long()
+            # A constant mask may hold infinities.
+            update[name] = torch.where(after == before, 0, change).float()
+        return update
+
+
+def moved(weight: Tensor, change: Tensor) -> Tensor:
+    """`weight + change` in the weight's dtype; counters are rounded."""
+    return (weight + (change if weight.is_floating_point() else change.round().long())).to(weight.dtype)

@@ -1,0 +1,72 @@
+"""The ways a run can end early, each with its exit status, and helpers that word them."""
+
+import difflib
+import signal
+import traceback
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A failure whose message says all that the user needs; it is shown without a traceback."""
+
+    status = "failed"
+    exit_code = 1
+    agreed = False
+    """Whether every rank raised it at the same point, so that they can go on together."""
+
+
+class ConfigError(RunError):
+    """Bad config or input."""
+
+    exit_code = 2
+
+
+class Diverged(RunError):
+    """A weight or a loss is no longer finite."""
+
+    status = "diverged"
+    exit_code = 3
+    agreed = True
+
+
+class Interrupted(RunError):
+    """A signal asked the run to stop."""
+
+    status = "interrupted"
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+        self.exit_code = 128 + number
+
+    def __str__(self) -> str:
+        return f"stopped by {signal.Signals(self.number).name}"
+
+
+def require(condition: object, key: str, value: object, expectation: str) -> None:
+    """Refuse the setting `key=value` unless `condition` holds."""
+    if not condition:
+        raise ConfigError(f"{key}={value}: must be {expectation}")
+
+
+def nearest(word: str, choices: Iterable[str], otherwise: Iterable[str] | None = None) -> str:
+    """A sentence that names the choice closest to `word`. If none is close, it lists `otherwise`, by default all."""
+    options = sorted(choices)
+    if close := difflib.get_close_matches(word.lower(), options, n=1):
+        return f"Did you mean {close[0]}?"
+    listed = options if otherwise is None else sorted(otherwise)
+    return f"Choose from: {', '.join(listed)}." if listed else ""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def as_run_error(error: BaseException, rank: int) -> RunError:
+    """What to tell the user about any exception that ended a rank's job."""
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
+    return RunError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

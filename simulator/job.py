@@ -1,0 +1,183 @@
+"""From a config to a job: all that can be loaded, checked and decided before any rank starts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from simulator import randomness
+from simulator.config import Config
+from simulator.data.federated import FederatedData
+from simulator.data.splitting import federate
+from simulator.engine import packs
+from simulator.engine.batches import Planner
+from simulator.engine.cost import Cost
+from simulator.engine.loader import Loader
+from simulator.engine.stacked import trial
+from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.trainer import trains_batch_norm
+from simulator.errors import ConfigError, one_line, require
+from simulator.models import building
+from simulator.runtime.devices import Devices, cores, maps_well
+
+CPU = torch.device("cpu")
+
+# Starting another process takes about this long, so it needs more work than that.
+SECONDS_TO_START = 1.5
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    """With every choice made that affects the result."""
+    data: FederatedData
+    tensors: np.ndarray
+    """The module's first weights, as the bytes of a safetensors file: a user's module may not build alike twice."""
+    classes: int
+    """What the module was built for."""
+    devices: Devices
+    planner: Planner
+    packer: packs.Packer
+    pads: bool
+    notes: list[str]
+    """Lines for the log."""
+
+    @property
+    def drawn(self) -> int:
+        return self.config.clients_per_round or self.data.clients
+
+    def module(self) -> nn.Module:
+        module = building.build(self.config.model, self.data.x.shape[1:], self.classes, self.config.seed)
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            building.try_out(module, _samples(self.data, 2)[0])
+        first = safetensors.torch.load(self.tensors.tobytes())
+        for name, tensor in building.every_tensor(module).items():
+            if not torch.equal(tensor, first[name]):
+                tensor.copy_(first[name])
+        return module
+
+    def first_packs(self) -> list[float]:
+        """The estimated seconds of each pack in the first round."""
+        return self.packer.cut(
+            self.planner, self.config.system.sample(self.data.clients, self.drawn, self.config.seed, 1)
+        )[1]
+
+    def processes(self) -> int:
+        """How many ranks to start on this machine."""
+        if self.config.nprocs != "auto":
+            return self.config.nprocs
+        if self.devices.ids:
+            return len(self.devices.ids)
+        seconds = self.first_packs()
+        justified = min(len(seconds), int(sum(seconds) * self.config.rounds / SECONDS_TO_START))
+        return max(1, min(justified, cores() // self.config.threads))
+
+
+def prepare(config: Config) -> Job:
+    """Raises ConfigError for whatever would make the run fail or mean nothing."""
+    notes: list[str] = []
+    torch.set_num_threads(config.threads)
+    devices = Devices.find(config.device, config.device_list)
+    on_cpu = devices.kind == "cpu"
+    if config.nprocs != "auto":
+        devices.check_room(config.nprocs)
+    config = _settled(config)
+
+    assert config.partition.seed is not None
+    data = federate(config.data.read(), config.data, config.partition, config.partition.seed, notes.append)
+    drawn = config.clients_per_round or data.clients
+    require(drawn <= data.clients, "clients_per_round", drawn, f"at most the {data.clients} clients that exist")
+    if not (reporting := config.system.reporting(drawn)):
+        notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
+
+    classes = len(data.labels)
+    module, data = _fitted_module(config, data, notes)
+    tensors = safetensors.torch.save(
+        {name: t.contiguous().clone() for name, t in building.every_tensor(module).items()}
+    )
+    planner = Planner(data, config.local, skips_single=trains_batch_norm(module))
+    batch_size = config.local.batch_size
+    require(batch_size > 1 or not planner.skips_single, "local.batch_size", 1, "at least 2 for a model with BatchNorm")
+
+    x, y = _samples(data, trial.SAMPLES)
+    try:
+        cost = Cost.count(module, x[:2].clone())
+    except Exception as error:
+        raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
+    fitting = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
+    size = packs.automatic_size(fitting, reporting, on_cpu) if config.pack_size == "auto" else config.pack_size
+    trainer = StackedTrainer(module, config.task, config.local, Loader(data, CPU), pads=True)
+    stacked, pads = _choose_engine(config, devices, min(size, reporting), trainer, x, y, notes)
+    if not stacked and config.pack_size == "auto":
+        size = 1
+    config = replace(config, engine="stacked" if stacked else "serial", pack_size=size)
+    packer = packs.Packer(size, cost, stacked)
+    return Job(config, data, np.frombuffer(tensors, np.uint8), classes, devices, planner, packer, pads, notes)
+
+
+def _settled(config: Config) -> Config:
+    """Fill in the settings that follow from others."""
+    partition, schedule, system = config.partition, config.schedule, config.system
+    return replace(
+        config,
+        partition=replace(partition, seed=config.seed) if partition.seed is None else partition,
+        schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,
+        system=replace(system, partial_work=config.algorithm.partial_work) if system.partial_work == "auto" else system,
+        task=replace(config.task, name="classification"),
+    )
+
+
+def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tuple[nn.Module, FederatedData]:
+    """The module with its first weights, and the data in the form that it takes."""
+    module = building.build(config.model, data.x.shape[1:], len(data.labels), config.seed)
+    if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
+        data = replace(data, keep_integers=True, scaling=None)
+    x, _ = _samples(data, 3)
+    output = building.try_out(module, x)
+    config.task.check_output(output, len(x), len(data.labels))
+    building.check_trainable(module)
+    if config.init_weights is not None:
+        building.load_weights(module, config.init_weights)
+
+    assert isinstance(output, Tensor)
+    labels, outputs = data.labels, output.shape[1]
+    if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < outputs:
+        if labels[-1] >= len(labels):
+            data = data.with_labels_as_classes(outputs)
+    else:
+        shown = ", ".join(map(str, labels[:5])) + (", ..." if len(labels) > 5 else "")
+        notes.append(f"the labels {shown} are the model's classes 0 to {len(labels) - 1}, as summary.json lists")
+    return module, data
+
+
+def _choose_engine(
+    config: Config, devices: Devices, width: int, trainer: StackedTrainer, x: Tensor, y: Tensor, notes: list[str]
+) -> tuple[bool, bool]:
+    """Whether to stack, and whether to pad."""
+    if config.engine == "serial":
+        return False, False
+    if config.engine == "auto" and width < 2:
+        reason = "a pack would hold one client, for this model, batch and cohort"
+    elif config.engine == "auto" and not maps_well(devices.kind):
+        reason = f"torch.vmap is not known to work on {devices.kind}"
+    else:
+        randomness.seed_globals(0, CPU)
+        try:
+            if not (pads := trial.may_pad(trainer, x, y)):
+                notes.append("padding might change this model's results, so only batches of equal size are stacked")
+            return True, pads
+        except trial.Unstackable as error:
+            reason = f"the model can't be stacked: {error}"
+            if config.engine == "stacked":
+                raise ConfigError(f"engine=stacked: {reason}. Use engine=serial") from error
+    notes.append(f"not stacking, since {reason}")
+    return False, False
+
+
+def _samples(data: FederatedData, count: int) -> tuple[Tensor, Tensor]:
+    """Training samples from all over the data."""
+    loader = Loader(data, CPU)
+    places = randomness.generator(0, "trial").choice(len(data.rows), count, replace=len(data.rows) < count)
+    return loader.fetch(loader.index(data.rows[places]))

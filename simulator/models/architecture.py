@@ -1,0 +1,44 @@
+"""How a config turns into a module."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from simulator.choices import Choice, Custom
+from simulator.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Architecture(Choice, ABC):
+    @abstractmethod
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        """A new module for samples of `shape`, which has no batch axis."""
+
+    def image_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """Channels, height and width."""
+        if len(shape) not in (2, 3):
+            raise ConfigError(f"model={self.name} needs images, but a sample has shape {shape}; try model=mlp")
+        channels, height, width = (1, *shape)[-3:]
+        if width <= 4 < channels:
+            raise ConfigError(
+                f"model={self.name} needs images as (channels, height, width), but a sample has shape {shape}; "
+                "save x.transpose(0, 3, 1, 2)"
+            )
+        return channels, height, width
+
+
+@dataclass(frozen=True)
+class CustomModel(Custom, Architecture):
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        module = self.instantiate("model")
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
+        return module
+
+
+class WithChannels(nn.Module):
+    """Gives grey images of shape [B, H, W] their channel axis."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(1) if x.dim() == 3 else x

@@ -1,0 +1,41 @@
+"""Two 5x5 convolutions, each with ReLU and 2x2 max-pooling, and then dense layers."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from simulator.errors import ConfigError
+from simulator.models.architecture import Architecture, WithChannels
+from simulator.models.dense import classifier
+
+
+@dataclass(frozen=True)
+class LeNet5(Architecture):
+    """LeCun et al. (1998): 6 and 16 channels, then 400-120-84 on images of 28 or 32 pixels."""
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        image = self.image_shape(shape)
+        side = min(image[1:])
+        paddings = (0 if side >= 32 else 2, 0 if side >= 16 else 2)
+        return _network(image, (6, 16), paddings, [120, 84], classes)
+
+
+@dataclass(frozen=True)
+class Cnn(Architecture):
+    """McMahan et al. (arXiv 1602.05629): 32 and 64 channels, then 512 units; 1,663,370 parameters on MNIST."""
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes)
+
+
+def _network(
+    image: tuple[int, int, int], widths: tuple[int, int], paddings: tuple[int, int], dense: list[int], classes: int
+) -> nn.Module:
+    channels, height, width = image
+    if min(height, width) < 4:
+        raise ConfigError(f"model: images of {height}x{width} pixels are too small to pool twice; try model=mlp")
+    layers: list[nn.Module] = [WithChannels()]
+    for outputs, padding in zip(widths, paddings, strict=True):
+        layers += [nn.Conv2d(channels, outputs, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)]
+        channels, height, width = outputs, (height + 2 * padding - 4) // 2, (width + 2 * padding - 4) // 2
+    return classifier(layers, [channels * height * width, *dense], classes)

@@ -1,0 +1,40 @@
+"""Models on flattened features."""
+
+import itertools
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from torch import nn
+
+from simulator.errors import require
+from simulator.models.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Linear(Architecture):
+    """Multinomial logistic regression."""
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        return classifier([], [math.prod(shape)], classes)
+
+
+@dataclass(frozen=True)
+class Mlp(Architecture):
+    hidden: tuple[int, ...]
+    dropout: float
+
+    def __post_init__(self) -> None:
+        require(self.hidden and min(self.hidden) >= 1, "model.hidden", list(self.hidden), "widths of at least 1")
+        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        return classifier([], [math.prod(shape), *self.hidden], classes, self.dropout)
+
+
+def classifier(first: list[nn.Module], widths: list[int], classes: int, dropout: float = 0.0) -> nn.Module:
+    """A `body` of the `first` layers and then dense ones of the given widths, under a linear `head`."""
+    layers = [*first, nn.Flatten()]
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout) if dropout else nn.Identity()]
+    return nn.Sequential(OrderedDict(body=nn.Sequential(*layers), head=nn.Linear(widths[-1], classes)))

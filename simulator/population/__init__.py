@@ -1,0 +1,1 @@
+"""Who takes part in a round, and how much work they finish."""

@@ -1,0 +1,1 @@
+"""The run folder and what the user sees of a run."""

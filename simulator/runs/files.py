@@ -1,0 +1,49 @@
+"""Writing files so that a crash or a full disk leaves the old version or the new one, never a part."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from simulator.errors import RunError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"can't write {path}: {error.strerror or error}") from None
+
+
+def replace_file(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class Appender:
+    """A file that grows by whole records, each of which reaches the system at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+
+    def write(self, record: bytes) -> None:
+        with writing(self._path):
+            rest = memoryview(record)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def close(self) -> None:
+        self._file.close()

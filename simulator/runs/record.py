@@ -1,0 +1,59 @@
+"""What rank 0 writes into the run folder, round by round and at the end."""
+
+import contextlib
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+from torch import nn
+
+from simulator.data.federated import FederatedData
+from simulator.runs import folder
+from simulator.runs.events import Events
+from simulator.runs.files import Appender, replace_file
+from simulator.runs.progress import Progress, round_line
+
+Metrics = dict[str, Any]
+
+
+class Record(contextlib.ExitStack):
+    def __init__(self, path: Path, rounds: int, introduction: list[str]) -> None:
+        super().__init__()
+        self._path, self._rounds = path, rounds
+        self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
+        self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
+        self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD)))
+        for line in introduction:
+            print(line, flush=True)
+            self._log.write(f"{line}\n".encode(errors="backslashreplace"))
+        self._progress = self.enter_context(contextlib.closing(Progress(rounds)))
+
+    def round(self, metrics: Metrics) -> None:
+        self._metrics.write(f"{json.dumps(metrics, allow_nan=False)}\n".encode())
+        self._events.write(metrics)
+        self._log.write(f"{round_line(metrics, self._rounds)}\n".encode())
+        self._progress.show(metrics)
+
+    def results(self, module: nn.Module, data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        # Each name of a tied tensor gets a copy, so that the file loads strictly.
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
+        replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+        replace_file(self._path / folder.CLIENTS, _client_table(data, scores))
+
+
+def _client_table(data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> str:
+    columns = {"client": data.names, "train/samples": np.diff(data.offsets)}
+    for name, split in data.held_out.items():
+        columns[f"{name}/samples"] = np.bincount(split.owner[split.owner >= 0], minlength=data.clients)
+    for name, (clients, values) in scores.items():
+        columns[name] = np.full(data.clients, "", object)
+        columns[name][clients] = values
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(zip(*columns.values(), strict=True))
+    return text.getvalue()

@@ -1,0 +1,106 @@
+"""The ranks of a run, and the collectives between them."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from simulator.errors import RunError, one_line
+from simulator.runtime import signals
+from simulator.runtime.devices import BACKENDS
+
+T = TypeVar("T")
+
+# One rank may download a data set while the others wait.
+START_TIMEOUT = timedelta(hours=2)
+
+
+class LostRank(RunError):
+    """A collective failed. The cause is usually another rank's own error."""
+
+
+class Group:
+    """Host objects travel over gloo, and tensors over the device's own back end. One rank needs neither."""
+
+    def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
+        self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
+        self._channels: dict[tuple[str, float], Any] = {}
+        self._host: Any = None
+        self._device: Any = None
+
+    @contextlib.contextmanager
+    def joined(self, store: dist.Store) -> Iterator["Group"]:
+        if self.size == self.local_size:
+            loopback = next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name))
+            for backend in BACKENDS.values():
+                os.environ[f"{backend.upper()}_SOCKET_IFNAME"] = loopback
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=START_TIMEOUT)
+        yield self
+        # Not after an error: that may wait for a rank that is gone.
+        dist.destroy_process_group()
+
+    def connect(self, device: torch.device, timeout: float) -> None:
+        """Prepare the collectives of one job. Channels are kept for the next job."""
+        if self.size == 1:
+            return
+        with self._watched():
+            # Ranks may arrive far apart, and that must not count against the job's timeout.
+            dist.barrier()
+            for backend in ("gloo", BACKENDS[device.type]):
+                if (backend, timeout) not in self._channels:
+                    self._channels[backend, timeout] = dist.new_group(backend=backend, timeout=timedelta(0, timeout))
+        self._host, self._device = self._channels["gloo", timeout], self._channels[BACKENDS[device.type], timeout]
+        # HCCL connects on first use and gives up after two minutes, so use it before the ranks drift apart.
+        self.add(torch.zeros(1, dtype=torch.int64, device=device))
+
+    def disconnect(self) -> None:
+        self._host = self._device = None
+
+    def add(self, integers: torch.Tensor) -> None:
+        """Sum an int64 tensor over the ranks, in place. Unlike a float sum, that does not depend on their order."""
+        if self.size > 1:
+            with self._watched():
+                dist.all_reduce(integers, group=self._device)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self._watched():
+            dist.all_gather_object(values, value, group=self._host)
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If one meets a RunError or a signal, all of them raise the same error."""
+        mine: T | RunError
+        try:
+            signals.check()
+            mine = work()
+        except RunError as error:
+            mine = error
+        results = []
+        for result in self.gather(mine):
+            if isinstance(result, RunError):
+                result.agreed = True
+                raise result
+            results.append(result)
+        return results
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "timed out" in str(error).lower():
+                raise LostRank(
+                    f"rank {self.rank} timed out waiting for the others: one of them hangs, "
+                    "or a round needs a larger `timeout`"
+                ) from error
+            raise LostRank(f"rank {self.rank} lost contact with another rank ({one_line(error)})") from error

@@ -1,0 +1,44 @@
+"""Where a round's time goes."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from simulator.runtime.devices import synchronize
+
+
+class Stopwatch:
+    """Seconds by phase. Time in a phase that is inside another counts for the inner one only."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._open: list[tuple[str, bool]] = []
+        self._since = 0.0
+
+    @contextlib.contextmanager
+    def phase(self, name: str, whole: bool = False) -> Iterator[None]:
+        """A `whole` phase also keeps the time of the phases inside it."""
+        self._charge()
+        self._open.append(self._open[-1] if self._open and self._open[-1][1] else (name, whole))
+        try:
+            yield
+            self._charge()
+        finally:
+            self._open.pop()
+
+    def lap(self) -> dict[str, float]:
+        """The times since the last lap."""
+        seconds = {f"time/{name}": round(value, 6) for name, value in self._seconds.items()}
+        self._seconds.clear()
+        return seconds
+
+    def _charge(self) -> None:
+        synchronize(self._device)
+        now = time.perf_counter()
+        if self._open:
+            self._seconds[self._open[-1][0]] += now - self._since
+        self._since = now
