@@ -1,7 +1,6 @@
 """A NumPy archive with `x`, `y` and optionally `client`, and the same three with `_val` and `_test`."""
 
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,12 +39,14 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         raise ConfigError("not a whole npz archive; write one with numpy.savez(path, x=..., y=...)")
     arrays = {}
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with np.lib.npyio.NpzFile(str(path), allow_pickle=False) as archive:
             for key in archive.files:
                 if key not in KEYS:
                     raise ConfigError(f"unknown array '{key}'. {nearest(key.removesuffix('_train'), KEYS)}")
                 arrays[key] = np.asarray(archive[key])
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except ConfigError:
+        raise
+    except Exception as error:  # A damaged archive can raise nearly anything.
         if "allow_pickle" in str(error):
             raise ConfigError(f"'{key}' holds Python objects; save it as numbers or with .astype(str)") from None
         raise ConfigError(f"can't be read ({one_line(error)})") from None

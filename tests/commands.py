@@ -1,0 +1,77 @@
+"""Running the real command in processes of its own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+LAUNCH = [sys.executable, "-m", "launch"]
+
+
+def torchrun(nprocs, *options):
+    """torchrun on loopback, on a port that the system picks."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *rendezvous,
+        f"--nproc-per-node={nprocs}",
+        *options,
+        "-m",
+        "launch",
+    ]
+
+
+class Command(contextlib.AbstractContextManager):
+    """A command in a session of its own. Every process that it starts is known by a mark in its environment."""
+
+    def __init__(self, program, overrides, folder, **popen):
+        self._mark = uuid.uuid4().hex
+        self._out, self._err = (Path(folder) / f"{self._mark}.{stream}" for stream in ("out", "err"))
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "FEDSTACK_TEST_MARK": self._mark}
+        with self._out.open("w") as out, self._err.open("w") as err:
+            options = {"stdout": out, "stderr": err, "cwd": folder, "env": environment, "start_new_session": True}
+            self.process = subprocess.Popen([*program, "device=cpu", *overrides.split()], **options | popen)
+
+    def __exit__(self, *_):
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def family(self):
+        processes = psutil.process_iter(["environ"])
+        return [p for p in processes if (p.info["environ"] or {}).get("FEDSTACK_TEST_MARK") == self._mark]
+
+    def workers(self):
+        return [p for p in psutil.Process(self.process.pid).children() if "resource_tracker" not in str(p.cmdline())]
+
+    def wait_for(self, condition, seconds=180):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, f"still waiting:\n{self.out[-2000:]}\n{self.err}"
+            time.sleep(0.02)
+
+    def wait_for_round(self, number):
+        self.wait_for(lambda: f"round {number}/" in self.out or self.process.poll() is not None)
+        assert self.process.poll() is None, self.err
+
+    def finish(self):
+        """The exit status, once no process is left."""
+        self.wait_for(lambda: self.process.poll() is not None)
+        self.wait_for(lambda: not self.family(), seconds=10)
+        return self.process.returncode

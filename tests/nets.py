@@ -1,0 +1,226 @@
+"""Modules as users write them. Unless they say otherwise, they take 6 features and score 3 classes."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+
+class Plain(nn.Module):
+    def __init__(self, width=8, inputs=6, classes=3):
+        super().__init__()
+        self.a, self.b = nn.Linear(inputs, width), nn.Linear(width, classes)
+
+    def forward(self, x):
+        return self.b(self.between(self.a(x.flatten(1))))
+
+    def between(self, h):
+        return torch.tanh(h)
+
+
+class Normed(Plain):
+    def __init__(self, momentum=0.1, **kwargs):
+        super().__init__(**kwargs)
+        self.norm = nn.BatchNorm1d(8, momentum=momentum, eps=0.1)
+
+    def between(self, h):
+        return torch.tanh(self.norm(h)) + h
+
+
+class NormedWithDropout(Normed):
+    def between(self, h):
+        return F.dropout(super().between(h), 0.3, self.training)
+
+
+class Convolutional(nn.Module):
+    """Takes 2x8x8 images."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.SiLU(inplace=True))
+        self.second = nn.Sequential(nn.Conv2d(4, 4, 3, padding="same", groups=2, bias=False), nn.GroupNorm(2, 4))
+        self.third = nn.Conv2d(4, 6, 2, stride=2)
+        self.head = nn.Linear(24, 3)
+
+    def forward(self, x):
+        x = self.first(x)
+        out = self.second(x)
+        out += x
+        out = F.avg_pool2d(self.third(out), 2) + F.max_pool2d(self.third(x), 2)
+        return self.head(out.view(out.size(0), -1))
+
+
+class FrozenAndTied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(6, 5).requires_grad_(False)
+        self.one, self.two, self.head = nn.Linear(5, 5, bias=False), nn.Linear(5, 5), nn.Linear(5, 3)
+        self.two.weight = self.one.weight
+        self.unused = nn.Parameter(torch.ones(2))
+        self.gain = nn.Parameter(torch.tensor(0.9))
+        self.register_buffer("mask", torch.tensor([0, 0, 0, 0, -torch.inf]))
+        self.register_buffer("flags", torch.tensor([True, False]))
+
+    def forward(self, x):
+        h = self.two(self.one(self.frozen(x)).tanh_())
+        return self.head((h * self.gain + h @ self.one.weight + self.mask).softmax(1))
+
+
+class InPlace(Plain):
+    """Changes a linear layer's output in place, on inputs with more than one batch axis."""
+
+    def __init__(self):
+        super().__init__(inputs=3, width=4)
+        self.queries = nn.Parameter(torch.randn(2, 3))
+
+    def forward(self, x):
+        return self.b(self.a(x.view(-1, 2, 3)).tanh_().sum(1) + self.a(self.queries).sum(0))
+
+
+class Centring(Plain):
+    def between(self, h):
+        return torch.tanh(h - h.mean(0))
+
+
+class FaintlyMixing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def between(self, h):
+        return torch.tanh(h + 1e-2 * self.gate * h.mean(0))
+
+
+class DividingByBatch(Plain):
+    def between(self, h):
+        return torch.tanh(h) / len(h)
+
+
+class Counting(Plain):
+    """Keeps buffers of its own, one changed in place and one replaced."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1, dtype=torch.int32))
+        self.register_buffer("level", torch.zeros(8))
+
+    def between(self, h):
+        if self.training:
+            self.calls += 1
+            self.level = 0.5 * self.level + h.detach().mean(0)
+        return torch.tanh(h)
+
+
+class Attending(nn.Module):
+    """Takes 5 token ids below 7."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 8, padding_idx=0)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, activation="gelu", batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, tokens):
+        return self.head(self.layer(self.embed(tokens)).mean(1))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(2, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.view(-1, 3, 2))[0][:, -1])
+
+
+class Branching(Plain):
+    def between(self, h):
+        return h.tanh() if h.sum() > 0 else h.sigmoid()
+
+
+class Hooked(Plain):
+    def __init__(self):
+        super().__init__()
+        self.a.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+
+class Aliasing(Plain):
+    """Reaches a parameter by a way that the module doesn't know of."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept = [self.a.bias]
+
+    def between(self, h):
+        return torch.tanh(h * self.kept[0])
+
+
+class Noisy(Plain):
+    def between(self, h):
+        return torch.tanh(h + torch.randn(h.shape) * np.random.rand())
+
+
+class Unseeded(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.tensor(np.random.default_rng().random(8)).float(), persistent=False)
+        self.a.requires_grad_(False).weight.copy_(self.shift[:, None])
+
+
+def lazy():
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(3))
+
+
+class Bias(nn.Module):
+    """Two logits that ignore the input: at zero, the gradient on a sample of class 0 is (-0.5, 0.5)."""
+
+    def __init__(self):
+        super().__init__()
+        self.logits = nn.Parameter(torch.zeros(2))
+
+    def forward(self, x):
+        return self.logits.expand(len(x), 2)
+
+
+class Slope(nn.Module):
+    """For class 0 the loss is 1000 + x . (a, b) to rounding, so a sample's gradient is its own features."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        logit = 1000 + x @ torch.cat([self.a, self.b])
+        return torch.stack([torch.zeros_like(logit), logit], 1)
+
+
+class InputNorm(nn.Module):
+    def __init__(self, features=1):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm1d(features, momentum=1.0), nn.Linear(features, 2)
+
+    def forward(self, x):
+        return self.head(self.norm(x))
+
+
+class Faulty(Plain):
+    """Takes digits. Misbehaves on one rank after some training steps."""
+
+    def __init__(self, fault, rank=1, after=20):
+        super().__init__(inputs=64, classes=10)
+        self.fault, self.rank, self.left = fault, rank, after
+
+    def between(self, h):
+        self.left -= self.training
+        if self.left < 0 and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0):
+            if self.fault == "raise":
+                raise ZeroDivisionError("the model's own fault")
+            if self.fault == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(600)
+        return torch.tanh(h)

@@ -1,0 +1,47 @@
+"""What must hold for every algorithm. A new one is covered by being listed in ALGORITHMS."""
+
+import pytest
+import torch
+from conftest import clients_of, custom
+
+from simulator.algorithms import ALGORITHMS
+
+pytestmark = pytest.mark.parametrize("algorithm", [f"algorithm={name}" for name in ALGORITHMS])
+
+DIGITS = (
+    "rounds=4 partition=dirichlet partition.clients=30 clients_per_round=24 system.stragglers=0.25 local.epochs=2 "
+    "local.batch_size=16 local.momentum=0.5 server.momentum=0.5 data.val_fraction=0.1 schedule=cosine"
+)
+RANDOM_LAYERS = custom("NormedWithDropout +model.inputs=64 +model.classes=10")
+
+
+def test_stacked_equals_serial(run, algorithm):
+    stacked, serial = (run(DIGITS, algorithm, f"engine={engine}") for engine in ("stacked", "serial"))
+    torch.testing.assert_close(stacked.weights, serial.weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "pack_size=2 eval.metrics=[dissimilarity]",
+        "clients_per_round=2",
+        f"{RANDOM_LAYERS} engine=stacked pack_size=3",
+        f"{RANDOM_LAYERS} engine=serial",
+        "model=lenet5 rounds=2 threads=2 pack_size=6",
+    ],
+    ids=["many packs", "fewer clients than ranks", "random layers", "serial", "convolutions"],
+)
+def test_any_number_of_ranks_gives_the_same_bits(run, algorithm, case):
+    one, two, three = (run(DIGITS, algorithm, case, nprocs=nprocs) for nprocs in (1, 2, 3))
+    assert [result.summary["world_size"] for result in (one, two, three)] == [1, 2, 3]
+    assert one.outcome == two.outcome == three.outcome
+
+
+def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, algorithm):
+    arrays = clients_of([5, 9, 4, 7] * 2)
+    common = npz(**arrays, x_test=arrays["x"], y_test=arrays["y"]), custom("Noisy"), algorithm, "rounds=2 pack_size=2"
+    assert run(*common).outcome == run(*common, nprocs=3).outcome
+
+
+def test_another_seed_gives_another_run(run, algorithm):
+    assert run(DIGITS, algorithm, "rounds=1").model_bytes != run(DIGITS, algorithm, "rounds=1 seed=1").model_bytes

@@ -1,0 +1,176 @@
+"""How overrides behave, and how bad config is refused."""
+
+import multiprocessing
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import config_of, custom
+
+from simulator.cli import catalog
+from simulator.cli.main import configure, main
+from simulator.config import GROUPS, plain
+
+PRESETS = catalog.options("experiment")
+NEEDS = {"data=npz": "data.path=file", "model=custom": "model._target_=a.B"}
+
+
+def test_the_groups_in_conf_are_those_in_the_code():
+    in_conf = {group: catalog.options(group) for group in catalog.groups() if group != "experiment"}
+    assert in_conf == {group: sorted(options) for group, options in GROUPS.items()}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_composes_with_every_choice(preset):
+    for group, options in GROUPS.items():
+        for name in options:
+            config = config_of(f"+experiment={preset} {group}={name} {NEEDS.get(f'{group}={name}', '')}")
+            assert getattr(config, group).name == name
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_runs(run, preset):
+    assert run(f"+experiment={preset} rounds=1").summary["status"] == "finished"
+
+
+def test_a_presets_values_belong_to_its_choice():
+    assert config_of("+experiment=fedprox_synthetic algorithm=fedprox").algorithm.mu == 1
+    assert plain(config_of("+experiment=fedprox algorithm=fedavg").algorithm) == {"name": "fedavg"}
+    quantity = config_of("+experiment=fedprox partition=quantity").partition
+    assert (quantity.clients, quantity.alpha) == (50, 0.5)
+    assert config_of("+experiment=fedprox_synthetic partition=iid").partition.clients == 100
+
+
+def test_the_last_value_wins_wherever_the_choice_stands():
+    config = config_of("algorithm.mu=3 seed=1 algorithm=fedavg local.lr=1 +experiment=fedprox algorithm=fedprox seed=2")
+    assert (config.algorithm.mu, config.seed, config.local.lr, config.rounds) == (3, 2, 1, 100)
+    assert (
+        config_of("local.lr=1 local={lr:2,epochs:3} ++local.epochs=4").local
+        == config_of("local.lr=2 local.epochs=4").local
+    )
+
+
+@pytest.mark.parametrize("text", ["2024_01", "007", "1e3", "true", "Größe (alt)/a,b=c", "[x]", "C:\\data"])
+def test_paths_are_taken_as_typed(text):
+    config = configure([f"run_dir={text}", "data=npz", f"data.path={text}", f"init_weights={text}"])["job"]
+    assert config.run_dir == config.data.path == config.init_weights == text
+
+
+def test_quotes_and_interpolations_work_as_in_hydra():
+    assert configure(["run_dir='a b'"])["job"].run_dir == "a b"
+    config = config_of("seed=4 run_dir=out/${seed} partition.seed=${seed}")
+    assert (config.run_dir, config.partition.seed) == ("out/4", 4)
+
+
+def test_nothing_is_added_unasked():
+    config = config_of()
+    assert (config.system.stragglers, config.local.momentum, config.data.normalize) == (0, 0, False)
+    assert (config.algorithm.name, config.partition.name, config.partition.clients) == ("fedavg", "iid", 100)
+
+
+def test_a_custom_class_gets_only_its_arguments():
+    model = config_of(f"+experiment=fedprox {custom('Plain')} +model.width=32 +model.a.b=[1] ~model.a").model
+    assert model.arguments == {"width": 32}
+    assert model.build((6,), 3).a.out_features == 32
+
+
+def test_sweeps_use_hydras_syntax():
+    jobs = configure(
+        ["algorithm=glob(fed*)", "seed=7,8", "seed=range(2)", "model.hidden=[4,4]", "run_dir=a,b"], sweep=True
+    )
+    assert list(jobs) == [f"algorithm={name},seed={seed}" for name in ("fedavg", "fedprox") for seed in (0, 1)]
+    assert {(config.run_dir, config.model.hidden) for config in jobs.values()} == {("a,b", (4, 4))}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("round=3", "round: unknown key. Did you mean rounds?"),
+        ("+typo=1", "typo: unknown key. Choose from: algorithm"),
+        ("++local.typo=1", "local.typo: unknown key"),
+        ("+a.b.c=1", "a.b.c: unknown key"),
+        ("local.learning_rate=1", "local.learning_rate: unknown key"),
+        ("local.momentun=0.9", "Did you mean local.momentum?"),
+        ("locl.epochs=2", "Did you mean local.epochs?"),
+        ("lr=0.1", "Did you mean local.lr or server.lr?"),
+        ("algorithm=fedprx", "algorithm=fedprx: unknown algorithm. Did you mean fedprox?"),
+        ("+experiment=fedporx", "Did you mean fedprox?"),
+        ("algorithm.mu=1", "algorithm.mu: not a setting of algorithm=fedavg, but of algorithm=fedprox"),
+        ("+experiment=fedprox algorithm=fedavg +algorithm.mu=1", "not a setting of algorithm=fedavg"),
+        ("algorithm.name=fedprox", "write algorithm=fedprox"),
+        ("local=3", "local=3: is a section"),
+        ("~rounds", "rounds: needs a value"),
+        ("rounds", "expected KEY=VALUE"),
+        ("rounds=[", "rounds=[: can't be read"),
+        ("rounds=ten", "rounds=ten: must be a whole number"),
+        ("rounds=1.5", "must be a whole number"),
+        ("rounds=true", "must be a whole number"),
+        ("rounds=-1", "rounds=-1: must be at least 0"),
+        ("rounds=${nowhere}", "rounds: Interpolation key 'nowhere' not found"),
+        ("seed=1,2", "add -m"),
+        ("local.lr=nan", "must be a finite number"),
+        ("local.shuffle=1", "must be true or false"),
+        ("local.optimizer=adma", "Did you mean adam?"),
+        ("local.nesterov=true", "unless local.momentum"),
+        ("local.optimizer=adam local.momentum=0.9", "local.momentum=0.9: must be 0"),
+        ("local.amsgrad=true", "false with local.optimizer=sgd"),
+        ("local.batch_size=0", "at least 1"),
+        ("local.batch_size=1 model=resnet20", "at least 2 for a model with BatchNorm"),
+        ("schedule=cosine schedule.floor=0.1", "at most local.lr"),
+        ("system.stragglers=50", "a fraction from 0 to 1"),
+        ("eval.metrics=[disimilarity]", "Did you mean dissimilarity?"),
+        ("engine=stack", "Did you mean stacked?"),
+        ("nprocs=0", "nprocs=0: must be at least 1"),
+        ("device_list=0,2", "write device_list=[0,2]"),
+        ("-m device_list=0,2", "must be a list in brackets"),
+        ("device_list=[0,0]", "distinct"),
+        ("device=cpu device_list=[0]", "has no ids"),
+        ("device=npu", "sees no such device"),
+        ("hydra.run.dir=x", "run_dir says where"),
+        ("clients_per_round=101", "clients_per_round=101: must be at most the 100 clients"),
+        ("partition.clients=2000", "there are 1438"),
+        ("partition=natural", "has no client ids"),
+        ("data=npz", "data.path: needs a value"),
+        ("data=npz data.path=none.npz", "data.path=none.npz: no such file"),
+        ("data=mnist data.path=none", "data.path=none: no such folder"),
+        ("init_weights=none", "init_weights=none: no such file"),
+        ("data=synthetic model=lenet5", "needs images"),
+        ("model=custom model._target_=nowhere.Net", "No module named 'nowhere'"),
+        ("model=custom model._target_=builtins.dict", "not a torch.nn.Module"),
+        ("model=custom model._target_=torch.nn.Flatten", "no trainable parameter"),
+        (f"{custom('Plain')} +model.depth=1", "unexpected keyword argument 'depth'"),
+        (f"{custom('Plain')} model.width=1", "write +model.width=1"),
+        (custom("Plain"), "fails on a batch of shape (3, 1, 8, 8)"),
+        (f"{custom('Plain')} +model.inputs=64", "returns shape (3, 3) for 3 samples of 10 classes"),
+        ("-m clients_per_round=5,500", "job clients_per_round=500: "),
+        ("-m seed=1,1", "two jobs named seed=1"),
+        ("--cfg job +typo=1", "typo: unknown key"),
+    ],
+)
+def test_bad_config_is_refused_before_anything_starts(overrides, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: pytest.fail("a process was started"))
+    assert main(["nprocs=2", *overrides.split()]) == 2
+    output = capsys.readouterr()
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_cfg_prints_the_composed_config(capsys):
+    assert main(["+experiment=fedprox", "--cfg", "job", "data=npz", "algorithm.mu=0.5"]) == 0
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert (printed["algorithm"], printed["data"]["path"]) == ({"name": "fedprox", "mu": 0.5}, "???")
+
+
+def test_the_manual_names_every_key_and_choice():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    words = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
+    wanted = set(PRESETS)
+    for group, options in GROUPS.items():
+        for name in options:
+            values = plain(config_of(f"{group}={name} {NEEDS.get(f'{group}={name}', '')}"))
+            wanted |= {name, *values}
+            wanted |= {f"{key}.{inner}" for key in values if isinstance(values[key], dict) for inner in values[key]}
+    assert {word for word in wanted - words if not word.endswith(".name")} == set()

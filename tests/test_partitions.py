@@ -1,0 +1,118 @@
+"""Partitioners and held-out splits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from conftest import config_of
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from simulator.data.partitions import Dirichlet, Iid, Quantity, Shards
+from simulator.data.reader import Samples, Source
+from simulator.data.splitting import federate
+from simulator.errors import ConfigError
+from simulator.job import prepare
+
+READER = config_of().data
+clients, alphas, minimums = st.integers(1, 40), st.sampled_from([1e-3, 0.01, 0.5, 100]), st.integers(0, 5)
+partitions = st.one_of(
+    st.builds(Iid, st.just("iid"), st.none(), clients),
+    st.builds(Shards, st.just("shards"), st.none(), clients, st.integers(1, 4)),
+    st.builds(Quantity, st.just("quantity"), st.none(), clients, alphas, minimums),
+    st.builds(Dirichlet, st.just("dirichlet"), st.none(), clients, alphas, minimums),
+)
+
+
+def rng(seed=0):
+    return np.random.default_rng(seed)
+
+
+def histograms(partition, labels):
+    counts = np.zeros((partition.clients, labels.max() + 1), int)
+    np.add.at(counts, (partition.assign(labels, rng()), labels), 1)
+    return counts
+
+
+@given(partitions, st.integers(250, 500), st.integers(1, 12), st.sampled_from([0, 0.25]), st.integers(0, 99))
+def test_every_sample_lands_in_exactly_one_place(partition, size, classes, val_fraction, seed):
+    source = Source({"train": Samples(np.arange(size)[:, None], rng(seed).integers(classes, size=size))}, None, 0.2)
+    reader = replace(READER, val_fraction=val_fraction)
+    data, again = (federate(source, reader, partition, seed, pytest.fail) for _ in range(2))
+    everywhere = np.concatenate([data.x[data.rows], *(split.x for split in data.held_out.values())])
+    assert sorted(everywhere.ravel()) == list(range(size))
+    assert len(data.held_out["test"].y) == pytest.approx(0.2 * size, abs=1)
+    assert data.clients == partition.clients
+    assert data.split_hash == again.split_hash
+
+    sizes = np.diff(data.offsets)
+    val = np.bincount(data.held_out["val"].owner, minlength=data.clients) if val_fraction else 0
+    assert (sizes + val >= getattr(partition, "min_size", 1)).all()
+    assert (np.abs(val - val_fraction * (sizes + val)) <= 1).all()
+    assert ((sizes > 0) | (val == 0)).all()
+
+
+@given(partitions, st.integers(0, 99))
+def test_each_client_gets_test_data_like_its_own(partition, seed):
+    train, test = rng(seed).integers(5, size=400), rng(seed + 1).integers(5, size=200)
+    assume(len(set(train)) == 5)
+    source = Source({"train": Samples(np.zeros((400, 1)), train), "test": Samples(np.zeros((200, 1)), test)})
+    data = federate(source, READER, partition, seed, pytest.fail)
+    trained, tested = np.zeros((2, data.clients, 5))
+    np.add.at(trained, (np.arange(data.clients).repeat(np.diff(data.offsets)), data.y[data.rows]), 1)
+    np.add.at(tested, (data.held_out["test"].owner, test), 1)
+    assert (np.abs(tested - trained / trained.sum(0) * tested.sum(0)) < 1 + 1e-9).all()
+
+
+def test_an_extreme_dirichlet_split_ends_and_stays_skewed():
+    counts = histograms(Dirichlet("dirichlet", None, 1000, 0.01, 10), np.arange(60000) % 10)
+    assert counts.sum(0).tolist() == [6000] * 10
+    assert counts.sum(1).min() == 10
+    assert np.median((counts > 0).sum(1)) == 1
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1, 10])
+def test_shares_have_the_variance_of_a_dirichlet(alpha):
+    shares = histograms(Dirichlet("dirichlet", None, 10, alpha, 0), np.arange(400_000) % 400) / 1000
+    assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.1)
+
+
+def test_shards_iid_and_quantity_have_their_shapes():
+    labels = np.arange(6000) % 10
+    shards = histograms(Shards("shards", None, 100, 2), labels)
+    assert set(shards.sum(1)) == {60}
+    assert (shards > 0).sum(1).max() == 2
+    assert set(histograms(Iid("iid", None, 7), labels).sum(1)) == {857, 858}
+    quantity = histograms(Quantity("quantity", None, 10, 0.3, 100), labels)
+    assert quantity.sum(1).max() > 5 * quantity.sum(1).min()
+    assert quantity.all()
+
+
+def test_an_impossible_minimum_shows_the_arithmetic():
+    with pytest.raises(ConfigError, match=r"clients=1000 x partition.min_size=2 = 2000 .* there are 1438"):
+        prepare(config_of("partition=dirichlet partition.clients=1000 partition.min_size=2"))
+
+
+def test_the_three_seeds_are_separate():
+    def split(overrides):
+        data = prepare(config_of(f"engine=serial {overrides}")).data
+        return data.held_out["test"].x.tobytes(), data.rows.tobytes()
+
+    test, rows = split("")
+    assert split("seed=1")[0] == test
+    assert split("seed=1")[1] != rows
+    assert split("seed=1 partition.seed=0") == (test, rows)
+    assert split("data.seed=1")[0] != test
+
+
+def test_natural_clients_keep_their_names_order_and_test_data(npz):
+    client = np.array(["west", "east"] * 10 + ["solo"])
+    data = npz(x=np.arange(21.0), y=np.arange(21) % 3, client=client)
+    data = prepare(config_of(f"{data} data.test_fraction=0.5")).data
+    assert data.names.tolist() == ["east", "solo", "west"]
+    assert np.diff(data.offsets).tolist() == [5, 1, 5]
+    east = data.x[data.rows[:5], 0]
+    assert (east % 2 == 1).all()
+    assert (np.diff(east) > 0).all()
+    test = data.held_out["test"]
+    assert (data.names[test.owner] == client[test.x[:, 0].astype(int)]).all()
