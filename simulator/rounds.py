@@ -15,6 +15,7 @@ from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.job import Job
 from simulator.runs.record import Metrics, Record
 from simulator.runtime.group import Group
+from simulator.runtime.memory import keep_freed_memory
 from simulator.runtime.profiler import Stopwatch
 
 
@@ -56,6 +57,7 @@ def federation(job: Job, group: Group) -> Federation:
     """Take this rank's device and set up the engine on it."""
     config = job.config
     torch.set_num_threads(config.threads)
+    keep_freed_memory()
     device = job.devices.claim(group.local_rank)
     parts = job.module().to(device), config.task, config.local, Loader(job.data, device)
     trainer = StackedTrainer(*parts, job.pads) if job.packer.stacked else SerialTrainer(*parts)

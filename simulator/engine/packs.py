@@ -17,7 +17,7 @@ from simulator.population.cohort import Cohort
 # What one pack's weights and activations may take. On the CPU they should stay in the cache.
 CPU_BYTES, ACCELERATOR_BYTES = 12 * 2**20, 2 * 2**30
 CPU_PACKS, ACCELERATOR_PACKS = 2, 8
-WIDEST_ON_CPU = 128
+WIDEST_ON_CPU = 64
 
 
 def fitting_clients(cost: Cost, local: Local, batch: int, on_cpu: bool) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import re
 import socket
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 # One rank may download a data set while the others wait.
 START_TIMEOUT = timedelta(hours=2)
+_HEAD = 8192
 
 
 class LostRank(RunError):
@@ -44,6 +46,9 @@ class Group:
         yield self
         # Not after an error: that may wait for a rank that is gone.
         dist.destroy_process_group()
+        # A channel that lives until Python shuts down can abort the process.
+        self.disconnect()
+        self._channels.clear()
 
     def connect(self, device: torch.device, timeout: float) -> None:
         """Prepare the collectives of one job. Channels are kept for the next job."""
@@ -72,10 +77,19 @@ class Group:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        # `all_gather_object` takes two collectives, one for the lengths. A usual value needs only one this way.
+        payload = pickle.dumps(value)
+        payload = len(payload).to_bytes(8, "little") + payload
+        heads = self._gather_bytes(payload[:_HEAD], _HEAD)
+        rest = max(int.from_bytes(head[:8], "little") for head in heads) + 8 - _HEAD
+        tails = self._gather_bytes(payload[_HEAD:], rest) if rest > 0 else [b""] * self.size
+        return [pickle.loads(head[8:] + tail) for head, tail in zip(heads, tails, strict=True)]
+
+    def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
+        parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self.size)]
         with self._watched():
-            dist.all_gather_object(values, value, group=self._host)
-        return values
+            dist.all_gather(parts, torch.frombuffer(bytearray(mine.ljust(size)), dtype=torch.uint8), self._host)
+        return [part.numpy().tobytes() for part in parts]
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If one meets a RunError or a signal, all of them raise the same error."""

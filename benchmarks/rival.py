@@ -1,0 +1,43 @@
+"""What the pfl script and the hand loop share. Each runs under torchrun as: SCRIPT WORKLOAD DATA WEIGHTS."""
+
+import json
+import os
+import sys
+import time
+
+import networks
+import numpy as np
+import torch
+from workloads import WORKLOADS
+
+
+class Rival:
+    def __init__(self) -> None:
+        name, data, weights = sys.argv[1:]
+        torch.set_num_threads(1)
+        self.workload, self.rank = WORKLOADS[name], int(os.environ["RANK"])
+        self.device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+        self.module = getattr(networks, self.workload.network)()
+        self.module.load_state_dict({key: torch.from_numpy(value) for key, value in np.load(weights).items()})
+        self.module.to(self.device)
+        self._arrays = {key: torch.from_numpy(value).to(self.device) for key, value in np.load(data).items()}
+        sizes = self._arrays["client"].bincount().tolist()
+        self.clients = list(zip(self._arrays["x"].split(sizes), self._arrays["y"].split(sizes), strict=True))
+        self._ends: list[float] = []
+
+    def round_ended(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._ends.append(time.perf_counter())
+        if self.rank == 0:
+            print(f"round {len(self._ends)}/{self.workload.rounds}", flush=True)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self.rank == 0:
+            self.module.eval()
+            guesses = torch.cat([self.module(x).argmax(1) for x in self._arrays["x_test"].split(100)])
+            accuracy = (guesses == self._arrays["y_test"]).float().mean().item()
+            print("result", json.dumps({"ends": self._ends, "accuracy": accuracy}), flush=True)
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
