@@ -1,13 +1,16 @@
-"""Running a contender as a user would, and measuring it from outside."""
+"""Running contenders as a user would, and measuring them from outside.
+
+A shared machine's speed drifts from second to second. So the contenders run side by side and take turns: each is
+paused while another does a few rounds, and a ratio compares turns that are next to each other.
+"""
 
 import contextlib
-import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,71 +18,92 @@ import psutil
 from workloads import BATCH, LR
 
 HERE = Path(__file__).resolve().parent
-WARM_UP_ROUNDS = 2
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]
 
 
-@dataclass
-class Measurement:
-    first_round: float = float("nan")
-    """Seconds from the command until its first round has ended."""
-    memory: list[tuple[int, float]] = field(default_factory=list)
-    """Rounds done, and the MB of all its processes with shared pages counted once (PSS). Only if asked for."""
-    ends: list[float] = field(default_factory=list)
-    accuracy: float = float("nan")
-    output: str = ""
+class Contender:
+    """A command that prints "round N/..." as each round ends, and "finished ... test/accuracy A" at the end."""
 
-    @property
-    def seconds(self) -> float:
-        """The median round, from one round's end to the next."""
-        return float(np.median(np.diff(self.ends[WARM_UP_ROUNDS - 1 :])))
-
-    @property
-    def peak(self) -> float:
-        return max(megabytes for _, megabytes in self.memory)
-
-
-def watch(command: list[str], memory: bool = False) -> Measurement:
-    """Reading memory takes CPU time, so the times of such a run are not used."""
-    result = Measurement()
-    with tempfile.NamedTemporaryFile() as log:
+    def __init__(self, command: list[str], stack: contextlib.ExitStack) -> None:
+        self._command, self._output = command, ""
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE)}
         started = time.perf_counter()
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=HERE, env=environment)
-        while memory or np.isnan(result.first_round):
-            running, output = process.poll() is None, Path(log.name).read_text()
-            if np.isnan(result.first_round) and "round 1/" in output:
-                result.first_round = time.perf_counter() - started
-            if not running:
-                break
-            if memory:
-                with contextlib.suppress(psutil.Error):
-                    used = sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)])
-                    result.memory.append((output.count("\nround "), used / 1e6))
-            time.sleep(0.05 if memory else 0.02)
-        failed = process.wait()
-        result.output = Path(log.name).read_text()
-    if failed:
-        sys.exit(f"{' '.join(command)} failed:\n{result.output[-4000:]}")
-    return result
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self._process = stack.enter_context(psutil.Popen(command, cwd=folder, env=environment, **pipes))
+        self._family = [self._process]
+        stack.callback(self._each, "kill")
+        self._read("round 1/")
+        self.first_round = time.perf_counter() - started
+        """Seconds from the command to the end of its first round."""
+        self._family += self._process.children(recursive=True)
+        self._each("suspend")
+        self._rounds = 1
+        self.seconds: list[float] = []
+        """A round's mean time in each turn."""
+        self.megabytes: list[float] = []
+        """After each turn: the memory of all its processes, with shared pages counted once."""
+        self.peak = self.accuracy = float("nan")
+
+    def take_turn(self, rounds: int) -> None:
+        self._rounds += rounds
+        started = time.perf_counter()
+        self._each("resume")
+        self._read(f"round {self._rounds}/")
+        self._each("suspend")
+        self.seconds.append((time.perf_counter() - started) / rounds)
+        self.megabytes.append(sum(process.memory_full_info().pss for process in self._family) / 1e6)
+
+    def finish(self) -> None:
+        # An upper bound: it adds what each process has ever held beyond its present size, as if all peaked at once.
+        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self._family]
+        sizes = np.array([re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status) for status in statuses], float)
+        self.peak = self.megabytes[-1] + (sizes[:, 0] - sizes[:, 1]).sum() * 1024 / 1e6
+        self._each("resume")
+        self.accuracy = float(re.findall(r"test/accuracy ([\d.]+)", self._read("finished"))[0])
+        self._process.communicate()
+
+    def _read(self, start: str) -> str:
+        for line in self._process.stdout:
+            self._output = self._output[-4000:] + line
+            if line.startswith(start):
+                return line
+        sys.exit(f"{' '.join(self._command)} failed:\n{self._output}")
+
+    def _each(self, action: str) -> None:
+        for process in reversed(self._family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
 
 
-def fedstack(overrides: list[str], memory: bool = False) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [f"local.batch_size={BATCH}", f"local.lr={LR}", "eval.every=0", f"run_dir={folder}", *overrides]
-        result = watch([sys.executable, "-m", "launch", *settings], memory)
-        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    # The last round also evaluates.
-    result.ends, result.accuracy = [row["elapsed"] for row in rows[:-1]], rows[-1]["test/accuracy"]
-    return result
+def race(commands: dict[str, list[str]], turn: int, turns: int) -> dict[str, Contender]:
+    """Each command must run for `untimed_rounds(turn) + turn * turns` rounds."""
+    with contextlib.ExitStack() as stack:
+        contenders = {name: Contender(command, stack) for name, command in commands.items()}
+        for _ in range(1 + turns):
+            for contender in contenders.values():
+                contender.take_turn(turn)
+        for contender in contenders.values():
+            del contender.seconds[0]
+            contender.finish()
+    return contenders
+
+
+def ratio(slow: Contender, fast: Contender) -> str:
+    """The median over turns, and the quartiles."""
+    low, median, high = np.percentile(np.divide(slow.seconds, fast.seconds), [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def fedstack(*overrides: str) -> list[str]:
+    return [sys.executable, "-m", "launch", f"local.batch_size={BATCH}", f"local.lr={LR}", "eval.every=0", *overrides]
 
 
 def own_model(network: str, data: Path) -> list[str]:
     return ["model=custom", f"model._target_=networks.{network}", "data=npz", f"data.path={data}", "partition=natural"]
-
-
-def rival(python: str, script: str, ranks: int, arguments: list[str], memory: bool = False) -> Measurement:
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = watch([python, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}", script, *arguments], memory)
-    reported = json.loads(next(line for line in result.output.splitlines() if line.startswith("result "))[7:])
-    result.ends, result.accuracy = reported["ends"], reported["accuracy"]
-    return result

@@ -1,7 +1,6 @@
 """fedstack beside pfl and a hand-written loop, from the same data and the same first weights."""
 
 import argparse
-import functools
 import statistics
 import sys
 import tempfile
@@ -33,27 +32,27 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     if torch.cuda.device_count() == 1:
         print(f"{name}: there is one GPU, so fedstack runs with pack_size={workload.cohort}")
         ours.append(f"pack_size={workload.cohort}")
-    theirs = [name, str(data), str(folder / "first.npz")]
-    contenders = {
-        "fedstack": functools.partial(measuring.fedstack, ours + options.set),
-        "pfl": functools.partial(measuring.rival, options.pfl_python, "rival_pfl.py", ranks, theirs),
-        "hand loop": functools.partial(measuring.rival, sys.executable, "rival_loop.py", ranks, theirs),
+
+    def rival(python: str, script: str) -> list[str]:
+        arguments = [measuring.HERE / script, name, data, folder / "first.npz"]
+        return [python, *measuring.TORCHRUN, f"--nproc-per-node={ranks}", *map(str, arguments)]
+
+    commands = {
+        "fedstack": measuring.fedstack(*ours, *options.set),
+        "pfl": rival(options.pfl_python, "rival_pfl.py"),
+        "hand loop": rival(sys.executable, "rival_loop.py"),
     }
-    # The first pass measures memory and fills the file cache. The timed ones take turns, so that noise hits all alike.
-    peaks = {who: run(memory=True).peak for who, run in contenders.items()}
-    passes = [{who: run() for who, run in contenders.items()} for _ in range(options.repeats)]
-    for who in contenders:
-        ratios = [results["pfl"].seconds / results[who].seconds for results in passes]
-        seconds, start, accuracy = (
-            statistics.median(getattr(results[who], figure) for results in passes)
-            for figure in ("seconds", "first_round", "accuracy")
-        )
-        speed = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        _row(name, who, f"{seconds:.4f}", speed, f"{start - seconds:.1f}", f"{peaks[who]:.0f}", f"{accuracy:.3f}")
+    results = measuring.race(commands, workload.turn, workload.turns)
+    for who, result in results.items():
+        seconds = statistics.median(result.seconds)
+        figures = f"{result.first_round - seconds:.1f}", f"{result.peak:.0f}", f"{result.accuracy:.3f}"
+        _row(name, who, f"{seconds:.4f}", measuring.ratio(results["pfl"], result), *figures)
 
 
 def _row(*cells: str) -> None:
-    print("".join(cell.ljust(width) for cell, width in zip(cells, (10, 11, 11, 22, 12, 10, 8), strict=True)), flush=True)
+    print(
+        "".join(cell.ljust(width) for cell, width in zip(cells, (10, 11, 11, 24, 12, 10, 8), strict=True)), flush=True
+    )
 
 
 def main() -> None:
@@ -61,13 +60,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfl-python", required=True, help="the Python of an environment that has pfl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="more overrides for fedstack")
     options = parser.parse_args()
     options.pfl_python = str(Path(options.pfl_python).absolute())
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{cores()} CPU cores"
-    print(f"torch {torch.__version__} on {hardware}; medians of {options.repeats} runs")
-    _row("workload", "who", "s a round", "times pfl (range)", "start-up s", "peak MB", "accuracy")
+    print(f"torch {torch.__version__} on {hardware}")
+    _row("workload", "who", "s a round", "times pfl (quartiles)", "start-up s", "peak MB", "accuracy")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
             compare(name, options, Path(folder))

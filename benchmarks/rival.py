@@ -1,9 +1,7 @@
 """What the pfl script and the hand loop share. Each runs under torchrun as: SCRIPT WORKLOAD DATA WEIGHTS."""
 
-import json
 import os
 import sys
-import time
 
 import networks
 import numpy as np
@@ -23,14 +21,14 @@ class Rival:
         self._arrays = {key: torch.from_numpy(value).to(self.device) for key, value in np.load(data).items()}
         sizes = self._arrays["client"].bincount().tolist()
         self.clients = list(zip(self._arrays["x"].split(sizes), self._arrays["y"].split(sizes), strict=True))
-        self._ends: list[float] = []
+        self._rounds = 0
 
     def round_ended(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self._ends.append(time.perf_counter())
+        self._rounds += 1
         if self.rank == 0:
-            print(f"round {len(self._ends)}/{self.workload.rounds}", flush=True)
+            print(f"round {self._rounds}/{self.workload.rounds}", flush=True)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -38,6 +36,6 @@ class Rival:
             self.module.eval()
             guesses = torch.cat([self.module(x).argmax(1) for x in self._arrays["x_test"].split(100)])
             accuracy = (guesses == self._arrays["y_test"]).float().mean().item()
-            print("result", json.dumps({"ends": self._ends, "accuracy": accuracy}), flush=True)
+            print(f"finished: test/accuracy {accuracy:.4f}", flush=True)
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

@@ -42,7 +42,9 @@ def main() -> None:
             return False, Metrics()
 
     FederatedAveraging().run(
-        NNAlgorithmParams(workload.rounds, evaluation_frequency=10**9, train_cohort_size=workload.cohort, val_cohort_size=0),
+        NNAlgorithmParams(
+            workload.rounds, evaluation_frequency=10**9, train_cohort_size=workload.cohort, val_cohort_size=0
+        ),
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
         PyTorchModel(module, functools.partial(torch.optim.SGD, fused=True), torch.optim.SGD(module.parameters(), 1.0)),
         NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=BATCH),

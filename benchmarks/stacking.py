@@ -7,18 +7,19 @@ import statistics
 import sys
 
 import measuring
-from workloads import fashion_mnist_overrides
+from workloads import fashion_mnist_overrides, untimed_rounds
+
+TURN, TURNS = 4, 10
 
 
 def main() -> None:
-    overrides = [*fashion_mnist_overrides(), "partition.clients=1000", "clients_per_round=100", "rounds=30", "nprocs=2"]
-    overrides += ["model=custom", "model._target_=networks.Mlp", *sys.argv[1:]]
-    passes = [{e: measuring.fedstack([*overrides, f"engine={e}"]) for e in ("stacked", "serial")} for _ in range(3)]
-    for engine, result in passes[0].items():
-        seconds = statistics.median(results[engine].seconds for results in passes)
-        print(f"{engine:8} {seconds:.4f} s a round, accuracy {result.accuracy:.4f}")
-    ratio = statistics.median(results["serial"].seconds / results["stacked"].seconds for results in passes)
-    print(f"stacking is {ratio:.1f} times as fast")
+    overrides = [*fashion_mnist_overrides(), "partition.clients=1000", "clients_per_round=100", "nprocs=2"]
+    overrides += [f"rounds={untimed_rounds(TURN) + TURN * TURNS}", "model=custom", "model._target_=networks.Mlp"]
+    commands = {e: measuring.fedstack(*overrides, *sys.argv[1:], f"engine={e}") for e in ("stacked", "serial")}
+    results = measuring.race(commands, TURN, TURNS)
+    for engine, result in results.items():
+        print(f"{engine:8} {statistics.median(result.seconds):.4f} s a round, accuracy {result.accuracy:.4f}")
+    print(f"stacking is {measuring.ratio(results['serial'], results['stacked'])} times as fast")
 
 
 if __name__ == "__main__":

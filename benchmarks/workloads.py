@@ -50,18 +50,29 @@ def _split(x: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> Arrays:
     return {"x": x[:n], "y": y[:n], "client": np.arange(len(sizes)).repeat(sizes), "x_test": x[n:], "y_test": y[n:]}
 
 
+def untimed_rounds(turn: int) -> int:
+    """The first round, and one turn at each end: to warm up, and because the last round also evaluates."""
+    return 1 + 2 * turn
+
+
 @dataclass(frozen=True)
 class Workload:
     data: Callable[[], Arrays]
     network: str
     cohort: int
-    rounds: int
+    turn: int
+    """Rounds in one timed turn."""
+    turns: int
+
+    @property
+    def rounds(self) -> int:
+        return untimed_rounds(self.turn) + self.turn * self.turns
 
 
 WORKLOADS = {
-    "mlp": Workload(fashion_mnist, "Mlp", 100, 60),
-    "cnn": Workload(fashion_mnist, "LeNet", 50, 40),
-    "ragged": Workload(ragged, "Logistic", 200, 60),
-    "resnet": Workload(pictures, "ResNet18", 4, 6),
-    "cifar": Workload(pictures, "TwoConvolutions", 50, 10),
+    "mlp": Workload(fashion_mnist, "Mlp", 100, 10, 15),
+    "cnn": Workload(fashion_mnist, "LeNet", 50, 3, 15),
+    "ragged": Workload(ragged, "Logistic", 200, 10, 15),
+    "resnet": Workload(pictures, "ResNet18", 4, 1, 6),
+    "cifar": Workload(pictures, "TwoConvolutions", 50, 1, 8),
 }

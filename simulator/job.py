@@ -16,7 +16,7 @@ from simulator.engine.batches import Planner
 from simulator.engine.cost import Cost
 from simulator.engine.loader import Loader
 from simulator.engine.stacked import trial
-from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import trains_batch_norm
 from simulator.errors import ConfigError, one_line, require
 from simulator.models import building
@@ -40,7 +40,8 @@ class Job:
     devices: Devices
     planner: Planner
     packer: packs.Packer
-    pads: bool
+    liberties: Liberties | None
+    """None for the serial engine."""
     notes: list[str]
     """Lines for the log."""
 
@@ -108,13 +109,14 @@ def prepare(config: Config) -> Job:
         raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
     fitting = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
     size = packs.automatic_size(fitting, reporting, on_cpu) if config.pack_size == "auto" else config.pack_size
-    trainer = StackedTrainer(module, config.task, config.local, Loader(data, CPU), pads=True)
-    stacked, pads = _choose_engine(config, devices, min(size, reporting), trainer, x, y, notes)
+    trainer = StackedTrainer(module, config.task, config.local, Loader(data, CPU), Liberties(False, False))
+    liberties = _choose_engine(config, devices, min(size, reporting), trainer, x, y, notes)
+    stacked = liberties is not None
     if not stacked and config.pack_size == "auto":
         size = 1
     config = replace(config, engine="stacked" if stacked else "serial", pack_size=size)
     packer = packs.Packer(size, cost, stacked)
-    return Job(config, data, np.frombuffer(tensors, np.uint8), classes, devices, planner, packer, pads, notes)
+    return Job(config, data, np.frombuffer(tensors, np.uint8), classes, devices, planner, packer, liberties, notes)
 
 
 def _settled(config: Config) -> Config:
@@ -154,10 +156,10 @@ def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tup
 
 def _choose_engine(
     config: Config, devices: Devices, width: int, trainer: StackedTrainer, x: Tensor, y: Tensor, notes: list[str]
-) -> tuple[bool, bool]:
-    """Whether to stack, and whether to pad."""
+) -> Liberties | None:
+    """How to stack, or None for the serial engine."""
     if config.engine == "serial":
-        return False, False
+        return None
     if config.engine == "auto" and width < 2:
         reason = "a pack would hold one client, for this model, batch and cohort"
     elif config.engine == "auto" and not maps_well(devices.kind):
@@ -165,15 +167,15 @@ def _choose_engine(
     else:
         randomness.seed_globals(0, CPU)
         try:
-            if not (pads := trial.may_pad(trainer, x, y)):
+            if not (liberties := trial.examine(trainer, x, y)).pads:
                 notes.append("padding might change this model's results, so only batches of equal size are stacked")
-            return True, pads
+            return liberties
         except trial.Unstackable as error:
             reason = f"the model can't be stacked: {error}"
             if config.engine == "stacked":
                 raise ConfigError(f"engine=stacked: {reason}. Use engine=serial") from error
     notes.append(f"not stacking, since {reason}")
-    return False, False
+    return None
 
 
 def _samples(data: FederatedData, count: int) -> tuple[Tensor, Tensor]:

@@ -6,22 +6,24 @@ import zlib
 import numpy as np
 import torch
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# SplitMix64's constants.
+_GOLDEN, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_ROUNDS = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
 
 
 def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *keys])
 
 
-def hashed(*keys: int | np.ndarray) -> np.ndarray:
-    """Random uint64 values, one for each combination of the broadcast keys: a generator per client is too slow."""
-    state = np.zeros(1, np.uint64)
+def hashed(state: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """A random uint64 for each element of `state`, itself random, and the keys. A generator a client is too slow."""
     for key in keys:
-        # SplitMix64's output function.
-        state = state + (np.atleast_1d(key).astype(np.uint64) + np.uint64(1)) * _GOLDEN
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+        state = state + key.astype(np.uint64) * _GOLDEN
+        state += _GOLDEN
+        for shift, factor in _ROUNDS:
+            state ^= state >> shift
+            state *= factor
+        state ^= state >> _LAST_SHIFT
     return state
 
 

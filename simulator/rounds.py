@@ -60,7 +60,7 @@ def federation(job: Job, group: Group) -> Federation:
     keep_freed_memory()
     device = job.devices.claim(group.local_rank)
     parts = job.module().to(device), config.task, config.local, Loader(job.data, device)
-    trainer = StackedTrainer(*parts, job.pads) if job.packer.stacked else SerialTrainer(*parts)
+    trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
     group.connect(device, config.timeout)
     return Federation(
         seed=config.seed,

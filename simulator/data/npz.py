@@ -39,7 +39,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         raise ConfigError("not a whole npz archive; write one with numpy.savez(path, x=..., y=...)")
     arrays = {}
     try:
-        with np.lib.npyio.NpzFile(str(path), allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             for key in archive.files:
                 if key not in KEYS:
                     raise ConfigError(f"unknown array '{key}'. {nearest(key.removesuffix('_train'), KEYS)}")

@@ -61,7 +61,7 @@ class Planner:
         sizes = self.data.sizes(cohort.clients)
         steps_an_epoch = np.maximum(-(-epoch // width), 1)
         epochs = -(-steps // steps_an_epoch)
-        seeds = hashed(key, cohort.clients)
+        seeds = hashed(np.array([key], np.uint64), cohort.clients)
 
         # One pass over a client's samples for each of its epochs, laid end to end.
         passer, pass_number = _spread(epochs)
@@ -69,7 +69,7 @@ class Planner:
         rows = self.data.rows[self.data.offsets[cohort.clients][passer][in_pass] + place]
         if self.local.shuffle:
             # The pass fills the high half of the sort key, and a random number the low half.
-            order = hashed(hashed(seeds[passer], pass_number)[in_pass] + place.astype(np.uint64)) >> np.uint64(32)
+            order = hashed(seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
             rows = rows[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
 
         member, step = _spread(steps)

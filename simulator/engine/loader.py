@@ -30,8 +30,11 @@ class Loader:
     def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh tensors of features and labels, whose leading axes are those of `rows`."""
         flat = rows.reshape(-1)
-        x = self._x.index_select(0, flat).to(self.device).to(self._dtype)
-        y = self._y.index_select(0, flat).to(self.device)
+        x, y = self._x.index_select(0, flat), self._y.index_select(0, flat)
+        if self._home is not self.device:
+            x, y = x.to(self.device), y.to(self.device)
+        if x.dtype != self._dtype:
+            x = x.to(self._dtype)
         if self._shift is not None:
             x -= self._shift
         if self._factor is not None:

@@ -24,5 +24,18 @@ class Classification(Task):
     def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return F.cross_entropy(output, y, reduction="none", label_smoothing=label_smoothing)
 
+    def loss_and_gradient(
+        self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        # With the few classes outermost, the softmax is vectorised over the samples.
+        logs, labels = output.permute(2, 0, 1).log_softmax(0), y.unsqueeze(0)
+        losses = logs.gather(0, labels)[0].neg_()
+        if label_smoothing:
+            losses.lerp_(-logs.mean(0), label_smoothing)
+        gradient = logs.exp_().scatter_add_(0, labels, logs.new_full(labels.shape, label_smoothing - 1))
+        if label_smoothing:
+            gradient -= label_smoothing / len(logs)
+        return losses, gradient.mul_(shares).permute(1, 2, 0)
+
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (output.argmax(1) == y).float(), "loss": self.loss(output, y)}

@@ -22,5 +22,11 @@ class Task(Choice, ABC):
         """Each sample's loss [B]."""
 
     @abstractmethod
+    def loss_and_gradient(
+        self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        """For a pack, without autograd: the losses [K, B], and the gradient of sum(shares * losses) in `output`."""
+
+    @abstractmethod
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Each sample's scores [B], `loss` among them. A reported score is a mean of these."""

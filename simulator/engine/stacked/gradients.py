@@ -26,3 +26,15 @@ class Gradient:
         """The gradient itself. It may share memory with another, so don't change it in place."""
         terms = [*self.dense, *(torch.bmm(left, right) for left, right in self.products)]
         return sum(terms[1:], terms[0])
+
+
+class Gradients(dict[str, Gradient]):
+    """By parameter. As in autograd, one that isn't used has none."""
+
+    def __missing__(self, name: str) -> Gradient:
+        self[name] = Gradient()
+        return self[name]
+
+    def collapse(self) -> None:
+        """Form each gradient, so that the batch it came from can be freed."""
+        self.update({name: Gradient([gradient.tensor()]) for name, gradient in self.items()})

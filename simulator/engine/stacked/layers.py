@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from simulator.engine.stacked.mapping import ClientAxis, is_mapped
+from simulator.engine.stacked.axis import ClientAxis, is_mapped
 
 
 class StackedLayers(TorchFunctionMode):

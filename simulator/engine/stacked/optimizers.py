@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from simulator.engine.local import Local
-from simulator.engine.stacked.gradients import Gradient
+from simulator.engine.stacked.gradients import Gradient, Gradients
 from simulator.engine.weights import Weights
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
@@ -21,7 +21,7 @@ class StackedOptimizer:
         if local.optimizer != "sgd":
             self._steps = {name: w.new_zeros(len(w), *[1] * (w.dim() - 1)) for name, w in parameters.items()}
 
-    def step(self, members: slice, weights: Weights, gradients: dict[str, Gradient]) -> None:
+    def step(self, members: slice, weights: Weights, gradients: Gradients) -> None:
         """Change `weights`, the parameters of some of the pack's members, in place."""
         local = self._local
         if local.optimizer == "sgd" and local.clip is None and not local.nesterov:

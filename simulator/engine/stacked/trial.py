@@ -1,7 +1,6 @@
 """The check at start-up that stacking, and padding, change nothing for this model."""
 
 import random
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from simulator.engine.stacked.gradients import Gradient
-from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.stacked.chain import Chain
+from simulator.engine.stacked.gradients import Gradients
+from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
 
@@ -23,8 +23,8 @@ class Unstackable(Exception):
     """Why a model can't be stacked."""
 
 
-def may_pad(trainer: StackedTrainer, x: Tensor, y: Tensor) -> bool:
-    """Whether padding leaves this model's results alone, judged on SAMPLES samples. Raises Unstackable.
+def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
+    """The short cuts that leave this model's results alone, judged on SAMPLES samples. Raises Unstackable.
 
     The module is spoilt for training.
     """
@@ -35,8 +35,8 @@ def may_pad(trainer: StackedTrainer, x: Tensor, y: Tensor) -> bool:
     weights = _disturbed(trainer)
     real = list(range(REAL))
 
-    def stacked(columns: list[int]) -> Weights:
-        return _stacked(trainer, weights, x[:, columns], y[:, columns])
+    def stacked(columns: list[int], chain: Chain | None = None) -> Weights:
+        return _stacked(trainer, chain, weights, x[:, columns], y[:, columns])
 
     trainer.module.train()
     try:
@@ -49,11 +49,13 @@ def may_pad(trainer: StackedTrainer, x: Tensor, y: Tensor) -> bool:
             expected = _plain(trainer, weights, x[:, real], y[:, real])
             if _random_states() != before:
                 # Other random layers leave nothing to compare. vmap is right for them; padding may not be.
-                return False
+                return Liberties(pads=False, chains=False)
             if (what := _first_difference(stacked(real), expected)) is not None:
                 raise Unstackable(f"{what} differs from a plain pass")
             one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
-            return _first_difference(one, expected) is None and all(torch.equal(one[k], other[k]) for k in one)
+        pads = _first_difference(one, expected) is None and all(torch.equal(one[k], other[k]) for k in one)
+        chain = Chain.find(trainer.module, trainer.layout, x[0].clone())
+        return Liberties(pads, pads and chain is not None and _first_difference(stacked(real, chain), expected) is None)
     except Unstackable:
         raise
     except Exception as error:
@@ -68,11 +70,11 @@ def _disturbed(trainer: StackedTrainer) -> Weights:
     return stack
 
 
-def _stacked(trainer: StackedTrainer, weights: Weights, x: Tensor, y: Tensor) -> Weights:
+def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: Tensor, y: Tensor) -> Weights:
     weights = {name: w.clone() for name, w in weights.items()}
     shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
-    gradients: dict[str, Gradient] = defaultdict(Gradient)
-    losses = trainer.backward(weights, x, y, shares, x.shape[1] > REAL, gradients)
+    gradients = Gradients()
+    losses = trainer.backward(chain, weights, x, y, shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
 

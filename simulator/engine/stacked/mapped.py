@@ -1,0 +1,56 @@
+"""The general route: the user's own `forward` under vmap, with the rules of layers.py, and then autograd."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from simulator.engine.stacked.axis import ClientAxis
+from simulator.engine.stacked.gradients import Gradients
+from simulator.engine.stacked.layers import StackedLayers
+from simulator.engine.weights import Layout, Weights
+
+
+class MappedModule:
+    def __init__(
+        self, module: nn.Module, layout: Layout, loss: Callable[[Tensor, Tensor], Tensor], device: torch.device
+    ) -> None:
+        self._module, self._layout, self._loss = module, layout, loss
+        self._tap = torch.zeros((), device=device, requires_grad=True)
+
+    def backward(
+        self, weights: Weights, x: Tensor, y: Tensor, shares: Tensor, padded: bool, gradients: Gradients
+    ) -> Tensor:
+        """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B].
+
+        Buffers in `weights` change in place.
+        """
+        layout = self._layout
+        leaves = {name: weights[name].detach().requires_grad_() for name in layout.parameters}
+        own = layout.held()
+        with ClientAxis(len(x)) as axis:
+            mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
+            names = {id(mapped[name]): name for name in leaves}
+            layout.put(mapped)
+            try:
+                with StackedLayers(axis, names, shares.sign() if padded else None, self._tap) as layers:
+                    losses = self._loss(self._module(axis.hide(x)), axis.hide(y))
+                after = layout.held()
+            finally:
+                layout.put(own)
+            losses = axis.show(losses)
+            replaced = {name: axis.show(after[name]) for name in layout.buffers if after[name] is not mapped[name]}
+
+        targets = [*leaves.values(), *(edge for _, _, edge in layers.linear_calls)]
+        found = torch.autograd.grad((losses * shares).sum(), targets, allow_unused=True)
+        for name, gradient in zip(leaves, found, strict=False):
+            if gradient is not None:
+                gradients[name].dense.append(gradient)
+        for (name, inputs, _), gradient in zip(layers.linear_calls, found[len(leaves) :], strict=True):
+            if gradient is not None:
+                # A layer's input can be another parameter, which the step may change before it forms this product.
+                shared = any(inputs.untyped_storage() is leaf.untyped_storage() for leaf in leaves.values())
+                gradients[name].products.append((gradient.mT, inputs.clone() if shared else inputs))
+        for name, value in replaced.items():
+            weights[name].copy_(value.detach())
+        return losses.detach()
