@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PEER := $(VENV)-pfl
 
-.PHONY: run test lint
+.PHONY: run test lint bench
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
@@ -14,6 +15,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/.installed-dev $(PEER)/.installed
+	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/stacking.py
+	$(BIN)/python benchmarks/scale.py
+
+# pfl gets an environment of its own, with the same torch as ours.
+$(PEER)/.installed: $(VENV)/.installed
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --quiet 'pfl==0.6.*' \
+		"torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.split("+")[0])')"
+	touch $@
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -45,3 +45,4 @@ threads: 1
 engine: auto
 pack_size: auto
 timeout: 1800
+profile: false

@@ -57,6 +57,7 @@ class Config:
     engine: Literal["auto", "stacked", "serial"]
     pack_size: int | Literal["auto"]
     timeout: float
+    profile: bool
 
     def __post_init__(self) -> None:
         for key in ("seed", "rounds"):

@@ -13,6 +13,7 @@ from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.job import Job
+from simulator.runs.folder import PROFILE
 from simulator.runs.record import Metrics, Record
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
@@ -29,10 +30,15 @@ def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
     state = config.algorithm.init(fed, fed.trainer.layout.copy())
     lines = _introduction(job, group.gather(str(fed.trainer.loader.device)))
 
-    with Record(folder, config.rounds, lines) if group.rank == 0 else contextlib.nullcontext() as record:
+    with (
+        Record(folder, config.rounds, lines) if group.rank == 0 else contextlib.nullcontext() as record,
+        contextlib.ExitStack() as trace,
+    ):
         scores = None
         metrics: Metrics = {}
         for number in range(1, config.rounds + 1):
+            if config.profile and number == min(2, config.rounds):
+                trace.enter_context(fed.stopwatch.tracing(folder / PROFILE / f"rank{group.rank}.json"))
             fed.begin(number)
             with fed.stopwatch.phase("server"):
                 state = config.algorithm.round(fed, state)
@@ -44,6 +50,8 @@ def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
             metrics = {"round": number, "elapsed": _since(started), **metrics, **fed.stopwatch.lap()}
             if record:
                 record.round(metrics)
+            if number == min(4, config.rounds):
+                trace.close()
         if scores is None:
             scores = evaluator.score(state["model"])
             metrics = {"round": 0, "elapsed": _since(started), **scores.metrics}

@@ -1,6 +1,7 @@
 """The command as a user runs it, and the run folder that it leaves."""
 
 import csv
+import json
 import os
 import pty
 import subprocess
@@ -116,6 +117,17 @@ def test_evaluating_changes_no_result(run):
     assert (
         run(SHORT, model, "eval.every=0").model_bytes == run(SHORT, model, "eval.metrics=[dissimilarity]").model_bytes
     )
+
+
+def test_profiling_writes_a_trace_for_each_rank_and_changes_no_result(run):
+    result = run(SHORT, "rounds=5 profile=true", nprocs=2)
+    assert result.outcome == run(SHORT, "rounds=5").outcome
+    for rank in (0, 1):
+        names = [
+            event["name"] for event in json.loads((result.path / f"profile/rank{rank}.json").read_text())["traceEvents"]
+        ]
+        assert names.count("server") == 3
+        assert {"train", "aggregate", "evaluate", "aten::bmm"} <= set(names)
 
 
 def test_nothing_in_a_folder_is_overwritten(run, tmp_path):

@@ -17,6 +17,7 @@ import torch
 from conftest import clients_of, config_of, custom
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 
 from simulator.data import cifar, mnist
 from simulator.engine.loader import Loader
@@ -191,6 +192,12 @@ def test_a_wrong_or_missing_download_never_enters_the_cache(publisher, tmp_path)
     with pytest.raises(ConfigError, match="404"):
         read("data=cifar10")
     assert list((tmp_path / "cache/cifar10").iterdir()) == []
+
+
+def test_digits_are_scikit_learns():
+    digits, train = load_digits(), read("data=digits")["train"]
+    assert (train.x[:, 0] * 16).tolist() == digits.images.tolist()
+    assert train.y.tolist() == digits.target.tolist()
 
 
 def test_synthetic_data_follows_the_paper():

@@ -48,7 +48,7 @@ def test_the_sum_is_accurate_in_any_order(seed, exponents, size, random):
 @given(st.integers(0, 999), exponents, st.sampled_from([3, 5000]))
 def test_real_ranks_give_the_bits_of_one(ranks, seed, exponents, size):
     job = terms_of(seed, exponents, size), np.random.default_rng(seed).integers(6, size=len(exponents))
-    results = [found.tobytes() for nprocs in (1, 2, 3) for found in ranks[nprocs].run(nprocs, reduce, job)]
+    results = [found.tobytes() for nprocs in (1, 2, 3) for found in ranks[nprocs].submit(nprocs, reduce, job)()]
     assert len(results) == 6
     assert len(set(results)) == 1
 

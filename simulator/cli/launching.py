@@ -85,7 +85,9 @@ class Spawning(Launcher):
             size = job.processes()
             run = _claim(job, size, stack)
             try:
-                metrics = self._ranks.run(size, run_rounds, (job, run.path))[0]
+                results = self._ranks.submit(size, run_rounds, (job, run.path))
+                del job
+                metrics = results()[0]
             except RunError as error:
                 run.fail(error)
                 raise

@@ -5,6 +5,7 @@ of device, and never on the number of ranks, on timings or on free memory. Only 
 """
 
 import heapq
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,11 @@ def fitting_clients(cost: Cost, local: Local, batch: int, on_cpu: bool) -> int:
 
 def automatic_size(fitting: int, cohort: int, on_cpu: bool) -> int:
     """Wide packs, but enough of them to give several ranks work."""
-    return max(1, min(fitting, -(-cohort // CPU_PACKS) if on_cpu else cohort // ACCELERATOR_PACKS))
+    if not on_cpu or fitting == 1 or not cohort:
+        return max(1, min(fitting, cohort // ACCELERATOR_PACKS))
+    # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
+    count = 2 ** round(math.log2(max(cohort / fitting, CPU_PACKS)))
+    return -(-cohort // count)
 
 
 def chunk_size(cost: Cost, on_cpu: bool) -> int:

@@ -21,9 +21,21 @@ from simulator.runs.files import Appender, replace_file
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
-MODEL, CLIENTS, TENSORBOARD = "model.safetensors", "clients.csv", "tensorboard"
+MODEL, CLIENTS, TENSORBOARD, PROFILE = "model.safetensors", "clients.csv", "tensorboard", "profile"
 # A folder that holds any of these is in use, by a run or by the user.
-RESERVED = (CONFIG, METRICS, SUMMARY, LOG, MODEL, CLIENTS, TENSORBOARD, "checkpoints", "clients", "report.html")
+RESERVED = (
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    LOG,
+    MODEL,
+    CLIENTS,
+    TENSORBOARD,
+    PROFILE,
+    "checkpoints",
+    "clients",
+    "report.html",
+)
 
 
 def new_folder(label: str) -> Path:

@@ -1,9 +1,12 @@
 """Where a round's time goes."""
 
 import contextlib
+import importlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,6 +21,7 @@ class Stopwatch:
         self._seconds: dict[str, float] = defaultdict(float)
         self._open: list[tuple[str, bool]] = []
         self._since = 0.0
+        self._tracing = False
 
     @contextlib.contextmanager
     def phase(self, name: str, whole: bool = False) -> Iterator[None]:
@@ -25,10 +29,25 @@ class Stopwatch:
         self._charge()
         self._open.append(self._open[-1] if self._open and self._open[-1][1] else (name, whole))
         try:
-            yield
-            self._charge()
+            with torch.profiler.record_function(name) if self._tracing else contextlib.nullcontext():
+                yield
+                self._charge()
         finally:
             self._open.pop()
+
+    @contextlib.contextmanager
+    def tracing(self, file: Path) -> Iterator[None]:
+        """Write a Chrome trace of this block, with the phases marked."""
+        kinds = dict.fromkeys(["CPU", self._device.type.upper()])
+        profiler: Any = importlib.import_module("torch_npu.profiler") if "NPU" in kinds else torch.profiler
+        self._tracing = True
+        try:
+            with profiler.profile(activities=[getattr(profiler.ProfilerActivity, kind) for kind in kinds]) as profile:
+                yield
+        finally:
+            self._tracing = False
+        file.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(file))
 
     def lap(self) -> dict[str, float]:
         """The times since the last lap."""

@@ -48,5 +48,5 @@ def share(value: object) -> Iterator[Shared]:
                 f"can't write the data that the processes share to {tempfile.gettempdir()}: {error.strerror}. "
                 "Set TMPDIR to a folder with room"
             ) from None
-        del value
+        del value  # It may be the last reference to the private copy.
         yield Shared(file.name, skeleton, extents)

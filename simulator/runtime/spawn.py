@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -37,21 +37,28 @@ class LocalRanks:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def run(self, size: int, work: Work, job: object) -> list[Any]:
-        """Each rank's result, or else the first real error as a RunError."""
-        try:
-            if size == 1:
-                return [work(job, Group())]
+    def submit(self, size: int, work: Work, job: object) -> Callable[[], list[Any]]:
+        """Hand the job over, so that the caller can free its copy, and give a function that waits for the end.
+
+        That function returns each rank's result. Either call raises the first real error, as a RunError.
+        """
+        if size == 1:
+            return self._guarded()(lambda: [work(job, Group())])
+        with self._guarded():
             if len(self._processes) != size:
                 self._stop()
                 self._start(size)
             with share(job) as shared:
-                del job
                 for pipe in self._pipes:
                     with contextlib.suppress(OSError):  # A dead rank is reported below.
                         pipe.send((work, shared))
                 self._replies()
-            return self._replies()
+        return self._guarded()(self._replies)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
         except (Exception, KeyboardInterrupt) as error:
             failure = as_run_error(error, 0)
             if not failure.agreed:
