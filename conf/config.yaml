@@ -9,6 +9,7 @@ defaults:
   - schedule: constant
   - server: sgd
 
+experiment: null
 seed: 0
 rounds: 100
 clients_per_round: null
@@ -37,7 +38,14 @@ eval:
   every: 1
   metrics: []
 
+checkpoint:
+  every: auto
+  keep: 2
+
 run_dir: null
+resume: false
+code_dir: null
+state_memory: 1024
 device: auto
 device_list: null
 nprocs: auto

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from simulator.errors import ConfigError, one_line
@@ -14,7 +14,7 @@ from simulator.errors import ConfigError, one_line
 class Choice:
     """One option of a config group, such as `algorithm=fedprox`. Its defaults are in conf/GROUP/NAME.yaml."""
 
-    name: str
+    name: str = field(default="", kw_only=True)
 
     shared: ClassVar[tuple[str, ...]] = ()
     """Keys that mean the same for every option, so that a preset's values for them survive another choice."""
@@ -41,6 +41,12 @@ class Custom(Choice):
             raise ConfigError(f"{group}._target_={self._target_}: {one_line(cause)}") from error
 
 
+def import_from(folder: str | None) -> None:
+    """Look for the user's modules in this folder too."""
+    if folder is not None and (folder := os.path.abspath(os.path.expanduser(folder))) not in sys.path:
+        sys.path.append(folder)
+
+
 @contextlib.contextmanager
 def _working_directory_first() -> Iterator[None]:
     """Let the user's modules win while they load, and stay importable afterwards without shadowing anyone's."""
@@ -50,5 +56,4 @@ def _working_directory_first() -> Iterator[None]:
         yield
     finally:
         sys.path.remove(folder)
-        if folder not in sys.path:
-            sys.path.append(folder)
+        import_from(folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from simulator.aggregation.server import SERVERS, Server
@@ -18,6 +19,7 @@ from simulator.errors import require
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.cohort import System
+from simulator.runs.checkpointer import Checkpointing
 from simulator.tasks import TASKS
 from simulator.tasks.task import Task
 
@@ -34,6 +36,7 @@ GROUPS: dict[str, Mapping[str, Any]] = {
 
 @dataclass(frozen=True)
 class Config:
+    experiment: str | None
     seed: int
     rounds: int
     clients_per_round: int | None
@@ -49,7 +52,11 @@ class Config:
     system: System
     eval: Evaluation
 
+    checkpoint: Checkpointing
     run_dir: str | None
+    resume: bool | Literal["auto"]
+    code_dir: str | None
+    state_memory: float
     device: Literal["auto", "cpu", "cuda", "npu"]
     device_list: tuple[int, ...] | None
     nprocs: int | Literal["auto"]
@@ -59,8 +66,18 @@ class Config:
     timeout: float
     profile: bool
 
+    @property
+    def folder(self) -> Path | None:
+        return None if self.run_dir is None else Path(self.run_dir).expanduser()
+
     def __post_init__(self) -> None:
-        for key in ("seed", "rounds"):
+        require(
+            not self.resume or self.run_dir,
+            "resume",
+            str(self.resume).lower(),
+            "given with run_dir, the folder to continue",
+        )
+        for key in ("seed", "rounds", "state_memory"):
             require(getattr(self, key) >= 0, key, getattr(self, key), "at least 0")
         for key in ("clients_per_round", "nprocs", "threads", "pack_size", "timeout"):
             value = getattr(self, key)

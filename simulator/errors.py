@@ -1,7 +1,9 @@
 """The ways a run can end early, each with its exit status, and helpers that word them."""
 
+import contextlib
 import difflib
 import signal
+import sys
 import traceback
 from collections.abc import Iterable
 
@@ -13,6 +15,10 @@ class RunError(Exception):
     exit_code = 1
     agreed = False
     """Whether every rank raised it at the same point, so that they can go on together."""
+
+    def by_all(self) -> "RunError":
+        self.agreed = True
+        return self
 
 
 class ConfigError(RunError):
@@ -41,6 +47,15 @@ class Interrupted(RunError):
 
     def __str__(self) -> str:
         return f"stopped by {signal.Signals(self.number).name}"
+
+
+def show(error: RunError) -> None:
+    warn(f"{'error: ' * (not isinstance(error, Interrupted))}{error}")
+
+
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"fedstack: {text}", file=sys.stderr, flush=True)
 
 
 def require(condition: object, key: str, value: object, expectation: str) -> None:

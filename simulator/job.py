@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from simulator import randomness
+from simulator import randomness, resuming
+from simulator.choices import import_from
 from simulator.config import Config
 from simulator.data.federated import FederatedData
 from simulator.data.splitting import federate
@@ -20,6 +21,9 @@ from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import trains_batch_norm
 from simulator.errors import ConfigError, one_line, require
 from simulator.models import building
+from simulator.resuming import Past
+from simulator.runs.checkpointer import model_tensors
+from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores, maps_well
 
 CPU = torch.device("cpu")
@@ -44,6 +48,8 @@ class Job:
     """None for the serial engine."""
     notes: list[str]
     """Lines for the log."""
+    checkpoint: Checkpoint | None
+    """Where to go on from."""
 
     @property
     def drawn(self) -> int:
@@ -53,10 +59,7 @@ class Job:
         module = building.build(self.config.model, self.data.x.shape[1:], self.classes, self.config.seed)
         if any(map(nn.parameter.is_lazy, module.parameters())):
             building.try_out(module, _samples(self.data, 2)[0])
-        first = safetensors.torch.load(self.tensors.tobytes())
-        for name, tensor in building.every_tensor(module).items():
-            if not torch.equal(tensor, first[name]):
-                tensor.copy_(first[name])
+        building.fill(building.every_tensor(module), safetensors.torch.load(self.tensors.tobytes()), "its first build")
         return module
 
     def first_packs(self) -> list[float]:
@@ -76,18 +79,22 @@ class Job:
         return max(1, min(justified, cores() // self.config.threads))
 
 
-def prepare(config: Config) -> Job:
+def prepare(config: Config, past: Past | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
-    notes: list[str] = []
+    notes = list(past.notes) if past else []
+    checkpoint = past.checkpoint if past else None
+    import_from(config.code_dir)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list)
     on_cpu = devices.kind == "cpu"
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
-    config = _settled(config)
+    config = _settled(resuming.inherit(config, past) if past else config)
+    if past:
+        notes += resuming.check_same_training(config, devices.kind, past)
 
-    assert config.partition.seed is not None
-    data = federate(config.data.read(), config.data, config.partition, config.partition.seed, notes.append)
+    seed = config.seed if config.partition.seed is None else config.partition.seed
+    data = federate(config.data.read(), config.data, config.partition, seed, notes.append)
     drawn = config.clients_per_round or data.clients
     require(drawn <= data.clients, "clients_per_round", drawn, f"at most the {data.clients} clients that exist")
     if not (reporting := config.system.reporting(drawn)):
@@ -95,8 +102,13 @@ def prepare(config: Config) -> Job:
 
     classes = len(data.labels)
     module, data = _fitted_module(config, data, notes)
+    if past and checkpoint:
+        notes += resuming.check_same_data(data.fingerprint(), past)
+        building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
+    elif config.init_weights is not None:
+        building.load_weights(module, config.init_weights)
     tensors = safetensors.torch.save(
-        {name: t.contiguous().clone() for name, t in building.every_tensor(module).items()}
+        {name: t.detach().contiguous().clone() for name, t in building.every_tensor(module).items()}
     )
     planner = Planner(data, config.local, skips_single=trains_batch_norm(module))
     batch_size = config.local.batch_size
@@ -116,23 +128,24 @@ def prepare(config: Config) -> Job:
         size = 1
     config = replace(config, engine="stacked" if stacked else "serial", pack_size=size)
     packer = packs.Packer(size, cost, stacked)
-    return Job(config, data, np.frombuffer(tensors, np.uint8), classes, devices, planner, packer, liberties, notes)
+    return Job(
+        config, data, np.frombuffer(tensors, np.uint8), classes, devices, planner, packer, liberties, notes, checkpoint
+    )
 
 
 def _settled(config: Config) -> Config:
     """Fill in the settings that follow from others."""
-    partition, schedule, system = config.partition, config.schedule, config.system
+    schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
     return replace(
         config,
-        partition=replace(partition, seed=config.seed) if partition.seed is None else partition,
         schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,
-        system=replace(system, partial_work=config.algorithm.partial_work) if system.partial_work == "auto" else system,
+        system=replace(system, partial_work=usual) if system.partial_work == "auto" else system,
         task=replace(config.task, name="classification"),
     )
 
 
 def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tuple[nn.Module, FederatedData]:
-    """The module with its first weights, and the data in the form that it takes."""
+    """The module, and the data in the form that it takes."""
     module = building.build(config.model, data.x.shape[1:], len(data.labels), config.seed)
     if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
         data = replace(data, keep_integers=True, scaling=None)
@@ -140,8 +153,6 @@ def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tup
     output = building.try_out(module, x)
     config.task.check_output(output, len(x), len(data.labels))
     building.check_trainable(module)
-    if config.init_weights is not None:
-        building.load_weights(module, config.init_weights)
 
     assert isinstance(output, Tensor)
     labels, outputs = data.labels, output.shape[1]

@@ -1,69 +1,132 @@
 """A job, as every rank runs it: round after round, with rank 0 keeping the record."""
 
 import contextlib
+import functools
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from simulator.choices import import_from
+from simulator.config import plain
 from simulator.engine import packs
-from simulator.engine.evaluation import Evaluator
+from simulator.engine.client_state import ClientStore
+from simulator.engine.evaluation import Evaluator, Scores
 from simulator.engine.federation import Federation
 from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.errors import Diverged, Interrupted
 from simulator.job import Job
-from simulator.runs.folder import PROFILE
+from simulator.runs.checkpointer import Checkpointer, restore
+from simulator.runs.folder import CHECKPOINTS, PROFILE
 from simulator.runs.record import Metrics, Record
+from simulator.runtime import signals
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
 from simulator.runtime.profiler import Stopwatch
 
+PROFILED_ROUNDS = 3
+
 
 def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
     """Train, writing to a run folder that the caller has claimed. Returns the last round's metrics."""
-    started = time.monotonic()
     job, folder = assignment
-    config = job.config
-    fed = federation(job, group)
-    evaluator = Evaluator(fed, config.eval, packs.chunk_size(job.packer.cost, job.devices.kind == "cpu"))
-    state = config.algorithm.init(fed, fed.trainer.layout.copy())
-    lines = _introduction(job, group.gather(str(fed.trainer.loader.device)))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.watchdog(job.config.timeout, group.rank))
+        return _Training(job, folder, group, stack).run()
 
-    with (
-        Record(folder, config.rounds, lines) if group.rank == 0 else contextlib.nullcontext() as record,
-        contextlib.ExitStack() as trace,
-    ):
-        scores = None
-        metrics: Metrics = {}
-        for number in range(1, config.rounds + 1):
-            if config.profile and number == min(2, config.rounds):
-                trace.enter_context(fed.stopwatch.tracing(folder / PROFILE / f"rank{group.rank}.json"))
+
+def score_checkpoint(job: Job, group: Group) -> Metrics:
+    """Score the job's checkpoint, and write nothing."""
+    assert job.checkpoint is not None
+    with signals.watchdog(job.config.timeout, group.rank):
+        fed = federation(job, group)
+        fed.begin(job.checkpoint.round)
+        with contextlib.closing(fed.clients):
+            return {"round": fed.round, **_evaluator(job, fed).score(fed.trainer.layout.copy()).metrics}
+
+
+class _Training:
+    def __init__(self, job: Job, folder: Path, group: Group, stack: contextlib.ExitStack) -> None:
+        start = job.checkpoint
+        self._job, self._folder, self._config = job, folder, job.config
+        # The last complete round, and the state after it.
+        self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
+        self._started = time.monotonic() - self._metrics["elapsed"]
+        self._fed = fed = federation(job, group)
+        stack.callback(fed.clients.close)
+        self._algorithm = job.config.algorithm.build()
+        self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
+        self._evaluator = _evaluator(job, fed)
+        lines = _introduction(job, group.together(lambda: str(fed.trainer.loader.device), interruptible=False))
+        self._checkpointer = Checkpointer(
+            folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
+        )
+        self._record = None
+        if group.rank == 0:
+            self._record = stack.enter_context(Record(folder, job.config.rounds, self._metrics["round"], lines))
+
+    def run(self) -> Metrics:
+        config, fed = self._config, self._fed
+        remaining = range(self._metrics["round"] + 1, config.rounds + 1)
+        try:
+            # The first round is not typical, so the profile starts after it.
+            skipped = min(1, len(remaining) - 1) if config.profile else len(remaining)
+            scores = self._rounds(remaining[:skipped], None)
+            if profiled := remaining[skipped:][:PROFILED_ROUNDS]:
+                with fed.stopwatch.tracing(self._folder / PROFILE / f"rank{fed.group.rank}.json"):
+                    scores = self._rounds(profiled, scores)
+            scores = self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)
+            if scores is None:
+                fed.begin(config.rounds)
+                scores = self._evaluator.score(self._state["model"])
+                self._metrics = {**self._metrics, **scores.metrics}
+        except (Interrupted, Diverged):
+            self._checkpoint()
+            raise
+        self._checkpoint()
+        fed.trainer.layout.load(self._state["model"])
+        record, results = self._record, (fed.trainer.module, self._job.data, scores.by_client)
+        fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
+        return self._metrics
+
+    def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
+        """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
+        config, fed = self._config, self._fed
+        for number in numbers:
             fed.begin(number)
             with fed.stopwatch.phase("server"):
-                state = config.algorithm.round(fed, state)
+                state = self._algorithm.round(fed, self._state)
             metrics = dict(fed.metrics)
             if number == config.rounds or (config.eval.every and number % config.eval.every == 0):
                 with fed.stopwatch.phase("evaluate", whole=True):
-                    scores = evaluator.score(state["model"])
+                    scores = self._evaluator.score(state["model"])
                 metrics |= scores.metrics
-            metrics = {"round": number, "elapsed": _since(started), **metrics, **fed.stopwatch.lap()}
-            if record:
-                record.round(metrics)
-            if number == min(4, config.rounds):
-                trace.close()
-        if scores is None:
-            scores = evaluator.score(state["model"])
-            metrics = {"round": 0, "elapsed": _since(started), **scores.metrics}
-        if record:
-            fed.trainer.layout.load(state["model"])
-            record.results(fed.trainer.module, job.data, scores.by_client)
-    return metrics
+            fed.clients.commit(number)
+            elapsed = round(time.monotonic() - self._started, 6)
+            self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
+            if self._record:
+                self._record.round(self._metrics)
+            if self._checkpointer.is_due(number):
+                self._checkpoint()
+        return scores
+
+    def _checkpoint(self) -> None:
+        with self._fed.stopwatch.phase("checkpoint"):
+            self._checkpointer.save(self._state, self._metrics, lambda: self._record.sync() if self._record else None)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        job = self._job
+        return {"config": plain(job.config), "device": job.devices.kind, "data": job.data.fingerprint()}
 
 
 def federation(job: Job, group: Group) -> Federation:
     """Take this rank's device and set up the engine on it."""
     config = job.config
+    import_from(config.code_dir)
     torch.set_num_threads(config.threads)
     keep_freed_memory()
     device = job.devices.claim(group.local_rank)
@@ -79,13 +142,14 @@ def federation(job: Job, group: Group) -> Federation:
         planner=job.planner,
         packer=job.packer,
         trainer=trainer,
+        clients=ClientStore(group, config.state_memory),
         group=group,
         stopwatch=Stopwatch(device),
     )
 
 
-def _since(started: float) -> float:
-    return round(time.monotonic() - started, 6)
+def _evaluator(job: Job, fed: Federation) -> Evaluator:
+    return Evaluator(fed, job.config.eval, packs.chunk_size(job.packer.cost, job.devices.kind == "cpu"))
 
 
 def _introduction(job: Job, devices: list[str]) -> list[str]:

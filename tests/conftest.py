@@ -10,6 +10,7 @@ import safetensors.torch
 import yaml
 from hypothesis import settings
 
+from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure
 from simulator.runtime.spawn import LocalRanks
@@ -71,7 +72,7 @@ def run(ranks, tmp_path):
     def run(*overrides, nprocs=1, folder=None):
         path = folder or tmp_path / f"run{next(numbers)}"
         arguments = ["device=cpu", *" ".join(overrides).split(), f"nprocs={nprocs}", f"run_dir={path}"]
-        Spawning(ranks[nprocs]).run(*configure(arguments).values())
+        train(Spawning(ranks[nprocs]), *configure(arguments).values())
         return Run(path)
 
     return run
@@ -100,6 +101,9 @@ def clients_of(sizes, shape=(6,), classes=3, seed=0):
     client = rng.permutation(np.arange(len(sizes)).repeat(sizes))
     x = rng.normal(size=(len(client), *shape)).astype(np.float32)
     return {"x": x, "y": rng.permutation(len(client)) % classes, "client": client}
+
+
+STATEFUL = "algorithm=custom algorithm._target_=methods.Remembering state_memory=0.02"
 
 
 def custom(name):

@@ -222,5 +222,6 @@ class Faulty(Plain):
                 raise ZeroDivisionError("the model's own fault")
             if self.fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
+            print("hanging", flush=True)
             time.sleep(600)
         return torch.tanh(h)

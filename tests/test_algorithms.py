@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from conftest import clients_of, custom
+from conftest import STATEFUL, clients_of, custom
 
 from simulator.algorithms import ALGORITHMS
 
-pytestmark = pytest.mark.parametrize("algorithm", [f"algorithm={name}" for name in ALGORITHMS])
+pytestmark = pytest.mark.parametrize(
+    "algorithm", [STATEFUL if name == "custom" else f"algorithm={name}" for name in ALGORITHMS], ids=list(ALGORITHMS)
+)
 
 DIGITS = (
     "rounds=4 partition=dirichlet partition.clients=30 clients_per_round=24 system.stragglers=0.25 local.epochs=2 "
@@ -41,6 +43,16 @@ def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, algo
     arrays = clients_of([5, 9, 4, 7] * 2)
     common = npz(**arrays, x_test=arrays["x"], y_test=arrays["y"]), custom("Noisy"), algorithm, "rounds=2 pack_size=2"
     assert run(*common).outcome == run(*common, nprocs=3).outcome
+
+
+@pytest.mark.parametrize(
+    "case", [f"{RANDOM_LAYERS} pack_size=4", f"{RANDOM_LAYERS} engine=serial"], ids=["stacked", "serial"]
+)
+def test_resumed_equals_uninterrupted(run, algorithm, case):
+    whole = run(DIGITS, algorithm, case, "rounds=6")
+    part = run(DIGITS, algorithm, case, "rounds=3 schedule.rounds=6", nprocs=2)
+    run("resume=true rounds=4", nprocs=3, folder=part.path)
+    assert run("resume=true rounds=6", folder=part.path).outcome == whole.outcome
 
 
 def test_another_seed_gives_another_run(run, algorithm):

@@ -81,7 +81,7 @@ import simulator.cli.launching
 assert dict(os.environ) == before
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "algorithm=fedavg | fedprox" in printed
+    assert "fedavg | fedprox" in printed
 
 
 def test_a_sweep_outlives_a_diverged_job(tmp_path, capsys):

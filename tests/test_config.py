@@ -13,7 +13,11 @@ from simulator.cli.main import configure, main
 from simulator.config import GROUPS, plain
 
 PRESETS = catalog.options("experiment")
-NEEDS = {"data=npz": "data.path=file", "model=custom": "model._target_=a.B"}
+NEEDS = {
+    "data=npz": "data.path=file",
+    "model=custom": "model._target_=a.B",
+    "algorithm=custom": "algorithm._target_=a.B",
+}
 
 
 def test_the_groups_in_conf_are_those_in_the_code():
@@ -145,6 +149,11 @@ def test_sweeps_use_hydras_syntax():
         (f"{custom('Plain')} +model.inputs=64", "returns shape (3, 3) for 3 samples of 10 classes"),
         ("-m clients_per_round=5,500", "job clients_per_round=500: "),
         ("-m seed=1,1", "two jobs named seed=1"),
+        ("resume=auto", "resume=auto: must be given with run_dir"),
+        ("resume=true run_dir=none", "holds no run"),
+        ("resume=yes", "must be true or false or auto"),
+        ("checkpoint.keep=0", "at least 1"),
+        ("algorithm=custom algorithm._target_=builtins.dict", "not an Algorithm"),
         ("--cfg job +typo=1", "typo: unknown key"),
     ],
 )

@@ -17,10 +17,10 @@ from simulator.job import prepare
 READER = config_of().data
 clients, alphas, minimums = st.integers(1, 40), st.sampled_from([1e-3, 0.01, 0.5, 100]), st.integers(0, 5)
 partitions = st.one_of(
-    st.builds(Iid, st.just("iid"), st.none(), clients),
-    st.builds(Shards, st.just("shards"), st.none(), clients, st.integers(1, 4)),
-    st.builds(Quantity, st.just("quantity"), st.none(), clients, alphas, minimums),
-    st.builds(Dirichlet, st.just("dirichlet"), st.none(), clients, alphas, minimums),
+    st.builds(Iid, st.none(), clients),
+    st.builds(Shards, st.none(), clients, st.integers(1, 4)),
+    st.builds(Quantity, st.none(), clients, alphas, minimums),
+    st.builds(Dirichlet, st.none(), clients, alphas, minimums),
 )
 
 
@@ -65,7 +65,7 @@ def test_each_client_gets_test_data_like_its_own(partition, seed):
 
 
 def test_an_extreme_dirichlet_split_ends_and_stays_skewed():
-    counts = histograms(Dirichlet("dirichlet", None, 1000, 0.01, 10), np.arange(60000) % 10)
+    counts = histograms(Dirichlet(None, 1000, 0.01, 10), np.arange(60000) % 10)
     assert counts.sum(0).tolist() == [6000] * 10
     assert counts.sum(1).min() == 10
     assert np.median((counts > 0).sum(1)) == 1
@@ -73,17 +73,17 @@ def test_an_extreme_dirichlet_split_ends_and_stays_skewed():
 
 @pytest.mark.parametrize("alpha", [0.1, 1, 10])
 def test_shares_have_the_variance_of_a_dirichlet(alpha):
-    shares = histograms(Dirichlet("dirichlet", None, 10, alpha, 0), np.arange(400_000) % 400) / 1000
+    shares = histograms(Dirichlet(None, 10, alpha, 0), np.arange(400_000) % 400) / 1000
     assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.1)
 
 
 def test_shards_iid_and_quantity_have_their_shapes():
     labels = np.arange(6000) % 10
-    shards = histograms(Shards("shards", None, 100, 2), labels)
+    shards = histograms(Shards(None, 100, 2), labels)
     assert set(shards.sum(1)) == {60}
     assert (shards > 0).sum(1).max() == 2
-    assert set(histograms(Iid("iid", None, 7), labels).sum(1)) == {857, 858}
-    quantity = histograms(Quantity("quantity", None, 10, 0.3, 100), labels)
+    assert set(histograms(Iid(None, 7), labels).sum(1)) == {857, 858}
+    quantity = histograms(Quantity(None, 10, 0.3, 100), labels)
     assert quantity.sum(1).max() > 5 * quantity.sum(1).min()
     assert quantity.all()
 

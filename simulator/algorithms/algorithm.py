@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from simulator.choices import Choice
+from simulator.choices import Choice, Custom
 from simulator.engine.federation import Federation, State
 from simulator.engine.weights import Weights
+from simulator.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class Algorithm(Choice, ABC):
     partial_work: ClassVar[Literal["keep", "drop"]] = "keep"
     """What `system.partial_work=auto` means for this method."""
 
+    def build(self) -> "Algorithm":
+        return self
+
     def init(self, fed: Federation, model: Weights) -> State:
         return {
             "model": model,
@@ -24,3 +28,14 @@ class Algorithm(Choice, ABC):
 
     @abstractmethod
     def round(self, fed: Federation, state: State) -> State: ...
+
+
+@dataclass(frozen=True)
+class CustomAlgorithm(Custom):
+    def build(self) -> Algorithm:
+        algorithm = self.instantiate("algorithm")
+        if not isinstance(algorithm, Algorithm):
+            raise ConfigError(
+                f"algorithm._target_={self._target_}: gave a {type(algorithm).__name__}, not an Algorithm"
+            )
+        return algorithm

@@ -17,10 +17,13 @@ from simulator.errors import ConfigError, nearest
 Values = dict[str, Any]
 
 
-def compose(settings: list[Setting]) -> Values:
+def compose(settings: list[Setting], base: Values | None = None) -> Values:
+    """A saved config as `base` takes the place of the preset that it was made from. Another preset replaces it."""
     selections = {s.key: _option(s) for s in settings if _selects(s)}
     preset = selections.pop("experiment", None)
-    values = copy.deepcopy(_hydra((f"+experiment={preset}",) if preset else ()))
+    if base is None or preset not in (None, base["experiment"]):
+        base = _hydra((f"+experiment={preset}",) if preset else ()) | {"experiment": preset}
+    values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
     for setting in settings:
@@ -31,6 +34,20 @@ def compose(settings: list[Setting]) -> Values:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     return resolved
+
+
+def upgraded(saved: Values) -> Values:
+    """A saved config, with today's default for each key that has been added since."""
+    values = copy.deepcopy(_hydra(()))
+    for key, value in saved.items():
+        if key in GROUPS:
+            name = value.get("name") if isinstance(value, dict) else value
+            if not isinstance(value, dict) or name not in catalog.options(key):
+                raise ConfigError(f"the saved config has {key}={name}, which this version of fedstack doesn't know")
+            values[key] = _defaults(key, value["name"])
+        both_sections = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = values[key] | value if both_sections else value
+    return values
 
 
 @functools.cache
@@ -44,7 +61,7 @@ def _defaults(group: str, name: str) -> Any:
 
 
 def _selects(setting: Setting) -> bool:
-    return setting.key in (*GROUPS, "experiment") and not isinstance(setting.value, dict)
+    return setting.key == "experiment" or (setting.key in GROUPS and not isinstance(setting.value, dict))
 
 
 def _option(setting: Setting) -> str:

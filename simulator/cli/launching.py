@@ -1,22 +1,18 @@
-"""Running checked configs one after another, on ranks that we spawn or that torchrun has started."""
+"""One interface to ranks that we spawn and to ranks that torchrun has started."""
 
 import contextlib
 import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
-from simulator.config import Config, plain
-from simulator.errors import ConfigError, Interrupted, RunError, as_run_error
-from simulator.job import Job, prepare
-from simulator.rounds import run_rounds
-from simulator.runs import folder
-from simulator.runs.folder import RunFolder
+from simulator.config import Config
+from simulator.errors import RunError, as_run_error, show
+from simulator.job import Job
+from simulator.runs.summary import RunFolder
 from simulator.runtime import signals
-from simulator.runtime.spawn import LocalRanks
+from simulator.runtime.spawn import LocalRanks, Work
 from simulator.runtime.torchrun import Torchrun
 
 T = TypeVar("T")
@@ -26,126 +22,100 @@ class Launcher(ABC):
     """Under torchrun every rank makes the same calls on one of these, and the first rank acts for all."""
 
     @abstractmethod
-    def once(self, action: Callable[[], T]) -> T:
+    def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
         """Do something in one process only. Every process gets its result, or its RunError."""
 
     @abstractmethod
-    def run(self, config: Config) -> None:
-        """Run one job, and record how it ended."""
+    def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
+        """The job, made once for each node, and the number of ranks that will run it."""
 
     @abstractmethod
-    def report(self, error: RunError) -> bool:
-        """Tell the user of an error, once. Returns whether another job can follow it."""
+    def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:
+        """Give every rank `work(job, group)`. The function returned waits for a result, or raises a RunError."""
 
-    def sweep(self, jobs: dict[str, Config]) -> int:
-        """Check every job, then run them all. Returns the exit status."""
-        typed = next(iter(jobs.values())).run_dir
+    @abstractmethod
+    def record(self, error: RunError, run: RunFolder) -> None:
+        """Write into the run folder how the job failed."""
 
-        def check_all() -> Path:
-            for name, config in jobs.items():
-                signals.check()
-                try:
-                    prepare(config)
-                except ConfigError as error:
-                    raise ConfigError(f"job {name}: {error}") from None
-                if typed is not None:
-                    folder.check_free(Path(typed).expanduser() / name)
-            return folder.new_folder("sweep") if typed is None else Path(typed).expanduser()
-
-        root = self.once(check_all)
-        failed = {}
-        for number, (name, config) in enumerate(jobs.items(), 1):
-            self._say(f"job {number} of {len(jobs)}: {name}")
-            try:
-                self.run(replace(config, run_dir=str(root / name)))
-            except RunError as error:
-                if not self.report(error) or isinstance(error, Interrupted):
-                    return error.exit_code
-                failed[name] = error
-        lines = [f"{error.status}: {name}" for name, error in failed.items()]
-        self._say("\n".join([*lines, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}"]))
-        return 1 if failed else 0
-
-    def _say(self, text: str) -> None:
-        self.once(lambda: print(text, flush=True))
+    @abstractmethod
+    def report(self, error: RunError) -> None:
+        """Tell the user of an error, once. It returns only if another job could follow."""
 
 
 class Spawning(Launcher):
     def __init__(self, ranks: LocalRanks) -> None:
         self._ranks = ranks
 
-    def once(self, action: Callable[[], T]) -> T:
-        return action()
+    def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
+        with signals.immediate() if interruptible else contextlib.nullcontext():
+            return action()
 
-    def run(self, config: Config) -> None:
-        with contextlib.ExitStack() as stack:
-            _check_folder(config)
-            with signals.immediate():
-                job = prepare(config)
-            size = job.processes()
-            run = _claim(job, size, stack)
-            try:
-                results = self._ranks.submit(size, run_rounds, (job, run.path))
-                del job
-                metrics = results()[0]
-            except RunError as error:
-                run.fail(error)
-                raise
-            run.finish(metrics)
+    def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
+        job = self.once(lambda: make(config))
+        return job, job.processes()
 
-    def report(self, error: RunError) -> bool:
-        _show(error)
-        return True
+    def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:
+        results = self._ranks.submit(size, work, job)
+        return lambda: results()[0]
+
+    def record(self, error: RunError, run: RunFolder) -> None:
+        run.fail(error)
+
+    def report(self, error: RunError) -> None:
+        show(error)
 
 
 class UnderTorchrun(Launcher):
     def __init__(self, torchrun: Torchrun) -> None:
         self._torchrun, self._group = torchrun, torchrun.group
 
-    def once(self, action: Callable[[], T]) -> T:
-        result: Any = self._group.together(lambda: None if self._group.rank else action())[0]
+    def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
+        result: Any = self._group.together(lambda: None if self._group.rank else action(), interruptible)[0]
         return result
 
-    def run(self, config: Config) -> None:
+    def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         group = self._group
-        with contextlib.ExitStack() as stack:
-            self.once(lambda: _check_folder(config))
-            job: Job = self._torchrun.once_a_node(lambda: prepare(replace(config, nprocs=group.local_size)))
-            job = replace(job, config=replace(job.config, nprocs=config.nprocs))
-            if config.nprocs not in ("auto", group.local_size, group.size):
-                job.notes.append(f"warning: nprocs={config.nprocs} has no effect, since torchrun started {group.size}")
-            run = self.once(lambda: _claim(job, group.size, stack))
-            try:
-                metrics = run_rounds((job, run.path), group)
-                group.disconnect()
-                self.once(lambda: run.finish(metrics))
-            except (Exception, KeyboardInterrupt) as caught:
-                error = as_run_error(caught, group.rank)
-                if error.agreed:
-                    if not group.rank:
-                        run.fail(error)
-                elif (first := self._torchrun.first_failure(str(error)))[0] or not group.rank:
-                    # Rank 0 may be the one that died.
-                    run.fail(error if first[0] else RunError(first[1]))
-                raise error from None
+        job: Job = self._torchrun.once_a_node(lambda: make(replace(config, nprocs=group.local_size)))
+        if config.nprocs not in ("auto", group.local_size, group.size):
+            job.notes.append(f"warning: nprocs={config.nprocs} has no effect, since torchrun started {group.size}")
+        return replace(job, config=replace(job.config, nprocs=config.nprocs)), group.size
 
-    def report(self, error: RunError) -> bool:
+    def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:
+        def result() -> Any:
+            try:
+                return work(job, self._group)
+            except (Exception, KeyboardInterrupt) as error:
+                raise as_run_error(error, self._group.rank) from None
+            finally:
+                self._group.disconnect()
+
+        return result
+
+    def record(self, error: RunError, run: RunFolder) -> None:
+        if error.agreed:
+            if self._group.rank == 0:
+                run.fail(error)
+            return
+        # The first rank to fail writes too, since rank 0 may be the one that died.
+        is_first, message = self._torchrun.first_failure(str(error))
+        if is_first or self._group.rank == 0:
+            run.fail(error if is_first else RunError(message))
+
+    def report(self, error: RunError) -> None:
         if not error.agreed:
             if self._torchrun.first_failure(str(error))[0]:
-                _show(error)
-            sys.stdout.flush()
+                show(error)
             # Leaving the group in order would wait for ranks that may be gone.
             os._exit(error.exit_code)
-        if not self._group.rank:
-            _show(error)
+        if self._group.rank == 0:
+            show(error)
         # torchrun kills every rank as soon as one exits.
         with contextlib.suppress(RunError):
             self._group.gather("shown")
-        return True
 
 
-def launch(configure: Callable[[], dict[str, Config]], sweep: bool) -> int:
-    """Run what `configure` returns, and give the exit status."""
+def launch(command: Callable[[Launcher], int]) -> int:
+    """Run a command on the launcher that fits how this process was started, and give the exit status."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.deferred())
         launcher: Launcher
@@ -156,33 +126,8 @@ def launch(configure: Callable[[], dict[str, Config]], sweep: bool) -> int:
         else:
             launcher = Spawning(stack.enter_context(LocalRanks()))
         try:
-            jobs = launcher.once(configure)
-            if sweep:
-                return launcher.sweep(jobs)
-            launcher.run(*jobs.values())
-            return 0
+            return command(launcher)
         except (Exception, KeyboardInterrupt) as caught:
             error = as_run_error(caught, 0)
             launcher.report(error)
             return error.exit_code
-
-
-def _check_folder(config: Config) -> None:
-    if config.run_dir is not None:
-        folder.check_free(Path(config.run_dir).expanduser())
-
-
-def _claim(job: Job, size: int, stack: contextlib.ExitStack) -> RunFolder:
-    """Take the job's folder until `stack` closes, and write its config there."""
-    config = job.config
-    path = folder.new_folder(config.algorithm.name) if config.run_dir is None else Path(config.run_dir).expanduser()
-    stack.enter_context(folder.locked(path))
-    folder.check_free(path)
-    facts = {"engine": config.engine, "pack_size": config.pack_size, "world_size": size, "device": job.devices.kind}
-    run = RunFolder(path, {**facts, "split_hash": job.data.split_hash, "labels": job.data.labels.tolist()})
-    run.begin(plain(replace(config, run_dir=str(path))))
-    return run
-
-
-def _show(error: RunError) -> None:
-    print(f"fedstack: {'error: ' * (not isinstance(error, Interrupted))}{error}", file=sys.stderr, flush=True)

@@ -3,60 +3,94 @@
 import argparse
 import os
 import signal
-import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from simulator import __version__
 from simulator.cli import catalog
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, show
 
 if TYPE_CHECKING:
     from simulator.config import Config
+
+USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
+       fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
+       fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config"""
 
 EXAMPLES = """examples:
   fedstack +experiment=fedprox algorithm.mu=0.1 nprocs=2
   fedstack data=npz data.path=mine.npz model=custom model._target_=my_nets.Net +model.width=32
   fedstack -m +experiment=fedprox algorithm.mu=0,0.1,1 seed=0,1,2 run_dir=sweeps/mu
+  fedstack run_dir=runs/mine resume=true rounds=200
   torchrun --nproc-per-node=2 -m launch +experiment=fedprox
 """
 
 
 def main(arguments: list[str] | None = None) -> int:
     parent = os.getppid()
-    options = _parser().parse_intermixed_args(arguments)
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    words, sweep = options.overrides, options.multirun
+    if words in (["eval"], ["repeat"]):
+        parser.error(f"{words[0]} needs a RUN_DIR")
+    if words[:1] == ["eval"] and sweep:
+        parser.error("eval scores one run; it takes no --multirun")
     try:
         # Imported late, so that --help doesn't wait for torch.
-        from simulator.cli.launching import launch
+        from simulator.cli import commands
+        from simulator.cli.launching import Launcher, launch
         from simulator.runtime import signals
 
+        def command(launcher: Launcher) -> int:
+            jobs = launcher.once(lambda: configure(words, sweep))
+            if sweep:
+                return commands.sweep(launcher, jobs)
+            (config,) = jobs.values()
+            if words[:1] == ["eval"]:
+                commands.score(launcher, config, Path(words[1]).expanduser())
+            else:
+                commands.train(launcher, config)
+            return 0
+
         if options.cfg:
-            return _print_config(options.overrides, options.multirun)
+            return _print_config(words, sweep)
         if "TORCHELASTIC_RUN_ID" in os.environ:
             signals.die_with(parent)
-        return launch(lambda: configure(options.overrides, options.multirun), options.multirun)
+        return launch(command)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
 
-def configure(arguments: list[str], sweep: bool = False) -> dict[str, "Config"]:
+def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
     """Each job's checked config, by the job's name."""
-    from simulator.cli import compose, overrides, schema
+    from simulator.cli import schema
 
-    return {name: schema.build(compose.compose(settings)) for name, settings in overrides.read(arguments, sweep)}
+    return {name: schema.build(values) for name, values in _compose(words, sweep).items()}
 
 
-def _print_config(arguments: list[str], sweep: bool) -> int:
+def _compose(words: list[str], sweep: bool) -> dict[str, dict[str, Any]]:
+    from simulator.cli import overrides, saved
+
+    if words and (read := {"eval": saved.for_scoring, "repeat": saved.for_repeating}.get(words[0])):
+        path = Path(words[1]).expanduser()
+        return {name: read(settings, path) for name, settings in overrides.read(words[2:], sweep)}
+    return {
+        name: saved.for_training(settings, name if sweep else None) for name, settings in overrides.read(words, sweep)
+    }
+
+
+def _print_config(words: list[str], sweep: bool) -> int:
     from omegaconf import OmegaConf
 
-    from simulator.cli import compose, overrides, schema
+    from simulator.cli import schema
 
     try:
-        configs = [compose.compose(settings) for _, settings in overrides.read(arguments, sweep)]
+        configs = _compose(words, sweep).values()
         for values in configs:
             if not OmegaConf.missing_keys(values):
                 schema.build(values)
     except ConfigError as error:
-        print(f"fedstack: error: {error}", file=sys.stderr)
+        show(error)
         return error.exit_code
     print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
     return 0
@@ -68,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser = argparse.ArgumentParser(
         prog="fedstack",
+        usage=USAGE,
         description="Simulate federated learning, with the clients trained in stacks.",
         epilog=f"choices:\n{groups}\n{EXAMPLES}\nEvery key and its value is shown by --cfg job.",
         formatter_class=argparse.RawDescriptionHelpFormatter,

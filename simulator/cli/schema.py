@@ -23,7 +23,9 @@ def build(values: dict[str, Any]) -> Config:
 @functools.cache
 def is_text(key: str) -> bool:
     """Whether a key holds a path or a name, which is taken as typed."""
-    return any(known == key and str in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key())
+    return key != "experiment" and any(
+        known == key and str in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key()
+    )
 
 
 def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
@@ -32,7 +34,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     if owners := [choice for known, _, choice in _every_key() if known == key and choice]:
         chosen = values[group]["name"] if group in values else values["name"]
         return ConfigError(f"{key}: not a setting of {group}={chosen}, but of {' or '.join(owners[:3])}")
-    keys = {known for known, _, _ in _every_key() if not known.endswith(".name")} | set(GROUPS) | {"experiment"}
+    keys = {known for known, _, _ in _every_key() if not known.endswith(".name")} | set(GROUPS)
     if same_ending := sorted(known for known in keys if known.split(".")[-1] == key.split(".")[-1].lower()):
         return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(same_ending)}?")
     siblings = {known for known in keys if known.startswith(f"{group}.")} if "." in key else set()

@@ -1,8 +1,10 @@
 """A data set as training sees it: arrays and a client index, with no object for any one client."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -49,8 +51,24 @@ class FederatedData:
     @cached_property
     def split_hash(self) -> str:
         """Equal for two runs if their clients hold the same rows and labels."""
-        digest = hashlib.sha256()
         held_out = [array for split in self.held_out.values() for array in (split.y, split.owner)]
-        for array in (self.y, self.rows, self.offsets, *held_out):
-            digest.update(np.ascontiguousarray(array, "<i8").data)
-        return digest.hexdigest()[:16]
+        return _hash(*(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out)))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Equal for two runs only if they see the same data. The counts are there to explain a difference."""
+        return {
+            "clients": self.clients,
+            "training samples": len(self.rows),
+            **{f"{name} samples": len(split.y) for name, split in self.held_out.items()},
+            "sample shape": list(self.x.shape[1:]),
+            "hash of the class names": _hash(np.array(json.dumps(self.labels.tolist()).encode())),
+            "hash of the labels and the split": self.split_hash,
+            "hash of the features": _hash(self.x, *(split.x for split in self.held_out.values())),
+        }
+
+
+def _hash(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]

@@ -24,9 +24,11 @@ def dissimilarity(fed: Federation, chunk: int) -> float:
         return torch.stack([_gradient(fed, client, chunk) for client in pack.clients.tolist()])
 
     # Two passes: expanding the square would cancel away the answer when the clients are alike.
-    centre = fed.exchange(everyone, lambda pack: {"g": Mean(gradients(pack))})["g"]
-    distances = fed.exchange(everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))})["d"]
-    return float(distances.numpy().mean(dtype=float))
+    centre = fed.exchange(everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]
+    out = fed.exchange(
+        everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))}, with_state=False
+    )
+    return float(out["d"].numpy().mean(dtype=float))
 
 
 def _gradient(fed: Federation, client: int, chunk: int) -> Tensor:

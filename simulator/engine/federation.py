@@ -10,6 +10,7 @@ import torch
 from simulator import randomness
 from simulator.aggregation.server import Server
 from simulator.engine.batches import Planner
+from simulator.engine.client_state import ClientStore, PackState, Records
 from simulator.engine.messages import BadMessage, Inbox, Message
 from simulator.engine.packs import Packer, deal
 from simulator.engine.schedules import Schedule
@@ -21,7 +22,8 @@ from simulator.runtime.group import Group
 from simulator.runtime.profiler import Stopwatch
 
 State = dict[str, Any]
-"""The server's state: nested dictionaries of tensors, equal on all ranks. `model` holds the global weights."""
+"""The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
+`model` holds the global weights."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Federation:
     planner: Planner
     packer: Packer
     trainer: Trainer
+    clients: ClientStore
     group: Group
     stopwatch: Stopwatch
     round: int = 0
@@ -58,10 +61,12 @@ class Federation:
         cohort = self.system.sample(data.clients, self.clients_per_round, self.seed, self.round)
         return cohort[data.sizes(cohort.clients) > 0]
 
-    def exchange(self, cohort: Cohort, work: Callable[["Pack"], dict[str, Message]]) -> dict[str, Any]:
+    def exchange(
+        self, cohort: Cohort, work: Callable[["Pack"], dict[str, Message]], with_state: bool = True
+    ) -> dict[str, Any]:
         """Run `work` on each pack of the cohort, on some rank, and give every rank the combined messages.
 
-        An empty cohort gives an empty dictionary.
+        An empty cohort gives an empty dictionary. Work that doesn't use `pack.state` can spare it the journey.
         """
         group, sizes = self.group, self.planner.data.sizes(cohort.clients)
         shares = sizes / max(sizes.sum(), 1)
@@ -70,12 +75,16 @@ class Federation:
         self._exchanges += 1
         inbox = Inbox(self.trainer.loader.device)
 
-        def run_own_packs() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]]]:
+        ranks = deal(seconds, group.size)
+        records: Records = {}
+        changes: Records = {}
+
+        def run_own_packs() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]], bool]:
             losses = []
-            for places, rank in zip(packs, deal(seconds, group.size), strict=True):
-                if rank != group.rank:
-                    continue
-                pack = Pack(self, cohort[places], key)
+            for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
+                pack = Pack(
+                    self, cohort[places], key, PackState(cohort.clients[places], records) if with_state else None
+                )
                 with self.stopwatch.phase("train"):
                     messages = work(pack)
                 try:
@@ -84,10 +93,16 @@ class Federation:
                     raise pack.diverged(error.args[0], f"what it sends for {error.args[1]}") from None
                 if pack.losses is not None:
                     losses.append((places, pack.losses))
-            return inbox.header, losses
+                changes.update(pack.state.changes() if with_state else {})
+            return inbox.header, losses, bool(changes)
 
         with self.stopwatch.phase("aggregate"):
-            headers, losses = zip(*group.together(run_own_packs), strict=True)
+            if with_state and self.clients.in_use and packs:
+                destinations = np.repeat(ranks, [len(places) for places in packs])
+                records = self.clients.fetch(cohort.clients[np.concatenate(packs)], destinations)
+            headers, losses, changed = zip(*group.together(run_own_packs), strict=True)
+            if any(changed):
+                self.clients.stage(changes)
             self._report([piece for pieces in losses for piece in pieces], sizes)
             return inbox.total(group, list(headers))
 
@@ -115,8 +130,11 @@ class Federation:
 class Pack:
     """Some of a cohort's clients. Tensors about them lead with a client axis."""
 
-    def __init__(self, fed: Federation, cohort: Cohort, key: int) -> None:
+    def __init__(self, fed: Federation, cohort: Cohort, key: int, state: PackState | None) -> None:
         self.clients = cohort.clients
+        if state is not None:
+            self.state = state
+            """Kept across rounds, and checkpointed."""
         self.losses: np.ndarray | None = None
         """Each client's mean loss in its latest local training; NaN if it took no step."""
         self._fed, self._cohort, self._key = fed, cohort, key

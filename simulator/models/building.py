@@ -1,5 +1,6 @@
 """Making a run's module: seeded, fitted to the data, and loaded from a file where one is given."""
 
+import itertools
 from pathlib import Path
 
 import safetensors.torch
@@ -45,7 +46,7 @@ def check_trainable(module: nn.Module) -> None:
 
 def every_tensor(module: nn.Module) -> dict[str, Tensor]:
     """Trainable or not, persistent or not."""
-    return {name: tensor.detach() for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
 def load_weights(module: nn.Module, path: str) -> None:
@@ -57,30 +58,31 @@ def load_weights(module: nn.Module, path: str) -> None:
         found = safetensors.torch.load_file(file)
     except (safetensors.SafetensorError, OSError) as error:
         raise ConfigError(f"init_weights={path}: not a whole safetensors file ({one_line(error)})") from None
-    wanted = module.state_dict(keep_vars=True)
+    fill(module.state_dict(keep_vars=True), found, f"init_weights={path}")
+
+
+@torch.no_grad()
+def fill(wanted: dict[str, Tensor], found: dict[str, Tensor], source: str) -> None:
+    """Copy `found` into a module's own tensors, or say by name why they don't fit."""
     given = {id(wanted[name]): tensor for name, tensor in found.items() if name in wanted}
+    known = {name: tensor for name, tensor in found.items() if name in wanted}
     faults = {
         "missing": [name for name, tensor in wanted.items() if id(tensor) not in given],
         "unexpected": [name for name in found if name not in wanted],
         "wrong shape": [
             f"{name} {tuple(tensor.shape)}, not {tuple(wanted[name].shape)}"
-            for name, tensor in found.items()
-            if name in wanted and tensor.shape != wanted[name].shape
+            for name, tensor in known.items()
+            if tensor.shape != wanted[name].shape
         ],
         "tied but unequal": [
-            name
-            for name in found
-            if name in wanted
-            and found[name] is not (tie := given[id(wanted[name])])
-            and not torch.equal(found[name], tie)
+            name for name, t in known.items() if t is not (tie := given[id(wanted[name])]) and not torch.equal(t, tie)
         ],
-        "not finite": [
-            name for name, _ in module.named_parameters() if name in found and not found[name].isfinite().all()
-        ],
+        "not finite": [name for name, t in known.items() if wanted[name].requires_grad and not t.isfinite().all()],
     }
     if listed := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
-        raise ConfigError(f"init_weights={path} doesn't fit the model. " + ". ".join(listed))
-    module.load_state_dict({name: given[id(tensor)] for name, tensor in wanted.items()})
+        raise ConfigError(f"{source} doesn't fit the model. " + ". ".join(listed))
+    for tensor in wanted.values():
+        tensor.copy_(given[id(tensor)])
 
 
 def _some(names: list[str]) -> str:

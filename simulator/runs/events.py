@@ -1,6 +1,5 @@
 """Metrics as TensorBoard events."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,17 @@ from simulator.runs.files import Appender
 class Events:
     """Written directly: TensorBoard's own writer has a thread, which would hide a full disk."""
 
-    def __init__(self, folder: Path) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+    def __init__(self, folder: Path, done: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._event = Event
-        self._file = Appender(folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}")
+        self._file = Appender(folder / f"events.out.tfevents.{time.time():.6f}")
         self._records = RecordWriter(self._file)
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        # This makes TensorBoard forget what a killed run wrote after its last checkpoint.
+        restart = Event(wall_time=time.time(), step=done + 1, session_log=SessionLog(status=SessionLog.START))
+        self._records.write(restart.SerializeToString())
 
     def write(self, metrics: dict[str, Any]) -> None:
         event = self._event(wall_time=time.time(), step=metrics["round"])

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old version or the new one, never a part."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,8 +27,23 @@ def replace_file(path: Path, content: bytes | str) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
+            sync(path.parent)
         finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems can't sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 class Appender:
@@ -44,6 +60,10 @@ class Appender:
             rest = memoryview(record)
             while rest:
                 rest = rest[self._file.write(rest) :]
+
+    def sync(self) -> None:
+        with writing(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

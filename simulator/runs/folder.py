@@ -1,4 +1,4 @@
-"""The run folder as its owner sees it: claiming it, and saying in summary.json how the run stands."""
+"""The run folder: its names, what it says of an earlier run, and claiming it for one run at a time."""
 
 import contextlib
 import errno
@@ -6,36 +6,21 @@ import fcntl
 import itertools
 import json
 import os
-import platform
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from simulator import __version__
-from simulator.errors import ConfigError, RunError
-from simulator.runs.files import Appender, replace_file
+from simulator.errors import ConfigError
+from simulator.runs import checkpoints
 
-FORMAT = 1
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
-MODEL, CLIENTS, TENSORBOARD, PROFILE = "model.safetensors", "clients.csv", "tensorboard", "profile"
+MODEL, CLIENTS = "model.safetensors", "clients.csv"
+CHECKPOINTS, TENSORBOARD, PROFILE = "checkpoints", "tensorboard", "profile"
 # A folder that holds any of these is in use, by a run or by the user.
-RESERVED = (
-    CONFIG,
-    METRICS,
-    SUMMARY,
-    LOG,
-    MODEL,
-    CLIENTS,
-    TENSORBOARD,
-    PROFILE,
-    "checkpoints",
-    "clients",
-    "report.html",
-)
+RESERVED = (CONFIG, METRICS, SUMMARY, LOG, MODEL, CLIENTS, CHECKPOINTS, TENSORBOARD, PROFILE, "clients", "report.html")
 
 
 def new_folder(label: str) -> Path:
@@ -51,14 +36,49 @@ def new_folder(label: str) -> Path:
     return path
 
 
+def holds_run(path: Path) -> bool:
+    return "fedstack" in _summary(path).get("versions", ()) or bool(checkpoints.committed(path / CHECKPOINTS))
+
+
+def saved_config(path: Path) -> dict[str, Any] | None:
+    """From config.yaml or, if that is lost, from a checkpoint."""
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        if isinstance(config := yaml.safe_load((path / CONFIG).read_bytes()), dict):
+            return config
+    checkpoint = checkpoints.newest_usable(path / CHECKPOINTS, lambda _: None)
+    return checkpoint.manifest["config"] if checkpoint else None
+
+
+def start_here(path: Path, automatic: list[str]) -> dict[str, Any]:
+    """What later commands need to know of a run's first start: where it was, and which settings it left open."""
+    return {"directory": os.path.relpath(Path.cwd().resolve(), path.resolve()), "automatic": automatic}
+
+
+def start_of(path: Path) -> dict[str, Any]:
+    return dict(_summary(path).get("start", {}))
+
+
+def origin(path: Path) -> Path:
+    """The working directory of the run's first start."""
+    return (path.resolve() / start_of(path).get("directory", Path.cwd())).resolve()
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(summary := json.loads((path / SUMMARY).read_bytes()), dict):
+            return summary
+    return {}
+
+
 def check_free(path: Path) -> None:
     with _refusing(path):
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise ConfigError(f"run_dir={path}: {nearest} is a file, not a folder")
         if taken := [name for name in RESERVED if os.path.lexists(path / name)]:
+            advice = "Continue that run with resume=true, or name" if holds_run(path) else "Name"
             raise ConfigError(
-                f"run_dir={path}: already holds {taken[0]}, which is never overwritten. Name a new folder"
+                f"run_dir={path}: already holds {taken[0]}, which is never overwritten. {advice} a new folder"
             )
 
 
@@ -84,46 +104,3 @@ def _refusing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise ConfigError(f"run_dir={path}: can't write there: {error.strerror}") from None
-
-
-class RunFolder:
-    """`facts` are what the summary says of the run whatever its outcome."""
-
-    def __init__(self, path: Path, facts: dict[str, Any]) -> None:
-        self.path, self._facts = path, facts
-
-    def begin(self, config: dict[str, Any]) -> None:
-        replace_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        self._summarize("running", {})
-
-    def finish(self, metrics: dict[str, Any]) -> None:
-        scores = [
-            f"{key} {metrics[key]:.4f}" for key in ("test/accuracy", "test/loss", "val/accuracy") if key in metrics
-        ]
-        if not scores and metrics.get("train/loss") is not None:
-            scores = [f"train/loss {metrics['train/loss']:.4f}"]
-        result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"
-        self._summarize("finished", metrics)
-        self._log(result)
-        print(f"{result}\nresults are in {self.path}", flush=True)
-
-    def fail(self, error: RunError) -> None:
-        """Record the failure if the disk still allows; the user is shown it either way."""
-        with contextlib.suppress(RunError):
-            self._summarize(error.status, {**self._last_metrics(), "error": str(error)})
-            self._log(f"{error.status}: {error}")
-
-    def _last_metrics(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            return dict(json.loads((self.path / METRICS).read_bytes().split(b"\n")[-2]))
-        return {}
-
-    def _summarize(self, status: str, outcome: dict[str, Any]) -> None:
-        versions = {"fedstack": __version__, "python": platform.python_version()}
-        versions |= {package: version(package) for package in ("torch", "numpy")}
-        summary = {"format": FORMAT, "status": status, **outcome, **self._facts, "versions": versions}
-        replace_file(self.path / SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
-
-    def _log(self, line: str) -> None:
-        with contextlib.closing(Appender(self.path / LOG)) as log:
-            log.write(f"{line}\n".encode(errors="backslashreplace"))

@@ -1,9 +1,19 @@
 """The rounds as the user watches them: a bar on a terminal, and plain lines in a log."""
 
+import contextlib
+import os
 import sys
 from typing import Any
 
 SHOWN = ("train/loss", "test/accuracy", "val/accuracy")
+
+
+def say(text: str) -> None:
+    """Print. A run outlives its terminal or pipe, since run.log has the same lines."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def round_line(metrics: dict[str, Any], rounds: int) -> str:
@@ -15,7 +25,7 @@ def _scores(metrics: dict[str, Any]) -> str:
 
 
 class Progress:
-    def __init__(self, rounds: int, done: int = 0) -> None:
+    def __init__(self, rounds: int, done: int) -> None:
         self._rounds = rounds
         self._latest: dict[str, Any] = {}
         self._bar = None
@@ -38,11 +48,12 @@ class Progress:
 
     def show(self, metrics: dict[str, Any]) -> None:
         if self._bar is None:
-            print(round_line(metrics, self._rounds), flush=True)
+            say(round_line(metrics, self._rounds))
         else:
             self._latest |= metrics
             self._bar.update(self._task, completed=metrics["round"], description=_scores(self._latest))
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()

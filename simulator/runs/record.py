@@ -15,28 +15,32 @@ from simulator.data.federated import FederatedData
 from simulator.runs import folder
 from simulator.runs.events import Events
 from simulator.runs.files import Appender, replace_file
-from simulator.runs.progress import Progress, round_line
+from simulator.runs.progress import Progress, round_line, say
 
 Metrics = dict[str, Any]
 
 
 class Record(contextlib.ExitStack):
-    def __init__(self, path: Path, rounds: int, introduction: list[str]) -> None:
+    def __init__(self, path: Path, rounds: int, done: int, introduction: list[str]) -> None:
         super().__init__()
         self._path, self._rounds = path, rounds
         self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
         self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
-        self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD)))
+        self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD, done)))
         for line in introduction:
-            print(line, flush=True)
+            say(line)
             self._log.write(f"{line}\n".encode(errors="backslashreplace"))
-        self._progress = self.enter_context(contextlib.closing(Progress(rounds)))
+        self._progress = self.enter_context(contextlib.closing(Progress(rounds, done)))
 
     def round(self, metrics: Metrics) -> None:
         self._metrics.write(f"{json.dumps(metrics, allow_nan=False)}\n".encode())
         self._events.write(metrics)
         self._log.write(f"{round_line(metrics, self._rounds)}\n".encode())
         self._progress.show(metrics)
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the metrics that it follows."""
+        self._metrics.sync()
 
     def results(self, module: nn.Module, data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
         # Each name of a tied tensor gets a copy, so that the file loads strictly.

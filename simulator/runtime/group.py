@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from simulator.errors import RunError, one_line
 from simulator.runtime import signals
 from simulator.runtime.devices import BACKENDS
+from simulator.runtime.signals import Hung
 
 T = TypeVar("T")
 
@@ -33,6 +35,8 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
         self._channels: dict[tuple[str, float], Any] = {}
+        self.clock = 0.0
+        """Rank 0's time at the last `together`: a clock by which all ranks decide alike."""
         self._host: Any = None
         self._device: Any = None
 
@@ -55,8 +59,6 @@ class Group:
         if self.size == 1:
             return
         with self._watched():
-            # Ranks may arrive far apart, and that must not count against the job's timeout.
-            dist.barrier()
             for backend in ("gloo", BACKENDS[device.type]):
                 if (backend, timeout) not in self._channels:
                     self._channels[backend, timeout] = dist.new_group(backend=backend, timeout=timedelta(0, timeout))
@@ -91,28 +93,50 @@ class Group:
             dist.all_gather(parts, torch.frombuffer(bytearray(mine.ljust(size)), dtype=torch.uint8), self._host)
         return [part.numpy().tobytes() for part in parts]
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def swap(self, values: list[T]) -> list[T]:
+        """Send the i-th value to rank i, and return what each rank has sent here."""
+        if self.size == 1:
+            return values
+        payloads = [pickle.dumps(None if rank == self.rank else value) for rank, value in enumerate(values)]
+        sizes, incoming = (
+            torch.tensor([len(payload) for payload in payloads]),
+            torch.empty(self.size, dtype=torch.int64),
+        )
+        with self._watched():
+            dist.all_to_all_single(incoming, sizes, group=self._host)
+            sent = torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8)
+            received = torch.empty(int(incoming.sum()), dtype=torch.uint8)
+            dist.all_to_all_single(received, sent, incoming.tolist(), sizes.tolist(), group=self._host)
+        parts = received.split(incoming.tolist())
+        return [
+            values[rank] if rank == self.rank else pickle.loads(part.numpy().data) for rank, part in enumerate(parts)
+        ]
+
+    def together(self, work: Callable[[], T], interruptible: bool = True) -> list[T]:
         """Every rank's result of `work`. If one meets a RunError or a signal, all of them raise the same error."""
         mine: T | RunError
         try:
-            signals.check()
+            if interruptible:
+                signals.check()
             mine = work()
+        except Hung:
+            raise
         except RunError as error:
             mine = error
-        results = []
-        for result in self.gather(mine):
+        results, clocks = zip(*self.gather((mine, time.monotonic())), strict=True)
+        self.clock = clocks[0]
+        for result in results:
             if isinstance(result, RunError):
-                result.agreed = True
-                raise result
-            results.append(result)
-        return results
+                raise result.by_all()
+        return list(results)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         try:
             yield
+            signals.beat()
         except RuntimeError as error:
-            if "timed out" in str(error).lower():
+            if re.search("timed out|timeout", str(error), re.IGNORECASE):
                 raise LostRank(
                     f"rank {self.rank} timed out waiting for the others: one of them hangs, "
                     "or a round needs a larger `timeout`"

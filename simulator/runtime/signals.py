@@ -1,4 +1,7 @@
-"""Signals only raise a flag, which the ranks look at where they can stop together."""
+"""Stopping a rank: on a signal, when it hangs, or when its parent is gone.
+
+A signal only raises a flag, which the ranks look at where they can stop together.
+"""
 
 import contextlib
 import ctypes
@@ -7,13 +10,23 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from simulator.errors import Interrupted
+from simulator.errors import Interrupted, RunError
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOPPING: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # It is ignored under nohup.
+    STOPPING += (signal.SIGHUP,)
+_TICKS = 16
+
 _received: list[int] = []
+_quiet_ticks = 0
+
+
+class Hung(RunError):
+    pass
 
 
 @contextlib.contextmanager
@@ -69,7 +82,40 @@ def received() -> int | None:
     return _received[0] if _received else None
 
 
+def beat() -> None:
+    """Tell the watchdog that this rank is making progress."""
+    global _quiet_ticks
+    _quiet_ticks = 0
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float, rank: int) -> Iterator[None]:
+    """Raise Hung wherever this rank is, after `seconds` without a beat.
+
+    It counts ticks rather than reading a clock, so a pause (Ctrl-Z) is no hang. A rank that is stuck outside Python
+    never handles a tick; the others' collectives time out instead.
+    """
+
+    def tick(_: int, frame: FrameType | None) -> None:
+        global _quiet_ticks
+        _quiet_ticks += 1
+        if _quiet_ticks >= _TICKS:
+            where = "".join(traceback.format_stack(frame, limit=4)).rstrip()
+            raise Hung(f"rank {rank} timed out: it has made no progress for timeout={seconds:g} s, in\n{where}")
+
+    beat()
+    previous = signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, *[min(seconds, 1e8) / _TICKS] * 2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
 def check() -> None:
+    """Raise Interrupted if a signal has come. Called at every step, so it also counts as a beat."""
+    beat()
     if _received:
         raise Interrupted(_received[0])
 

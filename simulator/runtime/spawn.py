@@ -51,7 +51,7 @@ class LocalRanks:
             with share(job) as shared:
                 for pipe in self._pipes:
                     with contextlib.suppress(OSError):  # A dead rank is reported below.
-                        pipe.send((work, shared))
+                        pipe.send((work, shared, os.getcwd()))
                 self._replies()
         return self._guarded()(self._replies)
 
@@ -76,6 +76,7 @@ class LocalRanks:
         self._pipes = list(ours)
         for pipe in theirs:
             pipe.close()
+        self._replies()
 
     def _replies(self) -> list[Any]:
         replies: dict[int, Any] = {}
@@ -95,7 +96,7 @@ class LocalRanks:
                 reply = replies[rank] = self._receive(rank)
                 if isinstance(reply, LostRank):
                     # The rank at fault is about to give the better account.
-                    give_up = min(give_up, time.monotonic() + 2)
+                    give_up = min(give_up, time.monotonic() + 3)
                 elif isinstance(reply, RunError) and not reply.agreed:
                     raise reply
         errors = [replies[rank] for rank in sorted(replies) if isinstance(replies[rank], RunError)]
@@ -138,16 +139,18 @@ def _serve(rank: int, pipes: tuple[Connection, ...], store: str, parent: int) ->
     # Ctrl-C comes both from the terminal and from the parent, which alone decides on stopping at once.
     group = Group(rank, size, rank, size)
     with signals.deferred(False), group.joined(dist.FileStore(store, size)), contextlib.suppress(EOFError):
+        pipe.send("joined")
         while True:
             pipe.send(_do(pipe, group, *pipe.recv()))
     # Unloading torch takes half a second, and nothing is left to clean up.
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     os._exit(0)
 
 
-def _do(pipe: Connection, group: Group, work: Work, shared: Any) -> Any:
+def _do(pipe: Connection, group: Group, work: Work, shared: Any, directory: str) -> Any:
     try:
+        os.chdir(directory)
         job = shared.attach()
         pipe.send("attached")
         return work(job, group)

@@ -1,0 +1,103 @@
+"""What the commands do with checked configs: train one, sweep over several, or score a checkpoint."""
+
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from simulator.cli import saved
+from simulator.cli.compose import upgraded
+from simulator.cli.launching import Launcher
+from simulator.config import Config, plain
+from simulator.errors import ConfigError, Interrupted, RunError, warn
+from simulator.job import Job, prepare
+from simulator.resuming import Past, find_past
+from simulator.rounds import run_rounds, score_checkpoint
+from simulator.runs import checkpoints, folder
+from simulator.runs.progress import say
+from simulator.runs.summary import RunFolder
+
+
+def train(launcher: Launcher, config: Config) -> None:
+    """Run one job, and record how it ended."""
+    with contextlib.ExitStack() as locks:
+
+        def look_back() -> Past | None:
+            if config.resume and config.folder and folder.holds_run(config.folder):
+                locks.enter_context(folder.locked(config.folder))
+            return find_past(config, upgraded)
+
+        past = launcher.once(look_back)
+        job, size = launcher.prepare(config, lambda config: prepare(config, past))
+        run = _describe(job, size, config, past, launcher.once(lambda: past.path if past else _claim(config, locks)))
+        values, done = plain(replace(job.config, run_dir=str(run.path))), job.checkpoint.round if job.checkpoint else 0
+        launcher.once(lambda: run.begin(values, done), interruptible=False)
+        try:
+            result = launcher.submit(size, run_rounds, (job, run.path))
+            del job  # The ranks have their own, and the data may be large.
+            metrics = result()
+        except RunError as error:
+            launcher.record(error, run)
+            raise
+        launcher.once(lambda: run.finish(metrics), interruptible=False)
+
+
+def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
+    """Check every job, then run them all. Returns the exit status."""
+    typed = next(iter(jobs.values())).folder
+
+    def check_all() -> Path:
+        for name, config in jobs.items():
+            try:
+                prepare(
+                    config, None if typed is None else find_past(replace(config, run_dir=str(typed / name)), upgraded)
+                )
+            except ConfigError as error:
+                raise ConfigError(f"job {name}: {error}") from None
+        return typed or folder.new_folder("sweep")
+
+    root = launcher.once(check_all)
+    failed = []
+    for number, (name, config) in enumerate(jobs.items(), 1):
+        _say(launcher, f"job {number} of {len(jobs)}: {name}")
+        try:
+            train(launcher, replace(config, run_dir=str(root / name)))
+        except Interrupted:
+            raise
+        except RunError as error:
+            launcher.report(error)
+            failed.append(f"{error.status}: {name}")
+    _say(launcher, *failed, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}")
+    return 1 if failed else 0
+
+
+def score(launcher: Launcher, config: Config, path: Path) -> None:
+    """Print the scores of a run's latest checkpoint, as JSON."""
+    checkpoint = launcher.once(lambda: checkpoints.newest_usable(path / folder.CHECKPOINTS, warn))
+    if checkpoint is None:
+        raise ConfigError(f"{path}: has no checkpoint to score").by_all()
+    job, size = launcher.prepare(config, lambda config: prepare(config, Past(path, None, checkpoint, [])))
+    if not job.data.held_out and not config.eval.metrics:
+        raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
+    if warnings := [note for note in job.notes if note.startswith("warning")]:
+        launcher.once(lambda: warn("\n".join(warnings)))
+    _say(launcher, json.dumps(launcher.submit(size, score_checkpoint, job)(), indent=2))
+
+
+def _claim(config: Config, locks: contextlib.ExitStack) -> Path:
+    """A free folder for a new run, locked until `locks` closes."""
+    path = config.folder or folder.new_folder(config.algorithm.name)
+    locks.enter_context(folder.locked(path))
+    folder.check_free(path)
+    return path
+
+
+def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path) -> RunFolder:
+    start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
+    facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
+    facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.labels.tolist()}
+    return RunFolder(path, {**facts, "start": start})
+
+
+def _say(launcher: Launcher, *lines: str) -> None:
+    launcher.once(lambda: say("\n".join(lines)), interruptible=False)

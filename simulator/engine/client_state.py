@@ -1,0 +1,134 @@
+"""What clients keep between rounds. Each rank hosts a slice of them; state travels to the rank that needs it."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from simulator.errors import RunError
+from simulator.runtime.group import Group
+
+Value = TypeVar("Value", Tensor, dict[str, Tensor])
+
+Records = dict[int, bytes]
+"""For each client, its tensors as the bytes of a safetensors file."""
+
+
+class ClientStore:
+    """This rank's clients, in a private SQLite database that moves to a temporary file past `megabytes`.
+
+    Writes are staged: later exchanges of the round see them, but they count only once the round is committed.
+    """
+
+    def __init__(self, group: Group, megabytes: float) -> None:
+        self.in_use = False
+        """Whether any client of any rank has state. Until then, nothing needs to travel."""
+        self._group = group
+        self._staged: Records = {}
+        self._database = sqlite3.connect("", isolation_level=None)
+        self._database.executescript(
+            f"""PRAGMA journal_mode = OFF;
+            PRAGMA page_size = 16384;
+            PRAGMA cache_size = -{max(int(megabytes * 1024), 1)};
+            CREATE TABLE state (client INTEGER PRIMARY KEY, round INTEGER, record BLOB);
+            CREATE INDEX by_round ON state (round);"""
+        )
+
+    def hosts(self, client: int) -> bool:
+        return client % self._group.size == self._group.rank
+
+    def fetch(self, clients: np.ndarray, ranks: np.ndarray) -> Records:
+        """Send each client's state to its rank in `ranks`, and return what comes here. Every rank must call it."""
+        parcels: list[Records] = [{} for _ in range(self._group.size)]
+        for client, rank in zip(clients.tolist(), ranks.tolist(), strict=True):
+            if self.hosts(client) and (record := self._staged.get(client) or self._committed(client)):
+                parcels[rank][client] = record
+        return self._swap(parcels)
+
+    def stage(self, records: Records) -> None:
+        """Send new state home. Every rank must call it."""
+        parcels: list[Records] = [{} for _ in range(self._group.size)]
+        for client, record in records.items():
+            parcels[client % self._group.size][client] = record
+        self._staged |= self._swap(parcels)
+        self.in_use = True
+
+    def commit(self, round_number: int) -> None:
+        if self._staged:
+            self.put(self._staged, round_number)
+            self._staged = {}
+
+    def put(self, records: Records, round_number: int) -> None:
+        rows = [(client, round_number, record) for client, record in records.items()]
+        self.in_use = True
+        with _spilling():
+            self._database.executemany("REPLACE INTO state VALUES (?, ?, ?)", rows)
+
+    def count_since(self, round_number: int) -> int:
+        with _spilling():
+            return int(
+                self._database.execute("SELECT count(*) FROM state WHERE round > ?", [round_number]).fetchone()[0]
+            )
+
+    def changed_since(self, round_number: int) -> Iterator[tuple[int, bytes]]:
+        """The committed state that is newer than a round, one client at a time."""
+        with _spilling():
+            yield from self._database.execute("SELECT client, record FROM state WHERE round > ?", [round_number])
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _committed(self, client: int) -> bytes | None:
+        with _spilling():
+            row = self._database.execute("SELECT record FROM state WHERE client = ?", [client]).fetchone()
+        return row[0] if row else None
+
+    def _swap(self, parcels: list[Records]) -> Records:
+        return {client: record for parcel in self._group.swap(parcels) for client, record in parcel.items()}
+
+
+@contextlib.contextmanager
+def _spilling() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise RunError(
+            f"can't keep client state in a temporary file: {error}. "
+            "Set TMPDIR to a folder with room, or raise state_memory"
+        ) from None
+
+
+class PackState:
+    """The state of a pack's clients, by name. A value is a tensor or a dictionary of them, with a client axis."""
+
+    def __init__(self, clients: np.ndarray, records: Records) -> None:
+        self._tensors = {
+            client: safetensors.torch.load(records.pop(client)) if client in records else {}
+            for client in clients.tolist()
+        }
+        self._changed = False
+
+    def get(self, name: str, default: Value) -> Value:
+        """`default` has no client axis. It stands in for a client that has stored nothing under this name."""
+        if isinstance(default, dict):
+            return {key: self.get(f"{name}/{key}", tensor) for key, tensor in default.items()}
+        return torch.stack([kept.get(name, default).to(default.device) for kept in self._tensors.values()])
+
+    def set(self, name: str, value: Tensor | dict[str, Tensor]) -> None:
+        if isinstance(value, dict):
+            for key, tensor in value.items():
+                self.set(f"{name}/{key}", tensor)
+            return
+        if value.shape[:1] != (len(self._tensors),):
+            raise ValueError(f"state {name!r} has shape {tuple(value.shape)} in a pack of {len(self._tensors)}")
+        for kept, tensor in zip(self._tensors.values(), value.detach().cpu(), strict=True):
+            kept[name] = tensor.clone(memory_format=torch.contiguous_format)
+        self._changed = True
+
+    def changes(self) -> Records:
+        return {client: safetensors.torch.save(kept) for client, kept in self._tensors.items()} if self._changed else {}

@@ -1,0 +1,118 @@
+"""Whether a config may continue a run, and from where."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from simulator.config import Config, plain
+from simulator.errors import ConfigError
+from simulator.runs import checkpoints, folder
+from simulator.runs.checkpoints import Checkpoint
+
+# The keys and sections that may change on resume. The data's place may, since its content is checked.
+FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
+FREE |= {"device", "device_list", "nprocs", "timeout", "profile"}
+# These may too, but they change the rounding.
+ROUNDING = {"threads", "engine", "pack_size"}
+
+
+@dataclass(frozen=True)
+class Past:
+    """A run that has been started before."""
+
+    path: Path
+    config: dict[str, Any] | None
+    """The training to go on with. None if the run is only scored, or was killed before it had saved its config."""
+    checkpoint: Checkpoint | None
+    notes: list[str]
+
+
+def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> Past | None:
+    """The run that `config` continues, or None to start one. `upgrade` adds the keys that a saved config lacks."""
+    path = config.folder
+    if path is None:
+        return None
+    if not config.resume or not folder.holds_run(path):
+        if config.resume is True:
+            raise ConfigError(
+                f"resume=true: {path} holds no run, so there is no checkpoint. resume=auto would start one"
+            )
+        folder.check_free(path)
+        return None
+    notes: list[str] = []
+    checkpoint = checkpoints.newest_usable(path / folder.CHECKPOINTS, notes.append)
+    if checkpoint is not None:
+        if config.rounds < checkpoint.round:
+            raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
+        notes.append(f"resuming after round {checkpoint.round}")
+        return Past(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
+    if (path / folder.MODEL).exists():
+        raise ConfigError(f"resume: {path} holds a finished model, but its checkpoints are gone")
+    if config.resume is True:
+        raise ConfigError(f"resume=true: {path} has no checkpoint yet. resume=auto would start it again")
+    saved = folder.saved_config(path)
+    return Past(path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"])
+
+
+def inherit(config: Config, past: Past) -> Config:
+    """Keep what the first start decided, wherever `config` leaves it open."""
+    if past.config is None:
+        return config
+    saved, schedule = past.config, config.schedule
+    return replace(
+        config,
+        engine=saved["engine"] if config.engine == "auto" else config.engine,
+        pack_size=saved["pack_size"] if config.pack_size == "auto" else config.pack_size,
+        schedule=replace(schedule, rounds=saved["schedule"]["rounds"]) if schedule.rounds is None else schedule,
+    )
+
+
+def check_same_training(config: Config, device: str, past: Past) -> list[str]:
+    """Refuse a change to what is trained. Returns a warning for each change that only affects rounding."""
+    if past.config is None:
+        return []
+    saved, now = past.config, plain(config)
+    if saved["schedule"]["rounds"] is None:  # It was started with rounds=0.
+        now["schedule"]["rounds"] = None
+    first, typed = saved["init_weights"], now["init_weights"]
+    if (
+        first
+        and typed
+        and (folder.origin(past.path) / Path(first).expanduser()).resolve() == Path(typed).expanduser().resolve()
+    ):
+        now["init_weights"] = first
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in _differences(saved, now)}
+    if refused := [text for key, text in changes.items() if key not in ROUNDING]:
+        raise ConfigError(
+            f"can't resume {past.path} with other training: {'; '.join(refused)}. Start a new run for that"
+        )
+    if past.checkpoint and (before := past.checkpoint.manifest["device"]) != device:
+        changes["device"] = f"device was {before}, now {device}"
+    return [
+        f"warning: {text}, so the result will differ by rounding from a run left alone" for text in changes.values()
+    ]
+
+
+def check_same_data(fingerprint: dict[str, Any], past: Past) -> list[str]:
+    """Refuse to train on other data. Scoring it only gets a warning, if its classes are the same."""
+    assert past.checkpoint is not None
+    saved = past.checkpoint.manifest["data"]
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in _differences(saved, fingerprint)}
+    text = f"the data has changed since {past.path} was trained: {'; '.join(changes.values())}"
+    if changes and (past.config is not None or "hash of the class names" in changes):
+        raise ConfigError(text)
+    return [f"warning: {text}"] if changes else []
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    for key in {**old, **new}:
+        before, after = old.get(key, "unset"), new.get(key, "unset")
+        if f"{prefix}{key}" in FREE or before == after:
+            continue
+        if not (isinstance(before, dict) and isinstance(after, dict)):
+            yield f"{prefix}{key}", before, after
+        elif before.get("name") != after.get("name"):
+            yield f"{prefix}{key}", before.get("name"), after.get("name")
+        else:
+            yield from _differences(before, after, f"{prefix}{key}.")

@@ -1,0 +1,162 @@
+"""What the ranks put into a checkpoint, and take out of one.
+
+Client state is saved in generations. Each holds the clients that changed since the one before, and absorbs older ones
+that are not much larger. So a checkpoint's average cost follows what changed, and the generations stay few.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+from torch import Tensor
+
+from simulator.engine.client_state import ClientStore
+from simulator.engine.federation import Federation, State
+from simulator.errors import RunError, require
+from simulator.runs import checkpoints, trees
+from simulator.runs.checkpoints import SERVER, Checkpoint
+from simulator.runtime import signals
+
+FROZEN = "frozen.safetensors"
+AUTOMATIC_SECONDS = 60
+# What one file of client state may hold, which bounds the memory to write or read it.
+FILE_BYTES, FILE_TENSORS = 64 * 2**20, 50_000
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    every: int | Literal["auto"]
+    keep: int
+
+    def __post_init__(self) -> None:
+        require(self.every == "auto" or self.every >= 0, "checkpoint.every", self.every, "auto or at least 0")
+        require(self.keep >= 1, "checkpoint.keep", self.keep, "at least 1")
+
+
+class Checkpointer:
+    """Every rank has one, and makes the same calls on it. `identity` says what is trained, and on which data."""
+
+    def __init__(
+        self,
+        root: Path,
+        settings: Checkpointing,
+        fed: Federation,
+        identity: Callable[[], dict[str, Any]],
+        start: Checkpoint | None,
+    ) -> None:
+        self._root, self._settings, self._fed, self._identity = root, settings, fed, identity
+        self._saved_round = start.round if start else -1
+        self._saved_at = fed.group.clock
+        self._generations: list[dict[str, Any]] = start.manifest["clients"] if start else []
+        self._checksums: dict[str, str] = dict(start.manifest["files"]) if start else {}
+
+    def is_due(self, round_number: int) -> bool:
+        every = self._settings.every
+        if every == "auto":
+            return self._fed.group.clock - self._saved_at >= AUTOMATIC_SECONDS
+        return every > 0 and round_number % every == 0
+
+    def save(self, state: State, metrics: dict[str, Any], before: Callable[[], None]) -> None:
+        """Save the round of `metrics`, unless that is done. Rank 0 first calls `before`."""
+        group, number = self._fed.group, metrics["round"]
+        if number == self._saved_round:
+            return
+        if self._fed.clients.in_use:
+            self._add_generation(number)
+
+        def write() -> None:
+            if group.rank == 0:
+                before()
+                self._commit(state, metrics)
+
+        group.together(write, interruptible=False)
+        self._saved_round, self._saved_at = number, group.clock
+
+    def _add_generation(self, number: int) -> None:
+        group, store = self._fed.group, self._fed.clients
+        older = list(self._generations)
+        count = sum(group.gather(store.count_since(self._saved_round)))
+        if not count:
+            return
+        while older and older[-1]["count"] <= 2 * count:
+            count += older.pop()["count"]
+        since = older[-1]["round"] if older else -1
+
+        def write() -> tuple[int, dict[str, str]]:
+            files: dict[str, str] = {}
+            for part, content in enumerate(_client_files(store, since)):
+                files |= checkpoints.write_shared(
+                    self._root, f"clients-{number:06d}-{group.rank}-{part}.safetensors", content
+                )
+            return store.count_since(since), files
+
+        counts, written = zip(*group.together(write, interruptible=False), strict=True)
+        files = {name: checksum for own in written for name, checksum in own.items()}
+        self._checksums |= files
+        self._generations = [*older, {"round": number, "count": sum(counts), "files": list(files)}]
+
+    def _commit(self, state: State, metrics: dict[str, Any]) -> None:
+        trainer = self._fed.trainer
+        if FROZEN not in self._checksums:
+            frozen = {
+                name: p.cpu().contiguous().clone()
+                for name, p in trainer.module.named_parameters()
+                if not p.requires_grad
+            }
+            if frozen:
+                self._checksums |= checkpoints.write_shared(self._root, FROZEN, safetensors.torch.save(frozen))
+        names = [FROZEN] * (FROZEN in self._checksums) + [name for each in self._generations for name in each["files"]]
+        self._checksums = {name: self._checksums[name] for name in names}
+        for name in names:
+            if not (self._root / checkpoints.SHARED / name).exists():
+                raise RunError(f"rank 0 can't see {name} in {self._root}: all nodes must share the run folder")
+        tensors: dict[str, Tensor] = {}
+        manifest = {"round": metrics["round"], "metrics": metrics, **self._identity(), "files": self._checksums}
+        manifest |= {"clients": self._generations, "state": trees.encode(state, tensors, trainer.loader.device)}
+        checkpoints.commit(self._root, manifest, safetensors.torch.save(tensors))
+        checkpoints.prune(self._root, self._settings.keep)
+
+
+def _client_files(store: ClientStore, since: int) -> Iterator[bytes]:
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    for client, record in store.changed_since(since):
+        signals.beat()
+        tensors |= {f"{client}/{name}": tensor for name, tensor in safetensors.torch.load(record).items()}
+        size += len(record)
+        if size >= FILE_BYTES or len(tensors) >= FILE_TENSORS:
+            yield safetensors.torch.save(tensors)
+            tensors, size = {}, 0
+    if tensors:
+        yield safetensors.torch.save(tensors)
+
+
+def restore(checkpoint: Checkpoint, fed: Federation) -> State:
+    """Fill this rank's store with its clients, whichever ranks saved them, and return the server's state."""
+    for generation in checkpoint.manifest["clients"]:
+        for name in generation["files"]:
+            signals.beat()
+            clients: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            with safetensors.safe_open(checkpoint.file(name), "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dictionary)
+                    client, _, rest = key.partition("/")
+                    if fed.clients.hosts(int(client)):
+                        clients[int(client)][rest] = file.get_tensor(key)
+            fed.clients.put(
+                {client: safetensors.torch.save(kept) for client, kept in clients.items()}, generation["round"]
+            )
+    tensors = safetensors.torch.load_file(checkpoint.file(SERVER))
+    return dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
+
+
+def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The global model's weights and frozen parameters, by their names in the module."""
+    try:
+        server = safetensors.torch.load_file(checkpoint.file(SERVER))
+        frozen = safetensors.torch.load_file(checkpoint.file(FROZEN)) if FROZEN in checkpoint.manifest["files"] else {}
+    except OSError as error:
+        raise RunError(f"can't read {checkpoint.path}: {error}. All nodes must share the run folder") from None
+    return frozen | {name.removeprefix("model/"): t for name, t in server.items() if name.startswith("model/")}

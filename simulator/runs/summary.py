@@ -1,0 +1,90 @@
+"""The run folder as its owner keeps it: ready at the start, and with summary.json saying how the run stands."""
+
+import contextlib
+import json
+import os
+import platform
+import shlex
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from simulator import __version__
+from simulator.errors import Interrupted, RunError
+from simulator.runs import checkpoints
+from simulator.runs.files import Appender, replace_file, writing
+from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, RESERVED, SUMMARY
+from simulator.runs.progress import say
+
+FORMAT = 1
+# Removed when a run ends, which makes room for its summary on a full disk.
+SPARE = ".spare"
+
+
+class RunFolder:
+    """`facts` are what the summary says of the run whatever its outcome."""
+
+    def __init__(self, path: Path, facts: dict[str, Any]) -> None:
+        self.path, self._facts = path, facts
+
+    def begin(self, config: dict[str, Any], done: int) -> None:
+        """Make the folder that of a run with `done` complete rounds."""
+        with writing(self.path):
+            for leftover in (file for name in (*RESERVED, SPARE) for file in self.path.glob(f".{name}.*.partial")):
+                leftover.unlink()
+        # First, since it is what marks the folder as a run's.
+        self._summarize("running", {})
+        replace_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        replace_file(self.path / SPARE, os.urandom(2**15))
+        checkpoints.set_aside_after(self.path / CHECKPOINTS, done)
+        rows = {row["round"]: row for row in self._metrics() if row["round"] <= done}
+        replace_file(self.path / METRICS, "".join(f"{json.dumps(row)}\n" for row in rows.values()))
+        if len(rows) < done:
+            warning = f"warning: {METRICS} has lost {done - len(rows)} of the first {done} rounds"
+            say(warning)
+            self._log(warning)
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        scores = [
+            f"{key} {metrics[key]:.4f}" for key in ("test/accuracy", "test/loss", "val/accuracy") if key in metrics
+        ]
+        if not scores and metrics.get("train/loss") is not None:
+            scores = [f"train/loss {metrics['train/loss']:.4f}"]
+        result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"
+        self._end("finished", metrics)
+        self._log(result)
+        say(f"{result}\nresults are in {self.path}")
+
+    def fail(self, error: RunError) -> None:
+        """Record the failure if the disk still allows; the user is shown it either way."""
+        with contextlib.suppress(RunError):
+            self._end(error.status, {**next(reversed(self._metrics()), {}), "error": str(error)})
+            self._log(f"{error.status}: {error}")
+        if isinstance(error, Interrupted) and (saved := checkpoints.committed(self.path / CHECKPOINTS)):
+            say(f"{saved[0].name} is saved; continue with: fedstack run_dir={shlex.quote(str(self.path))} resume=true")
+
+    def _metrics(self) -> list[dict[str, Any]]:
+        """The whole rows of metrics.jsonl: a killed run may have left part of one."""
+        rows = []
+        with writing(self.path / METRICS), contextlib.suppress(FileNotFoundError):
+            for line in (self.path / METRICS).read_bytes().splitlines():
+                with contextlib.suppress(ValueError):
+                    rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("round"), int)]
+
+    def _end(self, status: str, outcome: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / SPARE).unlink()
+        self._summarize(status, outcome)
+
+    def _summarize(self, status: str, outcome: dict[str, Any]) -> None:
+        versions = {"fedstack": __version__, "python": platform.python_version()}
+        versions |= {package: version(package) for package in ("torch", "numpy")}
+        summary = {"format": FORMAT, "status": status, **outcome, **self._facts, "versions": versions}
+        replace_file(self.path / SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+
+    def _log(self, line: str) -> None:
+        with contextlib.closing(Appender(self.path / LOG)) as log:
+            log.write(f"{line}\n".encode(errors="backslashreplace"))
