@@ -8,6 +8,7 @@ defaults:
   - task: auto
   - schedule: constant
   - server: sgd
+  - precision: fp32
 
 experiment: null
 seed: 0
@@ -26,9 +27,11 @@ local:
   nesterov: false
   amsgrad: false
   weight_decay: 0.0
+  decay_biases: true
   label_smoothing: 0.0
   clip: null
   accumulate: 1
+  fused: false
 
 system:
   stragglers: 0.0
@@ -53,4 +56,5 @@ threads: 1
 engine: auto
 pack_size: auto
 timeout: 1800
+deterministic: false
 profile: false

@@ -1,6 +1,6 @@
 """A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +20,7 @@ from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.cohort import System
 from simulator.runs.checkpointer import Checkpointing
+from simulator.runtime.precision import PRECISIONS, Precision
 from simulator.tasks import TASKS
 from simulator.tasks.task import Task
 
@@ -31,6 +32,7 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "task": TASKS,
     "schedule": SCHEDULES,
     "server": SERVERS,
+    "precision": PRECISIONS,
 }
 
 
@@ -63,7 +65,9 @@ class Config:
     threads: int
     engine: Literal["auto", "stacked", "serial"]
     pack_size: int | Literal["auto"]
+    precision: Precision
     timeout: float
+    deterministic: bool
     profile: bool
 
     @property
@@ -99,3 +103,19 @@ def plain(value: Any) -> Any:
     if isinstance(value, Custom):
         values |= values.pop("arguments")
     return values
+
+
+def differences(
+    one: dict[str, Any], other: dict[str, Any], ignored: Collection[str] = (), prefix: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each key whose value differs between two plain configs, and both values. Another choice is one difference."""
+    for key in {**one, **other}:
+        first, second = one.get(key, "unset"), other.get(key, "unset")
+        if f"{prefix}{key}" in ignored or first == second:
+            continue
+        if not (isinstance(first, dict) and isinstance(second, dict)):
+            yield f"{prefix}{key}", first, second
+        elif first.get("name") != second.get("name"):
+            yield f"{prefix}{key}", first.get("name"), second.get("name")
+        else:
+            yield from differences(first, second, ignored, f"{prefix}{key}.")

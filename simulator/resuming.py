@@ -1,11 +1,11 @@
 """Whether a config may continue a run, and from where."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from simulator.config import Config, plain
+from simulator.config import Config, differences, plain
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint
@@ -14,7 +14,8 @@ from simulator.runs.checkpoints import Checkpoint
 FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
 FREE |= {"device", "device_list", "nprocs", "timeout", "profile"}
 # These may too, but they change the rounding.
-ROUNDING = {"threads", "engine", "pack_size"}
+ROUNDING = {"threads", "engine", "pack_size", "deterministic", "local.fused"}
+ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,25 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
     return Past(path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"])
 
 
-def inherit(config: Config, past: Past) -> Config:
+def inherit(config: Config, device: str, past: Past) -> Config:
     """Keep what the first start decided, wherever `config` leaves it open."""
     if past.config is None:
         return config
     saved, schedule = past.config, config.schedule
+    if schedule.rounds is None:
+        config = replace(config, schedule=replace(schedule, rounds=saved["schedule"]["rounds"]))
+    # The engine was chosen for a device, a precision and an optimiser, and another of them may not allow it.
+    moved = past.checkpoint is not None and past.checkpoint.manifest["device"] != device
+    if moved or saved["precision"] != plain(config.precision) or saved["local"]["fused"] != config.local.fused:
+        left_open = folder.start_of(past.path).get("automatic", [])
+        reopened: dict[str, Any] = {
+            key: "auto" for key in ("engine", "pack_size") if key in left_open and getattr(config, key) == saved[key]
+        }
+        return replace(config, **reopened)
     return replace(
         config,
         engine=saved["engine"] if config.engine == "auto" else config.engine,
         pack_size=saved["pack_size"] if config.pack_size == "auto" else config.pack_size,
-        schedule=replace(schedule, rounds=saved["schedule"]["rounds"]) if schedule.rounds is None else schedule,
     )
 
 
@@ -82,7 +92,7 @@ def check_same_training(config: Config, device: str, past: Past) -> list[str]:
         and (folder.origin(past.path) / Path(first).expanduser()).resolve() == Path(typed).expanduser().resolve()
     ):
         now["init_weights"] = first
-    changes = {key: f"{key} was {old}, now {new}" for key, old, new in _differences(saved, now)}
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE)}
     if refused := [text for key, text in changes.items() if key not in ROUNDING]:
         raise ConfigError(
             f"can't resume {past.path} with other training: {'; '.join(refused)}. Start a new run for that"
@@ -98,21 +108,8 @@ def check_same_data(fingerprint: dict[str, Any], past: Past) -> list[str]:
     """Refuse to train on other data. Scoring it only gets a warning, if its classes are the same."""
     assert past.checkpoint is not None
     saved = past.checkpoint.manifest["data"]
-    changes = {key: f"{key} was {old}, now {new}" for key, old, new in _differences(saved, fingerprint)}
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)}
     text = f"the data has changed since {past.path} was trained: {'; '.join(changes.values())}"
     if changes and (past.config is not None or "hash of the class names" in changes):
         raise ConfigError(text)
     return [f"warning: {text}"] if changes else []
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    for key in {**old, **new}:
-        before, after = old.get(key, "unset"), new.get(key, "unset")
-        if f"{prefix}{key}" in FREE or before == after:
-            continue
-        if not (isinstance(before, dict) and isinstance(after, dict)):
-            yield f"{prefix}{key}", before, after
-        elif before.get("name") != after.get("name"):
-            yield f"{prefix}{key}", before.get("name"), after.get("name")
-        else:
-            yield from _differences(before, after, f"{prefix}{key}.")

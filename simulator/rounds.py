@@ -23,6 +23,7 @@ from simulator.runs.checkpointer import Checkpointer, restore
 from simulator.runs.folder import CHECKPOINTS, PROFILE
 from simulator.runs.record import Metrics, Record
 from simulator.runtime import signals
+from simulator.runtime.devices import describe
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
 from simulator.runtime.profiler import Stopwatch
@@ -60,7 +61,7 @@ class _Training:
         self._algorithm = job.config.algorithm.build()
         self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
         self._evaluator = _evaluator(job, fed)
-        lines = _introduction(job, group.together(lambda: str(fed.trainer.loader.device), interruptible=False))
+        lines = _introduction(job, group.together(lambda: describe(fed.trainer.loader.device), interruptible=False))
         self._checkpointer = Checkpointer(
             folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
         )
@@ -120,7 +121,8 @@ class _Training:
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        return {"config": plain(job.config), "device": job.devices.kind, "data": job.data.fingerprint()}
+        where = {"device": job.devices.kind, "world_size": self._fed.group.size}
+        return {"config": plain(job.config), **where, "data": job.data.fingerprint()}
 
 
 def federation(job: Job, group: Group) -> Federation:
@@ -130,9 +132,11 @@ def federation(job: Job, group: Group) -> Federation:
     torch.set_num_threads(config.threads)
     keep_freed_memory()
     device = job.devices.claim(group.local_rank)
-    parts = job.module().to(device), config.task, config.local, Loader(job.data, device)
-    trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
+    job.devices.platform.set_deterministic(config.deterministic)
     group.connect(device, config.timeout)
+    group.together(lambda: config.precision.check_claimed(device, job.liberties is not None), interruptible=False)
+    parts = job.module().to(device), config.task, config.local, config.precision, Loader(job.data, device)
+    trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
     return Federation(
         seed=config.seed,
         clients_per_round=job.drawn,
@@ -155,15 +159,16 @@ def _evaluator(job: Job, fed: Federation) -> Evaluator:
 def _introduction(job: Job, devices: list[str]) -> list[str]:
     config, data = job.config, job.data
     held_out = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
+    cohort = f"{job.drawn:,} a round" if job.has_clients else "pooled"
     lines = [
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
-        f"{data.clients:,} clients ({config.partition.name}), {job.drawn:,} a round",
-        f"model {config.model.name}, {job.packer.cost.weights:,} weights; "
-        f"engine {config.engine}, pack_size {config.pack_size}",
+        f"{data.clients:,} clients ({config.partition.name}), {cohort}",
+        f"model {config.model.name}, {job.packer.cost.weights:,} weights, {config.precision.name}"
+        + f"; engine {config.engine}, pack_size {config.pack_size}" * job.has_clients,
         "; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)),
         *job.notes,
     ]
-    if config.rounds and 0 < (count := len(job.first_packs())) < len(devices):
+    if config.rounds and job.has_clients and 0 < (count := len(job.first_packs())) < len(devices):
         filling = config.system.reporting(job.drawn) // len(devices)
         advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
         lines.append(

@@ -130,7 +130,7 @@ def test_sweeps_use_hydras_syntax():
         ("-m device_list=0,2", "must be a list in brackets"),
         ("device_list=[0,0]", "distinct"),
         ("device=cpu device_list=[0]", "has no ids"),
-        ("device=npu", "sees no such device"),
+        ("device=npu", "sees no npu device"),
         ("hydra.run.dir=x", "run_dir says where"),
         ("clients_per_round=101", "clients_per_round=101: must be at most the 100 clients"),
         ("partition.clients=2000", "there are 1438"),

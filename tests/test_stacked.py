@@ -20,9 +20,10 @@ from simulator.engine.stacked import trial
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import trains_batch_norm
+from simulator.engine.trainer import Lesson, trains_batch_norm
 from simulator.engine.weights import Layout
 from simulator.population.cohort import Cohort
+from simulator.runtime.platforms import PLATFORMS, Platform
 
 CONFIG = config_of()
 CPU = torch.device("cpu")
@@ -36,18 +37,17 @@ def data_of(sizes, shape):
 
 def liberties_of(module, shape):
     loader = Loader(data_of([trial.SAMPLES], shape), CPU)
-    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, loader, Liberties(False, False))
+    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, CONFIG.precision, loader, Liberties(False, False))
     return trial.examine(trainer, *loader.fetch(torch.arange(trial.SAMPLES)))
 
 
 def assert_engines_agree(module, shape, sizes, local, mu, liberties):
     data = data_of(sizes, shape)
     plan = Planner(data, local, trains_batch_norm(module)).plan(Cohort.punctual(np.arange(len(sizes))), 0)
-    parts, start = (module, CONFIG.task, local, Loader(data, CPU)), Layout(module).copy()
-    found = StackedTrainer(*parts, liberties).fit(start, plan, 0.03, mu)
-    torch.testing.assert_close(
-        found, SerialTrainer(*parts).fit(start, plan, 0.03, mu), atol=3e-5, rtol=1e-4, check_dtype=False
-    )
+    parts, start = (module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU)), Layout(module).copy()
+    trainers = StackedTrainer(*parts, liberties), SerialTrainer(*parts)
+    found, expected = (vars(trainer.fit(start, plan, Lesson(0.03, mu))) for trainer in trainers)
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
 
 
 # In any order: the trainer must not rely on a pack being sorted.
@@ -60,6 +60,7 @@ locals_ = st.fixed_dictionaries(
         "accumulate": st.sampled_from([1, 1, 2]),
         "momentum": st.sampled_from([0, 0.7]),
         "weight_decay": st.sampled_from([0, 0.1]),
+        "decay_biases": st.booleans(),
         "label_smoothing": st.sampled_from([0, 0.1]),
         "clip": st.sampled_from([None, None, 0.5]),
     }
@@ -150,9 +151,9 @@ def test_clients_of_a_pack_get_their_own_dropout():
     module, local = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)), replace(CONFIG.local, shuffle=False)
     data = data_of([1], (64,))
     plan = Planner(data, local, False).plan(Cohort.punctual(np.zeros(2, int)), 0)
-    trainer = StackedTrainer(module, CONFIG.task, local, Loader(data, CPU), Liberties(True, False))
+    trainer = StackedTrainer(module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU), Liberties(True, False))
     start = trainer.layout.copy()
-    dropped = (trainer.fit(start, plan, 0.1, 0)[0]["1.weight"] == start["1.weight"]).all(1)
+    dropped = (trainer.fit(start, plan, Lesson(0.1)).weights["1.weight"] == start["1.weight"]).all(1)
     assert 16 < dropped[0].sum() < 48
     assert not torch.equal(*dropped)
 
@@ -165,13 +166,15 @@ def test_clients_of_a_pack_get_their_own_dropout():
 )
 def test_no_step_waits_for_the_device(monkeypatch, name, shape, settings):
     """The meta device has no values, so reading one fails. Only the losses are read, after the last step."""
-    monkeypatch.setattr("simulator.engine.loader.has_room", lambda *_: True)
+    monkeypatch.setitem(PLATFORMS, "meta", Platform())
     monkeypatch.setattr("simulator.engine.stacked.trainer.seed_globals", lambda *_: None)
     steps, step = [], StackedOptimizer.step
     monkeypatch.setattr(StackedOptimizer, "step", lambda *arguments: steps.append(step(*arguments)))
     data, local = data_of([10, 6], shape), replace(CONFIG.local, batch_size=4, **settings)
-    parts = getattr(nets, name)().to("meta"), CONFIG.task, local, Loader(data, torch.device("meta"))
+    parts = getattr(nets, name)().to("meta"), CONFIG.task, local, CONFIG.precision, Loader(data, torch.device("meta"))
     trainer = StackedTrainer(*parts, Liberties(True, True))
     with pytest.raises(NotImplementedError, match="Cannot copy out of meta tensor"):
-        trainer.fit(trainer.layout.copy(), Planner(data, local, False).plan(Cohort.punctual(np.arange(2)), 0), 0.1, 0.1)
+        trainer.fit(
+            trainer.layout.copy(), Planner(data, local, False).plan(Cohort.punctual(np.arange(2)), 0), Lesson(0.1, 0.1)
+        )
     assert len(steps) == 3

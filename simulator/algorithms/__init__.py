@@ -1,7 +1,8 @@
 """One file a method: the paper, the update rule, our departures, and then the code."""
 
 from simulator.algorithms.algorithm import CustomAlgorithm
+from simulator.algorithms.centralized import Centralized
 from simulator.algorithms.fedavg import FedAvg
 from simulator.algorithms.fedprox import FedProx
 
-ALGORITHMS = {"fedavg": FedAvg, "fedprox": FedProx, "custom": CustomAlgorithm}
+ALGORITHMS = {"fedavg": FedAvg, "fedprox": FedProx, "centralized": Centralized, "custom": CustomAlgorithm}

@@ -4,8 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from torch import nn
+
 from simulator.choices import Choice, Custom
 from simulator.engine.federation import Federation, State
+from simulator.engine.local import Local
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 
@@ -16,9 +19,17 @@ class Algorithm(Choice, ABC):
 
     partial_work: ClassVar[Literal["keep", "drop"]] = "keep"
     """What `system.partial_work=auto` means for this method."""
+    has_clients: ClassVar[bool] = True
+    """Whether clients train at all."""
+    has_server_step: ClassVar[bool] = True
+    """Whether it calls `fed.step`. If not, a server optimiser is refused."""
 
     def build(self) -> "Algorithm":
         return self
+
+    def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module] | None:
+        """The settings and the model of whatever it trains under DDP, given the clients'."""
+        return None
 
     def init(self, fed: Federation, model: Weights) -> State:
         return {

@@ -14,7 +14,6 @@ from simulator.job import Job, prepare
 from simulator.resuming import Past, find_past
 from simulator.rounds import run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder
-from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 
 
@@ -29,6 +28,7 @@ def train(launcher: Launcher, config: Config) -> None:
 
         past = launcher.once(look_back)
         job, size = launcher.prepare(config, lambda config: prepare(config, past))
+        job.check_ranks(size)
         run = _describe(job, size, config, past, launcher.once(lambda: past.path if past else _claim(config, locks)))
         values, done = plain(replace(job.config, run_dir=str(run.path))), job.checkpoint.round if job.checkpoint else 0
         launcher.once(lambda: run.begin(values, done), interruptible=False)
@@ -59,7 +59,7 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
     root = launcher.once(check_all)
     failed = []
     for number, (name, config) in enumerate(jobs.items(), 1):
-        _say(launcher, f"job {number} of {len(jobs)}: {name}")
+        launcher.say(f"job {number} of {len(jobs)}: {name}")
         try:
             train(launcher, replace(config, run_dir=str(root / name)))
         except Interrupted:
@@ -67,7 +67,7 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
         except RunError as error:
             launcher.report(error)
             failed.append(f"{error.status}: {name}")
-    _say(launcher, *failed, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}")
+    launcher.say(*failed, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}")
     return 1 if failed else 0
 
 
@@ -81,7 +81,7 @@ def score(launcher: Launcher, config: Config, path: Path) -> None:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
     if warnings := [note for note in job.notes if note.startswith("warning")]:
         launcher.once(lambda: warn("\n".join(warnings)))
-    _say(launcher, json.dumps(launcher.submit(size, score_checkpoint, job)(), indent=2))
+    launcher.say(json.dumps(launcher.submit(size, score_checkpoint, job)(), indent=2))
 
 
 def _claim(config: Config, locks: contextlib.ExitStack) -> Path:
@@ -97,7 +97,3 @@ def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path)
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.labels.tolist()}
     return RunFolder(path, {**facts, "start": start})
-
-
-def _say(launcher: Launcher, *lines: str) -> None:
-    launcher.once(lambda: say("\n".join(lines)), interruptible=False)

@@ -1,21 +1,29 @@
 """One interface to ranks that we spawn and to ranks that torchrun has started."""
 
 import contextlib
+import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from simulator.config import Config
-from simulator.errors import RunError, as_run_error, show
+import torch
+
+from simulator import __version__
+from simulator.config import Config, differences, plain
+from simulator.errors import ConfigError, RunError, as_run_error, show
 from simulator.job import Job
+from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime import signals
 from simulator.runtime.spawn import LocalRanks, Work
 from simulator.runtime.torchrun import Torchrun
 
 T = TypeVar("T")
+
+# The keys in which one node may differ from another. The data's place may, since its content is compared.
+BY_NODE = {"device_list", "nprocs", "data.path", "code_dir", "state_memory"}
 
 
 class Launcher(ABC):
@@ -24,6 +32,10 @@ class Launcher(ABC):
     @abstractmethod
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
         """Do something in one process only. Every process gets its result, or its RunError."""
+
+    @abstractmethod
+    def configure(self, words: list[str], read: Callable[[list[str]], dict[str, Config]]) -> dict[str, Config]:
+        """Each job's config from this process's arguments, once it is known that all nodes mean the same."""
 
     @abstractmethod
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
@@ -41,6 +53,9 @@ class Launcher(ABC):
     def report(self, error: RunError) -> None:
         """Tell the user of an error, once. It returns only if another job could follow."""
 
+    def say(self, *lines: str) -> None:
+        self.once(lambda: say("\n".join(lines)), interruptible=False)
+
 
 class Spawning(Launcher):
     def __init__(self, ranks: LocalRanks) -> None:
@@ -49,6 +64,9 @@ class Spawning(Launcher):
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
         with signals.immediate() if interruptible else contextlib.nullcontext():
             return action()
+
+    def configure(self, words: list[str], read: Callable[[list[str]], dict[str, Config]]) -> dict[str, Config]:
+        return self.once(lambda: read(words))
 
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         job = self.once(lambda: make(config))
@@ -73,9 +91,30 @@ class UnderTorchrun(Launcher):
         result: Any = self._group.together(lambda: None if self._group.rank else action(), interruptible)[0]
         return result
 
+    def configure(self, words: list[str], read: Callable[[list[str]], dict[str, Config]]) -> dict[str, Config]:
+        group = self._group
+        self._check_alike("software", lambda: {"fedstack": __version__, "torch": torch.__version__})
+        if len(set(group.gather(tuple(words)))) == 1:
+            return self.once(lambda: read(words))
+        jobs = group.together(lambda: read(words))[group.rank]
+        self._check_alike("jobs", lambda: {"jobs": list(jobs)})
+        for config in jobs.values():
+            self._check_alike("config", functools.partial(plain, config))
+        return jobs
+
+    def _check_alike(self, what: str, describe: Callable[[], dict[str, Any]]) -> None:
+        """Each node's first rank describes itself."""
+        first, *others = self._group.together(lambda: None if self._group.local_rank else describe())
+        for rank, other in enumerate(others, 1):
+            if first and other and (found := list(differences(first, other, BY_NODE))):
+                listed = "; ".join(f"{key} is {one} on rank 0 and {two} on rank {rank}" for key, one, two in found)
+                raise ConfigError(f"the nodes must have the same {what}, but {listed}").by_all()
+
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         group = self._group
         job: Job = self._torchrun.once_a_node(lambda: make(replace(config, nprocs=group.local_size)))
+        if group.size > group.local_size:
+            self._check_alike("data and model", job.identity)
         if config.nprocs not in ("auto", group.local_size, group.size):
             job.notes.append(f"warning: nprocs={config.nprocs} has no effect, since torchrun started {group.size}")
         return replace(job, config=replace(job.config, nprocs=config.nprocs)), group.size

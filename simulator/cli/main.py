@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 from simulator import __version__
 from simulator.cli import catalog
 from simulator.errors import ConfigError, show
+from simulator.runtime.autoload import defer_plugins
 
 if TYPE_CHECKING:
     from simulator.config import Config
 
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
-       fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config"""
+       fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
+       fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
 EXAMPLES = """examples:
   fedstack +experiment=fedprox algorithm.mu=0.1 nprocs=2
@@ -33,16 +35,19 @@ def main(arguments: list[str] | None = None) -> int:
     words, sweep = options.overrides, options.multirun
     if words in (["eval"], ["repeat"]):
         parser.error(f"{words[0]} needs a RUN_DIR")
-    if words[:1] == ["eval"] and sweep:
-        parser.error("eval scores one run; it takes no --multirun")
+    if words[:1] in (["eval"], ["doctor"]) and sweep:
+        parser.error(f"{words[0]} takes no --multirun")
+    defer_plugins()
     try:
         # Imported late, so that --help doesn't wait for torch.
-        from simulator.cli import commands
+        from simulator.cli import commands, doctoring
         from simulator.cli.launching import Launcher, launch
         from simulator.runtime import signals
 
         def command(launcher: Launcher) -> int:
-            jobs = launcher.once(lambda: configure(words, sweep))
+            if words[:1] == ["doctor"]:
+                return doctoring.examine(launcher, words[1:], configure)
+            jobs = launcher.configure(words, lambda words: configure(words, sweep))
             if sweep:
                 return commands.sweep(launcher, jobs)
             (config,) = jobs.values()

@@ -28,8 +28,11 @@ class Plan:
     """For each client's random layers [K]."""
 
     def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
-        """Each client's mean loss a sample [K], from each entry's summed loss [S]; NaN if it took no step."""
-        total, samples = (np.bincount(self.member, values, len(self.seeds)) for values in (losses, self.count))
+        """Each client's mean loss a sample [K], from those entries' summed losses [S] that are finite; else NaN."""
+        total, samples = (
+            np.bincount(self.member, np.where(np.isfinite(losses), values, 0), len(self.seeds))
+            for values in (losses, self.count)
+        )
         return total / np.where(samples > 0, samples, np.nan)
 
 

@@ -6,20 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from simulator import randomness
 from simulator.aggregation.server import Server
 from simulator.engine.batches import Planner
+from simulator.engine.central import CentralTrainer, Loss
 from simulator.engine.client_state import ClientStore, PackState, Records
+from simulator.engine.local import Local
 from simulator.engine.messages import BadMessage, Inbox, Message
 from simulator.engine.packs import Packer, deal
+from simulator.engine.scales import SMALLEST, Scales
 from simulator.engine.schedules import Schedule
-from simulator.engine.trainer import Trainer
+from simulator.engine.trainer import Lesson, Trainer
 from simulator.engine.weights import Weights, moved
 from simulator.errors import Diverged
 from simulator.population.cohort import Cohort, System
 from simulator.runtime.group import Group
 from simulator.runtime.profiler import Stopwatch
+
+LOSS_SCALE = "loss_scale"
 
 State = dict[str, Any]
 """The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
@@ -46,6 +52,7 @@ class Federation:
     metrics: dict[str, float | None] = field(default_factory=dict)
     """What this round reports."""
     _exchanges: int = 0
+    _central: dict[nn.Module, CentralTrainer] = field(default_factory=dict)
 
     def begin(self, round_number: int) -> None:
         self.round, self._exchanges = round_number, 0
@@ -79,7 +86,7 @@ class Federation:
         records: Records = {}
         changes: Records = {}
 
-        def run_own_packs() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]], bool]:
+        def run_own_packs() -> tuple[Any, list[tuple[np.ndarray, np.ndarray, int]], bool]:
             losses = []
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
                 pack = Pack(
@@ -92,7 +99,7 @@ class Federation:
                 except BadMessage as error:
                     raise pack.diverged(error.args[0], f"what it sends for {error.args[1]}") from None
                 if pack.losses is not None:
-                    losses.append((places, pack.losses))
+                    losses.append((places, pack.losses, pack.skipped_steps))
                 changes.update(pack.state.changes() if with_state else {})
             return inbox.header, losses, bool(changes)
 
@@ -116,12 +123,32 @@ class Federation:
             raise Diverged(f"round {self.round}: the server step made the weights infinite; lower server.lr")
         return {**state, "model": model, "server": server}
 
-    def _report(self, pieces: list[tuple[np.ndarray, np.ndarray]], sizes: np.ndarray) -> None:
+    def train_centrally(self, module: nn.Module, local: Local, state: State, samples: int, loss: Loss) -> State:
+        """`local.epochs` passes over pooled samples under DDP, from `state["model"]`. Returns the next state."""
+        if module not in self._central:
+            device = self.trainer.loader.device
+            self._central[module] = CentralTrainer(module, local, self.trainer.precision, self.group, device)
+        lr, name = self.schedule.rate(local.lr, self.round), "train" if module is self.trainer.module else "server"
+        with self.stopwatch.phase("train"):
+            for number in range(local.epochs):
+                key = randomness.key(self.seed, "central", self.round, number)
+                epoch = self._central[module].epoch(state, samples, loss, lr, key, f"round {self.round}")
+                state = epoch.state
+                self.metrics |= {f"{name}/loss": epoch.loss, "time/samples_per_second": epoch.samples_a_second}
+                self._count_skipped(epoch.skipped_steps)
+        return state
+
+    def _count_skipped(self, steps: int) -> None:
+        if self.trainer.precision.scaling == "dynamic":
+            self.metrics["train/skipped_steps"] = (self.metrics.get("train/skipped_steps") or 0) + steps
+
+    def _report(self, pieces: list[tuple[np.ndarray, np.ndarray, int]], sizes: np.ndarray) -> None:
         if not pieces:
             return
         losses = np.full(len(sizes), np.nan)
-        for places, values in pieces:
+        for places, values, skipped in pieces:
             losses[places] = values
+            self._count_skipped(skipped)
         self.metrics["train/clients"] = len(sizes)
         if (stepped := ~np.isnan(losses)).any():
             self.metrics["train/loss"] = float(np.average(losses[stepped], weights=sizes[stepped]))
@@ -137,6 +164,7 @@ class Pack:
             """Kept across rounds, and checkpointed."""
         self.losses: np.ndarray | None = None
         """Each client's mean loss in its latest local training; NaN if it took no step."""
+        self.skipped_steps = 0
         self._fed, self._cohort, self._key = fed, cohort, key
 
     def fit(self, weights: Weights, proximal: float = 0.0) -> Weights:
@@ -144,11 +172,26 @@ class Pack:
         fed = self._fed
         plan = fed.planner.plan(self._cohort, self._key)
         self._key = (self._key + 1) % 2**64  # Another fit draws other batches.
-        trained, losses = fed.trainer.fit(weights, plan, fed.lr, proximal)
-        if not (finite := np.isfinite(losses)).all():
-            raise self.diverged(int(plan.member[finite.argmin()]), "its loss")
-        self.losses = plan.mean_by_member(losses)
-        return trained
+        scales = self._scales()
+        outcome = fed.trainer.fit(weights, plan, Lesson(fed.lr, proximal, scales))
+        if not (sound := np.isfinite(outcome.losses) | ~outcome.taken).all():
+            raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
+        if scales and scales.dynamic:
+            if (exhausted := scales.value.cpu() < SMALLEST).any():
+                raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
+            self.state.set(LOSS_SCALE, scales.tensors())
+        self.losses = plan.mean_by_member(outcome.losses)
+        self.skipped_steps += int((~outcome.taken).sum())
+        return outcome.weights
+
+    def _scales(self) -> Scales | None:
+        trainer = self._fed.trainer
+        if (scaling := trainer.precision.scaling) is None:
+            return None
+        first = Scales.first(scaling, trainer.loader.device)
+        if scaling == "dynamic":
+            return Scales(**self.state.get(LOSS_SCALE, first), dynamic=True)
+        return Scales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)
 
     def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
         """What `fit` changes: each client's trained weights minus `weights`."""
@@ -156,7 +199,8 @@ class Pack:
 
     def diverged(self, member: int, what: str) -> Diverged:
         name = self._fed.planner.data.names[self.clients[member]]
+        static = isinstance(self._fed.trainer.precision.scaling, float)
         return Diverged(
             f"round {self._fed.round}: client {name} diverged: {what} is not finite. "
-            "Try a lower local.lr, local.clip or data.normalize=true"
+            f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
         )

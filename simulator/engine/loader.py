@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from simulator.data.federated import FederatedData
-from simulator.runtime.devices import has_room
+from simulator.runtime.platforms import platform_of
 
 
 class Loader:
@@ -14,8 +14,9 @@ class Loader:
     def __init__(self, data: FederatedData, device: torch.device, split: str = "train") -> None:
         samples = data if split == "train" else data.held_out[split]
         self.device = device
-        self._home = device if has_room(device, samples.x.nbytes + samples.y.nbytes) else torch.device("cpu")
-        self._x, self._y = (torch.from_numpy(array).to(self._home) for array in (samples.x, samples.y))
+        x, y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
+        self._home = device if platform_of(device).keeps(device, x) else torch.device("cpu")
+        self._x, self._y = x.to(self._home), y.to(self._home)
         self._dtype = torch.int64 if data.keep_integers else torch.float32
         self._shift = self._factor = None
         if data.scaling is not None:

@@ -1,9 +1,11 @@
 """How a client trains in a round: the `local.*` settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from simulator.errors import require
+from simulator.runtime.drivers import Recipe
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,11 @@ class Local:
     nesterov: bool
     amsgrad: bool
     weight_decay: float
+    decay_biases: bool
     label_smoothing: float
     clip: float | None
     accumulate: int
+    fused: bool
 
     def __post_init__(self) -> None:
         def check(key: str, condition: bool, expectation: str) -> None:
@@ -44,6 +48,18 @@ class Local:
         return self.batch_size * self.accumulate
 
     @property
-    def moments(self) -> int:
-        """Tensors of optimiser state for each parameter."""
-        return int(self.momentum > 0) if self.optimizer == "sgd" else 2 + self.amsgrad
+    def moments(self) -> list[str]:
+        """The tensors of optimiser state for each parameter, by torch's names."""
+        if self.optimizer == "sgd":
+            return ["momentum_buffer"] * (self.momentum > 0)
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
+
+    def decay(self, name: str) -> float:
+        """A parameter's weight decay."""
+        return self.weight_decay if self.decay_biases or "bias" not in name.rpartition(".")[2] else 0.0
+
+    def recipe(self, names: Sequence[str]) -> Recipe:
+        """For a torch optimiser of these parameters."""
+        keys = ("lr", "momentum", "nesterov") if self.optimizer == "sgd" else ("lr", "amsgrad")
+        groups = [([name for name in names if self.decay(name) == d], d) for d in dict.fromkeys(map(self.decay, names))]
+        return Recipe(self.optimizer, self.fused, {key: getattr(self, key) for key in keys}, groups)

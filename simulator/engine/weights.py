@@ -4,6 +4,7 @@ There are three kinds of tensor. Trainable parameters and buffers are the weight
 Frozen parameters stay in the module, and are never stacked or sent.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,19 +16,21 @@ Weights = dict[str, Tensor]
 class Layout:
     """The names and shapes of a module's weights, and every place where the module refers to each."""
 
-    def __init__(self, module: nn.Module) -> None:
-        parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    def __init__(self, module: nn.Module, names: Collection[str] | None = None) -> None:
+        """`names` are the parameters that count as weights; by default, the trainable ones."""
+        named = module.named_parameters()
+        parameters = {name: p for name, p in named if (p.requires_grad if names is None else name in names)}
         tensors: Weights = {**parameters, **dict(module.named_buffers())}
         self.parameters = list(parameters)
         self.buffers = [name for name in tensors if name not in parameters]
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self._places: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in tensors}
-        names = {id(tensor): name for name, tensor in tensors.items()}
+        known = {id(tensor): name for name, tensor in tensors.items()}
         for layer in module.modules():
             for table in (layer._parameters, layer._buffers):
                 for key, tensor in table.items():
-                    if id(tensor) in names:
-                        self._places[names[id(tensor)]].append((table, key))
+                    if id(tensor) in known:
+                        self._places[known[id(tensor)]].append((table, key))
 
     def held(self) -> Weights:
         """The very tensors that the module holds now."""
@@ -48,7 +51,7 @@ class Layout:
         for name in self.parameters:
             held[name].copy_(weights[name])
         # A module may have replaced a buffer with a tensor that it shares, or that has a graph.
-        self.put({name: weights[name].clone() for name in self.buffers})
+        self.put({name: weights[name].to(held[name].dtype, copy=True) for name in self.buffers})
 
     def expanded(self, weights: Weights, clients: int) -> Weights:
         """Views with a client axis, of weights that may or may not have one."""
@@ -57,12 +60,13 @@ class Layout:
     def difference(self, trained: Weights, start: Weights) -> Weights:
         """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`."""
         update = {name: trained[name].sub_(start[name]) for name in self.parameters}
-        for name in self.buffers:
-            after, before = trained[name], start[name]
-            change = after - before if after.is_floating_point() else after.long() - before.long()
-            # A constant mask may hold infinities.
-            update[name] = torch.where(after == before, 0, change).float()
-        return update
+        return update | {name: buffer_change(trained[name], start[name]) for name in self.buffers}
+
+
+def buffer_change(after: Tensor, before: Tensor) -> Tensor:
+    change = after - before if after.is_floating_point() else after.long() - before.long()
+    # A constant mask may hold infinities.
+    return torch.where(after == before, 0, change).float()
 
 
 def moved(weight: Tensor, change: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Which device each process of a node uses."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from simulator.errors import ConfigError
-
-BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+from simulator.runtime.platforms import PLATFORMS, Platform
 
 
 @dataclass(frozen=True)
@@ -17,35 +18,54 @@ class Devices:
     ids: tuple[int, ...] = ()
 
     @classmethod
-    def find(cls, device: str, device_list: tuple[int, ...] | None) -> "Devices":
-        kind = next((kind for kind in ("cuda", "npu") if _count(kind)), "cpu") if device == "auto" else device
+    def find(cls, device: str, device_list: tuple[int, ...] | None, note: Callable[[str], None]) -> "Devices":
+        """Ids count among the visible devices."""
         shown = f"device_list={list(device_list or ())}"
-        if kind == "cpu":
-            if device_list is not None:
-                raise ConfigError(f"{shown}: device={device} gives the CPU here, which has no ids; use nprocs")
-            return cls(kind)
-        visible = _count(kind)
-        if not visible:
-            raise ConfigError(f"device={device}: torch {torch.__version__} sees no such device on this machine")
-        if device_list is not None and max(device_list) >= visible:
-            raise ConfigError(f"{shown}: the visible {kind} devices are 0 to {visible - 1}")
-        return cls(kind, device_list or tuple(range(visible)))
+        candidates = [each for kind, each in PLATFORMS.items() if kind != "cpu" and device in (kind, "auto")]
+        for platform in candidates:
+            if visible := platform.count():
+                if device_list is not None and max(device_list) >= visible:
+                    raise ConfigError(
+                        f"{shown}: the visible {platform.kind} devices are 0 to {visible - 1}{_listed(platform)}"
+                    )
+                return cls(platform.kind, device_list or tuple(range(visible)))
+        for platform in candidates:
+            variable = os.environ.get(platform.variable)
+            hidden, reason = variable in ("", "-1"), platform.unused()
+            if device != "auto" or not (hidden or variable is None):
+                raise ConfigError(
+                    f"device={device}: torch {torch.__version__} sees no {platform.kind} device{_listed(platform)}"
+                    + (f"; {reason}" if reason and not hidden else "")
+                    + ". To run without one, set device=cpu"
+                )
+            if reason and not hidden:
+                note(f"warning: running on the CPU, although {reason}")
+        if device_list is not None:
+            raise ConfigError(f"{shown}: device={device} gives the CPU here, which has no ids; use nprocs")
+        return cls("cpu")
+
+    @property
+    def platform(self) -> Platform:
+        return PLATFORMS[self.kind]
 
     def check_room(self, processes: int) -> None:
         if self.ids and processes > len(self.ids):
-            raise ConfigError(f"nprocs={processes}: each process needs a device, and there are {list(self.ids)}")
+            raise ConfigError(
+                f"nprocs={processes}: each process needs a device, and there are {list(self.ids)}"
+                + _listed(self.platform)
+            )
 
     def claim(self, local_rank: int) -> torch.device:
         """Make this process's device the current one."""
-        if not self.ids:
-            return torch.device(self.kind)
-        torch.get_device_module(self.kind).set_device(self.ids[local_rank])
-        return torch.device(self.kind, self.ids[local_rank])
+        return self.platform.claim(self.ids[local_rank] if self.ids else None)
 
 
-def _count(kind: str) -> int:
-    module = getattr(torch, kind, None)
-    return module.device_count() if module is not None and module.is_available() else 0
+def _listed(platform: Platform) -> str:
+    return f" under {platform.variable}={os.environ[platform.variable]}" if platform.variable in os.environ else ""
+
+
+def describe(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else f"{device} ({PLATFORMS[device.type].name(device.index)})"
 
 
 def cores() -> int:
@@ -53,18 +73,3 @@ def cores() -> int:
     import joblib
 
     return int(joblib.cpu_count())
-
-
-def has_room(device: torch.device, size: int) -> bool:
-    """Whether `size` bytes can stay on the device and leave most of it for training."""
-    return device.type == "cpu" or size < torch.get_device_module(device.type).mem_get_info(device.index)[0] / 3
-
-
-def maps_well(kind: str) -> bool:
-    """Whether `torch.vmap` is known to work. torch-npu's documents disagree with each other on it."""
-    return kind != "npu"
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device.type).synchronize(device)

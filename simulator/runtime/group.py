@@ -12,16 +12,21 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from simulator.errors import RunError, one_line
 from simulator.runtime import signals
-from simulator.runtime.devices import BACKENDS
+from simulator.runtime.platforms import PLATFORMS, platform_of
 from simulator.runtime.signals import Hung
 
 T = TypeVar("T")
 
 # One rank may download a data set while the others wait.
 START_TIMEOUT = timedelta(hours=2)
+# A device's back end aborts the process when it times out, so the host's timeout, which explains itself, comes first.
+# By default this also stays above HCCL's own 1,836 s.
+DEVICE_GRACE = 120
 _HEAD = 8192
 
 
@@ -44,8 +49,8 @@ class Group:
     def joined(self, store: dist.Store) -> Iterator["Group"]:
         if self.size == self.local_size:
             loopback = next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name))
-            for backend in BACKENDS.values():
-                os.environ[f"{backend.upper()}_SOCKET_IFNAME"] = loopback
+            for platform in PLATFORMS.values():
+                os.environ[f"{platform.backend.upper()}_SOCKET_IFNAME"] = loopback
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=START_TIMEOUT)
         yield self
         # Not after an error: that may wait for a rank that is gone.
@@ -58,11 +63,13 @@ class Group:
         """Prepare the collectives of one job. Channels are kept for the next job."""
         if self.size == 1:
             return
+        own = platform_of(device).backend
         with self._watched():
-            for backend in ("gloo", BACKENDS[device.type]):
+            for backend in ("gloo", own):
                 if (backend, timeout) not in self._channels:
-                    self._channels[backend, timeout] = dist.new_group(backend=backend, timeout=timedelta(0, timeout))
-        self._host, self._device = self._channels["gloo", timeout], self._channels[BACKENDS[device.type], timeout]
+                    seconds = timeout if backend == "gloo" else timeout + DEVICE_GRACE
+                    self._channels[backend, timeout] = dist.new_group(backend=backend, timeout=timedelta(0, seconds))
+        self._host, self._device = self._channels["gloo", timeout], self._channels[own, timeout]
         # HCCL connects on first use and gives up after two minutes, so use it before the ranks drift apart.
         self.add(torch.zeros(1, dtype=torch.int64, device=device))
 
@@ -74,6 +81,32 @@ class Group:
         if self.size > 1:
             with self._watched():
                 dist.all_reduce(integers, group=self._device)
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        """The module under DDP. Every rank must hold the same weights already, and see to the buffers itself."""
+        if self.size == 1:
+            return module
+        # Looking for unused parameters also pins the buckets. Otherwise they change after a process's first step,
+        # and with them the order of the sums, so that a resumed run would drift.
+        with self._watched():
+            return DistributedDataParallel(
+                module,
+                process_group=self._device,
+                find_unused_parameters=True,
+                broadcast_buffers=False,
+                init_sync=False,
+            )
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a block that mixes the user's code with DDP's collectives: tell the failures of the two apart."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not re.search("gloo|[nh]ccl", str(error), re.IGNORECASE):
+                raise
+            with self._watched():
+                raise
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

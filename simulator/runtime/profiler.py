@@ -1,23 +1,21 @@
 """Where a round's time goes."""
 
 import contextlib
-import importlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from simulator.runtime.devices import synchronize
+from simulator.runtime.platforms import platform_of
 
 
 class Stopwatch:
     """Seconds by phase. Time in a phase that is inside another counts for the inner one only."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._platform = device, platform_of(device)
         self._seconds: dict[str, float] = defaultdict(float)
         self._open: list[tuple[str, bool]] = []
         self._since = 0.0
@@ -38,11 +36,9 @@ class Stopwatch:
     @contextlib.contextmanager
     def tracing(self, file: Path) -> Iterator[None]:
         """Write a Chrome trace of this block, with the phases marked."""
-        kinds = dict.fromkeys(["CPU", self._device.type.upper()])
-        profiler: Any = importlib.import_module("torch_npu.profiler") if "NPU" in kinds else torch.profiler
         self._tracing = True
         try:
-            with profiler.profile(activities=[getattr(profiler.ProfilerActivity, kind) for kind in kinds]) as profile:
+            with self._platform.profiler() as profile:
                 yield
         finally:
             self._tracing = False
@@ -56,7 +52,7 @@ class Stopwatch:
         return seconds
 
     def _charge(self) -> None:
-        synchronize(self._device)
+        self._platform.synchronize(self._device)
         now = time.perf_counter()
         if self._open:
             self._seconds[self._open[-1][0]] += now - self._since

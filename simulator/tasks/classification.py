@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,10 +30,10 @@ class Classification(Task):
     ) -> tuple[Tensor, Tensor]:
         # With the few classes outermost, the softmax is vectorised over the samples.
         logs, labels = output.permute(2, 0, 1).log_softmax(0), y.unsqueeze(0)
-        losses = logs.gather(0, labels)[0].neg_()
+        losses = -logs.gather(0, labels)[0]
         if label_smoothing:
             losses.lerp_(-logs.mean(0), label_smoothing)
-        gradient = logs.exp_().scatter_add_(0, labels, logs.new_full(labels.shape, label_smoothing - 1))
+        gradient = logs.exp_().scatter_add_(0, labels, torch.full_like(losses, label_smoothing - 1)[None])
         if label_smoothing:
             gradient -= label_smoothing / len(logs)
         return losses, gradient.mul_(shares).permute(1, 2, 0)

@@ -68,9 +68,16 @@ class Chain:
         # A `forward` that counts or remembers something must really be called at every step.
         return cls(watcher.links) if output is watcher.current and _attributes(module) == before else None
 
-    def forward(self, weights: Weights, x: Tensor, gradients: Gradients) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """The output [K, B, C], and a function that takes its gradient and adds the weights' to `gradients`."""
+    def forward(
+        self, weights: Weights, x: Tensor, gradients: Gradients, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """The output [K, B, C], and a function that takes its gradient and adds the weights' to `gradients`.
+
+        With a `dtype`, the passes are computed in that, as under autocast.
+        """
         x = x.reshape(*x.shape[:2], -1)
+        if dtype is not None:
+            x, weights = x.to(dtype), {name: w.to(dtype) for name, w in weights.items()}
         tape: list[Any] = []
         for link in self.links:
             if isinstance(link, Dense):
@@ -83,18 +90,19 @@ class Chain:
                 tape += [back] * bool(tape)  # Nothing before the first dense layer needs a gradient.
 
         def backward(gradient: Tensor) -> None:
+            gradient = gradient.to(x.dtype)
             while tape:
                 if callable(entry := tape.pop()):
                     gradient = entry(gradient)
                     continue
                 dense, inputs = entry
-                gradients[dense.weight].products.append((gradient.mT, inputs))
+                gradients[dense.weight].add_product(gradient.mT, inputs)
                 if dense.bias is not None:
-                    gradients[dense.bias].dense.append(gradient.sum(1))
+                    gradients[dense.bias].dense.append(gradient.sum(1).float())
                 if tape:
                     gradient = torch.bmm(gradient, weights[dense.weight])
 
-        return x, backward
+        return x.float(), backward
 
 
 class _NotAChain(BaseException):

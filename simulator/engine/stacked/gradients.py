@@ -16,6 +16,12 @@ class Gradient:
     dense: list[Tensor] = field(default_factory=list)
     products: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        if left.dtype == torch.float32:
+            self.products.append((left, right))
+        else:
+            self.dense.append(torch.bmm(left, right.to(left.dtype)).float())
+
     def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
         for term in self.dense:
             target.add_(term, alpha=alpha)

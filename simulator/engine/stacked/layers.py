@@ -137,7 +137,7 @@ def _batch_norm(
         variances.lerp_(variance.detach() * values / (values - 1), momentum)
     factor = (variance + eps).rsqrt()
     y = centred * (factor if scale is None else factor * scale).view(wide)
-    return pack.unfold(y if shift is None else y + shift.view(wide))
+    return pack.unfold((y if shift is None else y + shift.view(wide)).to(x.dtype))
 
 
 def _embedding(

@@ -1,6 +1,7 @@
 """The general route: the user's own `forward` under vmap, with the rules of layers.py, and then autograd."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,19 @@ from simulator.engine.stacked.axis import ClientAxis
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import StackedLayers
 from simulator.engine.weights import Layout, Weights
+from simulator.runtime.drivers import autocast
 
 
 class MappedModule:
     def __init__(
-        self, module: nn.Module, layout: Layout, loss: Callable[[Tensor, Tensor], Tensor], device: torch.device
+        self,
+        module: nn.Module,
+        layout: Layout,
+        loss: Callable[[Tensor, Tensor], Tensor],
+        device: torch.device,
+        dtype: torch.dtype | None,
     ) -> None:
-        self._module, self._layout, self._loss = module, layout, loss
+        self._module, self._layout, self._loss, self._dtype = module, layout, loss, dtype
         self._tap = torch.zeros((), device=device, requires_grad=True)
 
     def backward(
@@ -33,7 +40,8 @@ class MappedModule:
             names = {id(mapped[name]): name for name in leaves}
             layout.put(mapped)
             try:
-                with StackedLayers(axis, names, shares.sign() if padded else None, self._tap) as layers:
+                layers = StackedLayers(axis, names, shares.sign() if padded else None, self._tap)
+                with autocast(x.device, self._dtype), layers:
                     losses = self._loss(self._module(axis.hide(x)), axis.hide(y))
                 after = layout.held()
             finally:
@@ -41,7 +49,7 @@ class MappedModule:
             losses = axis.show(losses)
             replaced = {name: axis.show(after[name]) for name in layout.buffers if after[name] is not mapped[name]}
 
-        targets = [*leaves.values(), *(edge for _, _, edge in layers.linear_calls)]
+        targets: list[Any] = [*leaves.values(), *(edge for _, _, edge in layers.linear_calls)]
         found = torch.autograd.grad((losses * shares).sum(), targets, allow_unused=True)
         for name, gradient in zip(leaves, found, strict=False):
             if gradient is not None:
@@ -50,7 +58,7 @@ class MappedModule:
             if gradient is not None:
                 # A layer's input can be another parameter, which the step may change before it forms this product.
                 shared = any(inputs.untyped_storage() is leaf.untyped_storage() for leaf in leaves.values())
-                gradients[name].products.append((gradient.mT, inputs.clone() if shared else inputs))
+                gradients[name].add_product(gradient.mT, inputs.clone() if shared else inputs)
         for name, value in replaced.items():
             weights[name].copy_(value.detach())
         return losses.detach()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from simulator.engine.local import Local
+from simulator.engine.scales import Scales
 from simulator.engine.stacked.gradients import Gradient, Gradients
 from simulator.engine.weights import Weights
 
@@ -17,9 +18,27 @@ class StackedOptimizer:
 
     def __init__(self, local: Local, lr: float, proximal: float, parameters: Weights, anchors: Weights) -> None:
         self._local, self._lr, self._proximal, self._anchors = local, lr, proximal, anchors
-        self._moments = {name: [torch.zeros_like(w) for _ in range(local.moments)] for name, w in parameters.items()}
+        self._moments = {name: [torch.zeros_like(w) for _ in local.moments] for name, w in parameters.items()}
         if local.optimizer != "sgd":
-            self._steps = {name: w.new_zeros(len(w), *[1] * (w.dim() - 1)) for name, w in parameters.items()}
+            for name, w in parameters.items():
+                self._moments[name].insert(0, w.new_zeros(len(w), *[1] * (w.dim() - 1)))  # Its steps.
+
+    def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: Scales) -> Tensor | bool:
+        """A step on gradients that carry the loss scales. Returns whether each member took it, without waiting."""
+        factors = scales.value[members].reciprocal()
+        dense = {name: _each(factors, g := gradient.tensor()) * g for name, gradient in gradients.items()}
+        gradients = Gradients({name: Gradient([g]) for name, g in dense.items()})
+        if not scales.dynamic:
+            self.step(members, weights, gradients)
+            return True
+        finite = torch.stack([g.isfinite().reshape(len(g), -1).all(1) for g in dense.values()]).all(0)
+        changing = [t for name in dense for t in (weights[name], *(m[members] for m in self._moments[name]))]
+        before = [tensor.clone() for tensor in changing]
+        self.step(members, weights, gradients)
+        for tensor, old in zip(changing, before, strict=True):
+            tensor.copy_(torch.where(_each(finite, old), tensor, old))
+        scales.update(members, finite)
+        return finite
 
     def step(self, members: slice, weights: Weights, gradients: Gradients) -> None:
         """Change `weights`, the parameters of some of the pack's members, in place."""
@@ -34,19 +53,19 @@ class StackedOptimizer:
                 dense[name] = (weights[name] - self._anchors[name][members]).mul_(self._proximal).add_(g)
         if local.clip is not None:
             norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in dense.values()]).norm(dim=0)
-            factors = (local.clip / (norms + 1e-6)).clamp_(max=1)
-            dense = {name: g * factors.view(-1, *[1] * (g.dim() - 1)) for name, g in dense.items()}
+            factors = (local.clip / (norms + 1e-6)).clamp(max=1)
+            dense = {name: g * _each(factors, g) for name, g in dense.items()}
         for name, g in dense.items():
-            w = weights[name]
+            w, decay = weights[name], local.decay(name)
             if local.optimizer == "adamw":
-                w.mul_(1 - self._lr * local.weight_decay)
-            elif local.weight_decay:
-                g = g.add(w, alpha=local.weight_decay)
+                w.mul_(1 - self._lr * decay)
+            elif decay:
+                g = g.add(w, alpha=decay)
             (self._sgd if local.optimizer == "sgd" else self._adam)(name, members, w, g)
 
     def _fused_sgd(self, name: str, members: slice, w: Tensor, gradient: Gradient) -> None:
         """The step is linear in the gradient, so its terms are added where they belong without being formed."""
-        lr, decay, proximal = self._lr, self._local.weight_decay, self._proximal
+        lr, decay, proximal = self._lr, self._local.decay(name), self._proximal
         if self._local.momentum:
             velocity = self._moments[name][0][members].mul_(self._local.momentum)
             gradient.add_to(velocity)
@@ -72,8 +91,8 @@ class StackedOptimizer:
         w.add_(g, alpha=-self._lr)
 
     def _adam(self, name: str, members: slice, w: Tensor, g: Tensor) -> None:
-        first, second, *largest = (moment[members] for moment in self._moments[name])
-        steps = self._steps[name][members].add_(1)
+        steps, first, second, *largest = (moment[members] for moment in self._moments[name])
+        steps.add_(1)
         first.lerp_(g, 1 - BETA1)
         second.mul_(BETA2).addcmul_(g, g, value=1 - BETA2)
         if largest:
@@ -82,3 +101,8 @@ class StackedOptimizer:
         correction1, correction2 = (-torch.expm1(steps * math.log(beta)) for beta in (BETA1, BETA2))
         denominator = second.sqrt().div_(correction2.sqrt()).add_(EPSILON).mul_(correction1)
         w.addcdiv_(first, denominator, value=-self._lr)
+
+
+def _each(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each client [K], shaped to broadcast against a stack."""
+    return values.view(-1, *[1] * (like.dim() - 1))

@@ -16,10 +16,11 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
-from simulator.engine.trainer import Trainer
+from simulator.engine.trainer import Lesson, Outcome, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
 from simulator.runtime import signals
+from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
 
 
@@ -36,25 +37,28 @@ class Liberties:
 class StackedTrainer(Trainer):
     """Each step works on a slice of the stack: neighbours that are still training and whose batches fit together."""
 
-    def __init__(self, module: nn.Module, task: Task, local: Local, loader: Loader, liberties: Liberties) -> None:
-        super().__init__(module, task, local, loader)
+    def __init__(
+        self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader, liberties: Liberties
+    ) -> None:
+        super().__init__(module, task, local, precision, loader)
         self._liberties = liberties
         loss = functools.partial(task.loss, label_smoothing=local.label_smoothing)
-        self._mapped = MappedModule(module, self.layout, loss, loader.device)
+        self._mapped = MappedModule(module, self.layout, loss, loader.device, precision.dtype)
 
-    def fit(self, weights: Weights, plan: Plan, lr: float, proximal: float) -> tuple[Weights, np.ndarray]:
+    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
         device, batch_size = self.loader.device, self.local.batch_size
         starts = self.layout.expanded(weights, len(plan.seeds))
         stack = {name: start.clone(memory_format=torch.contiguous_format) for name, start in starts.items()}
         if not len(plan.step):
-            return stack, np.zeros(0)
-        optimizer = StackedOptimizer(self.local, lr, proximal, {n: stack[n] for n in self.layout.parameters}, starts)
+            return Outcome(stack, np.zeros(0), np.ones(0, bool))
+        parameters, scales = {name: stack[name] for name in self.layout.parameters}, lesson.scales
+        optimizer = StackedOptimizer(self.local, lesson.lr, lesson.proximal, parameters, starts)
 
         # [S, width]. Padding repeats the client's own last sample, so it is as finite as the real ones.
         places, counts = np.arange(plan.count.max()), plan.count[:, None]
         rows = self.loader.index(plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)])
         shares = torch.from_numpy(((places < counts) / counts).astype(np.float32)).to(device)
-        losses = torch.zeros_like(shares)
+        losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
 
         seed_globals(int(plan.seeds[0]), device)
         self.module.train()
@@ -71,12 +75,16 @@ class StackedTrainer(Trainer):
                     if start:
                         gradients.collapse()
                     x, y = self.loader.fetch(rows[entries, columns])
+                    factors = shares[entries, columns]
+                    if scales:
+                        factors = factors * scales.value[members, None]
                     padded = fewest < columns.stop
-                    losses[entries, columns] = self.backward(
-                        chain, current, x, y, shares[entries, columns], padded, gradients
-                    )
-                optimizer.step(members, current, gradients)
-        return stack, losses.cpu().numpy().sum(1, np.float64, where=places < counts)
+                    losses[entries, columns] = self.backward(chain, current, x, y, factors, padded, gradients)
+                if scales:
+                    taken[entries] = optimizer.scaled_step(members, current, gradients, scales)
+                else:
+                    optimizer.step(members, current, gradients)
+        return Outcome(stack, losses.cpu().numpy().sum(1, np.float64, where=places < counts), taken.cpu().numpy())
 
     def backward(
         self,
@@ -91,7 +99,7 @@ class StackedTrainer(Trainer):
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B]."""
         if chain is None:
             return self._mapped.backward(weights, x, y, shares, padded, gradients)
-        output, backward = chain.forward(weights, x, gradients)
+        output, backward = chain.forward(weights, x, gradients, self.precision.dtype)
         losses, gradient = self.task.loss_and_gradient(output, y, shares, self.local.label_smoothing)
         backward(gradient)
         return losses

@@ -1,0 +1,2 @@
+# The baseline: one model on the pooled data, under DistributedDataParallel
+name: centralized

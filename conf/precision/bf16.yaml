@@ -1,0 +1,2 @@
+# Autocast to bfloat16
+name: bf16

@@ -1,0 +1,2 @@
+# Full precision
+name: fp32

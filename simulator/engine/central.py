@@ -1,0 +1,137 @@
+"""Training one model on pooled samples, under DistributedDataParallel.
+
+The ranks' float gradients are added in an order that depends on their number, so this repeats exactly only on the
+same number of ranks. Each rank has its own BatchNorm statistics during an epoch; they are averaged at its end.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator import randomness
+from simulator.engine.learner import Learner
+from simulator.engine.local import Local
+from simulator.engine.scales import SMALLEST, Scales
+from simulator.engine.sums import NotFinite, OrderlessSum
+from simulator.engine.trainer import trains_batch_norm
+from simulator.engine.weights import Layout, Weights, buffer_change, moved
+from simulator.errors import Diverged
+from simulator.runtime import signals
+from simulator.runtime.group import Group
+from simulator.runtime.precision import Precision
+
+Loss = Callable[[nn.Module, np.ndarray], Tensor]
+"""Each sample's loss [B], given the module to call and the samples' numbers [B]."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    state: dict[str, Any]
+    """`model`, and the optimiser's `moments` and `loss_scale` to go on with."""
+    loss: float
+    samples_a_second: float
+    skipped_steps: int
+
+
+def most_ranks(local: Local, module: nn.Module) -> int:
+    """How many ranks can share a batch."""
+    return local.batch_size // (2 if trains_batch_norm(module) else 1)
+
+
+class CentralTrainer:
+    """Every rank has one, and makes the same calls on it. `local.batch_size` is that of all ranks together."""
+
+    def __init__(
+        self, module: nn.Module, local: Local, precision: Precision, group: Group, device: torch.device
+    ) -> None:
+        self.module, self.layout = module, Layout(module)
+        self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
+        self._fewest = 2 if trains_batch_norm(module) else 1
+        self._learner = Learner(module, self.layout.parameters, local, precision, device)
+        self._parallel: Any = group.parallel(self._learner.module)
+
+    def epoch(self, state: dict[str, Any], samples: int, loss: Loss, lr: float, key: int, label: str) -> Epoch:
+        """One pass over `samples` samples, from `state["model"]`. `key` draws their order; `label` begins errors."""
+        group, learner, local, started = self._group, self._learner, self._local, time.perf_counter()
+        order = randomness.generator(key, "order").permutation(samples) if local.shuffle else np.arange(samples)
+        used = samples - (self._fewest > 1 and samples % local.batch_size == 1)
+        randomness.seed_globals(randomness.key(key, "layers", group.rank), self._device)
+        learner.begin(state["model"], lr, state.get("moments"))
+        scales = self._scales(state)
+
+        starts = range(0, used, local.samples_a_step)
+        counts = np.minimum(used - np.array(starts, int), local.samples_a_step)
+        losses, taken = torch.zeros(len(starts), device=self._device), np.ones(len(starts), bool)
+        pace = _Pace(group)
+        for step, (start, count) in enumerate(zip(starts, counts.tolist(), strict=True)):
+            pace.check()
+            batches = [
+                functools.partial(self._share, loss, order, first, start + count, count)
+                for first in range(start, start + count, local.batch_size)
+            ]
+            with group.watching():
+                losses[step], taken[step] = learner.step(batches, scales, agree=lambda own: any(group.gather(own)))
+
+        means = np.array(group.gather(losses.cpu().numpy()), float).sum(0) / group.size
+        counted = taken | np.isfinite(means)
+        mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else math.nan
+        weights = self._averaged(learner.weights(), state["model"])
+        if not math.isfinite(mean) or weights is None or (scales and scales.value < SMALLEST):
+            raise Diverged(f"{label}: the central model diverged. Try a lower rate, clipping or data.normalize=true")
+        kept = {"loss_scale": scales.tensors()} if scales and scales.dynamic else {}
+        speed = used / (time.perf_counter() - started)
+        return Epoch({"model": weights, "moments": learner.moments(), **kept}, mean, speed, int((~taken).sum()))
+
+    def _share(self, loss: Loss, order: np.ndarray, first: int, end: int, count: int) -> Tensor:
+        """This rank's part of one batch, scaled so that DDP's mean over ranks is the mean over a step's samples."""
+        group, stop = self._group, min(first + self._local.batch_size, end)
+        own = order[first + group.rank : stop : group.size]
+        # A short last batch may leave this rank too few. It must take part all the same, with samples that don't count.
+        rows = np.concatenate([own, order[: max(self._fewest - len(own), 0)]])
+        self._parallel.require_backward_grad_sync = stop == end  # What DDP's no_sync() sets.
+        return loss(self._parallel, rows)[: len(own)].float().sum() * (group.size / count)
+
+    def _scales(self, state: dict[str, Any]) -> Scales | None:
+        if self._scaling is None:
+            return None
+        dynamic = self._scaling == "dynamic"
+        tensors = state.get("loss_scale") if dynamic else None
+        tensors = tensors or Scales.first(self._scaling, self._device)
+        return Scales(**{name: tensor.reshape(1).clone() for name, tensor in tensors.items()}, dynamic=dynamic)
+
+    def _averaged(self, trained: Weights, start: Weights) -> Weights | None:
+        """A copy with the ranks' mean buffers, or None if anything is not finite on any rank."""
+        group, total = self._group, OrderlessSum(self._device)
+        sound = bool(torch.stack([trained[name].isfinite().all() for name in self.layout.parameters]).all())
+        try:
+            total.add({name: buffer_change(trained[name], start[name]) / group.size for name in self.layout.buffers})
+        except NotFinite:
+            sound = False
+        verdicts, extents = zip(*group.gather((sound, total.extents)), strict=True)
+        if not all(verdicts):
+            return None
+        changes = total.total(group, extents)
+        weights = {name: trained[name].clone() for name in self.layout.parameters}
+        return weights | {name: moved(start[name], changes[name]) for name in self.layout.buffers}
+
+
+class _Pace:
+    """Lets the ranks stop together on a signal. They confer about twice a second, rather than at every step."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._stride, self._left = group, 1, 1
+
+    def check(self) -> None:
+        signals.beat()
+        self._left -= 1
+        if not self._left:
+            before = self._group.clock
+            self._group.together(lambda: None)
+            self._left = self._stride = 2 * self._stride if self._group.clock - before < 0.25 else -(-self._stride // 2)

@@ -1,0 +1,128 @@
+"""The calls into a module and its torch optimiser that differ between native precision and Apex."""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from simulator.errors import ConfigError, one_line
+from simulator.runtime.platforms import OPTIMIZERS, platform_of
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make an optimiser."""
+
+    name: str
+    fused: bool
+    options: dict[str, Any]
+    groups: Sequence[tuple[Sequence[str], float]]
+    """The names of parameters, and their weight decay."""
+
+    def make(self, kind: Callable[..., torch.optim.Optimizer], module: nn.Module) -> torch.optim.Optimizer:
+        named = dict(module.named_parameters())
+        groups = [{"params": [named[name] for name in names], "weight_decay": decay} for names, decay in self.groups]
+        return kind(groups, **self.options)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names, _ in self.groups for name in names]
+
+
+class Driver:
+    """The module itself, under autocast if there is a `dtype`.
+
+    Fused NPU optimisers move parameters and gradients into buffers of their own, so change both in place only.
+    """
+
+    scale = 1.0
+    """A loss scale that `backward` applies and takes out again by itself."""
+
+    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.module, self._recipe, self._device, self._dtype = module, recipe, device, dtype
+        named = dict(module.named_parameters())
+        self.masters: dict[str, Tensor] = {name: named[name] for name in recipe.names}
+        """The float32 parameters that the optimiser changes, and whose `grad` it reads."""
+
+    def fresh_optimizer(self) -> torch.optim.Optimizer:
+        self.module.zero_grad()
+        kind = platform_of(self._device).optimizer(self._recipe.name, self._recipe.fused)
+        return self._recipe.make(kind, self.module)
+
+    def forward(self) -> AbstractContextManager[Any]:
+        return autocast(self._device, self._dtype)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradients. They are whole after the `last` batch of a step."""
+        loss.backward(inputs=list(self.masters.values()))
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+class ApexDriver(Driver):
+    """A copy of the module under `apex.amp`, which converts it for good and is tied to one optimiser.
+
+    Apex is always given a static scale. Its dynamic one is shared by all clients, and on a 910A all-reduces at every
+    step, which would deadlock ranks that take different numbers of steps.
+    """
+
+    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device, opt_level: str, scale: float) -> None:
+        self._amp, self.scale = load_amp(opt_level), scale
+        frozen = {id(p): p for p in module.parameters() if not p.requires_grad and opt_level != "O2"}
+        module = copy.deepcopy(module, frozen)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name in recipe.names)
+        if recipe.fused and device.type == "npu" and opt_level != "O0":
+            kind = getattr(importlib.import_module("apex.optimizers"), f"NpuFused{OPTIMIZERS[recipe.name]}")
+        else:
+            kind = platform_of(device).optimizer(recipe.name, recipe.fused)
+        self.module, self._optimizer = self._amp.initialize(
+            module, recipe.make(kind, module), opt_level=opt_level, loss_scale=scale, verbosity=0
+        )
+        self._optimizer.zero_grad()  # O2 makes its master weights on first use.
+        self.masters = dict(zip(recipe.names, self._amp.master_params(self._optimizer), strict=True))
+        # O1 patches torch itself, which would also halve the products of aggregation and evaluation.
+        self._uncast = self._amp.disable_casts if opt_level == "O1" else contextlib.nullcontext
+        self._outside = contextlib.ExitStack()
+        self._outside.enter_context(self._uncast())
+
+    def fresh_optimizer(self) -> torch.optim.Optimizer:
+        self._optimizer.state.clear()
+        # Ascend's fused optimisers keep their state a second time, in flat buffers, until told to gather it again.
+        if hasattr(stash := getattr(self._optimizer, "_amp_stash", None), "param_states_are_combined_by_group"):
+            stash.param_states_are_combined_by_group = False  # type: ignore[union-attr]
+        return self._optimizer
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        self._outside.close()
+        try:
+            yield
+        finally:
+            self._outside.enter_context(self._uncast())
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not last) as scaled:
+            scaled.backward()
+
+
+def load_amp(opt_level: str) -> Any:
+    try:
+        return importlib.import_module("apex.amp")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ConfigError(
+            f"precision=apex: apex.amp doesn't load ({one_line(error)}). Only Ascend's fork has it, and NVIDIA's Apex "
+            f"up to 25.05. For {opt_level}, the native setting is {native_setting(opt_level)}"
+        ) from None
+
+
+def native_setting(opt_level: str) -> str:
+    return "precision=fp32" if opt_level == "O0" else "precision=fp16"

@@ -1,0 +1,218 @@
+"""What differs between the CPU, CUDA and Ascend, behind one interface."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from simulator.errors import ConfigError, one_line
+
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+PACKAGES = ("torch-npu", "apex")
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+
+
+class Platform:
+    """The CPU. An accelerator overrides what differs."""
+
+    kind, backend = "cpu", "gloo"
+    variable = ""
+    """The environment variable that lists the visible devices."""
+    settings: tuple[str, ...] = ("GLOO_", "OMP_NUM_THREADS")
+    """How the environment variables begin that a bug report should show."""
+    may_saturate = False
+    """Whether some device of this kind `saturates`."""
+    maps = True
+    """Whether `torch.vmap` is known to work."""
+
+    def count(self) -> int:
+        """The visible devices. Raises ConfigError if the platform's software is there but broken."""
+        return 0
+
+    def unused(self) -> str | None:
+        """With no visible device: why this machine seems to have one all the same."""
+        return None
+
+    def software(self) -> str:
+        """The versions below torch."""
+        return ""
+
+    def claim(self, index: int | None) -> torch.device:
+        """Make a device this process's current one."""
+        return torch.device("cpu")
+
+    def name(self, index: int | None) -> str:
+        return platform.machine()
+
+    def synchronize(self, device: torch.device) -> None:
+        """Wait for the work that is queued on the device."""
+
+    def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
+        """Whether a data set's features should stay on the device."""
+        return True
+
+    def set_deterministic(self, on: bool) -> None:
+        """Call it for every job, since a process runs one after another."""
+        if on != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(on)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def has_bf16(self) -> bool:
+        """Of the claimed device. Like `saturates`, it opens the device, so only a rank may ask."""
+        return True
+
+    def saturates(self) -> bool:
+        """Whether an overflow gives the largest finite value, and shows only in `take_overflow`."""
+        return False
+
+    def take_overflow(self) -> bool:
+        """On a device that saturates: whether anything has overflowed since the last call."""
+        raise NotImplementedError
+
+    def optimizer(self, name: str, fused: bool) -> MakeOptimizer:
+        kind = getattr(torch.optim, OPTIMIZERS[name])
+        return functools.partial(kind, fused=True) if fused else kind
+
+    def profiler(self) -> Any:
+        """A context manager with `export_chrome_trace`."""
+        return _profiler(torch.profiler, self.kind)
+
+
+class Accelerator(Platform):
+    @property
+    def _api(self) -> Any:
+        return torch.get_device_module(self.kind)
+
+    def claim(self, index: int | None) -> torch.device:
+        self._api.set_device(index)
+        return torch.device(f"{self.kind}:{index}")
+
+    def name(self, index: int | None) -> str:
+        return str(self._api.get_device_name(index))
+
+    def synchronize(self, device: torch.device) -> None:
+        self._api.synchronize(device)
+
+    def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
+        return bool(data.nbytes < self._api.mem_get_info(device.index)[0] / 3)
+
+
+class Cuda(Accelerator):
+    kind, backend, variable = "cuda", "nccl", "CUDA_VISIBLE_DEVICES"
+    settings = ("CUDA_VISIBLE", "NCCL_", "CUBLAS_")
+
+    def software(self) -> str:
+        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
+        return f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}"
+
+    def count(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def unused(self) -> str | None:
+        if not any(Path("/dev").glob("nvidia[0-9]*")):
+            return None
+        why = "check the driver" if torch.version.cuda else "it is built without CUDA"
+        return f"this machine has an NVIDIA GPU that torch {torch.__version__} can't use: {why}"
+
+    def claim(self, index: int | None) -> torch.device:
+        # cuBLAS is repeatable only with a fixed workspace. It reads this once, maybe jobs before one that needs it.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        return super().claim(index)
+
+    def set_deterministic(self, on: bool) -> None:
+        super().set_deterministic(on)
+        torch.backends.cudnn.deterministic = on
+        torch.backends.cudnn.allow_tf32 = not on
+        if on:
+            torch.backends.cudnn.benchmark = False
+
+    def has_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+class Npu(Accelerator):
+    kind, backend, variable = "npu", "hccl", "ASCEND_RT_VISIBLE_DEVICES"
+    settings = ("ASCEND_RT_", "HCCL_", "INF_NAN_MODE", "TORCH_NPU_")
+    may_saturate = True
+    maps = False  # torch-npu's documents disagree with each other on it.
+
+    def software(self) -> str:
+        return (
+            f"CANN in {os.path.realpath(home) if (home := os.environ.get('ASCEND_HOME_PATH')) else 'an unknown place'}"
+        )
+
+    @property
+    def _api(self) -> Any:
+        return _torch_npu().npu
+
+    def count(self) -> int:
+        if importlib.util.find_spec("torch_npu") is None:
+            return 0
+        # torch-npu stops reading at the first other character, and would silently show fewer devices.
+        listed = os.environ.get(self.variable, "")
+        if not re.fullmatch(r"(-1|\d+(,\d+)*)?", listed) or len(set(listed.split(","))) <= listed.count(","):
+            raise ConfigError(f"{self.variable}={listed}: must be distinct ids with commas and no spaces, as in 0,1,2")
+        return int(self._api.device_count()) if self._api.is_available() else 0
+
+    def unused(self) -> str | None:
+        if importlib.util.find_spec("torch_npu"):
+            return "torch-npu sees no NPU: check the driver with npu-smi, and in a container the --device options"
+        return "this machine has an Ascend NPU, but no torch-npu" if Path("/dev/davinci_manager").exists() else None
+
+    def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
+        # index_select is not documented for bytes.
+        return data.dtype != torch.uint8 and super().keeps(device, data)
+
+    def set_deterministic(self, on: bool) -> None:
+        super().set_deterministic(on)
+        self._api.conv.allow_hf32 = not on
+        if on:
+            os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+
+    def has_bf16(self) -> bool:
+        return bool(self._api.is_bf16_supported())
+
+    def saturates(self) -> bool:
+        return not self._api.utils.is_support_inf_nan()
+
+    def take_overflow(self) -> bool:
+        overflowed = bool(self._api.get_npu_overflow_flag())
+        if overflowed:
+            self._api.clear_npu_overflow_flag()
+        return overflowed
+
+    def optimizer(self, name: str, fused: bool) -> MakeOptimizer:
+        # torch's own fused optimisers would fall back to the CPU.
+        return getattr(_torch_npu().optim, f"NpuFused{OPTIMIZERS[name]}") if fused else super().optimizer(name, False)
+
+    def profiler(self) -> Any:
+        return _profiler(_torch_npu().profiler, self.kind)
+
+
+@functools.cache
+def _torch_npu() -> Any:
+    try:
+        return importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ConfigError(
+            f"torch-npu is installed but doesn't load ({one_line(error)}). It needs the CPU build of torch, and CANN: "
+            "source /usr/local/Ascend/ascend-toolkit/set_env.sh. To run without it, set device=cpu"
+        ) from None
+
+
+def _profiler(module: Any, kind: str) -> Any:
+    return module.profile(activities=[getattr(module.ProfilerActivity, n) for n in sorted({"CPU", kind.upper()})])
+
+
+PLATFORMS = {each.kind: each for each in (Platform(), Cuda(), Npu())}
+
+
+def platform_of(device: torch.device) -> Platform:
+    return PLATFORMS[device.type]
