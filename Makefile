@@ -3,18 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER := $(VENV)-pfl
 
-.PHONY: run test lint bench
+.PHONY: run test test-gpu lint bench
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/test_gpu.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/shellcheck .ci/run docker/*.sh examples/*.sbatch
 
 bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)

@@ -32,7 +32,7 @@ class Custom(Choice):
         from hydra.utils import instantiate
 
         try:
-            with _working_directory_first():
+            with _users_folders_first():
                 return instantiate({"_target_": self._target_, **self.arguments}, _convert_="all")
         except Exception as error:
             cause: BaseException = error
@@ -41,19 +41,22 @@ class Custom(Choice):
             raise ConfigError(f"{group}._target_={self._target_}: {one_line(cause)}") from error
 
 
+_code_dir: list[str] = []
+
+
 def import_from(folder: str | None) -> None:
-    """Look for the user's modules in this folder too."""
-    if folder is not None and (folder := os.path.abspath(os.path.expanduser(folder))) not in sys.path:
-        sys.path.append(folder)
+    """Look for the user's modules in this folder, and only then in the working directory."""
+    _code_dir[:] = [] if folder is None else [os.path.abspath(os.path.expanduser(folder))]
 
 
 @contextlib.contextmanager
-def _working_directory_first() -> Iterator[None]:
+def _users_folders_first() -> Iterator[None]:
     """Let the user's modules win while they load, and stay importable afterwards without shadowing anyone's."""
-    folder = os.getcwd()
-    sys.path.insert(0, folder)
+    folders = [*_code_dir, os.getcwd()]
+    sys.path[:0] = folders
     try:
         yield
     finally:
-        sys.path.remove(folder)
-        import_from(folder)
+        for folder in folders:
+            sys.path.remove(folder)
+        sys.path.extend(folder for folder in folders if folder not in sys.path)

@@ -7,6 +7,9 @@ import sys
 import traceback
 from collections.abc import Iterable
 
+ENDINGS = (Exception, KeyboardInterrupt, SystemExit)
+"""What can end a job early. A user's module that calls sys.exit() has failed, whatever status it gives."""
+
 
 class RunError(Exception):
     """A failure whose message says all that the user needs; it is shown without a traceback."""

@@ -39,6 +39,8 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
             raise ConfigError(
                 f"resume=true: {path} holds no run, so there is no checkpoint. resume=auto would start one"
             )
+        if config.resume and path.is_dir() and (inner := next(filter(folder.holds_run, sorted(path.iterdir())), None)):
+            raise ConfigError(f"resume: {path} holds runs, such as {inner.name}. Name one, or repeat the sweep with -m")
         folder.check_free(path)
         return None
     notes: list[str] = []
@@ -48,8 +50,8 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
         notes.append(f"resuming after round {checkpoint.round}")
         return Past(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
-    if (path / folder.MODEL).exists():
-        raise ConfigError(f"resume: {path} holds a finished model, but its checkpoints are gone")
+    if folder.has_finished(path):
+        raise ConfigError(f"resume: {path} holds a finished run, but its checkpoints are gone")
     if config.resume is True:
         raise ConfigError(f"resume=true: {path} has no checkpoint yet. resume=auto would start it again")
     saved = folder.saved_config(path)
@@ -113,3 +115,10 @@ def check_same_data(fingerprint: dict[str, Any], past: Past) -> list[str]:
     if changes and (past.config is not None or "hash of the class names" in changes):
         raise ConfigError(text)
     return [f"warning: {text}"] if changes else []
+
+
+def check_same_model(outline: str, past: Past) -> list[str]:
+    """Weights that don't fit are refused elsewhere. Code that has changed around them may be a mend."""
+    assert past.checkpoint is not None
+    same = outline == past.checkpoint.manifest["model"]
+    return [] if same else [f"warning: the model's layers are not those that {past.path} was trained with"]

@@ -122,7 +122,8 @@ class _Training:
     def _identity(self) -> dict[str, Any]:
         job = self._job
         where = {"device": job.devices.kind, "world_size": self._fed.group.size}
-        return {"config": plain(job.config), **where, "data": job.data.fingerprint()}
+        what = {"data": job.data.fingerprint(), "scaling": job.data.plain_scaling(), "model": job.outline}
+        return {"config": plain(job.config), **where, **what}
 
 
 def federation(job: Job, group: Group) -> Federation:

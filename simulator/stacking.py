@@ -1,9 +1,7 @@
 """Whether a job stacks its clients."""
 
-import torch
 from torch import Tensor
 
-from simulator import randomness
 from simulator.config import Config
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
@@ -26,7 +24,6 @@ def choose_engine(
     if reason is None and config.engine == "auto" and may_saturate:
         reason = "some of these devices report an overflow for a whole pack; on others, engine=stacked works"
     if reason is None:
-        randomness.seed_globals(0, torch.device("cpu"))
         try:
             liberties = trial.examine(trainer, x, y)
         except trial.Unstackable as error:

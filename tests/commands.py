@@ -31,10 +31,11 @@ def torchrun(nprocs, *options):
 class Command(contextlib.AbstractContextManager):
     """A command in a session of its own. Every process that it starts is known by a mark in its environment."""
 
-    def __init__(self, program, overrides, folder, **popen):
+    def __init__(self, program, overrides, folder, variables=None, **popen):
         self._mark = uuid.uuid4().hex
         self._out, self._err = (Path(folder) / f"{self._mark}.{stream}" for stream in ("out", "err"))
         environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "FEDSTACK_TEST_MARK": self._mark}
+        environment |= variables or {}
         with self._out.open("w") as out, self._err.open("w") as err:
             options = {"stdout": out, "stderr": err, "cwd": folder, "env": environment, "start_new_session": True}
             self.process = subprocess.Popen([*program, "device=cpu", *overrides.split()], **options | popen)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -220,8 +221,76 @@ class Faulty(Plain):
         if self.left < 0 and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0):
             if self.fault == "raise":
                 raise ZeroDivisionError("the model's own fault")
+            if self.fault == "exit":
+                sys.exit()
             if self.fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             print("hanging", flush=True)
             time.sleep(600)
         return torch.tanh(h)
+
+
+class Damping(Plain):
+    """Has a hook that stacking would lose, behind a random layer."""
+
+    def between(self, h):
+        if h.requires_grad:
+            h.register_hook(lambda gradient: gradient * 0.1)
+        return torch.tanh(h + 1e-9 * torch.randn_like(h))
+
+
+class Remembering(Plain):
+    """Feeds a layer from a buffer that it then replaces."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.randn(8))
+        self.mix = nn.Linear(8, 8)
+
+    def between(self, h):
+        out = torch.tanh(h + self.mix(self.centre))
+        if self.training:
+            self.centre = 0.99 * self.centre + 0.01 * h.detach().mean(0)
+        return out
+
+
+class Quirky(Plain):
+    """Has an empty parameter, a buffer that the first call fills, and one that counts calls in evaluation too."""
+
+    def __init__(self):
+        super().__init__()
+        self.marker = nn.Parameter(torch.empty(0))
+        self.register_buffer("table", None, persistent=False)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def between(self, h):
+        if self.table is None:
+            self.table = torch.arange(8.0).sin()
+        self.calls += 1
+        return torch.tanh(h + self.table + 0.1 * self.calls)
+
+
+class Unfit(Plain):
+    def __init__(self, how):
+        super().__init__(inputs=64, classes=10)
+        self.how, self.steps, self.mean = how, 0, nn.Parameter(torch.zeros(8), requires_grad=False)
+        if how == "sparse":
+            self.register_buffer("graph", torch.eye(8).to_sparse())
+
+    def between(self, h):
+        if self.training and self.how == "frozen":
+            self.mean.data.lerp_(h.detach().mean(0), 0.1)
+        self.steps += self.training and self.how == "counts"
+        return torch.tanh(h - self.mean)
+
+
+class WithExtraState(Plain):
+    def get_extra_state(self):
+        return {"version": 1}
+
+
+class Faint(Plain):
+    """The first layer's gradient is too small for float16."""
+
+    def forward(self, x):
+        return self.b(self.a(x) * 2.0**-24)

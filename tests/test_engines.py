@@ -106,7 +106,7 @@ def test_the_rate_follows_its_schedule_across_rounds(compare, engine, schedule, 
     assert [row["train/lr"] for row in result.metrics] == pytest.approx(rates)
 
 
-@pytest.mark.parametrize("name", ["Centring", "FaintlyMixing", "DividingByBatch", "Counting"])
+@pytest.mark.parametrize("name", ["Centring", "FaintlyMixing", "DividingByBatch", "Counting", "Remembering"])
 @pytest.mark.parametrize("settings", [FULL, {"accumulate": 2}], ids=["full", "accumulate"])
 def test_a_model_that_mixes_samples_is_not_padded(compare, name, settings):
     assert "only batches of equal size are stacked" in compare(name, "stacked", settings).log
@@ -127,6 +127,7 @@ def test_an_update_does_not_depend_on_its_neighbours(run, npz, engine, pack_size
     [
         ("Branching", "data-dependent control flow"),
         ("Hooked", "a.weight has a gradient hook"),
+        ("Damping", "differs from a plain pass"),
         ("Aliasing", "differs from a plain pass"),
         ("Normed +model.momentum=null", "item()"),
     ],
@@ -197,3 +198,19 @@ def test_built_in_models_agree_in_both_engines(run, npz, model):
     stacked, serial = (run(*common, f"engine={engine}") for engine in ENGINES)
     assert "padding" not in stacked.log
     torch.testing.assert_close(stacked.weights, serial.weights, atol=1e-4, rtol=0)
+
+
+def test_a_deep_network_is_not_rejected_for_its_rounding(run):
+    result = run("model=resnet56 partition.clients=40 engine=stacked rounds=0")
+    assert "padding" not in result.log
+
+
+def test_empty_parameters_and_late_buffers_give_the_same_bits(run, npz):
+    arrays, many = clients_of(SIZES), clients_of([3000])
+    common = npz(**arrays, x_test=many["x"], y_test=many["y"]), custom("Quirky"), "rounds=2 pack_size=4"
+    assert run(*common).outcome == run(*common, nprocs=2).outcome
+
+
+def test_a_counter_outside_the_weights_gets_a_warning(run):
+    assert "changes its attribute steps" in run(custom("Unfit +model.how=counts"), "rounds=0").log
+    assert "warning" not in run(custom("Unfit +model.how=nothing"), "rounds=0").log

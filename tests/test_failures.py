@@ -124,9 +124,20 @@ def test_no_worker_outlives_a_killed_launcher_and_its_lock_blocks_nothing(run, t
             "rank 1 timed out: it has made no progress for timeout=4 s",
         ),
         (LAUNCH, f"{faulty('hang', 0)} nprocs=1 timeout=2", 1, "rank 0 timed out"),
+        (LAUNCH, f"{faulty('exit', 0)} nprocs=1", 1, "SystemExit"),
         (LAUNCH, f"{ENDLESS} nprocs=2 local.lr=1e30", 3, "round 1: client"),
     ],
-    ids=["raises", "all raise", "raises in torchrun", "dies", "dies in torchrun", "hangs", "hangs alone", "diverges"],
+    ids=[
+        "raises",
+        "all raise",
+        "raises in torchrun",
+        "dies",
+        "dies in torchrun",
+        "hangs",
+        "hangs alone",
+        "exits",
+        "diverges",
+    ],
 )
 def test_a_failing_rank_ends_the_job_with_one_message(tmp_path, program, overrides, status, message):
     with Command(program, overrides, tmp_path) as command:

@@ -7,8 +7,8 @@ import pytest
 import torch
 from conftest import clients_of, config_of, custom
 
-from simulator.job import prepare
 from simulator.population.cohort import Cohort
+from simulator.preparing import prepare
 from simulator.rounds import federation
 from simulator.runtime.group import Group
 

@@ -12,7 +12,7 @@ from simulator.data.partitions import Dirichlet, Iid, Quantity, Shards
 from simulator.data.reader import Samples, Source
 from simulator.data.splitting import federate
 from simulator.errors import ConfigError
-from simulator.job import prepare
+from simulator.preparing import prepare
 
 READER = config_of().data
 clients, alphas, minimums = st.integers(1, 40), st.sampled_from([1e-3, 0.01, 0.5, 100]), st.integers(0, 5)
@@ -116,3 +116,19 @@ def test_natural_clients_keep_their_names_order_and_test_data(npz):
     assert (np.diff(east) > 0).all()
     test = data.held_out["test"]
     assert (data.names[test.owner] == client[test.x[:, 0].astype(int)]).all()
+
+
+@pytest.mark.parametrize(("clients", "size", "fraction"), [(3000, 10, 0.1), (500, 60, 0.05), (6000, 5, 0.2)])
+def test_held_out_labels_have_the_pooled_shares_when_clients_are_of_one_size(clients, size, fraction):
+    y = np.random.default_rng(0).choice(4, clients * size, p=[0.1, 0.2, 0.3, 0.4])
+    source = Source({"train": Samples(np.zeros((len(y), 1), np.float32), y, np.arange(len(y)) // size)}, None, fraction)
+    data = federate(source, replace(READER, val_fraction=fraction), config_of("partition=natural").partition, 0, print)
+    for split in data.held_out.values():
+        assert np.bincount(split.y) / len(split.y) == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.035)
+
+
+def test_labels_that_only_the_test_split_has_get_a_warning(run, npz):
+    x, y = np.zeros((200, 2), np.float32), np.arange(200) % 2
+    assert (
+        "the test split has labels that training lacks: 2" in run(npz(x=x, y=y, x_test=x, y_test=y + 1), "rounds=0").log
+    )

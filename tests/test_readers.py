@@ -22,7 +22,7 @@ from sklearn.datasets import load_digits
 from simulator.data import cifar, mnist
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
-from simulator.job import prepare
+from simulator.preparing import prepare
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 RNG = np.random.default_rng(0)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from commands import LAUNCH, Command
 from conftest import STATEFUL, Run, clients_of, custom
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from simulator.cli.main import main
 from simulator.engine.client_state import ClientStore
+from simulator.engine.stacked import trial
 from simulator.errors import ConfigError, RunError
 from simulator.runs import checkpointer, checkpoints, folder, trees
 from simulator.runtime.group import Group
@@ -338,3 +340,64 @@ def test_a_run_resumes_from_another_working_directory(run, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     # Ranks that were started elsewhere have never seen the module.
     assert run("resume=true rounds=2", folder=Path("project/run"), nprocs=2).outcome == whole.outcome
+
+
+def test_a_module_of_the_same_name_in_the_new_working_directory_is_not_taken(tmp_path):
+    for name, activation in (("first", "ReLU"), ("second", "Tanh")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "net.py").write_text(
+            f"from torch import nn\nN = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{activation}())"
+        )
+    for name, overrides, warns in [
+        ("first", "model=custom model._target_=net.N rounds=1", False),
+        ("second", "resume=true rounds=2", False),
+        ("second", "resume=true rounds=3 code_dir=.", True),
+    ]:
+        with Command(LAUNCH, f"{overrides} run_dir=../first/run", tmp_path / name) as command:
+            assert command.finish() == 0
+        assert ("the model's layers are not those" in command.out) == warns
+
+
+def test_eval_scales_other_data_as_the_training_data_was(run, npz, capsys):
+    x = np.random.default_rng(0).normal(50, 5, (300, 2)).astype(np.float32)
+    y = (x[:, 0] > 50).astype(int)
+    result = run(npz(x=x, y=y, x_test=x, y_test=y), "data.normalize=true partition.clients=2 model=linear rounds=2")
+    scaling = json.loads((result.path / "scaling.json").read_text())
+    assert (scaling["shift"], scaling["divisor"]) == (pytest.approx(x.mean(0)), pytest.approx(x.std(0), rel=1e-5))
+    capsys.readouterr()
+    assert main(["eval", str(result.path), npz(x=x + 20, y=y, x_test=x, y_test=y).split()[1]]) == 0
+    assert json.loads(capsys.readouterr().out)["test/loss"] == result.summary["test/loss"]
+
+
+def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
+    seen, examine = [], trial.examine
+    monkeypatch.setattr(trial, "examine", lambda t, *data: (seen.append(t.layout.copy()), examine(t, *data))[1])
+    run("resume=true rounds=2", folder=run(SMALL, "rounds=1").path)
+    torch.testing.assert_close(*seen, atol=0, rtol=0)
+
+
+def test_going_past_the_end_of_a_cosine_gets_a_warning(run):
+    result = run(SMALL, "schedule=cosine rounds=2")
+    assert "warning" not in result.log
+    assert "ends at round 2, and later rounds have rate 0" in run("resume=true rounds=3", folder=result.path).log
+
+
+def test_resume_auto_does_not_start_over_a_finished_run_or_in_a_sweeps_folder(run, tmp_path):
+    result = run(SMALL, "rounds=1", folder=tmp_path / "sweep/job")
+    with pytest.raises(ConfigError, match="holds runs, such as job"):
+        run("resume=auto", folder=tmp_path / "sweep")
+    shutil.rmtree(result.path / "checkpoints")
+    (result.path / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="its checkpoints are gone"):
+        run("resume=auto", folder=result.path)
+
+
+def test_a_damaged_config_file_is_not_filled_with_defaults(run, tmp_path, capsys):
+    result = run(SMALL, "rounds=1 local.lr=0.3")
+    whole = (file := result.path / "config.yaml").read_text()
+    file.write_text(whole[: whole.index("local:")])
+    assert main(["repeat", str(result.path), f"run_dir={tmp_path / 'again'}"]) == 0
+    assert Run(tmp_path / "again").outcome == result.outcome
+    file.write_text(f"{whole}system: 1\n")
+    assert main(["repeat", str(result.path)]) == 2
+    assert "the saved config is damaged" in capsys.readouterr().err

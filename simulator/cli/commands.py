@@ -10,7 +10,8 @@ from simulator.cli.compose import upgraded
 from simulator.cli.launching import Launcher
 from simulator.config import Config, plain
 from simulator.errors import ConfigError, Interrupted, RunError, warn
-from simulator.job import Job, prepare
+from simulator.job import Job
+from simulator.preparing import prepare
 from simulator.resuming import Past, find_past
 from simulator.rounds import run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder

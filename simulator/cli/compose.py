@@ -45,6 +45,8 @@ def upgraded(saved: Values) -> Values:
             if not isinstance(value, dict) or name not in catalog.options(key):
                 raise ConfigError(f"the saved config has {key}={name}, which this version of fedstack doesn't know")
             values[key] = _defaults(key, value["name"])
+        if isinstance(values.get(key), dict) and not isinstance(value, dict):
+            raise ConfigError(f"the saved config is damaged: {key} must be a section, not {value}")
         both_sections = isinstance(value, dict) and isinstance(values.get(key), dict)
         values[key] = values[key] | value if both_sections else value
     return values

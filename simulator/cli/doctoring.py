@@ -8,7 +8,8 @@ from simulator import doctor
 from simulator.cli.launching import Launcher
 from simulator.config import Config
 from simulator.errors import ConfigError, Interrupted, RunError
-from simulator.job import Job, prepare
+from simulator.job import Job
+from simulator.preparing import prepare
 from simulator.runtime.devices import cores
 from simulator.runtime.group import Group
 from simulator.runtime.precision import PRECISIONS, Unsupported

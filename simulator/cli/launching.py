@@ -12,7 +12,7 @@ import torch
 
 from simulator import __version__
 from simulator.config import Config, differences, plain
-from simulator.errors import ConfigError, RunError, as_run_error, show
+from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, show
 from simulator.job import Job
 from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
@@ -123,7 +123,7 @@ class UnderTorchrun(Launcher):
         def result() -> Any:
             try:
                 return work(job, self._group)
-            except (Exception, KeyboardInterrupt) as error:
+            except ENDINGS as error:
                 raise as_run_error(error, self._group.rank) from None
             finally:
                 self._group.disconnect()
@@ -166,7 +166,7 @@ def launch(command: Callable[[Launcher], int]) -> int:
             launcher = Spawning(stack.enter_context(LocalRanks()))
         try:
             return command(launcher)
-        except (Exception, KeyboardInterrupt) as caught:
+        except ENDINGS as caught:
             error = as_run_error(caught, 0)
             launcher.report(error)
             return error.exit_code

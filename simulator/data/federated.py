@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from simulator.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class Split:
@@ -47,6 +49,23 @@ class FederatedData:
         """The same data for a model whose outputs are numbered by the source's own whole-number labels."""
         held_out = {name: replace(split, y=self.labels[split.y]) for name, split in self.held_out.items()}
         return replace(self, y=self.labels[self.y], held_out=held_out, labels=np.arange(classes))
+
+    def plain_scaling(self) -> dict[str, Any] | None:
+        if self.scaling is None:
+            return None
+        return {"shift": self.scaling[0].tolist(), "divisor": self.scaling[1].tolist()}
+
+    def with_scaling(self, saved: dict[str, Any] | None, source: str) -> "FederatedData":
+        """The same data as a trained model expects it, given that run's `plain_scaling`."""
+        if saved is None:
+            return replace(self, scaling=None)
+        shift, divisor = (np.array(saved[key], np.float32) for key in ("shift", "divisor"))
+        shape = self.x.shape[1:]
+        if shift.ndim and (
+            shift.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shift.shape, shape, strict=True))
+        ):
+            raise ConfigError(f"{source}: its scaling, of shape {shift.shape}, doesn't fit samples of shape {shape}")
+        return replace(self, scaling=(shift, divisor))
 
     @cached_property
     def split_hash(self) -> str:

@@ -21,6 +21,9 @@ def federate(
     labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
     splits = {name: Samples(s.x, np.searchsorted(labels, s.y), s.client) for name, s in splits.items()}
     train = splits.pop("train")
+    for name, samples in splits.items():
+        if len(unseen := np.setdiff1d(samples.y, train.y)):
+            note(f"warning: the {name} split has labels that training lacks: {', '.join(map(str, labels[unseen[:5]]))}")
     if "test" not in source.splits and source.test_fraction:
         groups = train.y if train.client is None else np.unique(train.client, return_inverse=True)[1]
         cut = _cut(groups, train.y, source.test_fraction, generator(reader.seed, "test split"), "data.test_fraction")
@@ -56,15 +59,18 @@ def federate(
 
 
 def _cut(groups: np.ndarray, labels: np.ndarray, fraction: float, rng: np.random.Generator, key: str) -> np.ndarray:
-    """A mask that takes `fraction` of each group, and of each label in it, to within one row. No group is emptied."""
+    """A mask that takes `fraction` of each group, to within one row, spread evenly over its labels. None is emptied."""
     order = shuffled_by(groups * (labels.max() + 1) + labels, rng)
     taken = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
     starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
     taken[starts[np.logical_and.reduceat(taken, starts)]] = False
     if not taken.any():
         raise ConfigError(f"{key}={fraction}: leaves no sample to hold out from {len(order)}; raise it, or set it to 0")
+    # Without a random turn, groups of one size would all give up the same quantiles of their labels.
+    sizes = np.diff(starts, append=len(order))
+    first, size, turn = (values.repeat(sizes) for values in (starts, sizes, rng.integers(sizes)))
     mask = np.empty(len(order), bool)
-    mask[order] = taken
+    mask[order[first + (np.arange(len(order)) - first + turn) % size]] = taken
     return mask
 
 

@@ -46,7 +46,7 @@ class Evaluator:
         fed.trainer.layout.load(weights)
         chunks = [(split, start) for split, size in self._sizes.items() for start in range(0, size, self._chunk)]
         mine = chunks[fed.group.rank :: fed.group.size]
-        parts = fed.group.together(lambda: {chunk: self._score_chunk(*chunk) for chunk in mine})
+        parts = fed.group.together(lambda: {chunk: self._score_chunk(weights, *chunk) for chunk in mine})
         scored = {chunk: scores for part in parts for chunk, scores in part.items()}
 
         metrics, by_client = {}, {}
@@ -70,10 +70,11 @@ class Evaluator:
         return Scores(metrics, by_client)
 
     @torch.no_grad()
-    def _score_chunk(self, split: str, start: int) -> dict[str, np.ndarray]:
+    def _score_chunk(self, weights: Weights, split: str, start: int) -> dict[str, np.ndarray]:
         signals.check()
         fed, loader = self._fed, self._loaders[split]
         randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), loader.device)
+        fed.trainer.layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
         x, y = loader.fetch(loader.index(np.arange(start, min(start + self._chunk, self._sizes[split]))))
         scores = fed.trainer.task.scores(fed.trainer.module(x), y)
         return {name: values.float().cpu().numpy() for name, values in scores.items()}

@@ -119,7 +119,11 @@ class Federation:
             {name: update[name] for name in self.trainer.layout.parameters}, state["server"]
         )
         model = {name: moved(w, change.get(name, update[name])) for name, w in state["model"].items()}
-        if not torch.stack([end for name in change for end in model[name].aminmax()]).isfinite().all():
+        if (
+            not torch.stack([end for name, c in change.items() if c.numel() for end in model[name].aminmax()])
+            .isfinite()
+            .all()
+        ):
             raise Diverged(f"round {self.round}: the server step made the weights infinite; lower server.lr")
         return {**state, "model": model, "server": server}
 

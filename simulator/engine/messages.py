@@ -56,7 +56,7 @@ class Inbox:
                     self._gathered.setdefault((key, name), []).append((places, tensor.cpu().numpy().copy()))
                 else:
                     factors = mean if isinstance(message, Mean) else torch.ones_like(mean)
-                    terms[key, name] = torch.tensordot(factors, tensor.float(), 1)
+                    terms[key, name] = torch.tensordot(factors, tensor.to(self._device, torch.float32), 1)
         try:
             self._sum.add(terms)
         except NotFinite:

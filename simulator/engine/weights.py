@@ -50,7 +50,11 @@ class Layout:
         held = self.held()
         for name in self.parameters:
             held[name].copy_(weights[name])
+        self.load_buffers(weights)
+
+    def load_buffers(self, weights: Weights) -> None:
         # A module may have replaced a buffer with a tensor that it shares, or that has a graph.
+        held = self.held()
         self.put({name: weights[name].to(held[name].dtype, copy=True) for name in self.buffers})
 
     def expanded(self, weights: Weights, clients: int) -> Weights:

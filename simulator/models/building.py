@@ -1,6 +1,10 @@
 """Making a run's module: seeded, fitted to the data, and loaded from a file where one is given."""
 
+import contextlib
+import hashlib
 import itertools
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -33,7 +37,51 @@ def try_out(module: nn.Module, x: Tensor) -> object:
         ) from error
 
 
+def attributes(module: nn.Module) -> dict[str, int]:
+    """A mark of each plain attribute, which changes if `forward` counts or remembers something there."""
+    return {
+        f"{name}.{key}".lstrip("."): len(value) if isinstance(value, list | dict) else id(value)
+        for name, layer in module.named_modules()
+        for key, value in vars(layer).items()
+        if not key.endswith("_hooks")
+    }
+
+
+@contextlib.contextmanager
+def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
+    """For a block that calls `forward` in training mode: object to state that would pass from client to client."""
+
+    def frozen() -> dict[str, bytes]:
+        named = ((name, p.detach()) for name, p in module.named_parameters() if not p.requires_grad)
+        return {
+            name: hashlib.sha1(p.contiguous().view(-1).view(torch.uint8).numpy().data).digest() for name, p in named
+        }
+
+    def numbers() -> dict[str, object]:
+        found = ((name, *item) for name, layer in module.named_modules() for item in vars(layer).items())
+        return {f"{name}.{key}".lstrip("."): value for name, key, value in found if type(value) in (int, float)}
+
+    module.train()
+    parameters, counters = frozen(), numbers()
+    yield
+    if changed := [name for name, mark in frozen().items() if parameters.get(name) != mark]:
+        raise ConfigError(f"model: forward changes the frozen parameter {changed[0]}; make it a buffer")
+    if changed := [name for name, value in numbers().items() if counters.get(name, value) is not value]:
+        note(
+            f"warning: the model's forward changes its attribute {changed[0]}, which is not kept for each client. "
+            "If the output depends on it, make it a buffer, or results will vary with nprocs and on resume"
+        )
+
+
+def outline(module: nn.Module) -> str:
+    """A hash of the module's layers and their settings."""
+    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(module)).encode()).hexdigest()[:16]
+
+
 def check_trainable(module: nn.Module) -> None:
+    for name, value in (every_tensor(module) | module.state_dict(keep_vars=True)).items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise ConfigError(f"model: {name} is not a dense tensor, and safetensors can keep nothing else")
     trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if not trainable:
         raise ConfigError("model: has no trainable parameter")

@@ -17,10 +17,23 @@ from simulator.errors import ConfigError
 from simulator.runs import checkpoints
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
-MODEL, CLIENTS = "model.safetensors", "clients.csv"
+MODEL, SCALING, CLIENTS = "model.safetensors", "scaling.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE = "checkpoints", "tensorboard", "profile"
 # A folder that holds any of these is in use, by a run or by the user.
-RESERVED = (CONFIG, METRICS, SUMMARY, LOG, MODEL, CLIENTS, CHECKPOINTS, TENSORBOARD, PROFILE, "clients", "report.html")
+RESERVED = (
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    LOG,
+    MODEL,
+    CLIENTS,
+    CHECKPOINTS,
+    TENSORBOARD,
+    PROFILE,
+    SCALING,
+    "clients",
+    "report.html",
+)
 
 
 def new_folder(label: str) -> Path:
@@ -41,12 +54,20 @@ def holds_run(path: Path) -> bool:
 
 
 def saved_config(path: Path) -> dict[str, Any] | None:
-    """From config.yaml or, if that is lost, from a checkpoint."""
+    """From config.yaml or, if that is lost or cut short, from a checkpoint."""
+    kept = None
+    for each in checkpoints.committed(path / CHECKPOINTS):
+        with contextlib.suppress(checkpoints.Damaged):
+            kept = kept or checkpoints.Checkpoint.read(each).manifest["config"]
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
-        if isinstance(config := yaml.safe_load((path / CONFIG).read_bytes()), dict):
+        config = yaml.safe_load((path / CONFIG).read_bytes())
+        if isinstance(config, dict) and config.keys() >= (kept or {}).keys():
             return config
-    checkpoint = checkpoints.newest_usable(path / CHECKPOINTS, lambda _: None)
-    return checkpoint.manifest["config"] if checkpoint else None
+    return kept
+
+
+def has_finished(path: Path) -> bool:
+    return _summary(path).get("status") == "finished" or (path / MODEL).exists()
 
 
 def start_here(path: Path, automatic: list[str]) -> dict[str, Any]:

@@ -46,6 +46,8 @@ class Record(contextlib.ExitStack):
         # Each name of a tied tensor gets a copy, so that the file loads strictly.
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
         replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+        if scaling := data.plain_scaling():
+            replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")
         replace_file(self._path / folder.CLIENTS, _client_table(data, scores))
 
 

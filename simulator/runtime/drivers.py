@@ -80,7 +80,7 @@ class ApexDriver(Driver):
         module = copy.deepcopy(module, frozen)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name in recipe.names)
-        if recipe.fused and device.type == "npu" and opt_level != "O0":
+        if recipe.fused and device.type == "npu":
             kind = getattr(importlib.import_module("apex.optimizers"), f"NpuFused{OPTIMIZERS[recipe.name]}")
         else:
             kind = platform_of(device).optimizer(recipe.name, recipe.fused)

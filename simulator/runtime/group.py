@@ -6,6 +6,7 @@ import pickle
 import re
 import socket
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -32,6 +33,17 @@ _HEAD = 8192
 
 class LostRank(RunError):
     """A collective failed. The cause is usually another rank's own error."""
+
+
+class _WithSpare(nn.Module):
+    """DDP tells the user to stop looking for unused parameters, unless it finds one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(next(module.parameters()).new_zeros(1, dtype=torch.float32))
+
+    def forward(self, *args: Any) -> Any:
+        return self.module(*args)
 
 
 class Group:
@@ -88,9 +100,10 @@ class Group:
             return module
         # Looking for unused parameters also pins the buckets. Otherwise they change after a process's first step,
         # and with them the order of the sums, so that a resumed run would drift.
-        with self._watched():
+        with self._watched(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # Its successor is missing from torch 2.9.
             return DistributedDataParallel(
-                module,
+                _WithSpare(module),
                 process_group=self._device,
                 find_unused_parameters=True,
                 broadcast_buffers=False,

@@ -93,6 +93,8 @@ class Apex(Fp16):
         return "Apex drives one model with one optimiser"
 
     def driver(self, module: nn.Module, recipe: Recipe, device: torch.device) -> Driver:
+        if self.opt_level == "O0" and recipe.fused:
+            return Driver(module, recipe, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
         scale = FIRST_SCALE if self.scaling == "dynamic" else self.scaling or 1.0
         return ApexDriver(module, recipe, device, self.opt_level, scale)
 

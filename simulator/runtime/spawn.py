@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 import torch.multiprocessing
 
-from simulator.errors import RunError, as_run_error
+from simulator.errors import ENDINGS, RunError, as_run_error
 from simulator.runtime import signals
 from simulator.runtime.group import Group, LostRank
 from simulator.runtime.sharing import share
@@ -59,7 +59,7 @@ class LocalRanks:
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
+        except ENDINGS as error:
             failure = as_run_error(error, 0)
             if not failure.agreed:
                 self._stop(patience=0)
@@ -154,5 +154,5 @@ def _do(pipe: Connection, group: Group, work: Work, shared: Any, directory: str)
         job = shared.attach()
         pipe.send("attached")
         return work(job, group)
-    except Exception as error:
+    except ENDINGS as error:
         return as_run_error(error, group.rank)

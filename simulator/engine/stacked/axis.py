@@ -15,11 +15,11 @@ _functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-define
 class ClientAxis:
     """Inside this block, a mapped tensor looks like one client's and stands for all K of them."""
 
-    def __init__(self, clients: int) -> None:
-        self.clients = clients
+    def __init__(self, clients: int, randomness: str) -> None:
+        self.clients, self._randomness = clients, randomness
 
     def __enter__(self) -> "ClientAxis":
-        self._level = _functorch._vmap_increment_nesting(self.clients, "different")
+        self._level = _functorch._vmap_increment_nesting(self.clients, self._randomness)
         return self
 
     def __exit__(self, *_: object) -> None:

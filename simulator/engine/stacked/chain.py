@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.weights import Layout, Weights
+from simulator.models.building import attributes
 
 Backward = Callable[[Tensor], Tensor]
 
@@ -58,7 +59,7 @@ class Chain:
     @classmethod
     def find(cls, module: nn.Module, layout: Layout, x: Tensor) -> "Chain | None":
         """The chain that the module's `forward` runs on one client's batch, if that is all it does."""
-        held, before = layout.held(), _attributes(module)
+        held, before = layout.held(), attributes(module)
         watcher = _Watcher(x, {id(held[name]): name for name in layout.parameters})
         try:
             with watcher:
@@ -66,7 +67,7 @@ class Chain:
         except _NotAChain:
             return None
         # A `forward` that counts or remembers something must really be called at every step.
-        return cls(watcher.links) if output is watcher.current and _attributes(module) == before else None
+        return cls(watcher.links) if output is watcher.current and attributes(module) == before else None
 
     def forward(
         self, weights: Weights, x: Tensor, gradients: Gradients, dtype: torch.dtype | None
@@ -140,12 +141,3 @@ class _Watcher(TorchFunctionMode):
         if id(tensor) not in self._parameters:
             raise _NotAChain
         return self._parameters[id(tensor)]
-
-
-def _attributes(module: nn.Module) -> list[Any]:
-    return [
-        (key, len(value) if isinstance(value, list | dict) else id(value))
-        for layer in module.modules()
-        for key, value in vars(layer).items()
-        if not key.endswith("_hooks")
-    ]

@@ -17,7 +17,7 @@ class Gradient:
     products: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def add_product(self, left: Tensor, right: Tensor) -> None:
-        if left.dtype == torch.float32:
+        if left.itemsize >= 4:
             self.products.append((left, right))
         else:
             self.dense.append(torch.bmm(left, right.to(left.dtype)).float())

@@ -23,6 +23,8 @@ class MappedModule:
         dtype: torch.dtype | None,
     ) -> None:
         self._module, self._layout, self._loss, self._dtype = module, layout, loss, dtype
+        self.randomness = "different"
+        """Whether the clients' random layers draw alike, in vmap's words."""
         self._tap = torch.zeros((), device=device, requires_grad=True)
 
     def backward(
@@ -35,7 +37,7 @@ class MappedModule:
         layout = self._layout
         leaves = {name: weights[name].detach().requires_grad_() for name in layout.parameters}
         own = layout.held()
-        with ClientAxis(len(x)) as axis:
+        with ClientAxis(len(x), self.randomness) as axis:
             mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
             names = {id(mapped[name]): name for name in leaves}
             layout.put(mapped)
@@ -56,8 +58,8 @@ class MappedModule:
                 gradients[name].dense.append(gradient)
         for (name, inputs, _), gradient in zip(layers.linear_calls, found[len(leaves) :], strict=True):
             if gradient is not None:
-                # A layer's input can be another parameter, which the step may change before it forms this product.
-                shared = any(inputs.untyped_storage() is leaf.untyped_storage() for leaf in leaves.values())
+                # A layer's input can be another weight, which may change before the step forms this product.
+                shared = any(inputs.untyped_storage() is w.untyped_storage() for w in weights.values())
                 gradients[name].add_product(gradient.mT, inputs.clone() if shared else inputs)
         for name, value in replaced.items():
             weights[name].copy_(value.detach())

@@ -43,7 +43,7 @@ class StackedTrainer(Trainer):
         super().__init__(module, task, local, precision, loader)
         self._liberties = liberties
         loss = functools.partial(task.loss, label_smoothing=local.label_smoothing)
-        self._mapped = MappedModule(module, self.layout, loss, loader.device, precision.dtype)
+        self.mapped = MappedModule(module, self.layout, loss, loader.device, precision.dtype)
 
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
         device, batch_size = self.loader.device, self.local.batch_size
@@ -98,7 +98,7 @@ class StackedTrainer(Trainer):
     ) -> Tensor:
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B]."""
         if chain is None:
-            return self._mapped.backward(weights, x, y, shares, padded, gradients)
+            return self.mapped.backward(weights, x, y, shares, padded, gradients)
         output, backward = chain.forward(weights, x, gradients, self.precision.dtype)
         losses, gradient = self.task.loss_and_gradient(output, y, shares, self.local.label_smoothing)
         backward(gradient)

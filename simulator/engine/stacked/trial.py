@@ -1,5 +1,6 @@
 """The check at start-up that stacking, and padding, change nothing for this model."""
 
+import contextlib
 import random
 from typing import Any
 
@@ -14,13 +15,21 @@ from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
+from simulator.randomness import seed_globals
 
 CLIENTS, REAL, PADDING = 2, 4, 2
 SAMPLES = CLIENTS * (REAL + 2 * PADDING)
 
+# How far a gradient may be off, as a share of its norm.
+STRICT, LENIENT = 1e-3, 5e-2
+
 
 class Unstackable(Exception):
     """Why a model can't be stacked."""
+
+
+class _Fails(Unstackable):
+    """A pass raised an error."""
 
 
 def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
@@ -32,41 +41,69 @@ def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise Unstackable(f"{name} has a gradient hook")
     x, y = x.unflatten(0, (CLIENTS, -1)), y.unflatten(0, (CLIENTS, -1))
-    weights = _disturbed(trainer)
-    real = list(range(REAL))
+    with contextlib.suppress(Unstackable):
+        if (liberties := _compare(trainer, x, y, STRICT)).pads:
+            return liberties
+    # In a deep network, rounding that flips one ReLU can move a gradient by several per cent. So float64 decides.
+    try:
+        trainer.module.double()
+        return _compare(trainer, x.double() if x.is_floating_point() else x, y, STRICT)
+    except _Fails:
+        trainer.module.float()
+        return _compare(trainer, x, y, LENIENT)
+    finally:
+        trainer.module.float()
+
+
+def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) -> Liberties:
+    _reseed()
+    weights, real = _disturbed(trainer), list(range(REAL))
 
     def stacked(columns: list[int], chain: Chain | None = None) -> Weights:
         return _stacked(trainer, chain, weights, x[:, columns], y[:, columns])
 
+    def fault(found: Weights) -> str | None:
+        return _first_difference(found, expected, tolerance)
+
     trainer.module.train()
     try:
+        trainer.mapped.randomness = "different"
         stacked(real)
+        # From here on every pass of every client makes the same draws, so that they can be compared.
+        trainer.mapped.randomness = "same"
         for layer in trainer.module.modules():
             if isinstance(layer, nn.MultiheadAttention):
                 layer.dropout = 0.0
         with _NoDropout():
+            _reseed()
             before = _random_states()
             expected = _plain(trainer, weights, x[:, real], y[:, real])
-            if _random_states() != before:
-                # Other random layers leave nothing to compare. vmap is right for them; padding may not be.
-                return Liberties(pads=False, chains=False)
-            if (what := _first_difference(stacked(real), expected)) is not None:
+            draws = _random_states() != before
+            if (what := fault(stacked(real))) is not None:
                 raise Unstackable(f"{what} differs from a plain pass")
+            if draws:
+                return Liberties(pads=False, chains=False)  # A padded batch draws differently, so there is no telling.
             one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
-        pads = _first_difference(one, expected) is None and all(torch.equal(one[k], other[k]) for k in one)
+        pads = fault(one) is None and all(torch.equal(one[k], other[k]) for k in one)
         chain = Chain.find(trainer.module, trainer.layout, x[0].clone())
-        return Liberties(pads, pads and chain is not None and _first_difference(stacked(real, chain), expected) is None)
+        return Liberties(pads, pads and chain is not None and fault(stacked(real, chain)) is None)
     except Unstackable:
         raise
     except Exception as error:
-        raise Unstackable(one_line(error).split(". ")[0]) from error
+        raise _Fails(one_line(error).split(". ")[0]) from error
+
+
+def _reseed() -> None:
+    seed_globals(0, torch.device("cpu"))
 
 
 def _disturbed(trainer: StackedTrainer) -> Weights:
     """Unlike weights for each client, with no zero left to hide a branch."""
     stack = {name: w.clone() for name, w in trainer.layout.expanded(trainer.layout.copy(), CLIENTS).items()}
     for name in trainer.layout.parameters:
-        stack[name] += torch.randn_like(stack[name]) * 0.1 * (stack[name].square().mean().sqrt().item() or 1)
+        stack[name] += (
+            torch.randn_like(stack[name]) * 0.1 * (stack[name].square().mean().nan_to_num().sqrt().item() or 1)
+        )
     return stack
 
 
@@ -74,6 +111,7 @@ def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: 
     weights = {name: w.clone() for name, w in weights.items()}
     shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
     gradients = Gradients()
+    _reseed()
     losses = trainer.backward(chain, weights, x, y, shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
@@ -84,6 +122,7 @@ def _plain(trainer: StackedTrainer, weights: Weights, x: Tensor, y: Tensor) -> W
     for client in range(CLIENTS):
         trainer.layout.load({name: w[client] for name, w in weights.items()})
         trainer.module.zero_grad()
+        _reseed()
         losses = trainer.task.loss(trainer.module(x[client].clone()), y[client], trainer.local.label_smoothing)
         losses.mean().backward()
         held = trainer.layout.held()
@@ -99,13 +138,13 @@ def _labelled(losses: Tensor, gradients: Weights, buffers: Weights) -> Weights:
     return {key: value.detach().double().nan_to_num(0, 0, 0) for key, value in results.items()}
 
 
-def _first_difference(found: Weights, expected: Weights) -> str | None:
-    # Rounding can flip a ReLU, which moves a gradient by a per cent or two. Some gradients are rounding error alone.
-    noise = 1e-4 * max(float(value.norm()) for key, value in expected.items() if "gradient" in key)
+def _first_difference(found: Weights, expected: Weights, tolerance: float) -> str | None:
+    # Some gradients are rounding error alone.
+    noise = tolerance / 500 * max(float(value.norm()) for key, value in expected.items() if "gradient" in key)
     for key in {**expected, **found}:
         if key not in found or key not in expected:
             return key
-        relative, absolute = (5e-2, noise) if "gradient" in key else (1e-3, 1e-6)
+        relative, absolute = (tolerance, noise) if "gradient" in key else (1e-3, 1e-6)
         if (found[key] - expected[key]).norm() > relative * expected[key].norm() + absolute:
             return key
     return None

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Install fedstack and its pinned dependencies beside a torch that is already there. The CUDA image needs no more.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+
+python3 -m pip install --no-cache-dir --requirement "$here/requirements.txt"
+python3 -m pip install --no-cache-dir --no-deps "$here/.."
+# From another folder, so that this tries the installed package.
+(cd / && python3 -m launch --cfg job >/dev/null)

@@ -1,0 +1,204 @@
+"""The Ascend path, on the strict stand-ins for torch-npu and Apex in standins/."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from commands import LAUNCH, Command
+from conftest import STATEFUL, Run, clients_of, custom
+
+from simulator.algorithms import ALGORITHMS
+from simulator.errors import RunError
+
+HERE = Path(__file__).parent
+PATH = {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE / "standins")])}
+SMALL = "rounds=2 local.batch_size=4 local.momentum=0.5"
+SIZES = [3, 4, 9, 6]
+ADAMW = "local.optimizer=adamw local.momentum=0 local.lr=0.01 local.weight_decay=0.1 local.amsgrad=true"
+
+
+@contextlib.contextmanager
+def machine(folder, **environment):
+    """Gives a function like the `run` fixture, on two pretend devices."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = {**os.environ, **PATH, **environment}
+    numbers = itertools.count()
+
+    def run(*overrides, path=None):
+        path = path or folder / f"npu{next(numbers)}"
+        print("device=npu device_list=[3,1]", *overrides, f"run_dir={path}", file=server.stdin, flush=True)
+        if error := json.loads(next(line for line in server.stdout if line.startswith("reply "))[6:]):
+            raise RunError(error)
+        return Run(path)
+
+    with subprocess.Popen([sys.executable, HERE / "serving.py"], env=environment, **pipes) as server:
+        yield run
+        server.communicate()
+
+
+@pytest.fixture(scope="module")
+def npu(tmp_path_factory):
+    with machine(tmp_path_factory.mktemp("910B")) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def old_npu(tmp_path_factory):
+    with machine(tmp_path_factory.mktemp("910A"), PRETEND_CHIP="910A") as run:
+        yield run
+
+
+@pytest.fixture
+def data(npz):
+    arrays = clients_of(SIZES)
+    return npz(**arrays, x_test=arrays["x"], y_test=arrays["y"])
+
+
+def assert_close(found, expected, tolerance=1e-6):
+    torch.testing.assert_close(found.weights, expected.weights, atol=tolerance, rtol=0)
+
+
+def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz, tmp_path):
+    names = [name for name in ALGORITHMS if name != "custom"]
+    arrays = clients_of(SIZES)
+    common = f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {SMALL} pack_size=2 deterministic=true"
+    overrides = f"-m {common} algorithm={','.join(names)} engine=auto,serial device=auto device_list=[2,0] run_dir=all"
+    with Command(LAUNCH, overrides, tmp_path, {**PATH, "ASCEND_RT_VISIBLE_DEVICES": "1,2,3"}) as command:
+        assert command.finish() == 0, command.err
+    for name, engine in itertools.product(names, ("auto", "serial")):
+        found = Run(tmp_path / f"all/algorithm={name},engine={engine}")
+        assert "rank 0 on npu:2 (Pretend910B #3); rank 1 on npu:0 (Pretend910B #1)" in found.log
+        expected = run(common, f"algorithm={name} engine={found.summary['engine']}", nprocs=2)
+        assert_close(found, expected)
+        assert found.metrics[-1]["test/loss"] == pytest.approx(expected.metrics[-1]["test/loss"], abs=1e-6)
+    assert Run(tmp_path / "all/algorithm=fedavg,engine=auto").summary["engine"] == "stacked"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
+        f"{custom('Normed')} {STATEFUL} server.momentum=0.5 eval.metrics=[dissimilarity] data.normalize=true",
+        custom("Recurrent"),
+        f"{custom('Normed')} algorithm=centralized local.accumulate=2",
+    ],
+    ids=["stacked", "client state", "LSTM", "DDP"],
+)
+def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
+    found = npu(data, SMALL, case)
+    assert_close(found, run(data, SMALL, case, f"engine={found.summary['engine']}", nprocs=2), 1e-5)
+
+
+def test_images_of_bytes_and_convolutions_train_serially(run, npu, npz):
+    arrays = clients_of(SIZES, (2, 8, 8))
+    common = npz(**arrays | {"x": (arrays["x"] * 40 + 128).astype("uint8")}), SMALL, custom("Convolutional")
+    found = npu(*common, "pack_size=2")
+    assert "not stacking, since that needs torch.vmap here" in found.log
+    assert_close(found, run(*common, "engine=serial pack_size=2"))
+
+
+@pytest.mark.parametrize("algorithm", ["fedprox", "centralized"])
+@pytest.mark.parametrize("optimizer", ["local.nesterov=true local.weight_decay=0.1", ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [
+        ("local.fused=true", 1e-6),
+        ("precision=apex precision.opt_level=O0 local.fused=true", 1e-6),
+        ("precision=apex precision.opt_level=O1 precision.loss_scale=128", 3e-3),
+        ("precision=apex precision.opt_level=O2 local.fused=true", 3e-3),
+    ],
+    ids=["fused", "O0", "O1", "O2"],
+)
+def test_fused_optimisers_and_apex_keep_the_maths(run, npu, data, algorithm, optimizer, precision, tolerance):
+    """Stale master weights or optimiser state would show, since each rank trains one client after another."""
+    common = data, SMALL, custom("Plain"), f"algorithm={algorithm} local.accumulate=2 local.clip=5", optimizer
+    found = npu(*common, precision)
+    assert found.summary["engine"] == "serial"
+    assert_close(found, run(*common, "engine=serial", nprocs=2), tolerance)
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "centralized"])
+def test_apex_o2_resumes_exactly_and_across_precisions(npu, data, algorithm):
+    common = data, SMALL, custom("Normed"), ADAMW, f"algorithm={algorithm} schedule.rounds=3"
+    apex = "precision=apex precision.opt_level=O2 local.fused=true"
+    part = npu(*common, apex, "rounds=1")
+    assert npu("resume=true rounds=2", path=part.path).outcome == npu(*common, apex).outcome
+    assert "precision was apex, now fp32" in npu("resume=true rounds=3 precision=fp32", path=part.path).log
+
+
+def test_a_stacked_run_moves_to_apex_and_from_the_cpu(run, npu, data):
+    part = run(data, SMALL, "rounds=1")
+    assert part.summary["engine"] == "stacked"
+    moved = npu("resume=true rounds=2 nprocs=auto precision=apex", path=part.path)
+    assert moved.summary["engine"] == "serial"
+    assert "device was cpu, now npu" in moved.log
+    assert_close(moved, run(data, SMALL), 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp16 engine=stacked"])
+def test_native_mixed_precision(run, npu, data, precision):
+    found, full = npu(data, SMALL, f"pack_size=2 precision={precision}"), run(data, SMALL)
+    assert found.summary["engine"] == ("serial" if precision == "fp16" else "stacked")
+    assert found.model_bytes != full.model_bytes
+    assert_close(found, full, 3e-3)
+
+
+def test_the_profile_is_the_platforms_own(npu, data):
+    result = npu(data, SMALL, "profile=true")
+    assert json.loads((result.path / "profile/rank1.json").read_text())["profiler"] == "torch_npu"
+
+
+@pytest.mark.parametrize(
+    "case", ["precision=fp16", "precision=apex precision.opt_level=O2", "precision=fp16 algorithm=centralized"]
+)
+def test_a_910a_finds_an_overflow_by_its_flag_with_no_collective_in_local_steps(run, old_npu, npz, case):
+    """The ranks take different numbers of steps, so a collective in one would hang."""
+    arrays = clients_of([4, 40, 4])
+    arrays["x"][arrays["client"] == 2] *= 300
+    common = npz(**arrays), SMALL, "model=linear local.lr=1e-5 timeout=60"
+    found = old_npu(*common, case)
+    assert found.metrics[0]["train/skipped_steps"] > 0
+    if case == "precision=fp16":
+        assert_close(found, run(*common, case, "engine=serial"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("precision=bf16", r"precision=bf16: npu:3 \(Pretend910A #3\) has no bfloat16; use precision=fp16"),
+        ("precision=fp16 engine=stacked", "reports an overflow for a whole pack"),
+        ("precision=apex engine=stacked", "engine=stacked: Apex drives one model"),
+        ("precision=apex device=cpu device_list=null", "on the CPU use precision=fp16"),
+        ("device_list=[1,4]", "the visible npu devices are 0 to 3"),
+        ("nprocs=3", r"each process needs a device, and there are \[3, 1\]"),
+    ],
+)
+def test_what_the_device_cannot_do_is_refused(old_npu, data, overrides, message):
+    with pytest.raises(RunError, match=message):
+        old_npu(data, SMALL, overrides)
+
+
+@pytest.mark.parametrize(
+    ("device", "status", "message"), [("auto", 2, "doesn't load (ImportError: libhccl.so"), ("cpu", 0, "")]
+)
+def test_torch_npu_without_cann(tmp_path, device, status, message):
+    """The plug-in is registered as the real one is, so a plain `import torch` fails."""
+    (info := tmp_path / "torch_npu-2.12.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: torch-npu\nVersion: 2.12.0\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:npu.is_available\n")
+    environment = {"PYTHONPATH": f"{PATH['PYTHONPATH']}{os.pathsep}{tmp_path}", "PRETEND_CHIP": "none"}
+    if status:
+        plain = subprocess.run(
+            [sys.executable, "-c", "import torch"], env=os.environ | environment, capture_output=True
+        )
+        assert b"Failed to load the backend extension" in plain.stderr
+    with Command(LAUNCH, f"rounds=1 nprocs=2 device={device}", tmp_path, environment) as command:
+        assert command.finish() == status
+    assert message in command.err
+    assert "Traceback" not in command.err
