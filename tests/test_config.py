@@ -159,7 +159,6 @@ def test_sweeps_use_hydras_syntax():
         ("algorithm=centralized server.momentum=0.9", "takes no server step"),
         ("algorithm=centralized local.batch_size=1", "2 ranks can't share the batch"),
         ("algorithm=centralized local.batch_size=3 model=resnet20", "use at most 1"),
-        ("doctor rounds=1", "doctor takes only device"),
         ("-m clients_per_round=5,500", "job clients_per_round=500: "),
         ("-m seed=1,1", "two jobs named seed=1"),
         ("resume=auto", "resume=auto: must be given with run_dir"),

@@ -90,3 +90,8 @@ def test_doctor_reports_a_wrong_result_and_a_crash_and_goes_on(monkeypatch, caps
     assert main(["doctor", "device=cpu", "nprocs=1"]) == 1
     verdicts = [line.split(":")[0].split() for line in capsys.readouterr().out.splitlines()[-4:-1]]
     assert verdicts == [["FAILED", "rough"], ["FAILED", "broken"], ["ok", "sound"]]
+
+
+def test_doctor_takes_no_training_settings(capsys):
+    assert main(["doctor", "rounds=1"]) == 2
+    assert "doctor takes only device" in capsys.readouterr().err

@@ -18,6 +18,7 @@ from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.chain import Chain
+from simulator.engine.stacked.narrow import NarrowConvolution
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import Lesson, trains_batch_norm
@@ -104,6 +105,17 @@ def test_dense_models_agree_with_the_serial_trainer_on_both_routes(module, sizes
 @given(convolutional_models(), sizes, locals_, mus, st.booleans())
 def test_convolutional_models_agree_with_the_serial_trainer(module, sizes, local, mu, pads):
     assert_engines_agree(module, (2, 7, 6), sizes, local, mu, Liberties(pads, chains=False))
+
+
+@given(st.integers(1, 7), st.sampled_from([1, 6, 8, 16]), st.integers(2, 5), st.integers(0, 2), st.booleans())
+def test_a_narrow_convolution_is_conv2d(inputs, outputs, size, padding, biased):
+    torch.manual_seed(0)
+    x = torch.randn(2, 3 * inputs, 6, 7).contiguous(memory_format=torch.channels_last)
+    tensors = [x, torch.randn(3 * outputs, inputs, size, size - 1), torch.randn(3 * outputs) if biased else None]
+    leaves = [tensor.requires_grad_() for tensor in tensors if tensor is not None]
+    outputs = NarrowConvolution.apply(*tensors, (padding, 1), 3), F.conv2d(*tensors, 1, (padding, 1), 1, 3)
+    found, expected = ([y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in outputs)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
 
 
 @given(convolutional_models())

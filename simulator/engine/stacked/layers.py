@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from simulator.engine.stacked.axis import ClientAxis, is_mapped
+from simulator.engine.stacked.narrow import NarrowConvolution, is_narrow
 
 
 class StackedLayers(TorchFunctionMode):
@@ -86,7 +87,10 @@ def _conv2d(
         # oneDNN's grouped kernels, and pooling after them, are several times faster with the channels innermost.
         x = x.contiguous(memory_format=torch.channels_last)
     groups *= pack.axis.clients
-    return pack.unfold(F.conv2d(x, pack.channels(weight), pack.channels(bias), stride, padding, dilation, groups))
+    weight, bias = pack.channels(weight), pack.channels(bias)
+    if is_narrow(x, weight, stride, padding, dilation):
+        return pack.unfold(NarrowConvolution.apply(x, weight, bias, padding, groups))
+    return pack.unfold(F.conv2d(x, weight, bias, stride, padding, dilation, groups))
 
 
 def _pooling(function: Callable[..., Tensor]) -> Callable[..., Any]:
