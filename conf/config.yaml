@@ -40,6 +40,9 @@ system:
 eval:
   every: 1
   metrics: []
+  finetune:
+    epochs: 0
+    lr: null
 
 checkpoint:
   every: auto

@@ -65,7 +65,7 @@ def all_reduce(job: Job, group: Group) -> list[str]:
 
 def movement(job: Job, group: Group) -> Arrays:
     """Train without a run folder, and return how each parameter has changed."""
-    fed, algorithm = federation(job, group), job.config.algorithm.build()
+    fed, algorithm = federation(job, group)
     first = fed.trainer.layout.copy()
     with contextlib.closing(fed.clients):
         state = algorithm.init(fed, first)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.config import Config
 from simulator.data.federated import FederatedData
 from simulator.engine import packs
@@ -19,6 +20,7 @@ from simulator.engine.loader import Loader
 from simulator.engine.stacked.trainer import Liberties
 from simulator.errors import ConfigError
 from simulator.models import building
+from simulator.population.cohort import Cohort
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
 
@@ -44,6 +46,7 @@ class Job:
     liberties: Liberties | None
     """None for the serial engine."""
     has_clients: bool
+    cluster_size: int
     central_ranks: int | None
     """If anything trains under DDP: the most ranks that its batch can feed."""
     notes: list[str]
@@ -53,16 +56,17 @@ class Job:
 
     @property
     def drawn(self) -> int:
-        return self.config.clients_per_round or self.data.clients
+        return self.config.clients_per_round or self.data.population
 
     def module(self) -> nn.Module:
         return rebuilt(self.config, self.data, self.classes, self.tensors)
 
     def first_packs(self) -> list[float]:
         """The estimated seconds of each pack in the first round."""
-        return self.packer.cut(
-            self.planner, self.config.system.sample(self.data.clients, self.drawn, self.config.seed, 1)
-        )[1]
+        drawn = self.config.system.clusters(
+            self.data.population, self.drawn, self.config.seed, 1, self.cluster_size, False
+        )
+        return self.packer.cut(self.planner, Cohort(self.data.among_seen(drawn.clients), drawn.effort))[1]
 
     def processes(self) -> int:
         """How many ranks to start on this machine."""
@@ -105,8 +109,27 @@ class Job:
         }
 
 
+def built(config: Config, data: FederatedData, classes: int) -> nn.Module:
+    return building.build(config.algorithm.build().architecture(config.model), data.x.shape[1:], classes, config.seed)
+
+
+def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module) -> Algorithm:
+    """It may call `module`, which is on the CPU."""
+    setting = Setting(
+        module=module,
+        x=some_samples(data, 3)[0],
+        architecture=config.model,
+        clients_per_round=config.clients_per_round or data.population,
+        local=config.local,
+        system=config.system,
+        evaluation=config.eval,
+        seed=config.seed,
+    )
+    return config.algorithm.build().fitted(setting)
+
+
 def rebuilt(config: Config, data: FederatedData, classes: int, tensors: np.ndarray) -> nn.Module:
-    module = building.build(config.model, data.x.shape[1:], classes, config.seed)
+    module = built(config, data, classes)
     building.try_out(module, some_samples(data, 3)[0])
     building.fill(building.every_tensor(module), safetensors.torch.load(tensors.tobytes()), "its first build")
     return module

@@ -24,7 +24,7 @@ from simulator.engine.stacked import trial
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import trains_batch_norm
 from simulator.errors import ConfigError, one_line, require
-from simulator.job import Job, rebuilt, some_samples
+from simulator.job import Job, built, fitted_algorithm, rebuilt, some_samples
 from simulator.models import building
 from simulator.resuming import Past
 from simulator.runs.checkpointer import model_tensors
@@ -52,16 +52,21 @@ def prepare(config: Config, past: Past | None = None) -> Job:
 
     seed = config.seed if config.partition.seed is None else config.partition.seed
     data = federate(config.data.read(), config.data, config.partition, seed, notes.append)
-    drawn = config.clients_per_round or data.clients
-    require(drawn <= data.clients, "clients_per_round", drawn, f"at most the {data.clients} clients that exist")
+    drawn = config.clients_per_round or data.population
+    require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
     algorithm = config.algorithm.build()
     _check_parts(config, algorithm, notes)
-    if not (reporting := config.system.reporting(drawn)) and algorithm.has_clients:
+    if 0 < (spare := drawn % algorithm.cluster_size) < drawn:
+        notes.append(
+            f"warning: {drawn} clients don't fill clusters of {algorithm.cluster_size}, so {spare} sit each round out"
+        )
+    if not (reporting := config.system.reporting(drawn) // algorithm.cluster_size) and algorithm.has_clients:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
 
     classes = len(data.labels)
     module, data = _fitted_module(config, data, notes)
     outline, tensors = building.outline(module), _saved(module)
+    algorithm = fitted_algorithm(config, data, module)
     if past and checkpoint:
         notes += resuming.check_same_data(data.fingerprint(), past) + resuming.check_same_model(outline, past)
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
@@ -106,6 +111,7 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         packer=packer,
         liberties=liberties,
         has_clients=algorithm.has_clients,
+        cluster_size=algorithm.cluster_size,
         central_ranks=central and most_ranks(*central),
         notes=notes,
         checkpoint=checkpoint,
@@ -142,8 +148,9 @@ def _settled(config: Config) -> Config:
 
 def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
-    module = building.build(config.model, data.x.shape[1:], len(data.labels), config.seed)
+    module = built(config, data, len(data.labels))
     if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
+        require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
     x, _ = some_samples(data, 3)
     output = building.try_out(module, x)

@@ -18,13 +18,18 @@ def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
 def hashed(state: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     """A random uint64 for each element of `state`, itself random, and the keys. A generator a client is too slow."""
     for key in keys:
-        state = state + key.astype(np.uint64) * _GOLDEN
+        state = state + np.atleast_1d(key).astype(np.uint64) * _GOLDEN
         state += _GOLDEN
         for shift, factor in _ROUNDS:
             state ^= state >> shift
             state *= factor
         state ^= state >> _LAST_SHIFT
     return state
+
+
+def uniform(state: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Like `hashed`, but numbers from 0 up to 1."""
+    return (hashed(state, *keys) >> np.uint64(11)) * 2.0**-53
 
 
 def key(seed: int, purpose: str, *keys: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from simulator.algorithms.algorithm import Algorithm
 from simulator.choices import import_from
 from simulator.config import plain
 from simulator.engine import packs
@@ -16,11 +17,14 @@ from simulator.engine.evaluation import Evaluator, Scores
 from simulator.engine.federation import Federation
 from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
+from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.weights import Layout
 from simulator.errors import Diverged, Interrupted
-from simulator.job import Job
+from simulator.job import Job, fitted_algorithm
 from simulator.runs.checkpointer import Checkpointer, restore
-from simulator.runs.folder import CHECKPOINTS, PROFILE
+from simulator.runs.folder import CHECKPOINTS, PERSONAL, PROFILE
+from simulator.runs.personal import save_personal
 from simulator.runs.record import Metrics, Record
 from simulator.runtime import signals
 from simulator.runtime.devices import describe
@@ -29,6 +33,7 @@ from simulator.runtime.memory import keep_freed_memory
 from simulator.runtime.profiler import Stopwatch
 
 PROFILED_ROUNDS = 3
+TOTALS = ("bytes/up", "bytes/down")  # Reported for all rounds so far.
 
 
 def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
@@ -43,10 +48,11 @@ def score_checkpoint(job: Job, group: Group) -> Metrics:
     """Score the job's checkpoint, and write nothing."""
     assert job.checkpoint is not None
     with signals.watchdog(job.config.timeout, group.rank):
-        fed = federation(job, group)
+        fed, algorithm = federation(job, group)
         fed.begin(job.checkpoint.round)
         with contextlib.closing(fed.clients):
-            return {"round": fed.round, **_evaluator(job, fed).score(fed.trainer.layout.copy()).metrics}
+            models = algorithm.models(fed, restore(job.checkpoint, fed))
+            return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
 
 
 class _Training:
@@ -56,11 +62,11 @@ class _Training:
         # The last complete round, and the state after it.
         self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
         self._started = time.monotonic() - self._metrics["elapsed"]
-        self._fed = fed = federation(job, group)
+        fed, self._algorithm = federation(job, group)
+        self._fed = fed
         stack.callback(fed.clients.close)
-        self._algorithm = job.config.algorithm.build()
         self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
-        self._evaluator = _evaluator(job, fed)
+        self._evaluator = Evaluator(fed, job.config.eval)
         lines = _introduction(job, group.together(lambda: describe(fed.trainer.loader.device), interruptible=False))
         self._checkpointer = Checkpointer(
             folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
@@ -82,16 +88,25 @@ class _Training:
             scores = self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)
             if scores is None:
                 fed.begin(config.rounds)
-                scores = self._evaluator.score(self._state["model"])
+                scores = self._evaluator.score(self._algorithm.models(fed, self._state))
                 self._metrics = {**self._metrics, **scores.metrics}
         except (Interrupted, Diverged):
             self._checkpoint()
             raise
         self._checkpoint()
-        fed.trainer.layout.load(self._state["model"])
-        record, results = self._record, (fed.trainer.module, self._job.data, scores.by_client)
-        fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
+        self._save_results(scores)
         return self._metrics
+
+    def _save_results(self, scores: Scores) -> None:
+        fed, record = self._fed, self._record
+        models = self._algorithm.models(fed, self._state)
+        save_personal(self._folder / PERSONAL, fed, models)
+        module = models.server
+        if scores.model is not None:
+            fed.trainer.layout.load(scores.model)
+            module = fed.trainer.module
+        results = module, fed.data, scores.by_client
+        fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
         """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
@@ -100,10 +115,10 @@ class _Training:
             fed.begin(number)
             with fed.stopwatch.phase("server"):
                 state = self._algorithm.round(fed, self._state)
-            metrics = dict(fed.metrics)
+            metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
             if number == config.rounds or (config.eval.every and number % config.eval.every == 0):
                 with fed.stopwatch.phase("evaluate", whole=True):
-                    scores = self._evaluator.score(state["model"])
+                    scores = self._evaluator.score(self._algorithm.models(fed, state))
                 metrics |= scores.metrics
             fed.clients.commit(number)
             elapsed = round(time.monotonic() - self._started, 6)
@@ -126,7 +141,7 @@ class _Training:
         return {"config": plain(job.config), **where, **what}
 
 
-def federation(job: Job, group: Group) -> Federation:
+def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
     """Take this rank's device and set up the engine on it."""
     config = job.config
     import_from(config.code_dir)
@@ -136,9 +151,13 @@ def federation(job: Job, group: Group) -> Federation:
     job.devices.platform.set_deterministic(config.deterministic)
     group.connect(device, config.timeout)
     group.together(lambda: config.precision.check_claimed(device, job.liberties is not None), interruptible=False)
-    parts = job.module().to(device), config.task, config.local, config.precision, Loader(job.data, device)
+    module = job.module()
+    first = Layout(module).copy()
+    algorithm = fitted_algorithm(config, job.data, module)
+    Layout(module).load(first)
+    parts = module.to(device), config.task, config.local, config.precision, Loader(job.data, device)
     trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
-    return Federation(
+    fed = Federation(
         seed=config.seed,
         clients_per_round=job.drawn,
         system=config.system,
@@ -147,14 +166,12 @@ def federation(job: Job, group: Group) -> Federation:
         planner=job.planner,
         packer=job.packer,
         trainer=trainer,
+        splits=Splits(job.data, trainer.loader, packs.chunk_size(job.packer.cost, device.type == "cpu")),
         clients=ClientStore(group, config.state_memory),
         group=group,
         stopwatch=Stopwatch(device),
     )
-
-
-def _evaluator(job: Job, fed: Federation) -> Evaluator:
-    return Evaluator(fed, job.config.eval, packs.chunk_size(job.packer.cost, job.devices.kind == "cpu"))
+    return fed, algorithm
 
 
 def _introduction(job: Job, devices: list[str]) -> list[str]:
@@ -170,7 +187,7 @@ def _introduction(job: Job, devices: list[str]) -> list[str]:
         *job.notes,
     ]
     if config.rounds and job.has_clients and 0 < (count := len(job.first_packs())) < len(devices):
-        filling = config.system.reporting(job.drawn) // len(devices)
+        filling = config.system.reporting(job.drawn) // job.cluster_size // len(devices)
         advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
         lines.append(
             f"warning: {len(devices)} ranks share {count} pack{'s' * (count > 1)} a round, so some idle; {advice}"

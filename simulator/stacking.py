@@ -29,7 +29,11 @@ def choose_engine(
         except trial.Unstackable as error:
             reason = f"the model can't be stacked: {error}"
         else:
-            if config.engine == "stacked" or liberties.chains or devices.platform.maps:
+            if (
+                config.engine == "stacked"
+                or (liberties.chains and not config.algorithm.build().has_own_loss)
+                or devices.platform.maps
+            ):
                 if not liberties.pads:
                     notes.append("padding might change this model's results, so only batches of equal size are stacked")
                 return liberties

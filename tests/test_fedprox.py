@@ -36,7 +36,7 @@ def test_the_proximal_gradient_is_mu_times_the_distance(run, npz, engine):
 @engines
 def test_local_training_leaves_the_global_model_alone(engine):
     config = config_of(f"+experiment=fedprox device=cpu local.epochs=2 {engine}")
-    fed = federation(prepare(config), Group())
+    fed, _ = federation(prepare(config), Group())
     state = config.algorithm.init(fed, fed.trainer.layout.copy())
     before = {name: w.clone() for name, w in state["model"].items()}
     fed.begin(1)

@@ -49,7 +49,7 @@ def test_the_loss_scale_saves_gradients_that_would_underflow(run, npz, engine):
 
 def trained(overrides, rounds=1):
     """Each client's weights and loss scale after the last round's local training, always from the first model."""
-    fed = federation(prepare(config_of(f"device=cpu precision=fp16 pack_size=4 {overrides}")), Group())
+    fed, _ = federation(prepare(config_of(f"device=cpu precision=fp16 pack_size=4 {overrides}")), Group())
     first = fed.trainer.layout.copy()
 
     def work(pack):

@@ -4,3 +4,6 @@ path: null
 val_fraction: 0.0
 seed: 0
 normalize: false
+augment: none
+crop_padding: 4
+mixup_alpha: 0.2

@@ -5,3 +5,6 @@ test_fraction: 0.2
 val_fraction: 0.0
 seed: 0
 normalize: false
+augment: none
+crop_padding: 4
+mixup_alpha: 0.2

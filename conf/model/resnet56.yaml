@@ -1,4 +1,5 @@
 # ResNet-56 for small images
 name: resnet56
+width: 16
 norm: batch
 groups: 2

@@ -2,3 +2,4 @@
 name: iid
 clients: 100
 seed: null
+unseen: 0.0

@@ -1,3 +1,4 @@
 # The data's own client ids
 name: natural
 seed: null
+unseen: 0.0

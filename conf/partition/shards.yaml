@@ -3,3 +3,4 @@ name: shards
 clients: 100
 per_client: 2
 seed: null
+unseen: 0.0

@@ -2,7 +2,28 @@
 
 from simulator.algorithms.algorithm import CustomAlgorithm
 from simulator.algorithms.centralized import Centralized
+from simulator.algorithms.ditto import Ditto
 from simulator.algorithms.fedavg import FedAvg
+from simulator.algorithms.fedbn import FedBn
+from simulator.algorithms.feddct import FedDct
+from simulator.algorithms.fedgkt import FedGkt
+from simulator.algorithms.fedpac import FedPac
+from simulator.algorithms.fedper import FedPer
 from simulator.algorithms.fedprox import FedProx
+from simulator.algorithms.fedrep import FedRep
+from simulator.algorithms.local import LocalOnly
 
-ALGORITHMS = {"fedavg": FedAvg, "fedprox": FedProx, "centralized": Centralized, "custom": CustomAlgorithm}
+ALGORITHMS = {
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "fedpac": FedPac,
+    "fedgkt": FedGkt,
+    "feddct": FedDct,
+    "local": LocalOnly,
+    "centralized": Centralized,
+    "fedper": FedPer,
+    "fedrep": FedRep,
+    "fedbn": FedBn,
+    "ditto": Ditto,
+    "custom": CustomAlgorithm,
+}

@@ -4,13 +4,32 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from simulator.choices import Choice, Custom
+from simulator.engine.evaluation import Evaluation, Models
 from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
+from simulator.models.architecture import Architecture
+from simulator.population.cohort import System
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an algorithm is about to run on."""
+
+    module: nn.Module
+    """The clients' model, on the CPU."""
+    x: Tensor
+    """A few samples for it."""
+    architecture: Architecture
+    clients_per_round: int
+    local: Local
+    system: System
+    evaluation: Evaluation
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -23,22 +42,39 @@ class Algorithm(Choice, ABC):
     """Whether clients train at all."""
     has_server_step: ClassVar[bool] = True
     """Whether it calls `fed.step`. If not, a server optimiser is refused."""
+    has_own_loss: ClassVar[bool] = True
+    """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
 
     def build(self) -> "Algorithm":
         return self
+
+    def architecture(self, chosen: Architecture) -> Architecture:
+        """What the clients train, given the config's `model`."""
+        return chosen
+
+    def fitted(self, setting: Setting) -> "Algorithm":
+        """The algorithm that will run, with whatever it must look up. An unfit setting is a ConfigError."""
+        return self
+
+    @property
+    def cluster_size(self) -> int:
+        """How many clients train as one unit."""
+        return 1
 
     def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module] | None:
         """The settings and the model of whatever it trains under DDP, given the clients'."""
         return None
 
     def init(self, fed: Federation, model: Weights) -> State:
-        return {
-            "model": model,
-            "server": fed.server.init({name: model[name] for name in fed.trainer.layout.parameters}),
-        }
+        parameters = {name: model[name] for name in fed.trainer.layout.parameters}
+        return {"model": model, "server": fed.server.init(parameters)}
 
     @abstractmethod
     def round(self, fed: Federation, state: State) -> State: ...
+
+    def models(self, fed: Federation, state: State) -> Models:
+        """What to score and to save."""
+        return Models(state["model"])
 
 
 @dataclass(frozen=True)

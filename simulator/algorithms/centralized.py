@@ -5,10 +5,10 @@ A round is one epoch, at the schedule's rate. The optimiser's state carries over
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from simulator.algorithms.algorithm import Algorithm
+from simulator.engine.central import Pool
 from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
 from simulator.engine.weights import Weights
@@ -16,20 +16,14 @@ from simulator.engine.weights import Weights
 
 @dataclass(frozen=True)
 class Centralized(Algorithm):
-    has_clients = False
-    has_server_step = False
+    has_clients = has_server_step = False
 
     def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module]:
-        return local, module
+        return replace(local, epochs=1), module
 
     def init(self, fed: Federation, model: Weights) -> State:
         return {"model": model}
 
     def round(self, fed: Federation, state: State) -> State:
-        trainer, rows = fed.trainer, fed.planner.data.rows
-
-        def loss(module: nn.Module, samples: np.ndarray) -> Tensor:
-            x, y = trainer.loader.fetch(trainer.loader.index(rows[samples]))
-            return trainer.task.loss(module(x), y, trainer.local.label_smoothing)
-
-        return fed.train_centrally(trainer.module, replace(trainer.local, epochs=1), state, len(rows), loss)
+        local, module = self.central(fed.trainer.local, fed.trainer.module)
+        return fed.train_centrally(module, local, state, Pool(fed.trainer.loader, fed.data.seen_rows))

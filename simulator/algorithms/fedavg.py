@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.federation import Federation, Pack, State
+from simulator.engine.federation import Federation, State
 from simulator.engine.messages import Mean
+from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 
 
 @dataclass(frozen=True)
 class FedAvg(Algorithm):
     partial_work: ClassVar[Literal["keep", "drop"]] = "drop"
+    has_own_loss = False
 
     def round(self, fed: Federation, state: State) -> State:
         out = fed.exchange(fed.sample(), lambda pack: {"update": Mean(self.update(pack, state["model"]))})

@@ -28,7 +28,7 @@ def for_training(settings: list[Setting], job: str | None) -> Values:
 
 def for_scoring(settings: list[Setting], path: Path) -> Values:
     for setting in settings:
-        if setting.key in ("run_dir", "resume", "rounds", "init_weights"):
+        if setting.key in ("run_dir", "resume", "rounds", "init_weights", "algorithm"):
             raise ConfigError(f"{setting.key}: has no meaning for eval, which scores the latest checkpoint of {path}")
     return compose(settings, _required(path) | {"rounds": 0, "nprocs": "auto"})
 

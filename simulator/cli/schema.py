@@ -54,7 +54,11 @@ def _every_key() -> Iterator[tuple[str, Any, str | None]]:
             for name, kind in GROUPS[key].items():
                 yield from ((f"{key}.{inner}", of, f"{key}={name}") for inner, of in _hints(kind).items())
         elif is_dataclass(hint):
-            yield from ((f"{key}.{inner}", of, None) for inner, of in _hints(hint).items())
+            for inner, of in _hints(hint).items():
+                below = (
+                    {f"{inner}.{last}": each for last, each in _hints(of).items()} if is_dataclass(of) else {inner: of}
+                )
+                yield from ((f"{key}.{rest}", each, None) for rest, each in below.items())
         else:
             yield key, hint, None
 

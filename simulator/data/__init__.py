@@ -2,6 +2,7 @@
 
 from simulator.data.cifar import Cifar
 from simulator.data.digits import Digits
+from simulator.data.dominant import Dominant
 from simulator.data.mnist import Mnist
 from simulator.data.npz import Npz
 from simulator.data.partitions import Dirichlet, Iid, Natural, Quantity, Shards
@@ -16,4 +17,11 @@ READERS = {
     "cifar100": Cifar,
     "npz": Npz,
 }
-PARTITIONS = {"iid": Iid, "dirichlet": Dirichlet, "shards": Shards, "quantity": Quantity, "natural": Natural}
+PARTITIONS = {
+    "iid": Iid,
+    "dirichlet": Dirichlet,
+    "shards": Shards,
+    "quantity": Quantity,
+    "dominant": Dominant,
+    "natural": Natural,
+}

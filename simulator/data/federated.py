@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from simulator.data.augmentation import Augmentation
 from simulator.errors import ConfigError
 
 
@@ -37,10 +38,35 @@ class FederatedData:
     """A model gets (x - shift) / divisor. Applying that to each batch lets images stay bytes."""
     keep_integers: bool = False
     """Whether integer features reach the model as integers, to be looked up in an embedding."""
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The clients that never train, in ascending order."""
 
     @property
     def clients(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def population(self) -> int:
+        """How many clients may train."""
+        return self.clients - len(self.unseen)
+
+    def among_seen(self, numbers: np.ndarray) -> np.ndarray:
+        """The clients that have these numbers among those that may train."""
+        if not len(self.unseen):
+            return numbers
+        return numbers + np.searchsorted(self._seen_before, numbers, "right")
+
+    @cached_property
+    def _seen_before(self) -> np.ndarray:
+        return self.unseen - np.arange(len(self.unseen))
+
+    @cached_property
+    def seen_rows(self) -> np.ndarray:
+        """The training rows of all clients that may train."""
+        if not len(self.unseen):
+            return self.rows
+        return self.rows[~np.isin(np.arange(self.clients), self.unseen).repeat(np.diff(self.offsets))]
 
     def sizes(self, clients: np.ndarray) -> np.ndarray:
         return self.offsets[clients + 1] - self.offsets[clients]
@@ -71,7 +97,9 @@ class FederatedData:
     def split_hash(self) -> str:
         """Equal for two runs if their clients hold the same rows and labels."""
         held_out = [array for split in self.held_out.values() for array in (split.y, split.owner)]
-        return _hash(*(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out)))
+        return _hash(
+            *(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out, self.unseen))
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         """Equal for two runs only if they see the same data. The counts are there to explain a difference."""

@@ -1,22 +1,42 @@
-"""Partitioners: each gives every training sample to exactly one client."""
+"""Partitioners: those here give every training sample to exactly one client."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from simulator.choices import Choice
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError, nearest, require
 
 
 @dataclass(frozen=True)
 class Partition(Choice):
     seed: int | None
+    unseen: float | tuple[int | str, ...] = field(default=0.0, kw_only=True)
 
-    shared = ("clients", "seed")
+    shared = ("clients", "seed", "unseen")
 
     def __post_init__(self) -> None:
         require(self.seed is None or self.seed >= 0, "partition.seed", self.seed, "null or at least 0")
+        sound = isinstance(self.unseen, tuple) or 0 <= self.unseen < 1
+        require(sound, "partition.unseen", self.unseen, "a fraction from 0 to below 1, or ids in brackets")
+
+    def choose_unseen(self, names: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of the clients that never train, given all clients' ids."""
+        if not self.unseen:
+            return np.zeros(0, int)
+        if isinstance(self.unseen, tuple):
+            ids, wanted = names.astype(str), np.array([str(each) for each in self.unseen])
+            if len(unknown := np.setdiff1d(wanted, ids)):
+                raise ConfigError(
+                    f"partition.unseen: there is no client {unknown[0]}. {nearest(unknown[0], ids, ids[:8])}"
+                )
+            chosen = np.flatnonzero(np.isin(ids, wanted))
+        else:
+            chosen = np.sort(rng.choice(len(names), round(self.unseen * len(names)), replace=False))
+        expectation = f"at least one of the {len(names)} clients, and not all"
+        require(0 < len(chosen) < len(names), "partition.unseen", self.unseen, expectation)
+        return chosen
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """From a source to federated data: hold out a test set, partition, cut validation data, and fit the scaling."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from simulator.data.dominant import Dominant
 from simulator.data.federated import FederatedData, Split
-from simulator.data.partitions import Drawn, Partition, shuffled_by
+from simulator.data.partitions import Drawn, Natural, Partition, shuffled_by
 from simulator.data.reader import Reader, Samples, Source
 from simulator.errors import ConfigError
 from simulator.randomness import generator
@@ -30,9 +32,16 @@ def federate(
         train, splits["test"] = train[~cut], train[cut]
 
     rng = generator(seed, "partition")
-    if isinstance(partition, Drawn):
-        if train.client is not None:
-            note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+    if train.client is not None and not isinstance(partition, Natural):
+        note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+    if isinstance(partition, Dominant):
+        rows, owner = partition.pick(train.y, len(labels), "train", rng)
+        if repeats := len(rows) - len(np.unique(rows)):
+            note(f"warning: some classes ran out, so {repeats:,} of the clients' training samples repeat others")
+        train, names = train[rows], np.arange(partition.clients)
+        picks = {name: (s, *partition.pick(s.y, len(labels), name, rng)) for name, s in splits.items()}
+        held_out = {name: Split(s.x[rows], s.y[rows], owners) for name, (s, rows, owners) in picks.items()}
+    elif isinstance(partition, Drawn):
         owner = partition.assign(train.y, rng)
         names = np.arange(partition.clients)
         held_out = {name: Split(s.x, s.y, _deal_alike(s.y, train.y, owner, rng)) for name, s in splits.items()}
@@ -42,7 +51,11 @@ def federate(
         names = np.unique(np.concatenate([s.client for s in (train, *splits.values()) if s.client is not None]))
         owner = np.searchsorted(names, train.client)
         held_out = {
-            name: Split(s.x, s.y, np.full(len(s.y), -1) if s.client is None else np.searchsorted(names, s.client))
+            name: Split(
+                s.x,
+                s.y,
+                _deal_alike(s.y, train.y, owner, rng) if s.client is None else np.searchsorted(names, s.client),
+            )
             for name, s in splits.items()
         }
 
@@ -54,8 +67,18 @@ def federate(
         held_out["val"] = Split(train.x[cut], train.y[cut], owner[cut])
         rows = rows[~cut[rows]]
     offsets = np.concatenate([[0], np.cumsum(np.bincount(owner[rows], minlength=len(names)))])
-    scaling = _scaling(train.x, rows, reader.normalize)
-    return FederatedData(train.x, train.y, rows, offsets, dict(sorted(held_out.items())), labels, names, scaling)
+    unseen = partition.choose_unseen(names, generator(seed, "unseen"))
+    if len(unseen) and not ("test" in held_out and np.isin(held_out["test"].owner, unseen).any()):
+        raise ConfigError("partition.unseen: these clients have no test data to be scored on")
+    if reader.augmentation.changes_images and train.x.ndim not in (3, 4):
+        raise ConfigError(f"data.augment: crop, flip and erase need images, but a sample has shape {train.x.shape[1:]}")
+    held_out = dict(sorted(held_out.items()))
+    data = FederatedData(
+        train.x, train.y, rows, offsets, held_out, labels, names, None, False, reader.augmentation, unseen
+    )
+    if not len(data.seen_rows):
+        raise ConfigError("partition.unseen: leaves no sample to train on")
+    return replace(data, scaling=_scaling(train.x, data.seen_rows, reader.normalize))
 
 
 def _cut(groups: np.ndarray, labels: np.ndarray, fraction: float, rng: np.random.Generator, key: str) -> np.ndarray:

@@ -7,7 +7,6 @@ same number of ranks. Each rank has its own BatchNorm statistics during an epoch
 import functools
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.engine.batches import Plan
+from simulator.engine.feed import Feed, Loss
 from simulator.engine.learner import Learner
+from simulator.engine.loader import Supply
 from simulator.engine.local import Local
 from simulator.engine.scales import SMALLEST, Scales
 from simulator.engine.sums import NotFinite, OrderlessSum
@@ -26,16 +28,24 @@ from simulator.errors import Diverged
 from simulator.runtime import signals
 from simulator.runtime.group import Group
 from simulator.runtime.precision import Precision
+from simulator.tasks.task import Task
 
-Loss = Callable[[nn.Module, np.ndarray], Tensor]
-"""Each sample's loss [B], given the module to call and the samples' numbers [B]."""
+
+@dataclass(frozen=True)
+class Pool:
+    """The samples to train on."""
+
+    loader: Supply
+    rows: np.ndarray
+    sharded: bool = False
+    """Whether rank r can fetch only `rows[r::ranks]`. Each rank then shuffles its own."""
 
 
 @dataclass(frozen=True)
 class Epoch:
     state: dict[str, Any]
     """`model`, and the optimiser's `moments` and `loss_scale` to go on with."""
-    loss: float
+    loss: float | None
     samples_a_second: float
     skipped_steps: int
 
@@ -49,54 +59,66 @@ class CentralTrainer:
     """Every rank has one, and makes the same calls on it. `local.batch_size` is that of all ranks together."""
 
     def __init__(
-        self, module: nn.Module, local: Local, precision: Precision, group: Group, device: torch.device
+        self, module: nn.Module, task: Task, local: Local, precision: Precision, group: Group, device: torch.device
     ) -> None:
         self.module, self.layout = module, Layout(module)
         self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
+        self._criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
         self._fewest = 2 if trains_batch_norm(module) else 1
         self._learner = Learner(module, self.layout.parameters, local, precision, device)
         self._parallel: Any = group.parallel(self._learner.module)
 
-    def epoch(self, state: dict[str, Any], samples: int, loss: Loss, lr: float, key: int, label: str) -> Epoch:
-        """One pass over `samples` samples, from `state["model"]`. `key` draws their order; `label` begins errors."""
+    def epoch(self, state: dict[str, Any], pool: Pool, loss: Loss, lr: float, key: int, label: str) -> Epoch:
+        """One pass over the pool, from `state["model"]`. `key` draws their order; `label` begins errors."""
         group, learner, local, started = self._group, self._learner, self._local, time.perf_counter()
-        order = randomness.generator(key, "order").permutation(samples) if local.shuffle else np.arange(samples)
-        used = samples - (self._fewest > 1 and samples % local.batch_size == 1)
+        plan = self._plan(pool, key)
+        feed, counts = Feed(pool.loader, plan, local.batch_size, self._criterion), plan.count
         randomness.seed_globals(randomness.key(key, "layers", group.rank), self._device)
         learner.begin(state["model"], lr, state.get("moments"))
         scales = self._scales(state)
 
-        starts = range(0, used, local.samples_a_step)
-        counts = np.minimum(used - np.array(starts, int), local.samples_a_step)
-        losses, taken = torch.zeros(len(starts), device=self._device), np.ones(len(starts), bool)
+        losses, taken = torch.zeros(len(counts), device=self._device), np.ones(len(counts), bool)
         pace = _Pace(group)
-        for step, (start, count) in enumerate(zip(starts, counts.tolist(), strict=True)):
+        for step, count in enumerate(counts.tolist()):
             pace.check()
             batches = [
-                functools.partial(self._share, loss, order, first, start + count, count)
-                for first in range(start, start + count, local.batch_size)
+                functools.partial(self._share, loss, feed, step, start, count)
+                for start in range(0, count, local.batch_size)
             ]
             with group.watching():
                 losses[step], taken[step] = learner.step(batches, scales, agree=lambda own: any(group.gather(own)))
 
         means = np.array(group.gather(losses.cpu().numpy()), float).sum(0) / group.size
         counted = taken | np.isfinite(means)
-        mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else math.nan
+        mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else None
         weights = self._averaged(learner.weights(), state["model"])
-        if not math.isfinite(mean) or weights is None or (scales and scales.value < SMALLEST):
+        if not math.isfinite(mean or 0) or weights is None or (scales and scales.value < SMALLEST):
             raise Diverged(f"{label}: the central model diverged. Try a lower rate, clipping or data.normalize=true")
         kept = {"loss_scale": scales.tensors()} if scales and scales.dynamic else {}
-        speed = used / (time.perf_counter() - started)
+        speed = int(counts.sum()) / (time.perf_counter() - started)
         return Epoch({"model": weights, "moments": learner.moments(), **kept}, mean, speed, int((~taken).sum()))
 
-    def _share(self, loss: Loss, order: np.ndarray, first: int, end: int, count: int) -> Tensor:
+    def _plan(self, pool: Pool, key: int) -> Plan:
+        local, rows, rng = self._local, pool.rows.copy(), randomness.generator(key, "order")
+        shards = self._group.size if pool.sharded else 1
+        for shard in range(shards * local.shuffle):
+            rng.shuffle(rows[shard::shards])
+        used = len(rows) - (self._fewest > 1 and len(rows) % local.batch_size == 1)
+        first = np.arange(0, used, local.samples_a_step)
+        counts = np.minimum(used - first, local.samples_a_step)
+        return Plan(rows, first, counts, np.arange(len(first)), np.zeros_like(first), np.array([key], np.uint64))
+
+    def _share(self, loss: Loss, feed: Feed, step: int, start: int, count: int) -> Tensor:
         """This rank's part of one batch, scaled so that DDP's mean over ranks is the mean over a step's samples."""
-        group, stop = self._group, min(first + self._local.batch_size, end)
-        own = order[first + group.rank : stop : group.size]
-        # A short last batch may leave this rank too few. It must take part all the same, with samples that don't count.
-        rows = np.concatenate([own, order[: max(self._fewest - len(own), 0)]])
-        self._parallel.require_backward_grad_sync = stop == end  # What DDP's no_sync() sets.
-        return loss(self._parallel, rows)[: len(own)].float().sum() * (group.size / count)
+        group, stop = self._group, min(start + self._local.batch_size, count)
+        own = range(start + (group.rank - step * self._local.samples_a_step - start) % group.size, stop, group.size)
+        columns: Any = slice(own.start, stop, group.size)
+        if len(own) < self._fewest:
+            # A short last batch leaves this rank too few. It must take part all the same, with some that don't count.
+            columns = [*own, *(column for column in range(start, stop) if column not in own)][: self._fewest]
+        batch = feed.batch(slice(step, step + 1), columns).map(lambda tensor: tensor[0].contiguous())
+        self._parallel.require_backward_grad_sync = stop == count  # What DDP's no_sync() sets.
+        return loss(self._parallel, batch)[: len(own)].float().sum() * (group.size / count)
 
     def _scales(self, state: dict[str, Any]) -> Scales | None:
         if self._scaling is None:

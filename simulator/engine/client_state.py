@@ -28,7 +28,7 @@ class ClientStore:
     def __init__(self, group: Group, megabytes: float) -> None:
         self.in_use = False
         """Whether any client of any rank has state. Until then, nothing needs to travel."""
-        self._group = group
+        self._group, self.megabytes = group, megabytes
         self._staged: Records = {}
         self._database = sqlite3.connect("", isolation_level=None)
         self._database.executescript(

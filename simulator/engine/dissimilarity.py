@@ -9,39 +9,35 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
-from simulator.engine.federation import Federation, Pack
+from simulator.engine.federation import Federation
 from simulator.engine.messages import Gather, Mean
+from simulator.engine.pack import Pack
 from simulator.population.cohort import Cohort
-from simulator.runtime import signals
 
 
-def dissimilarity(fed: Federation, chunk: int) -> float:
+def dissimilarity(fed: Federation) -> float:
     """For the weights that the module holds, in the mode that it is in."""
-    clients = np.arange(fed.planner.data.clients)
-    everyone = Cohort.punctual(clients[fed.planner.data.sizes(clients) > 0])
+    clients = fed.data.among_seen(np.arange(fed.data.population))
+    everyone = Cohort.punctual(clients[fed.data.sizes(clients) > 0])
 
     def gradients(pack: Pack) -> Tensor:
-        return torch.stack([_gradient(fed, client, chunk) for client in pack.clients.tolist()])
+        return torch.stack([_gradient(fed, client) for client in pack.clients.tolist()])
 
     # Two passes: expanding the square would cancel away the answer when the clients are alike.
-    centre = fed.exchange(everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]
-    out = fed.exchange(
-        everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))}, with_state=False
-    )
+    centre = fed.survey(everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]
+    out = fed.survey(everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))}, with_state=False)
     return float(out["d"].numpy().mean(dtype=float))
 
 
-def _gradient(fed: Federation, client: int, chunk: int) -> Tensor:
-    trainer, data = fed.trainer, fed.planner.data
+def _gradient(fed: Federation, client: int) -> Tensor:
+    trainer = fed.trainer
     held = trainer.layout.held()
     parameters = [held[name] for name in trainer.layout.parameters]
     randomness.seed_globals(randomness.key(fed.seed, "dissimilarity", fed.round, client), trainer.loader.device)
-    rows = trainer.loader.index(data.rows[data.offsets[client] : data.offsets[client + 1]])
+    rows = fed.splits.rows("train", client)
     total = torch.zeros(sum(p.numel() for p in parameters), device=trainer.loader.device)
-    for batch in rows.split(chunk):
-        signals.check()
-        x, y = trainer.loader.fetch(batch)
-        loss = trainer.task.loss(trainer.module(x), y, trainer.local.label_smoothing).sum() / len(rows)
+    for x, y in fed.splits.chunks("train", rows):
+        loss = trainer.criterion(trainer.module(x), y).sum() / len(rows)
         total += torch.cat(
             [g.to_dense().flatten() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
         )

@@ -1,80 +1,198 @@
-"""Scoring the global model. The ranks share the work, in chunks that don't depend on how many they are."""
+"""Scoring the global model and the personal ones. The ranks share the work, in fixed parts."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.engine.dissimilarity import dissimilarity
 from simulator.engine.federation import Federation
-from simulator.engine.loader import Loader
-from simulator.engine.weights import Weights
+from simulator.engine.messages import Gather, Message, Sum
+from simulator.engine.pack import Measure, Pack
+from simulator.engine.weights import Weights, moved
 from simulator.errors import Diverged, require
-from simulator.runtime import signals
+from simulator.population.cohort import Cohort
+
+ByClient = dict[str, tuple[np.ndarray, np.ndarray]]
+"""For each score such as `test/accuracy`: the clients that have such data, and their values."""
+
+
+@dataclass(frozen=True)
+class Finetune:
+    epochs: int
+    lr: float | None
+
+    def __post_init__(self) -> None:
+        require(self.epochs >= 0, "eval.finetune.epochs", self.epochs, "at least 0")
+        require(self.lr is None or self.lr >= 0, "eval.finetune.lr", self.lr, "null or at least 0")
+        require(self.lr is None or self.epochs, "eval.finetune.lr", self.lr, "null unless eval.finetune.epochs is set")
 
 
 @dataclass(frozen=True)
 class Evaluation:
     every: int
     metrics: tuple[Literal["dissimilarity"], ...]
+    finetune: Finetune
 
     def __post_init__(self) -> None:
         require(self.every >= 0, "eval.every", self.every, "at least 0")
 
 
 @dataclass(frozen=True)
+class Models:
+    """What a method has trained so far."""
+
+    shared: Weights
+    personal: Callable[[Pack], Weights] | None = None
+    """The weights in which each client's own model differs from `shared`."""
+    global_model: Literal["shared", "mean", "none"] = "shared"
+    """`mean` is `shared` with the mean, by samples held, of the personal weights."""
+    scores: Measure | None = None
+    """Each sample's scores, if they are not just the task's of the module's output."""
+    server: nn.Module | None = None
+    """A model of the server's own, to be saved where there is no global one."""
+
+
+@dataclass(frozen=True)
 class Scores:
     metrics: dict[str, float]
-    by_client: dict[str, tuple[np.ndarray, np.ndarray]]
-    """For each score such as `test/accuracy`: the clients that have such data, and their values."""
+    by_client: ByClient
+    model: Weights | None
+    """The global model."""
 
 
 class Evaluator:
-    def __init__(self, fed: Federation, settings: Evaluation, chunk: int) -> None:
-        self._fed, self._settings, self._chunk = fed, settings, chunk
-        data = fed.planner.data
-        self._loaders = {split: Loader(data, fed.trainer.loader.device, split) for split in data.held_out}
-        self._sizes = {split: len(samples.y) for split, samples in data.held_out.items()}
-        self._owners = {split: np.unique(s.owner, return_inverse=True) for split, s in data.held_out.items()}
+    def __init__(self, fed: Federation, settings: Evaluation) -> None:
+        self._fed, self._settings = fed, settings
+        self._owners = {
+            name: np.unique(split.owner, return_inverse=True, return_counts=True)
+            for name, split in fed.data.held_out.items()
+        }
 
-    def score(self, weights: Weights) -> Scores:
-        fed = self._fed
-        fed.trainer.module.eval()
-        fed.trainer.layout.load(weights)
-        chunks = [(split, start) for split, size in self._sizes.items() for start in range(0, size, self._chunk)]
-        mine = chunks[fed.group.rank :: fed.group.size]
-        parts = fed.group.together(lambda: {chunk: self._score_chunk(weights, *chunk) for chunk in mine})
-        scored = {chunk: scores for part in parts for chunk, scores in part.items()}
+    def score(self, models: Models) -> Scores:
+        fed, data, finetunes = self._fed, self._fed.data, self._settings.finetune.epochs > 0
+        measure = models.scores or (lambda module, x, y: fed.trainer.task.scores(module(x), y))
+        metrics: dict[str, float] = {}
+        by_client: ByClient = {}
+        own: ByClient = {}
+        model: Weights | None = models.shared
+        if models.personal or finetunes:
+            own, model = self._score_clients(data.among_seen(np.arange(data.population)), models, measure)
+        if model is not None:
+            metrics, by_client = self._score_pooled(model, measure)
+            if "dissimilarity" in self._settings.metrics:
+                metrics["train/dissimilarity"] = dissimilarity(fed)
+        seen = own if models.personal or finetunes else _among(by_client, data.unseen, False)
+        unseen = _among(by_client, data.unseen, True)
+        if finetunes and model is not None:
+            unseen = self._score_clients(data.unseen, Models(model), measure)[0]
 
-        metrics, by_client = {}, {}
-        for split, (owners, inverse) in self._owners.items():
-            for score in scored[split, 0]:
-                name = f"{split}/{score}"
-                values = np.concatenate([scored[chunk][score] for chunk in chunks if chunk[0] == split], dtype=float)
-                metrics[name] = float(values.mean())
-                by_client[name] = (
-                    owners[owners >= 0],
-                    (np.bincount(inverse, values) / np.bincount(inverse))[owners >= 0],
-                )
-        if "test/accuracy" in by_client and len(personal := np.sort(by_client["test/accuracy"][1])):
-            metrics["personal/accuracy"] = float(personal.mean())
-            metrics["personal/accuracy_worst10"] = float(personal[: -(-len(personal) // 10)].mean())
-        if "dissimilarity" in self._settings.metrics:
-            metrics["train/dissimilarity"] = dissimilarity(fed, self._chunk)
+        for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
+            for key, (_, values) in scores.items():
+                if (name := _personal_name(key)) and len(values):
+                    metrics[prefix + name] = float(values.mean())
+                    if name == "accuracy":
+                        metrics[f"{prefix}accuracy_worst10"] = float(np.sort(values)[: -(-len(values) // 10)].mean())
+                        metrics[f"{prefix}accuracy_std"] = float(values.std())
+        for key, name in ((key, name) for key in seen if (name := _personal_name(key))):
+            owners, found = zip(*(scores[key] for scores in (seen, unseen) if key in scores), strict=True)
+            by_client[f"personal/{name}"] = np.concatenate(owners), np.concatenate(found)
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise Diverged(f"round {fed.round}: {name} is {value}. Try a lower local.lr")
-        return Scores(metrics, by_client)
+        return Scores(metrics, by_client, model)
+
+    def _score_pooled(self, weights: Weights, measure: Measure) -> tuple[dict[str, float], ByClient]:
+        fed, held_out = self._fed, self._fed.data.held_out
+        fed.trainer.module.eval()
+        fed.trainer.layout.load(weights)
+        chunks = [(name, start) for name, s in held_out.items() for start in range(0, len(s.y), fed.splits.chunk)]
+        mine = chunks[fed.group.rank :: fed.group.size]
+        parts = fed.group.together(lambda: {chunk: self._score_chunk(weights, measure, *chunk) for chunk in mine})
+        scored = {chunk: scores for part in parts for chunk, scores in part.items()}
+
+        metrics, by_client = {}, {}
+        for split, (owners, inverse, counts) in self._owners.items():
+            unseen = np.isin(owners, fed.data.unseen)[inverse]
+            for score in scored[split, 0]:
+                values = np.concatenate([scored[chunk][score] for chunk in chunks if chunk[0] == split], dtype=float)
+                by_client[f"{split}/{score}"] = (
+                    owners[owners >= 0],
+                    (np.bincount(inverse, values) / counts)[owners >= 0],
+                )
+                if not unseen.all():
+                    metrics[f"{split}/{score}"] = float(values[~unseen].mean())
+                if split == "test" and unseen.any():
+                    metrics[f"unseen/{score}"] = float(values[unseen].mean())
+        return metrics, by_client
 
     @torch.no_grad()
-    def _score_chunk(self, weights: Weights, split: str, start: int) -> dict[str, np.ndarray]:
-        signals.check()
-        fed, loader = self._fed, self._loaders[split]
-        randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), loader.device)
+    def _score_chunk(self, weights: Weights, measure: Measure, split: str, start: int) -> dict[str, np.ndarray]:
+        fed = self._fed
+        randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
         fed.trainer.layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
-        x, y = loader.fetch(loader.index(np.arange(start, min(start + self._chunk, self._sizes[split]))))
-        scores = fed.trainer.task.scores(fed.trainer.module(x), y)
-        return {name: values.float().cpu().numpy() for name, values in scores.items()}
+        end = min(start + fed.splits.chunk, len(fed.data.held_out[split].y))
+        ((x, y),) = fed.splits.chunks(split, np.arange(start, end))
+        return {name: values.float().cpu().numpy() for name, values in measure(fed.trainer.module, x, y).items()}
+
+    def _score_clients(self, clients: np.ndarray, models: Models, measure: Measure) -> tuple[ByClient, Weights | None]:
+        """The scores of each client's own model on its own data, and the global model."""
+        fed, finetune = self._fed, self._settings.finetune
+        samples = max(int(fed.data.sizes(clients).sum()), 1)
+
+        def sums(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            return {name: values.float().sum() for name, values in measure(module, x, y).items()}
+
+        def work(pack: Pack) -> dict[str, Message]:
+            personal = models.personal(pack) if models.personal else {}
+            weights = models.shared | personal
+            if finetune.epochs:
+                lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
+                weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
+            messages: dict[str, Message] = {split: Gather(pack.apply(sums, weights, split)) for split in self._owners}
+            if models.global_model == "mean":
+                shares = torch.from_numpy((pack.sizes / samples).astype(np.float32)).to(fed.device)
+                changes = fed.trainer.layout.difference(personal, models.shared)
+                messages["change"] = Sum(
+                    {name: (c.movedim(0, -1) * shares).movedim(-1, 0) for name, c in changes.items()}
+                )
+            return messages
+
+        model = dict(models.shared)
+        totals: dict[tuple[str, str], list[np.ndarray]] = {}
+        for out in in_turns(fed, clients, work):
+            model |= {name: moved(model[name], change) for name, change in out.pop("change", {}).items()}
+            for split, scores in out.items():
+                for name, values in scores.items():
+                    totals.setdefault((split, name), []).append(values.numpy())
+        by_client = {}
+        for (split, name), parts in totals.items():
+            owners, _, counts = self._owners[split]
+            having, places, among_owners = np.intersect1d(clients, owners, return_indices=True)
+            by_client[f"{split}/{name}"] = having, np.concatenate(parts)[places] / counts[among_owners]
+        return by_client, None if models.global_model == "none" else model
+
+
+def in_turns(fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]]) -> Iterator[Any]:
+    """Survey any number of clients, with about as much of their state in memory at a time as a round has."""
+    size = max(fed.clients_per_round, 16)
+    for start in range(0, len(clients), size):
+        yield fed.survey(Cohort.punctual(clients[start : start + size]), work)
+
+
+def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:
+    masks = {name: np.isin(clients, chosen) == inside for name, (clients, _) in scores.items()}
+    return {name: (clients[masks[name]], values[masks[name]]) for name, (clients, values) in scores.items()}
+
+
+def _personal_name(key: str) -> str | None:
+    """`test/accuracy` is reported for each client as `accuracy`, and `val/accuracy` as `val_accuracy`."""
+    split, _, score = key.partition("/")
+    if "/" in score or not score.endswith("accuracy"):
+        return None
+    return score if split == "test" else f"{split}_{score}"

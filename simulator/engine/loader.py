@@ -1,11 +1,26 @@
-"""Gathering batches from the data's arrays."""
+"""Gathering samples from the data's arrays."""
+
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from simulator.data.augmentation import Augmentation
 from simulator.data.federated import FederatedData
 from simulator.runtime.platforms import platform_of
+
+
+class Supply(Protocol):
+    """What a `Feed` needs of a loader."""
+
+    device: torch.device
+    shape: torch.Size
+    augmentation: Augmentation
+
+    def index(self, rows: np.ndarray) -> Tensor: ...
+
+    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 class Loader:
@@ -13,7 +28,9 @@ class Loader:
 
     def __init__(self, data: FederatedData, device: torch.device, split: str = "train") -> None:
         samples = data if split == "train" else data.held_out[split]
-        self.device = device
+        self.device, self.shape = device, torch.Size(samples.x.shape[1:])
+        self.augmentation = data.augmentation if split == "train" else Augmentation()
+        """What training does to a batch. `fetch` doesn't apply it."""
         x, y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
         self._home = device if platform_of(device).keeps(device, x) else torch.device("cpu")
         self._x, self._y = x.to(self._home), y.to(self._home)

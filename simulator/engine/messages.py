@@ -17,6 +17,8 @@ class Message:
     """A tensor that leads with the pack's client axis, or a dictionary of them."""
 
     value: Tensor | dict[str, Tensor]
+    counted: bool = True
+    """Whether real clients would send it, so that it counts in `bytes/up`."""
 
 
 class Mean(Message):
@@ -41,19 +43,23 @@ class Inbox:
         self._sum = OrderlessSum(device)
         self._gathered: dict[Hashable, list[tuple[np.ndarray, np.ndarray]]] = {}
 
-    def add(self, places: np.ndarray, shares: np.ndarray, messages: dict[str, Message]) -> None:
-        """Fold in one pack, given its clients' places in the cohort and their shares of a mean."""
+    def add(self, places: np.ndarray, shares: np.ndarray, messages: dict[str, Message]) -> int:
+        """Fold in one pack, given its clients' places in the cohort and their shares of a mean. Returns its bytes."""
         mean = torch.from_numpy(shares.astype(np.float32)).to(self._device)
         terms: dict[Hashable, Tensor] = {}
-        sent = {}
+        sent, size = {}, 0
         for key, message in messages.items():
             tensors = message.value if isinstance(message.value, dict) else {None: message.value}
             for name, tensor in tensors.items():
                 if tensor.shape[:1] != (len(places),):
                     raise ValueError(f"message {key!r} has shape {tuple(tensor.shape)} in a pack of {len(places)}")
                 sent[name or key] = tensor = tensor.detach()
+                size += tensor.nbytes * message.counted
                 if isinstance(message, Gather):
-                    self._gathered.setdefault((key, name), []).append((places, tensor.cpu().numpy().copy()))
+                    values = tensor.cpu().numpy().copy()
+                    if message.counted and not (sound := np.isfinite(values.reshape(len(places), -1)).all(1)).all():
+                        raise BadMessage(int(sound.argmin()), name or key)
+                    self._gathered.setdefault((key, name), []).append((places, values))
                 else:
                     factors = mean if isinstance(message, Mean) else torch.ones_like(mean)
                     terms[key, name] = torch.tensordot(factors, tensor.to(self._device, torch.float32), 1)
@@ -61,10 +67,11 @@ class Inbox:
             self._sum.add(terms)
         except NotFinite:
             for label, tensor in sent.items():
-                sound = (tensor.reshape(len(places), -1).abs() < LARGEST / len(places)).all(1)
-                if not sound.all():
-                    raise BadMessage(int(sound.int().argmin()), label) from None
+                small = (tensor.reshape(len(places), -1).abs() < LARGEST / len(places)).all(1)
+                if not small.all():
+                    raise BadMessage(int(small.int().argmin()), label) from None
             raise
+        return size
 
     @property
     def header(self) -> Any:

@@ -54,8 +54,8 @@ class Packer:
         """
         if not len(cohort):
             return [], []
-        steps, epoch = planner.workload(cohort)
-        batch = np.minimum(epoch, planner.local.samples_a_step)
+        steps, epoch = (each.reshape(len(cohort), -1) for each in planner.workload(cohort.flat()))
+        steps, batch = steps.sum(1), np.minimum(epoch.max(1), planner.local.samples_a_step)
         packs = np.array_split(np.lexsort((-batch, -steps)), -(-len(steps) // self.size))
         arithmetic = self.cost.seconds(steps, batch)
         in_turn = np.max if self.stacked else np.sum

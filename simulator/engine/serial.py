@@ -1,12 +1,14 @@
 """The reference trainer: one client after another, on the module itself, with a torch optimiser."""
 
 import functools
+import operator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from simulator.engine.batches import Plan
+from simulator.engine.feed import Feed, Loss
 from simulator.engine.learner import Learner
 from simulator.engine.scales import Scales
 from simulator.engine.trainer import Lesson, Outcome, Trainer
@@ -17,37 +19,49 @@ from simulator.runtime import signals
 
 class SerialTrainer(Trainer):
     @functools.cached_property
-    def _learner(self) -> Learner:
-        return Learner(self.module, self.layout.parameters, self.local, self.precision, self.loader.device)
+    def _learners(self) -> dict[tuple[str, ...], Learner]:
+        """By the parameters that they train."""
+        return {}
 
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        learner, starts = self._learner, self.layout.expanded(weights, len(plan.seeds))
+        device, names = self.loader.device, tuple(lesson.only or self.layout.parameters)
+        if names not in self._learners:
+            self._learners[names] = Learner(self.module, names, self.local, self.precision, device)
+        learner, batch_size = self._learners[names], self.local.batch_size
+        starts, anchors = (self.layout.expanded(w, len(plan.seeds)) for w in (weights, lesson.anchor or weights))
         trained = {name: start.new_empty(start.shape) for name, start in starts.items()}
-        rows = self.loader.index(plan.rows)
-        losses, taken = torch.zeros(len(plan.step), device=self.loader.device), np.ones(len(plan.step), bool)
+        feed = self.feed(plan, lesson.views)
+        losses, taken = torch.zeros(len(plan.step), device=device), np.ones(len(plan.step), bool)
         for member, seed in enumerate(plan.seeds.tolist()):
-            seed_globals(seed, self.loader.device)
-            start = {name: tensor[member] for name, tensor in starts.items()}
-            learner.begin(start, lesson.lr)
+            seed_globals(seed, device)
+            moments = _own(lesson.moments or {}, member)
+            learner.begin(_own(starts, member), lesson.lr, moments)
             scales = lesson.scales and _one(lesson.scales, member)
+            proximal = (lesson.proximal, _own(anchors, member)) if lesson.proximal else None
             for entry in np.flatnonzero(plan.member == member).tolist():
                 signals.check()
-                step = rows.narrow(0, int(plan.first[entry]), int(plan.count[entry]))
-                batches = [
-                    functools.partial(self._share, batch, len(step)) for batch in step.split(self.local.batch_size)
-                ]
+                count = int(plan.count[entry])
+                share = functools.partial(_share, learner, lesson.loss, feed, entry, count)
+                columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
                 losses[entry], taken[entry] = learner.step(
-                    batches, scales, (lesson.proximal, start) if lesson.proximal else None
+                    [functools.partial(share, c) for c in columns], scales, proximal
                 )
             for name, tensor in learner.weights().items():
                 trained[name][member] = tensor
+            for key, tensor in learner.moments().items() if moments else ():
+                moments[key].copy_(tensor)
         self.module.zero_grad()
         return Outcome(trained, losses.cpu().numpy() * plan.count, taken)
 
-    def _share(self, rows: Tensor, total: int) -> Tensor:
-        """A batch's share of the mean loss over a step's `total` samples."""
-        x, y = self.loader.fetch(rows)
-        return self.task.loss(self._learner.module(x), y, self.local.label_smoothing).float().sum() / total
+
+def _share(learner: Learner, loss: Loss, feed: Feed, entry: int, count: int, columns: slice) -> Tensor:
+    """A batch's share of the mean loss over a step's `count` samples."""
+    batch = feed.batch(slice(entry, entry + 1), columns).map(operator.itemgetter(0))
+    return loss(learner.module, batch).float().sum() / count
+
+
+def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:
+    return {name: stack[member] for name, stack in stacks.items()}
 
 
 def _one(scales: Scales, member: int) -> Scales:

@@ -1,16 +1,21 @@
 """What the two trainers have in common."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
 
 from simulator.engine.batches import Plan
+from simulator.engine.feed import Feed, Loss, task_loss
+from simulator.engine.learner import Moments
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
 from simulator.engine.scales import Scales
 from simulator.engine.weights import Layout, Weights
+from simulator.models.parts import batch_norms
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
 
@@ -21,7 +26,14 @@ class Lesson:
 
     lr: float
     proximal: float = 0.0
-    """The task's loss gains proximal / 2 * |w - start|^2."""
+    anchor: Weights | None = None
+    """The loss gains proximal / 2 * |w - anchor|^2. By default the anchor is the start."""
+    loss: Loss = task_loss
+    only: Sequence[str] | None = None
+    """The parameters to train; by default all."""
+    views: int = 0
+    moments: Moments | None = None
+    """The optimisers' state [K, ...], which is changed in place. By default it is fresh."""
     scales: Scales | None = None
 
 
@@ -30,7 +42,7 @@ class Outcome:
     weights: Weights
     """New tensors [K, ...]."""
     losses: np.ndarray
-    """The summed task loss of each of the plan's entries [S]."""
+    """The summed loss of each of the plan's entries [S]."""
     taken: np.ndarray
     """Whether each entry's step was taken [S], rather than skipped for an overflow."""
 
@@ -39,6 +51,10 @@ class Trainer(ABC):
     def __init__(self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
+        self.criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
+
+    def feed(self, plan: Plan, views: int) -> Feed:
+        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views)
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
@@ -47,4 +63,4 @@ class Trainer(ABC):
 
 def trains_batch_norm(module: nn.Module) -> bool:
     module.train()
-    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in module.modules())
+    return any(layer.training for layer in batch_norms(module))

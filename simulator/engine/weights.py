@@ -4,7 +4,7 @@ There are three kinds of tensor. Trainable parameters and buffers are the weight
 Frozen parameters stay in the module, and are never stacked or sent.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -63,8 +63,16 @@ class Layout:
 
     def difference(self, trained: Weights, start: Weights) -> Weights:
         """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`."""
-        update = {name: trained[name].sub_(start[name]) for name in self.parameters}
-        return update | {name: buffer_change(trained[name], start[name]) for name in self.buffers}
+        buffers = set(self.buffers)
+        return {
+            name: buffer_change(w, start[name]) if name in buffers else w.sub_(start[name])
+            for name, w in trained.items()
+        }
+
+    def names_in(self, layers: Iterable[nn.Module]) -> list[str]:
+        """The weights that belong to some of the module's layers."""
+        inside = {id(tensor) for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
+        return [name for name, tensor in self.held().items() if id(tensor) in inside]
 
 
 def buffer_change(after: Tensor, before: Tensor) -> Tensor:

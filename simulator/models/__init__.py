@@ -1,17 +1,22 @@
 """The built-in models, which size themselves from the data, and the user's own."""
 
 from simulator.models.architecture import CustomModel
-from simulator.models.convolutional import Cnn, LeNet5
+from simulator.models.convolutional import Cnn, FedPacCnn, LeNet5
 from simulator.models.dense import Linear, Mlp
-from simulator.models.resnet import ResNet
+from simulator.models.resnet import ResNet, ResNet8
+from simulator.models.wide_resnet import WideResNet
 
 MODELS = {
     "mlp": Mlp,
     "linear": Linear,
     "lenet5": LeNet5,
     "cnn": Cnn,
+    "fedpac_cnn": FedPacCnn,
+    "resnet8": ResNet8,
     "resnet18": ResNet,
     "resnet20": ResNet,
     "resnet56": ResNet,
+    "resnet110": ResNet,
+    "wide_resnet": WideResNet,
     "custom": CustomModel,
 }

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -11,6 +12,13 @@ from simulator.errors import ConfigError
 
 @dataclass(frozen=True)
 class Architecture(Choice, ABC):
+    stem: ClassVar[str | None] = None
+    """The last of the first few layers, after which the model can be cut between two parties."""
+
+    def divided(self, split: int) -> "Architecture":
+        """The same depth, with about 1 / split of the parameters."""
+        raise ConfigError(f"model={self.name}: can't be divided in width; use mlp, wide_resnet or a resnet from 18 up")
+
     @abstractmethod
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         """A new module for samples of `shape`, which has no batch axis."""

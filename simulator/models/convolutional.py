@@ -1,4 +1,4 @@
-"""Two 5x5 convolutions, each with ReLU and 2x2 max-pooling, and then dense layers."""
+"""Two 5x5 convolutions, each with an activation and 2x2 max-pooling, and then dense layers."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ from simulator.models.dense import classifier
 class LeNet5(Architecture):
     """LeCun et al. (1998): 6 and 16 channels, then 400-120-84 on images of 28 or 32 pixels."""
 
+    stem = "body.3"
+
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         image = self.image_shape(shape)
         side = min(image[1:])
@@ -24,18 +26,36 @@ class LeNet5(Architecture):
 class Cnn(Architecture):
     """McMahan et al. (arXiv 1602.05629): 32 and 64 channels, then 512 units; 1,663,370 parameters on MNIST."""
 
+    stem = "body.3"
+
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes)
 
 
+@dataclass(frozen=True)
+class FedPacCnn(Architecture):
+    """Xu et al. (arXiv 2306.11867): 16 and 32 channels, then 128 units, with LeakyReLU; 117,066 parameters on MNIST."""
+
+    stem = "body.3"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        image = self.image_shape(shape)
+        return _network(image, (16, 32), (0, 1) if min(image[1:]) >= 16 else (2, 2), [128], classes, nn.LeakyReLU)
+
+
 def _network(
-    image: tuple[int, int, int], widths: tuple[int, int], paddings: tuple[int, int], dense: list[int], classes: int
+    image: tuple[int, int, int],
+    widths: tuple[int, int],
+    paddings: tuple[int, int],
+    dense: list[int],
+    classes: int,
+    activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Module:
     channels, height, width = image
     if min(height, width) < 4:
         raise ConfigError(f"model: images of {height}x{width} pixels are too small to pool twice; try model=mlp")
     layers: list[nn.Module] = [WithChannels()]
     for outputs, padding in zip(widths, paddings, strict=True):
-        layers += [nn.Conv2d(channels, outputs, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [nn.Conv2d(channels, outputs, 5, padding=padding), activation(), nn.MaxPool2d(2)]
         channels, height, width = outputs, (height + 2 * padding - 4) // 2, (width + 2 * padding - 4) // 2
-    return classifier(layers, [channels * height * width, *dense], classes)
+    return classifier(layers, [channels * height * width, *dense], classes, activation=activation)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -24,17 +24,25 @@ class Mlp(Architecture):
     hidden: tuple[int, ...]
     dropout: float
 
+    stem = "body.2"
+
     def __post_init__(self) -> None:
         require(self.hidden and min(self.hidden) >= 1, "model.hidden", list(self.hidden), "widths of at least 1")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
+
+    def divided(self, split: int) -> Architecture:
+        hidden = tuple(math.ceil(width / math.sqrt(split)) for width in self.hidden)
+        return replace(self, hidden=hidden, dropout=self.dropout / split)
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         return classifier([], [math.prod(shape), *self.hidden], classes, self.dropout)
 
 
-def classifier(first: list[nn.Module], widths: list[int], classes: int, dropout: float = 0.0) -> nn.Module:
+def classifier(
+    first: list[nn.Module], widths: list[int], classes: int, dropout: float = 0.0, activation: type[nn.Module] = nn.ReLU
+) -> nn.Module:
     """A `body` of the `first` layers and then dense ones of the given widths, under a linear `head`."""
     layers = [*first, nn.Flatten()]
     for inputs, outputs in itertools.pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout) if dropout else nn.Identity()]
+        layers += [nn.Linear(inputs, outputs), activation(), nn.Dropout(dropout) if dropout else nn.Identity()]
     return nn.Sequential(OrderedDict(body=nn.Sequential(*layers), head=nn.Linear(widths[-1], classes)))

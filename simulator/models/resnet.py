@@ -3,8 +3,10 @@
 Shortcuts that change shape are 1x1 convolutions, the paper's option B.
 """
 
+import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -13,46 +15,93 @@ from simulator.errors import require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.dense import classifier
 
-# The width of each stage, and the blocks in a stage.
-STAGES = {"resnet18": ((64, 128, 256, 512), 2), "resnet20": ((16, 32, 64), 3), "resnet56": ((16, 32, 64), 9)}
+# The stages, each twice as wide as the one before, and the blocks in a stage.
+STAGES = {"resnet18": (4, 2), "resnet20": (3, 3), "resnet56": (3, 9), "resnet110": (3, 18)}
+
+Norm = Callable[[int], nn.Module]
 
 
 @dataclass(frozen=True)
 class ResNet(Architecture):
+    width: int
     norm: Literal["batch", "group"]
     groups: int
 
+    stem = "body.2"
+
     def __post_init__(self) -> None:
-        narrowest = STAGES[self.name][0][0]
-        require(
-            self.groups >= 1 and narrowest % self.groups == 0, "model.groups", self.groups, f"a divisor of {narrowest}"
-        )
+        require(self.width >= 1, "model.width", self.width, "at least 1")
+        fits = self.groups >= 1 and (self.norm == "batch" or self.width % self.groups == 0)
+        require(fits, "model.groups", self.groups, f"a divisor of {self.width}")
+
+    def divided(self, split: int) -> Architecture:
+        width = math.ceil(self.width / math.sqrt(split))
+        return replace(self, width=width, groups=math.gcd(self.groups, width))
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        widths, blocks = STAGES[self.name]
-        channels = widths[0]
-        layers = [WithChannels(), self._convolution(self.image_shape(shape)[0], channels, 3, 1), nn.ReLU()]
-        for width in widths:
+        stages, blocks = STAGES[self.name]
+        norm: Norm = nn.BatchNorm2d if self.norm == "batch" else functools.partial(nn.GroupNorm, self.groups)
+        channels, layers = self.width, stem(self.image_shape(shape)[0], self.width, norm)
+        for width in (self.width * 2**stage for stage in range(stages)):
             for _ in range(blocks):
-                layers.append(_Block(channels, width, self._convolution))
+                layers.append(_Block(channels, width, norm))
                 channels = width
         return classifier([*layers, nn.AdaptiveAvgPool2d(1)], [channels], classes)
 
-    def _convolution(self, inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
-        convolution = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-        norm = nn.BatchNorm2d(outputs) if self.norm == "batch" else nn.GroupNorm(self.groups, outputs)
-        return nn.Sequential(convolution, norm)
+
+@dataclass(frozen=True)
+class ResNet8(Architecture):
+    """FedGKT's client (arXiv 2007.14513): the stem and two bottlenecks."""
+
+    stem = "body.2"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        return bottlenecks(stem(self.image_shape(shape)[0], 16), 16, (16,), 2, classes)
+
+
+def stem(inputs: int, outputs: int, norm: Norm = nn.BatchNorm2d) -> list[nn.Module]:
+    return [WithChannels(), _normed(inputs, outputs, 3, 1, norm), nn.ReLU()]
+
+
+def bottlenecks(first: list[nn.Module], channels: int, widths: tuple[int, ...], blocks: int, classes: int) -> nn.Module:
+    """The `first` layers, and then a stage of bottlenecks for each width. Each later stage halves the image."""
+    layers = list(first)
+    for stage, width in enumerate(widths):
+        for block in range(blocks):
+            layers.append(_Bottleneck(channels, width, 2 if stage and not block else 1))
+            channels = 4 * width
+    return classifier([*layers, nn.AdaptiveAvgPool2d(1)], [channels], classes)
+
+
+def convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
+
+
+def _normed(inputs: int, outputs: int, size: int, stride: int, norm: Norm = nn.BatchNorm2d) -> nn.Module:
+    return nn.Sequential(convolution(inputs, outputs, size, stride), norm(outputs))
 
 
 class _Block(nn.Module):
     """Two convolutions and a shortcut. A block that widens also halves the image."""
 
-    def __init__(self, inputs: int, outputs: int, convolution: Callable[[int, int, int, int], nn.Module]) -> None:
+    def __init__(self, inputs: int, outputs: int, norm: Norm) -> None:
         super().__init__()
-        self.first = convolution(inputs, outputs, 3, 1 if inputs == outputs else 2)
-        self.second = convolution(outputs, outputs, 3, 1)
-        self.shortcut = nn.Identity() if inputs == outputs else convolution(inputs, outputs, 1, 2)
+        self.first = _normed(inputs, outputs, 3, 1 if inputs == outputs else 2, norm)
+        self.second = _normed(outputs, outputs, 3, 1, norm)
+        self.shortcut = nn.Identity() if inputs == outputs else _normed(inputs, outputs, 1, 2, norm)
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.first, self.second = _normed(inputs, width, 1, 1), _normed(width, width, 3, stride)
+        self.third = _normed(width, 4 * width, 1, 1)
+        self.shortcut = nn.Identity() if (inputs, stride) == (4 * width, 1) else _normed(inputs, 4 * width, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.third(self.second(self.first(x).relu()).relu()) + self.shortcut(x)).relu()

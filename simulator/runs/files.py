@@ -18,16 +18,18 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"can't write {path}: {error.strerror or error}") from None
 
 
-def replace_file(path: Path, content: bytes | str) -> None:
+def replace_file(path: Path, content: bytes | str, synced: bool = True) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
-                os.fsync(file.fileno())
+                if synced:
+                    os.fsync(file.fileno())
             partial.replace(path)
-            sync(path.parent)
+            if synced:
+                sync(path.parent)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()

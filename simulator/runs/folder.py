@@ -18,7 +18,7 @@ from simulator.runs import checkpoints
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, CLIENTS = "model.safetensors", "scaling.json", "clients.csv"
-CHECKPOINTS, TENSORBOARD, PROFILE = "checkpoints", "tensorboard", "profile"
+CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
     CONFIG,
@@ -31,7 +31,7 @@ RESERVED = (
     TENSORBOARD,
     PROFILE,
     SCALING,
-    "clients",
+    PERSONAL,
     "report.html",
 )
 

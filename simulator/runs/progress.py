@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-SHOWN = ("train/loss", "test/accuracy", "val/accuracy")
+SHOWN = ("train/loss", "test/accuracy", "val/accuracy", "personal/accuracy")
 
 
 def say(text: str) -> None:

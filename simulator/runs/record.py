@@ -42,10 +42,13 @@ class Record(contextlib.ExitStack):
         """A checkpoint must not reach the disk before the metrics that it follows."""
         self._metrics.sync()
 
-    def results(self, module: nn.Module, data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
-        # Each name of a tied tensor gets a copy, so that the file loads strictly.
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
-        replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+    def results(
+        self, module: nn.Module | None, data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]
+    ) -> None:
+        if module is not None:
+            # Each name of a tied tensor gets a copy, so that the file loads strictly.
+            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
+            replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
         if scaling := data.plain_scaling():
             replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")
         replace_file(self._path / folder.CLIENTS, _client_table(data, scores))
@@ -53,6 +56,8 @@ class Record(contextlib.ExitStack):
 
 def _client_table(data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> str:
     columns = {"client": data.names, "train/samples": np.diff(data.offsets)}
+    if len(data.unseen):
+        columns["unseen"] = np.isin(np.arange(data.clients), data.unseen).astype(int)
     for name, split in data.held_out.items():
         columns[f"{name}/samples"] = np.bincount(split.owner[split.owner >= 0], minlength=data.clients)
     for name, (clients, values) in scores.items():

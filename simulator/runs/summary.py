@@ -15,7 +15,7 @@ from simulator import __version__
 from simulator.errors import Interrupted, RunError
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
-from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, RESERVED, SUMMARY
+from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, PERSONAL, RESERVED, SUMMARY
 from simulator.runs.progress import say
 
 FORMAT = 1
@@ -32,7 +32,8 @@ class RunFolder:
     def begin(self, config: dict[str, Any], done: int) -> None:
         """Make the folder that of a run with `done` complete rounds."""
         with writing(self.path):
-            for leftover in (file for name in (*RESERVED, SPARE) for file in self.path.glob(f".{name}.*.partial")):
+            patterns = [*(f".{name}.*.partial" for name in (*RESERVED, SPARE)), f"{PERSONAL}/.*.partial"]
+            for leftover in (file for pattern in patterns for file in self.path.glob(pattern)):
                 leftover.unlink()
         # First, since it is what marks the folder as a run's.
         self._summarize("running", {})
@@ -48,7 +49,9 @@ class RunFolder:
 
     def finish(self, metrics: dict[str, Any]) -> None:
         scores = [
-            f"{key} {metrics[key]:.4f}" for key in ("test/accuracy", "test/loss", "val/accuracy") if key in metrics
+            f"{key} {metrics[key]:.4f}"
+            for key in ("test/accuracy", "test/loss", "val/accuracy", "personal/accuracy")
+            if key in metrics
         ]
         if not scores and metrics.get("train/loss") is not None:
             scores = [f"train/loss {metrics['train/loss']:.4f}"]

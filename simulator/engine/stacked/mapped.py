@@ -1,50 +1,44 @@
 """The general route: the user's own `forward` under vmap, with the rules of layers.py, and then autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from simulator.engine.feed import Batch
 from simulator.engine.stacked.axis import ClientAxis
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import StackedLayers
+from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.drivers import autocast
 
 
 class MappedModule:
-    def __init__(
-        self,
-        module: nn.Module,
-        layout: Layout,
-        loss: Callable[[Tensor, Tensor], Tensor],
-        device: torch.device,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self._module, self._layout, self._loss, self._dtype = module, layout, loss, dtype
+    def __init__(self, module: nn.Module, layout: Layout, device: torch.device, dtype: torch.dtype | None) -> None:
+        self._module, self._layout, self._dtype = module, layout, dtype
         self.randomness = "different"
         """Whether the clients' random layers draw alike, in vmap's words."""
         self._tap = torch.zeros((), device=device, requires_grad=True)
 
     def backward(
-        self, weights: Weights, x: Tensor, y: Tensor, shares: Tensor, padded: bool, gradients: Gradients
+        self, weights: Weights, batch: Batch, lesson: Lesson, shares: Tensor, padded: bool, gradients: Gradients
     ) -> Tensor:
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B].
 
         Buffers in `weights` change in place.
         """
         layout = self._layout
-        leaves = {name: weights[name].detach().requires_grad_() for name in layout.parameters}
+        leaves = {name: weights[name].detach().requires_grad_() for name in lesson.only or layout.parameters}
         own = layout.held()
-        with ClientAxis(len(x), self.randomness) as axis:
+        with ClientAxis(len(shares), self.randomness) as axis:
             mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
             names = {id(mapped[name]): name for name in leaves}
             layout.put(mapped)
             try:
                 layers = StackedLayers(axis, names, shares.sign() if padded else None, self._tap)
-                with autocast(x.device, self._dtype), layers:
-                    losses = self._loss(self._module(axis.hide(x)), axis.hide(y))
+                with autocast(shares.device, self._dtype), layers:
+                    losses = lesson.loss(self._module, batch.map(axis.hide))
                 after = layout.held()
             finally:
                 layout.put(own)

@@ -8,20 +8,22 @@ from torch import Tensor
 from simulator.engine.local import Local
 from simulator.engine.scales import Scales
 from simulator.engine.stacked.gradients import Gradient, Gradients
+from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
 class StackedOptimizer:
-    """For one round of one pack. `anchors` are where the parameters [K, ...] started."""
+    """For one fit of one pack. The proximal term pulls the parameters [K, ...] towards `anchors`."""
 
-    def __init__(self, local: Local, lr: float, proximal: float, parameters: Weights, anchors: Weights) -> None:
-        self._local, self._lr, self._proximal, self._anchors = local, lr, proximal, anchors
-        self._moments = {name: [torch.zeros_like(w) for _ in local.moments] for name, w in parameters.items()}
-        if local.optimizer != "sgd":
-            for name, w in parameters.items():
-                self._moments[name].insert(0, w.new_zeros(len(w), *[1] * (w.dim() - 1)))  # Its steps.
+    def __init__(self, local: Local, lesson: Lesson, parameters: Weights, anchors: Weights) -> None:
+        self._local, self._lr, self._proximal, self._anchors = local, lesson.lr, lesson.proximal, anchors
+        kept, self._moments = lesson.moments, {}
+        for name, w in parameters.items():
+            self._moments[name] = [kept[f"{kind}/{name}"] if kept else torch.zeros_like(w) for kind in local.moments]
+            if local.optimizer != "sgd":
+                self._moments[name].insert(0, _each(kept[f"step/{name}"] if kept else w.new_zeros(len(w)), w))
 
     def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: Scales) -> Tensor | bool:
         """A step on gradients that carry the loss scales. Returns whether each member took it, without waiting."""

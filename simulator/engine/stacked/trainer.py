@@ -1,7 +1,6 @@
 """Training a pack as one computation, on weights that lead with a client axis."""
 
 import contextlib
-import functools
 import itertools
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.engine.batches import Plan
+from simulator.engine.feed import Batch, task_loss
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
 from simulator.engine.stacked.chain import Chain
@@ -42,27 +42,27 @@ class StackedTrainer(Trainer):
     ) -> None:
         super().__init__(module, task, local, precision, loader)
         self._liberties = liberties
-        loss = functools.partial(task.loss, label_smoothing=local.label_smoothing)
-        self.mapped = MappedModule(module, self.layout, loss, loader.device, precision.dtype)
+        self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
 
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        device, batch_size = self.loader.device, self.local.batch_size
+        device, batch_size, scales = self.loader.device, self.local.batch_size, lesson.scales
         starts = self.layout.expanded(weights, len(plan.seeds))
         stack = {name: start.clone(memory_format=torch.contiguous_format) for name, start in starts.items()}
         if not len(plan.step):
             return Outcome(stack, np.zeros(0), np.ones(0, bool))
-        parameters, scales = {name: stack[name] for name in self.layout.parameters}, lesson.scales
-        optimizer = StackedOptimizer(self.local, lesson.lr, lesson.proximal, parameters, starts)
+        parameters = {name: stack[name] for name in lesson.only or self.layout.parameters}
+        anchors = self.layout.expanded(lesson.anchor, len(plan.seeds)) if lesson.anchor else starts
+        optimizer = StackedOptimizer(self.local, lesson, parameters, anchors)
 
-        # [S, width]. Padding repeats the client's own last sample, so it is as finite as the real ones.
-        places, counts = np.arange(plan.count.max()), plan.count[:, None]
-        rows = self.loader.index(plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)])
-        shares = torch.from_numpy(((places < counts) / counts).astype(np.float32)).to(device)
+        feed = self.feed(plan, lesson.views)
+        shares = torch.from_numpy((feed.real / plan.count[:, None]).astype(np.float32)).to(device)
         losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
 
         seed_globals(int(plan.seeds[0]), device)
         self.module.train()
-        chain = Chain.find(self.module, self.layout, self.loader.fetch(rows[0])[0]) if self._liberties.chains else None
+        chain = None
+        if self._liberties.chains and lesson.loss is task_loss and not lesson.views:
+            chain = Chain.find(self.module, self.layout, feed.batch(slice(1), slice(batch_size)).x[0].clone())
         sliced, current = None, stack
         with torch.inference_mode() if chain else contextlib.nullcontext():
             for entries, members, fewest, most in self._slices(plan):
@@ -74,33 +74,38 @@ class StackedTrainer(Trainer):
                     columns = slice(start, min(start + batch_size, most))
                     if start:
                         gradients.collapse()
-                    x, y = self.loader.fetch(rows[entries, columns])
-                    factors = shares[entries, columns]
+                    batch, factors = feed.batch(entries, columns), shares[entries, columns]
                     if scales:
                         factors = factors * scales.value[members, None]
                     padded = fewest < columns.stop
-                    losses[entries, columns] = self.backward(chain, current, x, y, factors, padded, gradients)
+                    losses[entries, columns] = self.backward(chain, current, batch, lesson, factors, padded, gradients)
+                for name in gradients.keys() - parameters:
+                    del gradients[name]
                 if scales:
                     taken[entries] = optimizer.scaled_step(members, current, gradients, scales)
                 else:
                     optimizer.step(members, current, gradients)
-        return Outcome(stack, losses.cpu().numpy().sum(1, np.float64, where=places < counts), taken.cpu().numpy())
+        return Outcome(stack, losses.cpu().numpy().sum(1, np.float64, where=feed.real), taken.cpu().numpy())
 
     def backward(
         self,
         chain: Chain | None,
         weights: Weights,
-        x: Tensor,
-        y: Tensor,
+        batch: Batch,
+        lesson: Lesson,
         shares: Tensor,
         padded: bool,
         gradients: Gradients,
     ) -> Tensor:
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B]."""
         if chain is None:
-            return self.mapped.backward(weights, x, y, shares, padded, gradients)
-        output, backward = chain.forward(weights, x, gradients, self.precision.dtype)
-        losses, gradient = self.task.loss_and_gradient(output, y, shares, self.local.label_smoothing)
+            return self.mapped.backward(weights, batch, lesson, shares, padded, gradients)
+        output, backward = chain.forward(weights, batch.x, gradients, self.precision.dtype)
+        losses, gradient = self.task.loss_and_gradient(output, batch.y, shares, self.local.label_smoothing)
+        if batch.partner:
+            own, y, _ = batch.partner
+            other_losses, other = self.task.loss_and_gradient(output, y, shares, self.local.label_smoothing)
+            losses, gradient = other_losses.lerp(losses, own), other.lerp(gradient, own.unsqueeze(2))
         backward(gradient)
         return losses
 

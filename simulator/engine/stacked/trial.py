@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from simulator.engine.feed import Batch
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
+from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
 from simulator.randomness import seed_globals
@@ -112,7 +114,8 @@ def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: 
     shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
     gradients = Gradients()
     _reseed()
-    losses = trainer.backward(chain, weights, x, y, shares, x.shape[1] > REAL, gradients)
+    batch = Batch(x, y, y, torch.arange(CLIENTS), trainer.criterion)
+    losses = trainer.backward(chain, weights, batch, Lesson(0), shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
 
@@ -123,7 +126,7 @@ def _plain(trainer: StackedTrainer, weights: Weights, x: Tensor, y: Tensor) -> W
         trainer.layout.load({name: w[client] for name, w in weights.items()})
         trainer.module.zero_grad()
         _reseed()
-        losses = trainer.task.loss(trainer.module(x[client].clone()), y[client], trainer.local.label_smoothing)
+        losses = trainer.criterion(trainer.module(x[client].clone()), y[client])
         losses.mean().backward()
         held = trainer.layout.held()
         gradients = {name: g for name in trainer.layout.parameters if (g := held[name].grad) is not None}

@@ -1,0 +1,2 @@
+# Personal BatchNorm layers (Li et al., 2021)
+name: fedbn

@@ -1,0 +1,2 @@
+# The baseline: each client trains alone
+name: local

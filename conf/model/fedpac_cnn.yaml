@@ -1,0 +1,2 @@
+# The FedPAC paper's network for Fashion-MNIST
+name: fedpac_cnn

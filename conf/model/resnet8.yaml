@@ -1,0 +1,2 @@
+# The FedGKT paper's client model
+name: resnet8

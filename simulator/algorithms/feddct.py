@@ -1,0 +1,113 @@
+"""FedDCT: Nguyen et al., "FedDCT: Federated Learning of Large Convolutional Neural Networks on Resource Constrained
+Devices using Divide and Collaborative Training" (arXiv 2211.10948).
+
+The network is divided into S narrow sub-models, and a cluster of S clients trains them together. Each member in turn
+is the main client: it makes S views of each of its batches and runs the S stems, and member i runs the rest of
+sub-model i. With z_i the logits, the loss is
+
+    sum_i CE(z_i, y) + lambda(round) * JS(softmax z_1, ..., softmax z_S).
+
+Back-propagation across the cuts gives the gradients of the whole ensemble, so that is what runs.
+
+Departures: clusters are averaged by samples held; lambda ramps over rounds; clients left over from the clusters sit the
+round out; there is no AutoAugment.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.engine.evaluation import Models
+from simulator.engine.federation import Federation, State
+from simulator.engine.feed import Batch
+from simulator.engine.messages import Mean, Message
+from simulator.engine.pack import Pack
+from simulator.errors import require
+from simulator.models.architecture import Architecture
+from simulator.models.ensemble import Combination, Divided, Ensemble
+
+
+@dataclass(frozen=True)
+class FedDct(Algorithm):
+    split: int
+    clusters: Literal["random", "fixed"]
+    cotraining: float
+    """Where lambda ends."""
+    ramp: int
+    combine: Combination
+    mu: float
+
+    def __post_init__(self) -> None:
+        require(self.split >= 1, "algorithm.split", self.split, "at least 1")
+        for key in ("cotraining", "ramp", "mu"):
+            require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
+
+    @property
+    def cluster_size(self) -> int:
+        return self.split
+
+    def architecture(self, chosen: Architecture) -> Architecture:
+        return Divided(chosen.divided(self.split), self.split, self.combine, name=chosen.name)
+
+    def fitted(self, setting: Setting) -> Algorithm:
+        drawn, system = setting.clients_per_round, setting.system
+        require(self.split <= drawn, "algorithm.split", self.split, f"at most the {drawn} clients of a round")
+        kept = system.partial_work == "keep" or not system.stragglers
+        require(kept, "system.partial_work", "drop", "keep for feddct, whose clusters need every member")
+        return self
+
+    def weight(self, rounds_done: int) -> float:
+        """Lambda."""
+        return self.cotraining * (max(rounds_done / self.ramp, 0.01) if rounds_done < self.ramp else 1)
+
+    def round(self, fed: Federation, state: State) -> State:
+        model, weight, ensemble = state["model"], self.weight(fed.round - 1), fed.trainer.module
+        assert isinstance(ensemble, Ensemble)
+
+        anchor = model if self.mu else None
+
+        def loss(module: nn.Module, batch: Batch) -> Tensor:
+            logits = module(batch.x)
+            return sum((batch.loss(each) for each in logits.unbind(1)), weight * jensen_shannon(logits))
+
+        def work(*turns: Pack) -> dict[str, Message]:
+            weights = model
+            for main in turns:
+                weights = main.fit(weights, loss=loss, views=self.split, proximal=self.mu, anchor=anchor)
+                # What one client sends, another receives.
+                traffic = (
+                    main.samples * ensemble.cut_bytes + (main is not turns[0]) * len(main.clients) * ensemble.stem_bytes
+                )
+                main.count(up=traffic, down=traffic)
+            return {"update": Mean(fed.trainer.layout.difference(weights, model))}
+
+        out = fed.exchange(fed.sample_clusters(self.split, self.clusters == "fixed"), work)
+        fed.metrics["train/cotraining"] = weight
+        return fed.step(state, out["update"]) if out else state
+
+    def models(self, fed: Federation, state: State) -> Models:
+        def scores(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            assert isinstance(module, Ensemble)
+            logits = module.each(x)
+            found = fed.trainer.task.scores(output := module.combined(logits), y) | {"accuracy_top5": top5(output, y)}
+            for number, own in enumerate(logits.unbind(1), 1):
+                found[f"sub{number}/accuracy"] = fed.trainer.task.scores(own, y)["accuracy"]
+                found[f"sub{number}/accuracy_top5"] = top5(own, y)
+            return found
+
+        return Models(state["model"], scores=scores)
+
+
+def jensen_shannon(logits: Tensor) -> Tensor:
+    """For logits [B, S, C]: the entropy of the mean prediction, less the mean entropy [B]."""
+    logs = logits.float().log_softmax(2)
+    mean = logs.logsumexp(1) - math.log(logits.shape[1])
+    return (logs.exp() * logs).sum(2).mean(1) - (mean.exp() * mean).sum(1)
+
+
+def top5(output: Tensor, y: Tensor) -> Tensor:
+    return torch.eq(output.topk(min(5, output.shape[1])).indices, y.unsqueeze(1)).any(1).float()

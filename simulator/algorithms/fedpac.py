@@ -1,0 +1,123 @@
+"""FedPAC: Xu, Tong and Huang, "Personalized Federated Learning with Feature Alignment and Classifier Collaboration"
+(arXiv 2306.11867).
+
+A shared body f with outputs in R^d, and a head for each client. A client trains its head for one epoch, and then the
+body on CE + alignment * |f(x) - c_y|^2 / d, where c_y is the global centroid of class y. The server averages the
+bodies and the centroids, and gives client i the heads' mixture a that minimises a' P a over the simplex, with
+
+    P_jl = V_j [j = l] + <H_i - H_j, H_i - H_l>.
+
+H_j has a row for each class: its share of client j's samples times its mean feature. V_j is the variance of H_j.
+
+Departures: a class that no client of a round holds keeps its centroid; the mixture is renormalised after the cut-off.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from simulator.aggregation.simplex import minimise_on_simplex
+from simulator.algorithms.personalised import PERSONAL, PersonalHead
+from simulator.engine.federation import Federation, State
+from simulator.engine.feed import Batch
+from simulator.engine.messages import Gather, Mean, Message, Sum
+from simulator.engine.pack import Pack
+from simulator.engine.weights import Weights
+from simulator.errors import require
+from simulator.models.parts import input_of
+
+CUT_OFF = 1e-3
+PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time.
+
+
+@dataclass(frozen=True)
+class FedPac(PersonalHead):
+    alignment: float
+    """The paper's lambda."""
+    head_lr: float
+
+    has_own_loss = True
+
+    def __post_init__(self) -> None:
+        require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
+        require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
+
+    def round(self, fed: Federation, state: State) -> State:
+        cohort = fed.sample()
+        if not (out := fed.exchange(cohort, lambda pack: self._train(fed, state, pack))):
+            return state
+
+        counts = out["classes"]["count"].unsqueeze(1)
+        centroids, known = out["classes"]["sum"] / counts.clamp(min=1), counts > 0
+        if "centroids" in state:
+            centroids, known = torch.where(known, centroids, state["centroids"]), known | state["known"]
+
+        mixtures = combination(out["H"].flatten(1).double(), out["V"].double())
+        heads = {name: torch.tensordot(mixtures, head.double(), 1).float() for name, head in out["heads"].items()}
+
+        def reply(pack: Pack) -> dict[str, Message]:
+            own = {name: head[pack.places] for name, head in heads.items()}
+            pack.state.set(PERSONAL, own)
+            pack.count(down=sum(head.nbytes for head in own.values()))
+            return {}
+
+        fed.exchange(cohort, reply)
+        return {**fed.step(state, out["update"]), "centroids": centroids, "known": known}
+
+    def _train(self, fed: Federation, state: State, pack: Pack) -> dict[str, Message]:
+        head = self.personal_names(fed)
+        weights = state["model"] | self.personal(fed, state, pack)
+        before = self.statistics(fed, pack, weights)
+        weights = pack.fit(weights, only=head, epochs=1, lr=self.head_lr)
+
+        if "centroids" in state:
+            own_means = before["sum"] / before["count"].clamp(min=1).unsqueeze(2)
+            targets = torch.where(state["known"], state["centroids"], own_means)
+            pack.count(down=targets.nbytes)
+
+            def aligned(module: nn.Module, batch: Batch) -> Tensor:
+                features, output = input_of(module, str(self.head), batch.x)
+                distance = batch.mixed(lambda y, _: (features - targets[batch.member, y]).square().mean(1))
+                return batch.loss(output) + self.alignment * distance
+
+            weights = pack.fit(weights, loss=aligned, only=self.body_names(fed))
+        else:
+            weights = pack.fit(weights, only=self.body_names(fed))
+
+        after = self.statistics(fed, pack, weights)
+        return {
+            "heads": Gather({name: weights[name] for name in head if name in fed.trainer.layout.parameters}),
+            "H": Gather(before["H"]),
+            "V": Gather(before["V"]),
+            "classes": Sum({key: after[key] for key in ("count", "sum")}),
+            "update": Mean(self.keep_personal(fed, state, pack, weights)),
+        }
+
+    def statistics(self, fed: Federation, pack: Pack, weights: Weights) -> dict[str, Tensor]:
+        """Each client's `count` [K, C] and `sum` of features [K, C, d] by class, and its `H` [K, C, d] and `V` [K]."""
+        classes = torch.arange(len(fed.data.labels), device=fed.device).unsqueeze(1)
+
+        def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            features, members = input_of(module, str(self.head), x)[0], (y == classes).float()
+            return {"count": members.sum(1), "sum": members @ features, "square": features.square().sum()}
+
+        sums = pack.apply(measure, weights)
+        n = sums["count"].sum(1)
+        h = sums["sum"] / n.view(-1, 1, 1)
+        return sums | {"H": h, "V": ((sums["square"] / n - h.square().sum((1, 2))) / n).clamp(min=0)}
+
+
+def combination(h: Tensor, v: Tensor) -> Tensor:
+    """Row i is client i's weights for the m heads, from the flattened H [m, C * d] and V [m], in float64."""
+    h = h - h.mean(0)  # Only differences count, and this keeps their digits.
+    gram, rows = h @ h.T, []
+    for own in torch.arange(len(v)).split(max(1, PROBLEM_NUMBERS // len(v) ** 2)):
+        across = gram[own]
+        p = (gram - across.unsqueeze(1)) - (across - gram[own, own].unsqueeze(1)).unsqueeze(2) + v.diag()
+        weights, solved = minimise_on_simplex((p + p.mT) / 2)
+        # Of a thousand equal weights none is above the cut-off, so the largest always stay.
+        weights = weights * ((weights > CUT_OFF) | (weights >= weights.amax(1, keepdim=True) / 2))
+        unchanged = torch.eye(len(v), dtype=v.dtype)[own]
+        rows.append(torch.where(solved.unsqueeze(1), weights / weights.sum(1, keepdim=True), unchanged))
+    return torch.cat(rows)

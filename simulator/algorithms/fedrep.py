@@ -1,0 +1,27 @@
+"""FedRep: Collins et al., "Exploiting Shared Representations for Personalized Federated Learning" (arXiv 2102.07078).
+
+Each client first trains its own head on the frozen shared body, and then the body under its frozen head. Only the
+bodies are averaged.
+
+Departure: the mean is by samples held.
+"""
+
+from dataclasses import dataclass
+
+from simulator.algorithms.personalised import PersonalHead
+from simulator.engine.federation import Federation
+from simulator.engine.pack import Pack
+from simulator.engine.weights import Weights
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class FedRep(PersonalHead):
+    head_epochs: int
+
+    def __post_init__(self) -> None:
+        require(self.head_epochs >= 1, "algorithm.head_epochs", self.head_epochs, "at least 1")
+
+    def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
+        weights = pack.fit(weights, only=self.personal_names(fed), epochs=self.head_epochs)
+        return pack.fit(weights, only=self.body_names(fed))

@@ -1,0 +1,18 @@
+"""The baseline without communication: each client trains a model of its own, in the rounds for which it is drawn."""
+
+from dataclasses import dataclass, replace
+
+from simulator.algorithms.personalised import Personalised
+from simulator.engine.evaluation import Models
+from simulator.engine.federation import Federation, State
+
+
+@dataclass(frozen=True)
+class LocalOnly(Personalised):
+    has_server_step = False
+
+    def personal_names(self, fed: Federation) -> list[str]:
+        return list(fed.trainer.layout.shapes)
+
+    def models(self, fed: Federation, state: State) -> Models:
+        return replace(super().models(fed, state), global_model="none")

@@ -1,0 +1,162 @@
+"""The pack that an algorithm's work runs on."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator import randomness
+from simulator.engine.client_state import PackState
+from simulator.engine.feed import Loss, task_loss
+from simulator.engine.learner import Moments
+from simulator.engine.scales import SMALLEST, Scales
+from simulator.engine.trainer import Lesson
+from simulator.engine.weights import Weights
+from simulator.errors import Diverged
+from simulator.population.cohort import Cohort
+
+if TYPE_CHECKING:
+    from simulator.engine.federation import Federation
+
+LOSS_SCALE = "loss_scale"
+
+Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
+"""Something about a chunk of samples, given the module and their features and labels."""
+
+
+class Pack:
+    """K of a cohort's clients. Tensors about them lead with a client axis. Weights without one are shared by all."""
+
+    def __init__(
+        self, fed: "Federation", cohort: Cohort, places: np.ndarray, key: int, state: PackState | None
+    ) -> None:
+        self.clients, self.sizes = cohort.clients, fed.data.sizes(cohort.clients)
+        self.places = places
+        """Where they stand in the cohort, and so in whatever is gathered from it."""
+        if state is not None:
+            self.state = state
+            """Kept across rounds, and checkpointed."""
+        self.losses: np.ndarray | None = None
+        """Each client's mean loss in its latest reported `fit`; NaN if it took no step."""
+        self.samples = self.skipped_steps = self.bytes_up = self.bytes_down = 0
+        """Totals over all its clients and fits."""
+        self._fed, self._cohort, self._key = fed, cohort, key
+        self._received: dict[int, Tensor] = {}
+
+    def fit(
+        self,
+        weights: Weights,
+        *,
+        loss: Loss = task_loss,
+        only: Collection[str] | None = None,
+        proximal: float = 0.0,
+        anchor: Weights | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        views: int = 0,
+        optimizer: str | None = None,
+        reported: bool = True,
+    ) -> Weights:
+        """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
+
+        `only` names the weights that may change, and the `anchor` is by default `weights`. `epochs` and `lr` replace
+        the `local.*` settings, and the rate is then not scheduled. With `views`, each sample is augmented that many
+        times. The optimiser's state is fresh, unless `optimizer` names a place in the clients' state to keep it.
+        """
+        fed, layout = self._fed, self._fed.trainer.layout
+        planner = fed.planner
+        if epochs is not None:
+            planner = replace(planner, local=replace(planner.local, epochs=epochs, steps=None))
+        plan = planner.plan(self._cohort, self._key)
+        self._key = (self._key + 1) % 2**64  # Another fit draws other batches.
+        self._receive(weights, anchor or {})
+
+        names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
+        moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
+        scales = self._scales()
+        lesson = Lesson(fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments, scales)
+        outcome = fed.trainer.fit(weights, plan, lesson)
+
+        if not (sound := np.isfinite(outcome.losses) | ~outcome.taken).all():
+            raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
+        if scales and scales.dynamic:
+            if (exhausted := scales.value.cpu() < SMALLEST).any():
+                raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
+            self.state.set(LOSS_SCALE, scales.tensors())
+        if optimizer and moments:
+            self.state.set(optimizer, moments)
+        if reported:
+            self.losses = plan.mean_by_member(outcome.losses)
+        self.samples += int(plan.count.sum())
+        self.skipped_steps += int((~outcome.taken).sum())
+        for name in layout.buffers:
+            if only is not None and name not in only:
+                outcome.weights[name].copy_(weights[name])
+        return outcome.weights
+
+    def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
+        """What `fit` changes: each client's trained weights minus `weights`."""
+        return self._fed.trainer.layout.difference(self.fit(weights, proximal=proximal), weights)
+
+    @torch.no_grad()
+    def apply(self, measure: Measure, weights: Weights, split: str = "train") -> dict[str, Tensor]:
+        """What `measure` returns, added up over the chunks of each client's samples [K, ...].
+
+        The module is in evaluation mode with the client's weights, and the samples are not augmented.
+        """
+        fed, totals = self._fed, []
+        module, stack = fed.trainer.module.eval(), fed.trainer.layout.expanded(weights, len(self.clients))
+        for member, client in enumerate(self.clients.tolist()):
+            fed.trainer.layout.load({name: tensor[member] for name, tensor in stack.items()})
+            randomness.seed_globals(randomness.key(fed.seed, f"apply {split}", fed.round, client), fed.device)
+            rows = fed.splits.rows(split, client)
+            # A client without samples borrows one, to learn the shapes of its zeros.
+            parts = [
+                measure(module, x, y) for x, y in fed.splits.chunks(split, rows if len(rows) else np.zeros(1, int))
+            ]
+            total = {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
+            totals.append(total if len(rows) else {name: torch.zeros_like(t) for name, t in total.items()})
+        return {name: torch.stack([total[name] for total in totals]) for name in totals[0]}
+
+    def count(self, up: int = 0, down: int = 0) -> None:
+        """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`."""
+        self.bytes_up += up
+        self.bytes_down += down
+
+    def diverged(self, member: int, what: str) -> Diverged:
+        static = isinstance(self._fed.trainer.precision.scaling, float)
+        return Diverged(
+            f"round {self._fed.round}: client {self._fed.data.names[self.clients[member]]} diverged: "
+            f"{what} is not finite. "
+            f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
+        )
+
+    def _receive(self, *given: Weights) -> None:
+        shapes = self._fed.trainer.layout.shapes
+        for weights in given:
+            for name, tensor in weights.items():
+                if tensor.shape == shapes[name] and id(tensor) not in self._received:
+                    self._received[id(tensor)] = tensor
+                    self.bytes_down += tensor.nbytes * len(self.clients)
+
+    def _fresh_moments(self, names: Collection[str]) -> Moments:
+        trainer = self._fed.trainer
+        kinds = [*trainer.local.moments, *["step"] * (trainer.local.optimizer != "sgd")]
+        return {
+            f"{kind}/{name}": torch.zeros(
+                () if kind == "step" else trainer.layout.shapes[name], device=self._fed.device
+            )
+            for kind in kinds
+            for name in names
+        }
+
+    def _scales(self) -> Scales | None:
+        if (scaling := self._fed.trainer.precision.scaling) is None:
+            return None
+        first = Scales.first(scaling, self._fed.device)
+        if scaling == "dynamic":
+            return Scales(**self.state.get(LOSS_SCALE, first), dynamic=True)
+        return Scales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)

@@ -1,0 +1,34 @@
+"""Passes over a split without training: a loader for each, and each client's samples in chunks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from simulator.data.federated import FederatedData
+from simulator.engine.loader import Loader
+from simulator.runtime import signals
+
+
+class Splits:
+    def __init__(self, data: FederatedData, train: Loader, chunk: int) -> None:
+        self.data, self.chunk = data, chunk
+        self.loaders = {"train": train} | {name: Loader(data, train.device, name) for name in data.held_out}
+        self._by_owner: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def rows(self, split: str, client: int) -> np.ndarray:
+        data = self.data
+        if split == "train":
+            return data.rows[data.offsets[client] : data.offsets[client + 1]]
+        if split not in self._by_owner:
+            order = np.argsort(data.held_out[split].owner, kind="stable")
+            self._by_owner[split] = order, data.held_out[split].owner[order]
+        order, owners = self._by_owner[split]
+        return order[slice(*np.searchsorted(owners, [client, client + 1]))]
+
+    def chunks(self, split: str, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """Features and labels, not augmented, in the order of `rows`."""
+        loader = self.loaders[split]
+        for start in range(0, len(rows), self.chunk):
+            signals.check()
+            yield loader.fetch(loader.index(rows[start : start + self.chunk]))

@@ -1,0 +1,77 @@
+"""Finding and tapping the parts of any module, the user's too: its head, its stem and its BatchNorm layers."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from simulator.errors import ConfigError, nearest
+
+
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+
+
+def input_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What a layer is last given [B, d], and the module's output."""
+    seen: list[Tensor] = []
+    with module.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
+        output = module(x)
+    return seen[-1].float(), output
+
+
+def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What a layer first returns, and the module's output."""
+    seen: list[Tensor] = []
+    # A copy, since the next layer may work in place.
+    with module.get_submodule(layer).register_forward_hook(lambda _, inputs, y: seen.append(y.clone())):
+        output = module(x)
+    return seen[0], output
+
+
+def find_head(module: nn.Module, x: Tensor, name: str | None) -> str:
+    """Check the named head, or find the last linear layer that `forward` calls."""
+    calls = _calls(module, x)
+    if name is None:
+        linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Linear)]
+        if not linear:
+            raise ConfigError("algorithm.head: the model calls no nn.Linear, so name its head, as in algorithm.head=fc")
+        name = linear[-1]
+    _check_called(module, calls, "algorithm.head", name, 1)
+    inside = {id(p) for p in module.get_submodule(name).parameters() if p.requires_grad}
+    if not inside:
+        raise ConfigError(f"algorithm.head={name}: has no trainable parameter")
+    if all(id(p) in inside for p in module.parameters() if p.requires_grad):
+        raise ConfigError(f"algorithm.head={name}: leaves no trainable body to share; use algorithm=local")
+    return name
+
+
+def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tensor, Tensor]:
+    """Check the layer at which a model is cut. Also returns its output and the module's, for `x`."""
+    if name is None:
+        raise ConfigError("algorithm.cut: name the layer of this model whose output the clients upload")
+    _check_called(module, _calls(module, x), "algorithm.cut", name, 2)
+    with torch.no_grad():
+        return name, *output_of(module, name, x.clone())
+
+
+def _calls(module: nn.Module, x: Tensor) -> list[tuple[str, Any, Any]]:
+    """The name, first input and output of each layer that `forward` calls, in the order in which they return."""
+    calls: list[tuple[str, Any, Any]] = []
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for name, layer in module.named_modules():
+            note = lambda _, inputs, y, name=name: calls.append((name, next(iter(inputs), None), y))  # noqa: E731
+            hooks.enter_context(layer.register_forward_hook(note))
+        module.eval()(x.clone())
+    return calls
+
+
+def _check_called(module: nn.Module, calls: list[tuple[str, Any, Any]], key: str, name: str, tapped: int) -> None:
+    """The layer's input (1) or output (2) must be one tensor for the batch."""
+    layers = [each for each, _ in module.named_modules() if each]
+    if name and name not in layers:
+        raise ConfigError(f"{key}={name}: the model has no such layer. {nearest(name, layers, layers[-8:])}")
+    values = [call[tapped] for call in calls if call[0] == name]
+    if not values or not all(isinstance(value, Tensor) and value.dim() >= 2 for value in values):
+        raise ConfigError(f"{key}={name}: must be a layer that forward calls, with one tensor in and one out")

@@ -1,0 +1,42 @@
+"""Each client's own weights, as a file in the run folder."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+import safetensors.torch
+
+from simulator.engine.evaluation import Models, in_turns
+from simulator.engine.federation import Federation
+from simulator.engine.messages import Message
+from simulator.engine.pack import Pack
+from simulator.runs.files import replace_file, writing
+
+
+def save_personal(path: Path, fed: Federation, models: Models) -> None:
+    """Every rank must call it, and writes for the clients of its packs.
+
+    A file holds what differs from the global model or, if there is none, the whole `state_dict`.
+    """
+    if (personal := models.personal) is None:
+        return
+    names = {id(tensor): name for name, tensor in fed.trainer.layout.held().items()}
+    entries = [(key, names.get(id(t)), t) for key, t in fed.trainer.module.state_dict(keep_vars=True).items()]
+
+    def work(pack: Pack) -> dict[str, Message]:
+        weights = personal(pack)
+        with writing(path):
+            path.mkdir(exist_ok=True)
+        for member, client in enumerate(fed.data.names[pack.clients]):
+            tensors = {
+                key: (weights[name][member] if name in weights else tensor).detach().cpu().contiguous().clone()
+                for key, name, tensor in entries
+                if name in weights or models.global_model == "none"
+            }
+            # The last checkpoint can give these again, so thousands of them need not wait for the disk.
+            file = path / f"{quote(str(client), safe='')}.safetensors"
+            replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
+        return {}
+
+    for _ in in_turns(fed, fed.data.among_seen(np.arange(fed.data.population)), work):
+        pass
