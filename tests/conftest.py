@@ -10,9 +10,13 @@ import safetensors.torch
 import yaml
 from hypothesis import settings
 
+from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure
+from simulator.preparing import prepare
+from simulator.rounds import federation
+from simulator.runtime.group import Group
 from simulator.runtime.spawn import LocalRanks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -32,6 +36,11 @@ class Run:
     @property
     def weights(self):
         return safetensors.torch.load(self.model_bytes)
+
+    @property
+    def personal(self):
+        """Each client's own weights, by the name of its file."""
+        return {file.stem: safetensors.torch.load_file(file) for file in sorted(self.path.glob("clients/*"))}
 
     @property
     def metrics(self):
@@ -54,7 +63,9 @@ class Run:
     def outcome(self):
         """All that must have the same bits wherever and however the run went."""
         timeless = [{k: v for k, v in row.items() if k != "elapsed" and "time/" not in k} for row in self.metrics]
-        return self.model_bytes, timeless, (self.path / "clients.csv").read_text()
+        files = [*self.path.glob("model.safetensors"), *sorted(self.path.glob("clients/*"))]
+        assert files
+        return {file.name: file.read_bytes() for file in files}, timeless, (self.path / "clients.csv").read_text()
 
 
 @pytest.fixture(scope="session")
@@ -95,6 +106,17 @@ def config_of(overrides=""):
     return configure(overrides.split())["job"]
 
 
+def rounds_of(overrides):
+    """The federation, the algorithm and its state: before the first round, and then after each."""
+    fed, algorithm = federation(prepare(config_of(f"device=cpu {overrides}")), Group())
+    state = algorithm.init(fed, fed.trainer.layout.copy())
+    for number in itertools.count(1):
+        yield fed, algorithm, state
+        fed.begin(number)
+        state = algorithm.round(fed, state)
+        fed.clients.commit(number)
+
+
 def clients_of(sizes, shape=(6,), classes=3, seed=0):
     """Arrays for an npz file with clients of these sizes, whose rows are interleaved."""
     rng = np.random.default_rng(seed)
@@ -104,6 +126,18 @@ def clients_of(sizes, shape=(6,), classes=3, seed=0):
 
 
 STATEFUL = "algorithm=custom algorithm._target_=methods.Remembering state_memory=0.02"
+
+
+def some(algorithm):
+    """Overrides that run an algorithm quickly on digits, and with every part that it has."""
+    if algorithm == "custom":
+        return f"{STATEFUL} server.momentum=0.5"
+    more = {"fedgkt": "algorithm.server_blocks=1 algorithm.server_lr=1e-4", "fedrep": "algorithm.head_epochs=1"}
+    more |= {"feddct": "algorithm.split=2", "fedbn": custom("Normed +model.inputs=64 +model.classes=10")}
+    return (
+        f"algorithm={algorithm} {more.get(algorithm, '')}"
+        + " server.momentum=0.5" * ALGORITHMS[algorithm].has_server_step
+    )
 
 
 def custom(name):

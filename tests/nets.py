@@ -294,3 +294,32 @@ class Faint(Plain):
 
     def forward(self, x):
         return self.b(self.a(x) * 2.0**-24)
+
+
+class Transparent(nn.Module):
+    """Its features are its two inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.head = nn.Parameter(torch.ones(())), nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.head(self.gain * x)
+
+
+class Behind(Plain):
+    """Takes the output of Plain's first layer."""
+
+    def __init__(self):
+        super().__init__(inputs=8)
+
+
+class Echo(nn.Module):
+    """Its logits are its first three inputs, whatever it learns."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.idle = nn.Identity(), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.a(x)[:, :3] + 0 * self.idle

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import config_of, custom
+from conftest import clients_of, config_of, custom
 
 from simulator.cli import catalog
 from simulator.cli.main import configure, main
@@ -33,9 +33,16 @@ def test_every_preset_composes_with_every_choice(preset):
             assert getattr(config, group).name == name
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_runs(run, preset):
-    assert run(f"+experiment={preset} rounds=1").summary["status"] == "finished"
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.endswith(("_cifar10", "_mnist"))])
+def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
+    data = npz(**{key: array for key, array in clients_of([60], (3, 8, 8), 10).items() if key != "client"})
+    smaller = {"fedpac": "partition.samples=10", "fedgkt": "algorithm.server_epochs=1", "feddct": ""}[preset[:6]]
+    assert run(f"+experiment={preset} rounds=1 partition.clients=4", data, smaller).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("preset", ["fedpac", "fedgkt", "feddct"])
+def test_the_offline_presets_end_above_80_per_cent(run, preset):
+    assert run(f"+experiment={preset} eval.every=0").summary["personal/accuracy"] > 0.8
 
 
 def test_a_presets_values_belong_to_its_choice():
@@ -81,7 +88,7 @@ def test_a_custom_class_gets_only_its_arguments():
 
 def test_sweeps_use_hydras_syntax():
     jobs = configure(
-        ["algorithm=glob(fed*)", "seed=7,8", "seed=range(2)", "model.hidden=[4,4]", "run_dir=a,b"], sweep=True
+        ["algorithm=glob([feda*,fedpr*])", "seed=7,8", "seed=range(2)", "model.hidden=[4,4]", "run_dir=a,b"], sweep=True
     )
     assert list(jobs) == [f"algorithm={name},seed={seed}" for name in ("fedavg", "fedprox") for seed in (0, 1)]
     assert {(config.run_dir, config.model.hidden) for config in jobs.values()} == {("a,b", (4, 4))}
@@ -159,6 +166,33 @@ def test_sweeps_use_hydras_syntax():
         ("algorithm=centralized server.momentum=0.9", "takes no server step"),
         ("algorithm=centralized local.batch_size=1", "2 ranks can't share the batch"),
         ("algorithm=centralized local.batch_size=3 model=resnet20", "use at most 1"),
+        (
+            "algorithm=fedper algorithm.head=haed",
+            "algorithm.head=haed: the model has no such layer. Did you mean head?",
+        ),
+        ("algorithm=fedper algorithm.head=body.2", "has no trainable parameter"),
+        ("algorithm=fedpac model=linear", "leaves no trainable body"),
+        ("algorithm=fedbn", "has no BatchNorm layer"),
+        ("algorithm=local server.lr=2", "takes no server step"),
+        ("algorithm=fedgkt model=linear", "algorithm.cut: name the layer"),
+        ("algorithm=fedgkt algorithm.server_optimizer=adma", "Did you mean adam?"),
+        ("algorithm=fedgkt algorithm.server_momentum=0.9", "algorithm.server_momentum=0.9: must be 0 with algorithm.s"),
+        ("algorithm=fedgkt algorithm.server_target=nets.Plain", "algorithm.server_target: fails on a batch"),
+        ("algorithm=fedgkt eval.finetune.epochs=1", "must be 0 for fedgkt"),
+        ("algorithm=feddct model=lenet5", "can't be divided"),
+        ("algorithm=feddct clients_per_round=3", "algorithm.split=4: must be at most the 3 clients"),
+        ("algorithm=feddct algorithm.clusters=fixed clients_per_round=104", "at most the 100 clients"),
+        ("algorithm=feddct system.stragglers=0.5 system.partial_work=drop", "clusters need every member"),
+        ("eval.finetune.epoch=1", "Did you mean eval.finetune.epochs?"),
+        ("eval.finetune.lr=0.1", "unless eval.finetune.epochs"),
+        ("data.augment=[crop,flop]", "Did you mean flip?"),
+        ("data=synthetic data.augment=flip", "need images"),
+        ("partition.unseen=3", "or ids in brackets"),
+        ("partition.unseen=0.001", "at least one of the 100 clients"),
+        ("partition.unseen=[100]", "there is no client 100"),
+        ("partition.unseen=0.5 clients_per_round=60", "at most the 50 clients that train"),
+        ("partition.unseen=0.5 data.test_fraction=0", "have no test data"),
+        ("partition=dominant partition.classes=11", "at most the data's 10 classes"),
         ("-m clients_per_round=5,500", "job clients_per_round=500: "),
         ("-m seed=1,1", "two jobs named seed=1"),
         ("resume=auto", "resume=auto: must be given with run_dir"),
@@ -186,7 +220,8 @@ def test_cfg_prints_the_composed_config(capsys):
 
 
 def test_the_manual_names_every_key_and_choice():
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    docs = Path(__file__).parents[1] / "docs"
+    manual = (docs / "configuration.md").read_text() + (docs / "algorithms.md").read_text()
     words = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     wanted = set(PRESETS)
     for group, options in GROUPS.items():

@@ -20,6 +20,8 @@ from simulator.preparing import prepare
         ("lenet5", (1, 28, 28), 61_706),
         ("lenet5", (3, 32, 32), 62_006),
         ("cnn", (1, 28, 28), 1_663_370),
+        ("fedpac_cnn", (1, 28, 28), 117_066),
+        ("wide_resnet", (3, 32, 32), 10_961_370),
         ("resnet20", (3, 32, 32), 272_474),
         ("resnet56", (3, 32, 32), 855_770),
         ("resnet18 model.norm=group", (3, 32, 32), 11_173_962),

@@ -61,23 +61,27 @@ def data(npz):
 
 
 def assert_close(found, expected, tolerance=1e-6):
-    torch.testing.assert_close(found.weights, expected.weights, atol=tolerance, rtol=0)
+    both = ([(each.path / "model.safetensors").exists() and each.weights, each.personal] for each in (found, expected))
+    torch.testing.assert_close(*both, atol=tolerance, rtol=0)
 
 
 def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz, tmp_path):
-    names = [name for name in ALGORITHMS if name != "custom"]
+    """One sweep for the ones that take the default model, and so one pair of processes."""
+    names = [name for name in ALGORITHMS if name not in ("custom", "fedbn")]
     arrays = clients_of(SIZES)
     common = f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {SMALL} pack_size=2 deterministic=true"
-    overrides = f"-m {common} algorithm={','.join(names)} engine=auto,serial device=auto device_list=[2,0] run_dir=all"
+    overrides = f"-m {common} algorithm={','.join(names)} device=auto device_list=[2,0] run_dir=all"
     with Command(LAUNCH, overrides, tmp_path, {**PATH, "ASCEND_RT_VISIBLE_DEVICES": "1,2,3"}) as command:
         assert command.finish() == 0, command.err
-    for name, engine in itertools.product(names, ("auto", "serial")):
-        found = Run(tmp_path / f"all/algorithm={name},engine={engine}")
+    for name in names:
+        found = Run(tmp_path / f"all/algorithm={name}")
         assert "rank 0 on npu:2 (Pretend910B #3); rank 1 on npu:0 (Pretend910B #1)" in found.log
         expected = run(common, f"algorithm={name} engine={found.summary['engine']}", nprocs=2)
         assert_close(found, expected)
-        assert found.metrics[-1]["test/loss"] == pytest.approx(expected.metrics[-1]["test/loss"], abs=1e-6)
-    assert Run(tmp_path / "all/algorithm=fedavg,engine=auto").summary["engine"] == "stacked"
+        for key in ("train/loss", "personal/accuracy"):
+            assert found.summary[key] == pytest.approx(expected.summary[key], abs=1e-6)
+    engines = [Run(tmp_path / f"all/algorithm={name}").summary["engine"] for name in ("fedavg", "fedrep", "fedpac")]
+    assert engines == ["stacked", "stacked", "serial"]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +90,10 @@ def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz
         f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
         f"{custom('Normed')} {STATEFUL} server.momentum=0.5 eval.metrics=[dissimilarity] data.normalize=true",
         custom("Recurrent"),
+        f"{custom('Normed')} algorithm=fedbn eval.finetune.epochs=1 partition.unseen=[1]",
         f"{custom('Normed')} algorithm=centralized local.accumulate=2",
     ],
-    ids=["stacked", "client state", "LSTM", "DDP"],
+    ids=["stacked", "client state", "LSTM", "fedbn", "DDP"],
 )
 def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
     found = npu(data, SMALL, case)
@@ -98,6 +103,7 @@ def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
 def test_images_of_bytes_and_convolutions_train_serially(run, npu, npz):
     arrays = clients_of(SIZES, (2, 8, 8))
     common = npz(**arrays | {"x": (arrays["x"] * 40 + 128).astype("uint8")}), SMALL, custom("Convolutional")
+    common += ("data.augment=[crop,flip,erase,mixup] data.crop_padding=1",)
     found = npu(*common, "pack_size=2")
     assert "not stacking, since that needs torch.vmap here" in found.log
     assert_close(found, run(*common, "engine=serial pack_size=2"))
@@ -121,6 +127,13 @@ def test_fused_optimisers_and_apex_keep_the_maths(run, npu, data, algorithm, opt
     found = npu(*common, precision)
     assert found.summary["engine"] == "serial"
     assert_close(found, run(*common, "engine=serial", nprocs=2), tolerance)
+
+
+@pytest.mark.parametrize("algorithm", ["fedpac", "fedgkt", "feddct"])
+def test_methods_with_several_models_or_phases_run_under_apex(run, npu, data, algorithm):
+    common = data, SMALL, f"algorithm={algorithm}"
+    found = npu(*common, "precision=apex precision.opt_level=O2 local.fused=true")
+    assert_close(found, run(*common, "engine=serial", nprocs=2), 5e-3)
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "centralized"])

@@ -8,6 +8,7 @@ from conftest import config_of
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from simulator.data.dominant import Dominant
 from simulator.data.partitions import Dirichlet, Iid, Quantity, Shards
 from simulator.data.reader import Samples, Source
 from simulator.data.splitting import federate
@@ -132,3 +133,25 @@ def test_labels_that_only_the_test_split_has_get_a_warning(run, npz):
     assert (
         "the test split has labels that training lacks: 2" in run(npz(x=x, y=y, x_test=x, y_test=y + 1), "rounds=0").log
     )
+
+
+def test_the_dominant_split_is_the_fedpac_papers():
+    train, test = (Samples(np.arange(10 * n)[:, None], np.arange(10 * n) % 10) for n in (6000, 1000))
+    partition = config_of("+experiment=fedpac_fashion_mnist").partition
+    data = federate(Source({"train": train, "test": test}), READER, partition, 0, pytest.fail)
+    assert (data.clients, len(np.unique(data.x[data.rows]))) == (20, 12_000)
+    for client in range(20):
+        dominant = [{0, 1, 2}, {2, 3, 4}, {4, 5, 6}, {6, 7, 8}, {8, 9, 0}][client % 5]
+        rows, own = data.rows[data.offsets[client] : data.offsets[client + 1]], data.held_out["test"].owner == client
+        for x, y in ((data.x[rows], data.y[rows]), (data.held_out["test"].x[own], data.held_out["test"].y[own])):
+            assert np.bincount(y).tolist() == [172 if label in dominant else 12 for label in range(10)]
+            assert (x.ravel() % 10 == y).all()
+            assert len(np.unique(x)) == 600
+
+
+@given(st.integers(1, 12), st.integers(3, 7), st.integers(1, 40), st.sampled_from([0, 0.3, 1]), st.integers(1, 6))
+def test_dominant_clients_have_the_size_asked_for(clients, classes, size, uniform, groups):
+    labels = np.arange(70) % classes
+    rows, owners = Dominant(None, clients, groups, 3, uniform, size, None).pick(labels, classes, "train", rng())
+    assert np.bincount(owners).tolist() == [size] * clients
+    assert all(np.ptp(np.bincount(rows, minlength=70)[labels == label]) <= 1 for label in range(classes))

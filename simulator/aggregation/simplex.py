@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-RIDGE, TOLERANCE, PATIENCE = 1e-9, 1e-9, 5
+RIDGE, TOLERANCE, PATIENCE = 1e-11, 1e-9, 5
 
 
 def minimise_on_simplex(p: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ WIDEST_ON_CPU = 64
 def fitting_clients(cost: Cost, local: Local, batch: int, on_cpu: bool) -> int:
     """How many clients with batches of `batch` samples fit in one pack."""
     client = 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
-    return max(1, min(CPU_BYTES // client, WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client)
+    return min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else max(1, ACCELERATOR_BYTES // client)
 
 
 def automatic_size(fitting: int, cohort: int, on_cpu: bool) -> int:
