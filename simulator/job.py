@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,17 +114,20 @@ def built(config: Config, data: FederatedData, classes: int) -> nn.Module:
     return building.build(config.algorithm.build().architecture(config.model), data.x.shape[1:], classes, config.seed)
 
 
-def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module) -> Algorithm:
+def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, note: Callable[[str], None]) -> Algorithm:
     """It may call `module`, which is on the CPU."""
     setting = Setting(
         module=module,
         x=some_samples(data, 3)[0],
         architecture=config.model,
         clients_per_round=config.clients_per_round or data.population,
+        data=data,
+        schedule=config.schedule,
         local=config.local,
         system=config.system,
         evaluation=config.eval,
         seed=config.seed,
+        note=note,
     )
     return config.algorithm.build().fitted(setting)
 

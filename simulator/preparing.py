@@ -56,17 +56,13 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
     algorithm = config.algorithm.build()
     _check_parts(config, algorithm, notes)
-    if 0 < (spare := drawn % algorithm.cluster_size) < drawn:
-        notes.append(
-            f"warning: {drawn} clients don't fill clusters of {algorithm.cluster_size}, so {spare} sit each round out"
-        )
     if not (reporting := config.system.reporting(drawn) // algorithm.cluster_size) and algorithm.has_clients:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
 
     classes = len(data.labels)
     module, data = _fitted_module(config, data, notes)
     outline, tensors = building.outline(module), _saved(module)
-    algorithm = fitted_algorithm(config, data, module)
+    algorithm = fitted_algorithm(config, data, module, notes.append)
     if past and checkpoint:
         notes += resuming.check_same_data(data.fingerprint(), past) + resuming.check_same_model(outline, past)
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")

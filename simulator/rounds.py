@@ -153,7 +153,7 @@ def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
     group.together(lambda: config.precision.check_claimed(device, job.liberties is not None), interruptible=False)
     module = job.module()
     first = Layout(module).copy()
-    algorithm = fitted_algorithm(config, job.data, module)
+    algorithm = fitted_algorithm(config, job.data, module, lambda _: None)
     Layout(module).load(first)
     parts = module.to(device), config.task, config.local, config.precision, Loader(job.data, device)
     trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)

@@ -173,6 +173,10 @@ class Unseeded(Plain):
         self.a.requires_grad_(False).weight.copy_(self.shift[:, None])
 
 
+def sparse():
+    return nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Flatten(), nn.Linear(8, 3))
+
+
 def lazy():
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(3))
 

@@ -1,6 +1,7 @@
 """`algorithm=centralized`, under real DistributedDataParallel."""
 
 import nets
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -91,3 +92,9 @@ def test_a_signal_in_mid_epoch_saves_the_epoch_before(run, tmp_path):
     assert (
         run("resume=true", rounds, nprocs=2, folder=tmp_path / "run").outcome == run(CENTRAL, rounds, nprocs=2).outcome
     )
+
+
+def test_sparse_gradients_with_momentum_are_checkpointed(run, npz):
+    common = npz(x=np.arange(24).reshape(12, 2) % 5, y=np.arange(12) % 3, client=[0] * 12), custom("sparse"), CENTRAL
+    part, whole = (run(*common, f"local.momentum=0.5 rounds={rounds} schedule.rounds=2") for rounds in (1, 2))
+    torch.testing.assert_close(run("resume=true rounds=2", folder=part.path).weights, whole.weights)

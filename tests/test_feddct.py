@@ -114,6 +114,7 @@ def test_two_rounds_match_split_back_propagation_with_a_rotating_main_client(run
         ensemble.load_state_dict({key: (16 * one[key] + 11 * two[key]) / 27 for key in one})
     result = run(*common, "rounds=2 pack_size=2")
     assert "so 1 sit each round out" in result.log
+    assert "are in no fixed cluster" in result.log
     torch.testing.assert_close(result.weights, dict(ensemble.state_dict()), atol=1e-5, rtol=0)
 
 

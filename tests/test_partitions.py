@@ -152,6 +152,14 @@ def test_the_dominant_split_is_the_fedpac_papers():
 @given(st.integers(1, 12), st.integers(3, 7), st.integers(1, 40), st.sampled_from([0, 0.3, 1]), st.integers(1, 6))
 def test_dominant_clients_have_the_size_asked_for(clients, classes, size, uniform, groups):
     labels = np.arange(70) % classes
-    rows, owners = Dominant(None, clients, groups, 3, uniform, size, None).pick(labels, classes, "train", rng())
+    rows, owners = Dominant(None, clients, groups, 3, uniform, size, None).pick(labels, classes, size, rng())
     assert np.bincount(owners).tolist() == [size] * clients
     assert all(np.ptp(np.bincount(rows, minlength=70)[labels == label]) <= 1 for label in range(classes))
+
+
+def test_dominant_clients_that_share_samples_never_train_on_validation_data():
+    source = Source({"train": Samples(np.arange(500)[:, None], np.arange(500) % 10)})
+    partition = config_of("partition=dominant partition.clients=20 partition.samples=100").partition
+    data = federate(source, replace(READER, val_fraction=0.2), partition, 0, lambda _: None)
+    assert (set(np.diff(data.offsets)), set(np.bincount(data.held_out["val"].owner))) == ({80}, {20})
+    assert not len(np.intersect1d(data.x[data.rows], data.held_out["val"].x))

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from conftest import clients_of, custom
 
 from simulator.cli.main import main
+from simulator.errors import Diverged
 
 SIZES = [6, 10, 3, 8]
 PLAIN = "local.shuffle=false local.batch_size=4 local.momentum=0.5 pack_size=3"
@@ -163,6 +164,12 @@ def test_personal_files_load_with_frozen_and_tied_weights_and_any_client_id(run,
         nets.FrozenAndTied().load_state_dict(weights, strict=True)
 
 
+@pytest.mark.parametrize("algorithm", ["local", "fedper", "fedgkt"])
+def test_personal_weights_that_diverge_in_the_last_step_stop_the_run(run, npz, algorithm):
+    with pytest.raises(Diverged, match=r"round 1: client \d diverged: its .*weight is not finite"):
+        run(npz(**clients_of(SIZES)), f"algorithm={algorithm} precision=fp16 precision.loss_scale=1e9 rounds=1")
+
+
 BODY, HEAD = 4 * (6 * 8 + 8), 4 * (8 * 3 + 3)
 MEMBER_STEM, MEMBER = 4 * (6 * 6 + 6), 4 * (6 * 6 + 6 + 6 * 3 + 3)
 CUT = 27 * (2 * 4 * 6 + 2 * 4 * 3 + 8) + 2 * 2 * MEMBER_STEM
@@ -179,7 +186,7 @@ CUT = 27 * (2 * 4 * 6 + 2 * 4 * 3 + 8) + 2 * 2 * MEMBER_STEM
         ("centralized", 0, 0),
         # H, V, class sums and counts go up. A mixed head comes down and, from the second round, the centroids.
         ("fedpac", 8 * (BODY + HEAD + 4 * (24 + 1 + 24 + 3)), 8 * (BODY + HEAD) + 4 * 4 * 24),
-        ("feddct algorithm.split=2", 2 * (4 * MEMBER + CUT), 2 * (4 * MEMBER + CUT)),
+        ("feddct algorithm.split=2 algorithm.mu=0.1", 2 * (4 * MEMBER + CUT), 2 * (4 * MEMBER + CUT)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

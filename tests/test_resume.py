@@ -176,6 +176,7 @@ def test_a_run_killed_before_its_first_checkpoint(run):
     expected = result.outcome
     shutil.rmtree(result.path / "checkpoints")
     (result.path / "model.safetensors").unlink()
+    (result.path / "summary.json").write_text(json.dumps(result.summary | {"status": "running"}))
     with pytest.raises(ConfigError, match="has no checkpoint yet"):
         run("resume=true", folder=result.path)
     assert run("resume=auto", folder=result.path).outcome == expected

@@ -1,15 +1,18 @@
 """An algorithm is its round, in straight-line code that every rank runs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
 from simulator.choices import Choice, Custom
+from simulator.data.federated import FederatedData
 from simulator.engine.evaluation import Evaluation, Models
 from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
+from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
@@ -25,11 +28,22 @@ class Setting:
     x: Tensor
     """A few samples for it."""
     architecture: Architecture
+    data: FederatedData
     clients_per_round: int
+    schedule: Schedule
     local: Local
     system: System
     evaluation: Evaluation
     seed: int
+    note: Callable[[str], None]
+    """Adds a line to the log."""
+
+    def without_global_model(self, name: str) -> None:
+        """For a method that has none: object to the settings that would score it."""
+        if self.evaluation.metrics:
+            raise ConfigError(f"eval.metrics: algorithm={name} has no global model to measure")
+        if len(self.data.unseen):
+            self.note(f"warning: {name} has no model for a client that never trains, so unseen clients get no scores")
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ class FedDct(Algorithm):
         require(self.split <= drawn, "algorithm.split", self.split, f"at most the {drawn} clients of a round")
         kept = system.partial_work == "keep" or not system.stragglers
         require(kept, "system.partial_work", "drop", "keep for feddct, whose clusters need every member")
+        if spare := drawn % self.split:
+            setting.note(f"warning: {drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
+        if self.clusters == "fixed" and (spare := setting.data.population % self.split):
+            setting.note(f"warning: the last {spare} clients are in no fixed cluster, and never train")
         return self
 
     def weight(self, rounds_done: int) -> float:
@@ -68,8 +72,6 @@ class FedDct(Algorithm):
         model, weight, ensemble = state["model"], self.weight(fed.round - 1), fed.trainer.module
         assert isinstance(ensemble, Ensemble)
 
-        anchor = model if self.mu else None
-
         def loss(module: nn.Module, batch: Batch) -> Tensor:
             logits = module(batch.x)
             return sum((batch.loss(each) for each in logits.unbind(1)), weight * jensen_shannon(logits))
@@ -77,7 +79,7 @@ class FedDct(Algorithm):
         def work(*turns: Pack) -> dict[str, Message]:
             weights = model
             for main in turns:
-                weights = main.fit(weights, loss=loss, views=self.split, proximal=self.mu, anchor=anchor)
+                weights = main.fit(weights, loss=loss, views=self.split, proximal=self.mu, anchor=model)
                 # What one client sends, another receives.
                 traffic = (
                     main.samples * ensemble.cut_bytes + (main is not turns[0]) * len(main.clients) * ensemble.stem_bytes

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.algorithms.personalised import PERSONAL
-from simulator.engine.central import Pool
+from simulator.engine.central import Pool, most_ranks
 from simulator.engine.evaluation import Models
 from simulator.engine.federation import Federation, State
 from simulator.engine.feed import Batch
@@ -77,7 +77,9 @@ class FedGkt(Algorithm):
     def fitted(self, setting: Setting) -> Algorithm:
         epochs = setting.evaluation.finetune.epochs
         require(not epochs, "eval.finetune.epochs", epochs, "0 for fedgkt, whose server relies on the clients' stems")
-        require(not setting.evaluation.metrics, "eval.metrics", "[...]", "empty for fedgkt, which has no global model")
+        setting.without_global_model(self.name)
+        floor = getattr(setting.schedule, "floor", 0)
+        require(floor <= self.server_lr, "schedule.floor", floor, f"at most algorithm.server_lr={self.server_lr} too")
         own = {key: getattr(self, f"server_{key}") for key in vars(setting.local) if hasattr(self, f"server_{key}")}
         try:
             local = replace(setting.local, **own, steps=None, accumulate=1)
@@ -85,6 +87,7 @@ class FedGkt(Algorithm):
             raise ConfigError(str(error).replace("local.", "algorithm.server_")) from None
         cut, features, logits = find_cut(setting.module, setting.x, self.cut or setting.architecture.stem)
         server = server_model(self.server_target, self.server_blocks, features, logits.shape[1], setting.seed)
+        require(most_ranks(local, server), "algorithm.server_batch_size", 1, "at least 2 for a server with BatchNorm")
         fitted = replace(self, cut=cut)
         object.__setattr__(fitted, "_server", _Server(server, local, features.shape[1:], logits.shape[1]))
         return fitted

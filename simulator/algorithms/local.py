@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.algorithms.personalised import Personalised
 from simulator.engine.evaluation import Models
 from simulator.engine.federation import Federation, State
@@ -10,6 +11,10 @@ from simulator.engine.federation import Federation, State
 @dataclass(frozen=True)
 class LocalOnly(Personalised):
     has_server_step = False
+
+    def fitted(self, setting: Setting) -> Algorithm:
+        setting.without_global_model(self.name)
+        return self
 
     def personal_names(self, fed: Federation) -> list[str]:
         return list(fed.trainer.layout.shapes)

@@ -36,7 +36,9 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
         return ConfigError(f"{key}: not a setting of {group}={chosen}, but of {' or '.join(owners[:3])}")
     keys = {known for known, _, _ in _every_key() if not known.endswith(".name")} | set(GROUPS)
     if same_ending := sorted(known for known in keys if known.split(".")[-1] == key.split(".")[-1].lower()):
-        return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(same_ending)}?")
+        depth = min(known.count(".") for known in same_ending)
+        likely = [known for known in same_ending if known.count(".") == depth]
+        return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(likely)}?")
     siblings = {known for known in keys if known.startswith(f"{group}.")} if "." in key else set()
     top = {known.partition(".")[0] for known in keys}
     return ConfigError(f"{key}: unknown key. {nearest(key, siblings or keys, otherwise=siblings or top)}")

@@ -34,12 +34,19 @@ class Dominant(Partition):
             )
         require(0 <= self.uniform <= 1, "partition.uniform", self.uniform, "from 0 to 1")
 
+    def size(self, split: str, val_fraction: float) -> int | None:
+        """A client's samples in a split. Validation samples count among `samples`."""
+        if split == "test" or self.samples is None:
+            return self.test_samples if split == "test" else None
+        held_out = round(self.samples * val_fraction)
+        return max(self.samples - held_out, 1) if split == "train" else held_out
+
     def pick(
-        self, labels: np.ndarray, classes: int, split: str, rng: np.random.Generator
+        self, labels: np.ndarray, classes: int, size: int | None, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """The chosen rows of a split, and the client of each."""
         require(self.classes <= classes, "partition.classes", self.classes, f"at most the data's {classes} classes")
-        size = {"train": self.samples, "test": self.test_samples}.get(split) or max(len(labels) // self.clients, 1)
+        size = size or max(len(labels) // self.clients, 1)
         everyone = np.arange(self.clients)[:, None]
         dominant = (everyone % self.groups * classes // self.groups + np.arange(self.classes)) % classes
         spread = round(size * self.uniform)

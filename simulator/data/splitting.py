@@ -31,16 +31,14 @@ def federate(
         cut = _cut(groups, train.y, source.test_fraction, generator(reader.seed, "test split"), "data.test_fraction")
         train, splits["test"] = train[~cut], train[cut]
 
+    if reader.val_fraction and "val" in splits:
+        raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
     rng = generator(seed, "partition")
     if train.client is not None and not isinstance(partition, Natural):
         note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if isinstance(partition, Dominant):
-        rows, owner = partition.pick(train.y, len(labels), "train", rng)
-        if repeats := len(rows) - len(np.unique(rows)):
-            note(f"warning: some classes ran out, so {repeats:,} of the clients' training samples repeat others")
-        train, names = train[rows], np.arange(partition.clients)
-        picks = {name: (s, *partition.pick(s.y, len(labels), name, rng)) for name, s in splits.items()}
-        held_out = {name: Split(s.x[rows], s.y[rows], owners) for name, (s, rows, owners) in picks.items()}
+        train, owner, held_out = _pick(train, splits, len(labels), reader, partition, rng, note)
+        names = np.arange(partition.clients)
     elif isinstance(partition, Drawn):
         owner = partition.assign(train.y, rng)
         names = np.arange(partition.clients)
@@ -60,9 +58,7 @@ def federate(
         }
 
     rows = np.argsort(owner, kind="stable")
-    if reader.val_fraction:
-        if "val" in held_out:
-            raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
+    if reader.val_fraction and "val" not in held_out:
         cut = _cut(owner, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
         held_out["val"] = Split(train.x[cut], train.y[cut], owner[cut])
         rows = rows[~cut[rows]]
@@ -79,6 +75,31 @@ def federate(
     if not len(data.seen_rows):
         raise ConfigError("partition.unseen: leaves no sample to train on")
     return replace(data, scaling=_scaling(train.x, data.seen_rows, reader.normalize))
+
+
+def _pick(
+    train: Samples,
+    splits: dict[str, Samples],
+    classes: int,
+    reader: Reader,
+    partition: Dominant,
+    rng: np.random.Generator,
+    note: Callable[[str], None],
+) -> tuple[Samples, np.ndarray, dict[str, Split]]:
+    """The training samples that the clients pick, the owner of each, and what they pick of the other splits."""
+    if reader.val_fraction:
+        # Before the clients pick, since a sample may then serve several of them.
+        cut = _cut(train.y, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
+        train, splits["val"] = train[~cut], train[cut]
+    rows, owner = partition.pick(train.y, classes, partition.size("train", reader.val_fraction), rng)
+    if repeats := len(rows) - len(np.unique(rows)):
+        note(f"warning: some classes ran out, so {repeats:,} of the clients' training samples repeat others")
+    picks = {
+        name: (s, *partition.pick(s.y, classes, partition.size(name, reader.val_fraction), rng))
+        for name, s in splits.items()
+    }
+    held_out = {name: Split(s.x[rows], s.y[rows], owners) for name, (s, rows, owners) in picks.items()}
+    return train[rows], owner, held_out
 
 
 def _cut(groups: np.ndarray, labels: np.ndarray, fraction: float, rng: np.random.Generator, key: str) -> np.ndarray:

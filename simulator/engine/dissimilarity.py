@@ -13,6 +13,7 @@ from simulator.engine.federation import Federation
 from simulator.engine.messages import Gather, Mean
 from simulator.engine.pack import Pack
 from simulator.population.cohort import Cohort
+from simulator.runtime.platforms import platform_of
 
 
 def dissimilarity(fed: Federation) -> float:
@@ -21,7 +22,8 @@ def dissimilarity(fed: Federation) -> float:
     everyone = Cohort.punctual(clients[fed.data.sizes(clients) > 0])
 
     def gradients(pack: Pack) -> Tensor:
-        return torch.stack([_gradient(fed, client) for client in pack.clients.tolist()])
+        with platform_of(fed.device).gradients_in_evaluation():
+            return torch.stack([_gradient(fed, client) for client in pack.clients.tolist()])
 
     # Two passes: expanding the square would cancel away the answer when the clients are alike.
     centre = fed.survey(everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]

@@ -168,8 +168,9 @@ class Federation:
             records = self.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
 
         def run_pack(places: np.ndarray) -> list[_Account]:
+            received: dict[int, torch.Tensor] = {}
             turns = [
-                Pack(self, turn, places, key, PackState(turn.clients, records) if with_state else None)
+                Pack(self, turn, places, key, PackState(turn.clients, records) if with_state else None, received)
                 for turn in cohort[places].turns()
             ]
             with self.stopwatch.phase("train"):

@@ -100,7 +100,7 @@ class Learner:
     def moments(self) -> Moments:
         state = self._optimizer.state
         return {
-            f"{kind}/{name}": torch.as_tensor(value).to(self._device, torch.float32, copy=True)
+            f"{kind}/{name}": torch.as_tensor(value).to_dense().to(self._device, torch.float32, copy=True)
             for name, master in self._driver.masters.items()
             for kind, value in state.get(master, {}).items()
             if value is not None

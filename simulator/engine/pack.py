@@ -31,7 +31,13 @@ class Pack:
     """K of a cohort's clients. Tensors about them lead with a client axis. Weights without one are shared by all."""
 
     def __init__(
-        self, fed: "Federation", cohort: Cohort, places: np.ndarray, key: int, state: PackState | None
+        self,
+        fed: "Federation",
+        cohort: Cohort,
+        places: np.ndarray,
+        key: int,
+        state: PackState | None,
+        received: dict[int, Tensor],
     ) -> None:
         self.clients, self.sizes = cohort.clients, fed.data.sizes(cohort.clients)
         self.places = places
@@ -44,7 +50,8 @@ class Pack:
         self.samples = self.skipped_steps = self.bytes_up = self.bytes_down = 0
         """Totals over all its clients and fits."""
         self._fed, self._cohort, self._key = fed, cohort, key
-        self._received: dict[int, Tensor] = {}
+        self._received = received
+        """The shared weights that have been counted, by id. The members of a cluster receive them once."""
 
     def fit(
         self,
@@ -59,12 +66,14 @@ class Pack:
         views: int = 0,
         optimizer: str | None = None,
         reported: bool = True,
+        checked: bool = True,
     ) -> Weights:
         """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
 
         `only` names the weights that may change, and the `anchor` is by default `weights`. `epochs` and `lr` replace
         the `local.*` settings, and the rate is then not scheduled. With `views`, each sample is augmented that many
         times. The optimiser's state is fresh, unless `optimizer` names a place in the clients' state to keep it.
+        The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         """
         fed, layout = self._fed, self._fed.trainer.layout
         planner = fed.planner
@@ -82,6 +91,8 @@ class Pack:
 
         if not (sound := np.isfinite(outcome.losses) | ~outcome.taken).all():
             raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
+        if checked:
+            self._check(outcome.weights, names)
         if scales and scales.dynamic:
             if (exhausted := scales.value.cpu() < SMALLEST).any():
                 raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
@@ -99,7 +110,7 @@ class Pack:
 
     def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
         """What `fit` changes: each client's trained weights minus `weights`."""
-        return self._fed.trainer.layout.difference(self.fit(weights, proximal=proximal), weights)
+        return self._fed.trainer.layout.difference(self.fit(weights, proximal=proximal, checked=False), weights)
 
     @torch.no_grad()
     def apply(self, measure: Measure, weights: Weights, split: str = "train") -> dict[str, Tensor]:
@@ -133,6 +144,15 @@ class Pack:
             f"{what} is not finite. "
             f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
         )
+
+    def _check(self, trained: Weights, names: Collection[str]) -> None:
+        # A buffer may hold infinities, as a mask does.
+        buffers = [name for name in self._fed.trainer.layout.buffers if trained[name].is_floating_point()]
+        checked = [*names, *buffers]
+        sums = torch.stack([trained[name].unsqueeze(1).flatten(1).sum(1).float() for name in checked]).cpu()
+        faults = torch.cat([~sums[: len(names)].isfinite(), sums[len(names) :].isnan()]).nonzero()
+        if len(faults):
+            raise self.diverged(int(faults[0, 1]), f"its {checked[faults[0, 0]]}")
 
     def _receive(self, *given: Weights) -> None:
         shapes = self._fed.trainer.layout.shapes

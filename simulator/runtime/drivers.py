@@ -51,7 +51,12 @@ class Driver:
         """The float32 parameters that the optimiser changes, and whose `grad` it reads."""
 
     def fresh_optimizer(self) -> torch.optim.Optimizer:
+        """Keep the last one alive during this call."""
         self.module.zero_grad()
+        if self._recipe.fused:
+            # The parameters may lie in that one's buffers, which they don't keep from being freed.
+            for master in self.masters.values():
+                master.data = master.data.clone()
         kind = platform_of(self._device).optimizer(self._recipe.name, self._recipe.fused)
         return self._recipe.make(kind, self.module)
 

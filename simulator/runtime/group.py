@@ -61,8 +61,10 @@ class Group:
     def joined(self, store: dist.Store) -> Iterator["Group"]:
         if self.size == self.local_size:
             loopback = next(name for _, name in socket.if_nameindex() if re.fullmatch(r"lo\d*", name))
+            os.environ["GLOO_SOCKET_IFNAME"] = loopback
+            # The user may name another for a device's back end, in case it can't work with this one.
             for platform in PLATFORMS.values():
-                os.environ[f"{platform.backend.upper()}_SOCKET_IFNAME"] = loopback
+                os.environ.setdefault(f"{platform.backend.upper()}_SOCKET_IFNAME", loopback)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=START_TIMEOUT)
         yield self
         # Not after an error: that may wait for a rank that is gone.

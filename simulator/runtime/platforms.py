@@ -7,6 +7,7 @@ import os
 import platform
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,10 @@ class Platform:
         if on != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(on)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def gradients_in_evaluation(self) -> AbstractContextManager[Any]:
+        """For a block that back-propagates through a module in evaluation mode."""
+        return nullcontext()
 
     def has_bf16(self) -> bool:
         """Of the claimed device. Like `saturates`, it opens the device, so only a rank may ask."""
@@ -132,6 +137,9 @@ class Cuda(Accelerator):
         torch.backends.cudnn.allow_tf32 = not on
         if on:
             torch.backends.cudnn.benchmark = False
+
+    def gradients_in_evaluation(self) -> AbstractContextManager[Any]:
+        return torch.backends.cudnn.flags(enabled=False)  # Its recurrent layers refuse.
 
     def has_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)

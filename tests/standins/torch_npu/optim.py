@@ -17,6 +17,11 @@ class _Fused(torch.optim.Optimizer):
             raise ValueError("set_to_none is not supported in fused optimizers")
         super().zero_grad(set_to_none=False)
 
+    def __del__(self):
+        """The real buffers are freed with the optimiser, under any parameter that still points into them."""
+        for _, _, data, *_ in self._held or ():
+            data.host.detach().fill_(float("nan"))
+
     def _gather(self):
         self._held = [
             (group, p, p.data, p.grad, self._first_state(self.state[p], p, group))
