@@ -102,6 +102,12 @@ def npz(tmp_path):
     return npz
 
 
+def contents(path):
+    return {
+        str(file): (file.stat().st_mtime_ns, file.is_file() and file.read_bytes()) for file in [path, *path.rglob("*")]
+    }
+
+
 def config_of(overrides=""):
     return configure(overrides.split())["job"]
 

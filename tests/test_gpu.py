@@ -5,8 +5,9 @@ import json
 
 import pytest
 import torch
-from conftest import STATEFUL, Run, clients_of, custom
+from conftest import STATEFUL, Run, clients_of, custom, some
 
+from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure, main
@@ -46,6 +47,17 @@ def test_each_engine_and_precision_gives_the_cpus_result(run, gpu, npz, engine, 
     found = gpu(*common, f"precision={precision}")
     assert "rank 0 on cuda:0" in found.log
     torch.testing.assert_close(found.weights, run(*common).weights, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_gives_the_cpus_result(run, gpu, name, engine):
+    common = (
+        some(name),
+        f"rounds=2 partition.clients=8 pack_size=4 data.augment=[crop,flip,erase,mixup] engine={engine}",
+    )
+    found, expected = ([name == "local" or each.weights, each.personal] for each in (gpu(*common), run(*common)))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("algorithm", ["fedprox", "centralized"])
