@@ -16,6 +16,11 @@ from conftest import STATEFUL, Run, clients_of, custom
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import RunError
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch is too old for a device that is written in Python",
+)
+
 HERE = Path(__file__).parent
 PATH = {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE / "standins")])}
 SMALL = "rounds=2 local.batch_size=4 local.momentum=0.5"

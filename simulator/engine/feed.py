@@ -26,7 +26,7 @@ class Batch:
     rows: Tensor
     """The samples' rows in the data, by which anything known about each can be looked up."""
     member: Tensor
-    """The client's place in its pack, by which anything known about it can be looked up."""
+    """For each sample, its client's place in the pack, by which anything known about it can be looked up."""
     criterion: Callable[[Tensor, Tensor], Tensor]
     partner: tuple[Tensor, ...] = ()
     """Under mixup: the share of each sample itself, and the label and row of the one mixed into it."""
@@ -68,7 +68,7 @@ class Feed:
         places, counts = np.arange(plan.count.max(initial=0)), plan.count[:, None]
         self.real = places < counts
         rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
-        self._rows, self._members = loader.index(rows), loader.index(plan.member)
+        self._rows, self._members = loader.index(rows), loader.index(plan.member)[:, None].expand(rows.shape)
         self._draws = self._partners = self._gathered = None
 
         augmentation = loader.augmentation
@@ -108,7 +108,7 @@ class Feed:
             partner = shares, other_y, other_rows.to(x.device)
         if self._views and self._draws is None:
             x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
-        return Batch(x, y, rows, self._members[entries], self._criterion, partner)
+        return Batch(x, y, rows, self._members[at], self._criterion, partner)
 
     def _fetch(self, rows: Tensor, draws: Tensor | None, at: tuple[slice, Any]) -> tuple[Tensor, Tensor]:
         x, y = self._loader.fetch(rows)

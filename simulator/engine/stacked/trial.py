@@ -114,7 +114,7 @@ def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: 
     shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
     gradients = Gradients()
     _reseed()
-    batch = Batch(x, y, y, torch.arange(CLIENTS), trainer.criterion)
+    batch = Batch(x, y, y, y, trainer.criterion)
     losses = trainer.backward(chain, weights, batch, Lesson(0), shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
