@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from simulator import job
 from simulator.cli.main import main
 from simulator.errors import ConfigError, Diverged
+from simulator.preparing import prepare
 
 SHORT = "+experiment=fedprox rounds=3 local.epochs=2 pack_size=3"
 
@@ -81,7 +82,7 @@ import simulator.cli.launching
 assert dict(os.environ) == before
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "fedavg | fedprox" in printed
+    assert "fedper | fedprox" in printed
 
 
 def test_a_sweep_outlives_a_diverged_job(tmp_path, capsys):
@@ -160,6 +161,6 @@ def test_processes_follow_the_cores_and_the_work(monkeypatch):
     monkeypatch.setattr(job, "cores", lambda: 2)
 
     def processes(overrides):
-        return job.prepare(config_of(f"+experiment=fedprox device=cpu {overrides}")).processes()
+        return prepare(config_of(f"+experiment=fedprox device=cpu {overrides}")).processes()
 
     assert [processes(overrides) for overrides in ("", "rounds=1", "threads=2", "pack_size=20")] == [2, 1, 1, 1]
