@@ -88,7 +88,7 @@ def test_one_data_set_is_not_taken_for_the_other(tmp_path):
         (b"", "not an IDX file"),
         (b"<html>Not found</html>", "not an IDX file"),
         (idx(LABELS[:8])[:-1], "promises 8 bytes, but it holds 7"),
-        (gzip.compress(idx(LABELS[:8]))[:-9], "can't be read"),
+        (gzip.compress(idx(LABELS[:8]), mtime=0)[:-9], "can't be read"),
         (idx(LABELS[:7]), "holds 7 labels"),
         (idx(LABELS[:8] + 9), "label 16 is outside"),
     ],
