@@ -44,6 +44,14 @@ eval:
     epochs: 0
     lr: null
 
+probe:
+  epochs: 50
+  batch_size: 256
+  lr: 0.01
+  momentum: 0.9
+  augment: none
+  standardize: true
+
 checkpoint:
   every: auto
   keep: 2

@@ -14,6 +14,7 @@ from simulator.data.partitions import Partition
 from simulator.data.reader import Reader
 from simulator.engine.evaluation import Evaluation
 from simulator.engine.local import Local
+from simulator.engine.probe import Probe
 from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
 from simulator.errors import require
 from simulator.models import MODELS
@@ -34,6 +35,8 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "server": SERVERS,
     "precision": PRECISIONS,
 }
+# The keys that may name a file, relative to the working directory of a run's first start.
+PATHS = ("data.path", "init_weights", "model.pretrained")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Config:
     server: Server
     system: System
     eval: Evaluation
+    probe: Probe
 
     checkpoint: Checkpointing
     run_dir: str | None
@@ -103,6 +107,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, Custom):
         values |= values.pop("arguments")
     return values
+
+
+def place(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The section of a plain config that holds a key, and the key's name there."""
+    section, _, last = key.rpartition(".")
+    return values[section] if section else values, last
 
 
 def differences(

@@ -24,6 +24,7 @@ from simulator.models import building
 from simulator.population.cohort import Cohort
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
+from simulator.tasks.task import Task
 
 # Starting another process takes about this long, so it needs more work than that.
 SECONDS_TO_START = 1.5
@@ -111,15 +112,17 @@ class Job:
 
 
 def built(config: Config, data: FederatedData, classes: int) -> nn.Module:
-    return building.build(config.algorithm.build().architecture(config.model), data.x.shape[1:], classes, config.seed)
+    architecture = config.task.architecture(config.algorithm.build().architecture(config.model))
+    return building.build(architecture, data.x.shape[1:], classes, config.seed)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, note: Callable[[str], None]) -> Algorithm:
     """It may call `module`, which is on the CPU."""
     setting = Setting(
         module=module,
-        x=some_samples(data, 3)[0],
+        x=some_samples(data, config.task, 3)[0],
         architecture=config.model,
+        task=config.task,
         clients_per_round=config.clients_per_round or data.population,
         data=data,
         schedule=config.schedule,
@@ -134,13 +137,14 @@ def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, not
 
 def rebuilt(config: Config, data: FederatedData, classes: int, tensors: np.ndarray) -> nn.Module:
     module = built(config, data, classes)
-    building.try_out(module, some_samples(data, 3)[0])
+    building.try_out(module, some_samples(data, config.task, 3)[0])
     building.fill(building.every_tensor(module), safetensors.torch.load(tensors.tobytes()), "its first build")
     return module
 
 
-def some_samples(data: FederatedData, count: int) -> tuple[Tensor, Tensor]:
-    """Training samples from all over the data."""
+def some_samples(data: FederatedData, task: Task, count: int) -> tuple[Tensor, Tensor]:
+    """Training samples from all over the data, to try a model on."""
     loader = Loader(data, torch.device("cpu"))
     places = randomness.generator(0, "trial").choice(len(data.rows), count, replace=len(data.rows) < count)
-    return loader.fetch(loader.index(data.rows[places]))
+    x, y = loader.fetch(loader.index(data.rows[places]))
+    return task.abridged(x), y

@@ -1,5 +1,6 @@
 """From a config to a job: all that can be loaded, checked and decided before any rank starts."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from simulator.engine.loader import Loader
 from simulator.engine.schedules import Cosine
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import trains_batch_norm
+from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.job import Job, built, fitted_algorithm, rebuilt, some_samples
 from simulator.models import building
@@ -31,6 +32,7 @@ from simulator.runs.checkpointer import model_tensors
 from simulator.runtime.devices import Devices
 from simulator.runtime.precision import Precision
 from simulator.stacking import choose_engine
+from simulator.tasks.classification import Classification
 
 CPU = torch.device("cpu")
 
@@ -51,10 +53,14 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         notes += resuming.check_same_training(config, devices.kind, past)
 
     seed = config.seed if config.partition.seed is None else config.partition.seed
-    data = federate(config.data.read(), config.data, config.partition, seed, notes.append)
+    source, algorithm = config.data.read(), config.algorithm.build()
+    _check_task(config, algorithm, source.task, notes)
+    data = config.task.fitted_data(federate(source, config.data, config.partition, seed, notes.append))
+    del source
+    if config.task.views:
+        config.probe.augmentation(data)
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
-    algorithm = config.algorithm.build()
     _check_parts(config, algorithm, notes)
     if not (reporting := config.system.reporting(drawn) // algorithm.cluster_size) and algorithm.has_clients:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
@@ -66,14 +72,22 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     if past and checkpoint:
         notes += resuming.check_same_data(data.fingerprint(), past) + resuming.check_same_model(outline, past)
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
-    planner = Planner(data, config.local, skips_single=trains_batch_norm(module))
+    planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
     batch_size = config.local.batch_size
     require(batch_size > 1 or not planner.skips_single, "local.batch_size", 1, "at least 2 for a model with BatchNorm")
 
-    x, y = some_samples(data, trial.SAMPLES)
+    if planner.skips_single and (np.diff(data.offsets).max() if algorithm.has_clients else len(data.seen_rows)) < 2:
+        raise ConfigError(
+            "no step can be taken: a model with BatchNorm needs two samples, and there is one to train on"
+        )
+
+    x, y = some_samples(data, config.task, trial.SAMPLES)
+    scale = math.prod(data.x.shape[1:]) / x[0].numel()
+    if config.task.views:
+        x = torch.stack([x.lerp(x.roll(1, 0), view / 4) for view in range(config.task.views)], 1)
     with building.watching_state(module, notes.append):
         try:
-            cost = Cost.count(module, x[:2].clone())
+            cost = Cost.count(module, x[:2].clone(), scale)
         except Exception as error:
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
     fitting = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
@@ -85,12 +99,14 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     )
     stacked = liberties is not None
     # Only now, so that the trial's verdict is the same at every start of a run.
-    if checkpoint or config.init_weights is not None:
+    if checkpoint or config.init_weights is not None or config.model.is_pretrained:
         module = rebuilt(config, data, classes, tensors)
         if checkpoint:
             building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
         elif config.init_weights is not None:
-            building.load_weights(module, config.init_weights)
+            building.load_weights(module, config.init_weights, x[:3], notes.append)
+        else:
+            config.model.load_pretrained(module)
         tensors = _saved(module)
     if not stacked and config.pack_size == "auto":
         size = 1
@@ -108,10 +124,31 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         liberties=liberties,
         has_clients=algorithm.has_clients,
         cluster_size=algorithm.cluster_size,
-        central_ranks=central and most_ranks(*central),
+        central_ranks=central and most_ranks(*central, config.task),
         notes=notes,
         checkpoint=checkpoint,
     )
+
+
+def _check_task(config: Config, algorithm: Algorithm, offered: str, notes: list[str]) -> None:
+    """Refuse a task that the algorithm, the data or a setting doesn't fit. The data is for the task `offered`."""
+    task, chosen = config.task, f"algorithm={config.algorithm.name}"
+    if algorithm.task not in (None, task.name):
+        raise ConfigError(f"task={task.name}: {chosen} trains only task={algorithm.task}")
+    if task.takes != offered:
+        unfit = chosen if algorithm.task else f"task={task.name}"
+        raise ConfigError(f"{unfit}: can't train on data={config.data.name}, which is for {offered}")
+    smoothing = config.local.label_smoothing
+    require(task.smooths_labels or not smoothing, "local.label_smoothing", smoothing, f"0 with task={task.name}")
+    if not task.views:
+        return
+    if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
+        raise ConfigError(
+            f"task={task.name}: scores one global backbone, "
+            "so it takes no personalised algorithm, eval.finetune or eval.metrics"
+        )
+    if not algorithm.has_clients and task.name == "simclr":
+        notes.append("warning: under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
 
 
 def _check_parts(config: Config, algorithm: Algorithm, notes: list[str]) -> None:
@@ -138,7 +175,7 @@ def _settled(config: Config) -> Config:
         config,
         schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,
         system=replace(system, partial_work=usual) if system.partial_work == "auto" else system,
-        task=replace(config.task, name="classification"),
+        task=replace(config.task, name="classification") if config.task.name == "auto" else config.task,
     )
 
 
@@ -148,10 +185,12 @@ def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tup
     if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
-    x, _ = some_samples(data, 3)
+    x, _ = some_samples(data, config.task, 3)
     output = building.try_out(module, x)
-    config.task.check_output(output, len(x), len(data.labels))
+    config.task.check_output(output, x, len(data.labels))
     building.check_trainable(module)
+    if not isinstance(config.task, Classification):
+        return module, data
 
     assert isinstance(output, Tensor)
     labels, outputs = data.labels, output.shape[1]

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from simulator.config import Config, differences, plain
+from simulator.config import PATHS, Config, differences, place, plain
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint
 
 # The keys and sections that may change on resume. The data's place may, since its content is checked.
 FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
-FREE |= {"device", "device_list", "nprocs", "timeout", "profile"}
+FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe"}
 # These may too, but they change the rounding.
 ROUNDING = {"threads", "engine", "pack_size", "deterministic", "local.fused"}
 ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
@@ -87,20 +87,18 @@ def check_same_training(config: Config, device: str, past: Past) -> list[str]:
     saved, now = past.config, plain(config)
     if saved["schedule"]["rounds"] is None:  # It was started with rounds=0.
         now["schedule"]["rounds"] = None
-    first, typed = saved["init_weights"], now["init_weights"]
-    if (
-        first
-        and typed
-        and (folder.origin(past.path) / Path(first).expanduser()).resolve() == Path(typed).expanduser().resolve()
-    ):
-        now["init_weights"] = first
+    for key in PATHS:
+        (before, last), (after, _) = place(saved, key), place(now, key)
+        first, typed = (Path(section.get(last) or "").expanduser() for section in (before, after))
+        if before.get(last) and after.get(last) and (folder.origin(past.path) / first).resolve() == typed.resolve():
+            after[last] = before[last]
     changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE)}
     if refused := [text for key, text in changes.items() if key not in ROUNDING]:
         raise ConfigError(
             f"can't resume {past.path} with other training: {'; '.join(refused)}. Start a new run for that"
         )
-    if past.checkpoint and (before := past.checkpoint.manifest["device"]) != device:
-        changes["device"] = f"device was {before}, now {device}"
+    if past.checkpoint and (was := past.checkpoint.manifest["device"]) != device:
+        changes["device"] = f"device was {was}, now {device}"
     return [
         f"warning: {text}, so the result will differ by rounding from a run left alone" for text in changes.values()
     ]

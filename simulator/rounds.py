@@ -19,9 +19,10 @@ from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
-from simulator.engine.weights import Layout
+from simulator.engine.weights import Layout, Weights
 from simulator.errors import Diverged, Interrupted
 from simulator.job import Job, fitted_algorithm
+from simulator.models.parts import find_head, input_of
 from simulator.runs.checkpointer import Checkpointer, restore
 from simulator.runs.folder import CHECKPOINTS, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal
@@ -53,6 +54,23 @@ def score_checkpoint(job: Job, group: Group) -> Metrics:
         with contextlib.closing(fed.clients):
             models = algorithm.models(fed, restore(job.checkpoint, fed))
             return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
+
+
+def probe_checkpoint(job: Job, group: Group) -> Metrics:
+    """Train a linear probe on the job's checkpoint, and write nothing."""
+    assert job.checkpoint is not None
+    with signals.watchdog(job.config.timeout, group.rank):
+        fed, _ = federation(job, group)
+        fed.begin(job.checkpoint.round)
+        with contextlib.closing(fed.clients):
+            return {"round": fed.round, **_probed(job, fed, fed.trainer.layout.copy())}
+
+
+def _probed(job: Job, fed: Federation, weights: Weights) -> Metrics:
+    if job.config.task.views:
+        return job.config.probe.score(fed, weights, lambda module, x: module(x))
+    head = find_head(fed.trainer.module, next(fed.splits.chunks("train", job.data.rows[:2]))[0], None, "model")
+    return job.config.probe.score(fed, weights, lambda module, x: input_of(module, head, x)[0])
 
 
 class _Training:
@@ -95,6 +113,9 @@ class _Training:
             raise
         self._checkpoint()
         self._save_results(scores)
+        if config.task.views and config.probe.epochs and fed.data.held_out:
+            # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
+            return self._metrics | _probed(self._job, fed, self._state["model"])
         return self._metrics
 
     def _save_results(self, scores: Scores) -> None:

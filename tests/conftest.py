@@ -140,6 +140,9 @@ def some(algorithm):
         return f"{STATEFUL} server.momentum=0.5"
     more = {"fedgkt": "algorithm.server_blocks=1 algorithm.server_lr=1e-4", "fedrep": "algorithm.head_epochs=1"}
     more |= {"feddct": "algorithm.split=2", "fedbn": custom("Normed +model.inputs=64 +model.classes=10")}
+    # BatchNorm on a last batch of two has huge gradients, which would magnify rounding.
+    projector = "task.width=16 probe.epochs=0 local.clip=0.02"
+    more |= {"simclr": projector, "fedgc": projector, "simsiam": f"{projector} task.predictor=8 task.layers=2"}
     return (
         f"algorithm={algorithm} {more.get(algorithm, '')}"
         + " server.momentum=0.5" * ALGORITHMS[algorithm].has_server_step

@@ -7,6 +7,7 @@ from conftest import clients_of, custom, some
 from simulator.algorithms import ALGORITHMS
 
 UNDER_DDP = ["centralized", "fedgkt"]
+WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
 every = pytest.mark.parametrize("name", ALGORITHMS)
 without_ddp = pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in UNDER_DDP])
 
@@ -33,7 +34,8 @@ def test_stacked_equals_serial(run, name):
 @pytest.mark.parametrize("case", ["many packs", "fewer clients than ranks", "random layers", "serial"])
 def test_any_number_of_ranks_gives_the_same_bits(run, name, case):
     overrides = {
-        "many packs": "pack_size=2 eval.finetune.epochs=1 eval.every=0 data.augment=[crop,mixup] data.crop_padding=1",
+        "many packs": "pack_size=2 eval.every=0 data.crop_padding=1 "
+        + ("data.augment=crop" if name in WITHOUT_LABELS else "eval.finetune.epochs=1 data.augment=[crop,mixup]"),
         "fewer clients than ranks": "clients_per_round=2",
         "random layers": f"{with_random_layers(name)} engine=stacked pack_size=3",
         "serial": f"{with_random_layers(name)} engine=serial",

@@ -15,6 +15,7 @@ from simulator.config import GROUPS, plain
 PRESETS = catalog.options("experiment")
 NEEDS = {
     "data=npz": "data.path=file",
+    "data=icdar": "data.path=folder",
     "model=custom": "model._target_=a.B",
     "algorithm=custom": "algorithm._target_=a.B",
 }
@@ -29,14 +30,19 @@ def test_the_groups_in_conf_are_those_in_the_code():
 def test_every_preset_composes_with_every_choice(preset):
     for group, options in GROUPS.items():
         for name in options:
-            config = config_of(f"+experiment={preset} {group}={name} {NEEDS.get(f'{group}={name}', '')}")
-            assert getattr(config, group).name == name
+            path = "data.path=folder" if "icdar" in preset and group != "data" else ""
+            config = config_of(f"+experiment={preset} {group}={name} {NEEDS.get(f'{group}={name}', '')} {path}")
+            assert getattr(config, group).name == name or (group, name) == ("task", "auto")
 
 
 @pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.endswith(("_cifar10", "_mnist"))])
 def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
     data = npz(**{key: array for key, array in clients_of([60], (3, 8, 8), 10).items() if key != "client"})
-    smaller = {"fedpac": "partition.samples=10", "fedgkt": "algorithm.server_epochs=1", "feddct": ""}[preset[:6]]
+    smaller = {
+        "fedpac": "partition.samples=10",
+        "fedgkt": "algorithm.server_epochs=1",
+        "simclr": "local.epochs=1 probe.epochs=1",
+    }.get(preset[:6], "")
     assert run(f"+experiment={preset} rounds=1 partition.clients=4", data, smaller).summary["status"] == "finished"
 
 

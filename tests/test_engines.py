@@ -142,9 +142,11 @@ def test_a_model_that_cannot_be_stacked_says_why(run, npz, name, reason):
         run(*common, "engine=stacked")
 
 
-def test_a_recurrent_model_trains_on_the_automatic_engine(run, npz):
+def test_an_lstm_is_stacked(run, npz):
     common = npz(**clients_of(SIZES)), custom("Recurrent"), "rounds=2"
-    torch.testing.assert_close(run(*common).weights, run(*common, "engine=serial").weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        run(*common, "engine=stacked").weights, run(*common, "engine=serial").weights, atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("name", ["NormedWithDropout", "Noisy", "lazy"])

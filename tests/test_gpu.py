@@ -54,10 +54,17 @@ def test_each_engine_and_precision_gives_the_cpus_result(run, gpu, npz, engine, 
 def test_every_algorithm_gives_the_cpus_result(run, gpu, name, engine):
     common = (
         some(name),
-        f"rounds=2 partition.clients=8 pack_size=4 data.augment=[crop,flip,erase,mixup] engine={engine}",
+        f"rounds=2 partition.clients=8 pack_size=4 engine={engine}",
+        "data.augment=[crop,flip,erase,mixup]" * (name not in ("simclr", "simsiam", "fedgc")),
     )
     found, expected = ([name == "local" or each.weights, each.personal] for each in (gpu(*common), run(*common)))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "centralized"])
+def test_text_detection_gives_the_cpus_loss(run, gpu, algorithm):
+    common = f"+experiment=ctpn algorithm={algorithm} data.scenes=40 data.augment=[scale,flip] rounds=1"
+    assert gpu(common).summary["test/loss"] == pytest.approx(run(common).summary["test/loss"], rel=0.02)
 
 
 @pytest.mark.parametrize("algorithm", ["fedprox", "centralized"])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import LAUNCH, Command
-from conftest import STATEFUL, Run, clients_of, custom
+from conftest import STATEFUL, Run, clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import RunError
@@ -72,7 +72,7 @@ def assert_close(found, expected, tolerance=1e-6):
 
 def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz, tmp_path):
     """One sweep for the ones that take the default model, and so one pair of processes."""
-    names = [name for name in ALGORITHMS if name not in ("custom", "fedbn")]
+    names = [name for name in ALGORITHMS if name not in ("custom", "fedbn", "simclr", "simsiam", "fedgc")]
     arrays = clients_of(SIZES)
     common = f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {SMALL} pack_size=2 deterministic=true"
     overrides = f"-m {common} algorithm={','.join(names)} device=auto device_list=[2,0] run_dir=all"
@@ -103,6 +103,20 @@ def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz
 def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
     found = npu(data, SMALL, case)
     assert_close(found, run(data, SMALL, case, f"engine={found.summary['engine']}", nprocs=2), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["simsiam", "fedgc", "ctpn"])
+def test_other_tasks_give_the_cpus_result(run, npu, npz, name):
+    arrays = clients_of(SIZES, (3, 6, 6))
+    case = (
+        f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {some(name)} probe.epochs=2"
+        if name != "ctpn"
+        else (
+            "+experiment=ctpn_ddp data.scenes=10 data.height=64 data.width=64 model.width=2 model.hidden=2 "
+            "data.augment=[scale,flip] task.recipe=ascend local.optimizer=sgd"
+        )
+    )
+    assert_close(npu(case, SMALL), run(case, SMALL, "engine=serial", nprocs=2), 1e-5)
 
 
 def test_images_of_bytes_and_convolutions_train_serially(run, npu, npz):

@@ -21,7 +21,7 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.narrow import NarrowConvolution
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import Lesson, trains_batch_norm
+from simulator.engine.trainer import Lesson, smallest_batch
 from simulator.engine.weights import Layout
 from simulator.population.cohort import Cohort
 from simulator.runtime.platforms import PLATFORMS, Platform
@@ -44,7 +44,7 @@ def liberties_of(module, shape):
 
 def assert_engines_agree(module, shape, sizes, local, mu, liberties):
     data = data_of(sizes, shape)
-    plan = Planner(data, local, trains_batch_norm(module)).plan(Cohort.punctual(np.arange(len(sizes))), 0)
+    plan = Planner(data, local, smallest_batch(module, CONFIG.task) > 1).plan(Cohort.punctual(np.arange(len(sizes))), 0)
     parts, start = (module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU)), Layout(module).copy()
     trainers = StackedTrainer(*parts, liberties), SerialTrainer(*parts)
     found, expected = (vars(trainer.fit(start, plan, Lesson(0.03, mu))) for trainer in trainers)
@@ -116,6 +116,27 @@ def test_a_narrow_convolution_is_conv2d(inputs, outputs, size, padding, biased):
     outputs = NarrowConvolution.apply(*tensors, (padding, 1), 3), F.conv2d(*tensors, 1, (padding, 1), 1, 3)
     found, expected = ([y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in outputs)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 6])
+def test_a_strided_shortcut_with_few_channels_agrees_with_the_serial_trainer(channels):
+    module = nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    local = replace(CONFIG.local, batch_size=4)
+    assert_engines_agree(module, (channels, 16, 24), [12, 4], local, 0, Liberties(pads=True, chains=False))
+
+
+@given(st.integers(1, 2), st.booleans(), st.booleans(), st.booleans(), sizes)
+def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidirectional, sizes):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(2, 3, layers, bias, batch_first, bidirectional=bidirectional)
+
+        def forward(self, x):
+            output, (hidden, cell) = self.lstm(x if batch_first else x.transpose(0, 1))
+            return output.sum(int(batch_first))[:, -3:] + hidden[0] + cell[-1]
+
+    assert_engines_agree(Net(), (3, 2), sizes, CONFIG.local, 0, Liberties(pads=True, chains=False))
 
 
 @given(convolutional_models())

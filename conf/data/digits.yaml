@@ -6,4 +6,5 @@ seed: 0
 normalize: false
 augment: none
 crop_padding: 4
+crop_area: 0.5
 mixup_alpha: 0.2

@@ -2,10 +2,12 @@
 
 from simulator.algorithms.algorithm import CustomAlgorithm
 from simulator.algorithms.centralized import Centralized
+from simulator.algorithms.contrastive import FedSimClr, FedSimSiam
 from simulator.algorithms.ditto import Ditto
 from simulator.algorithms.fedavg import FedAvg
 from simulator.algorithms.fedbn import FedBn
 from simulator.algorithms.feddct import FedDct
+from simulator.algorithms.fedgc import FedGc
 from simulator.algorithms.fedgkt import FedGkt
 from simulator.algorithms.fedpac import FedPac
 from simulator.algorithms.fedper import FedPer
@@ -19,6 +21,9 @@ ALGORITHMS = {
     "fedpac": FedPac,
     "fedgkt": FedGkt,
     "feddct": FedDct,
+    "simclr": FedSimClr,
+    "simsiam": FedSimSiam,
+    "fedgc": FedGc,
     "local": LocalOnly,
     "centralized": Centralized,
     "fedper": FedPer,

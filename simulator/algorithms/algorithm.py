@@ -17,6 +17,7 @@ from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.population.cohort import System
+from simulator.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Setting:
     x: Tensor
     """A few samples for it."""
     architecture: Architecture
+    task: Task
     data: FederatedData
     clients_per_round: int
     schedule: Schedule
@@ -58,6 +60,10 @@ class Algorithm(Choice, ABC):
     """Whether it calls `fed.step`. If not, a server optimiser is refused."""
     has_own_loss: ClassVar[bool] = True
     """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
+    is_personal: ClassVar[bool] = False
+    """Whether each client has a model of its own."""
+    task: ClassVar[str | None] = None
+    """The one task that it can train, if it can't train any."""
 
     def build(self) -> "Algorithm":
         return self

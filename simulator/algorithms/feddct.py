@@ -41,6 +41,8 @@ class FedDct(Algorithm):
     combine: Combination
     mu: float
 
+    task = "classification"
+
     def __post_init__(self) -> None:
         require(self.split >= 1, "algorithm.split", self.split, "at least 1")
         for key in ("cotraining", "ramp", "mu"):

@@ -65,7 +65,7 @@ class FedGkt(Algorithm):
     server_amsgrad: bool
     server_weight_decay: float
 
-    has_server_step = False
+    has_server_step, is_personal, task = False, True, "classification"
     _server: ClassVar[_Server]
     """Set by `fitted`."""
 
@@ -87,7 +87,8 @@ class FedGkt(Algorithm):
             raise ConfigError(str(error).replace("local.", "algorithm.server_")) from None
         cut, features, logits = find_cut(setting.module, setting.x, self.cut or setting.architecture.stem)
         server = server_model(self.server_target, self.server_blocks, features, logits.shape[1], setting.seed)
-        require(most_ranks(local, server), "algorithm.server_batch_size", 1, "at least 2 for a server with BatchNorm")
+        fits = most_ranks(local, server, setting.task)
+        require(fits, "algorithm.server_batch_size", 1, "at least 2 for a server with BatchNorm")
         fitted = replace(self, cut=cut)
         object.__setattr__(fitted, "_server", _Server(server, local, features.shape[1:], logits.shape[1]))
         return fitted

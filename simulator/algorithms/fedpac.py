@@ -37,7 +37,7 @@ class FedPac(PersonalHead):
     """The paper's lambda."""
     head_lr: float
 
-    has_own_loss = True
+    has_own_loss, task = True, "classification"
 
     def __post_init__(self) -> None:
         require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")

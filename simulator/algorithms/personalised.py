@@ -18,7 +18,7 @@ PERSONAL = "personal"
 class Personalised(Algorithm):
     """`state["model"]` holds the shared part, and the personal part as every client first has it."""
 
-    has_own_loss = False
+    has_own_loss, is_personal = False, True
 
     @abstractmethod
     def personal_names(self, fed: Federation) -> list[str]: ...

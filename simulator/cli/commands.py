@@ -1,10 +1,11 @@
-"""What the commands do with checked configs: train one, sweep over several, or score a checkpoint."""
+"""What the commands do with checked configs: train one, sweep over several, or use a checkpoint."""
 
 import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
 
+from simulator import detecting
 from simulator.cli import saved
 from simulator.cli.compose import upgraded
 from simulator.cli.launching import Launcher
@@ -13,9 +14,10 @@ from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job import Job
 from simulator.preparing import prepare
 from simulator.resuming import Past, find_past
-from simulator.rounds import run_rounds, score_checkpoint
+from simulator.rounds import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder
 from simulator.runs.summary import RunFolder
+from simulator.runtime.spawn import Work
 
 
 def train(launcher: Launcher, config: Config) -> None:
@@ -72,17 +74,37 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
     return 1 if failed else 0
 
 
-def score(launcher: Launcher, config: Config, path: Path) -> None:
+def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:
     """Print the scores of a run's latest checkpoint, as JSON."""
-    checkpoint = launcher.once(lambda: checkpoints.newest_usable(path / folder.CHECKPOINTS, warn))
-    if checkpoint is None:
-        raise ConfigError(f"{path}: has no checkpoint to score").by_all()
+    checkpoint = launcher.once(lambda: _latest(path))
     job, size = launcher.prepare(config, lambda config: prepare(config, Past(path, None, checkpoint, [])))
     if not job.data.held_out and not config.eval.metrics:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
     if warnings := [note for note in job.notes if note.startswith("warning")]:
         launcher.once(lambda: warn("\n".join(warnings)))
-    launcher.say(json.dumps(launcher.submit(size, score_checkpoint, job)(), indent=2))
+    launcher.say(json.dumps(launcher.submit(size, work, job)(), indent=2))
+
+
+def probe(launcher: Launcher, config: Config, path: Path) -> None:
+    """Print the scores of a linear probe on the backbone of a run's latest checkpoint, as JSON."""
+    algorithm = config.algorithm.build()
+    if config.task.takes != "classification":
+        raise ConfigError(f"{path}: was trained for {config.task.name}, and the probe needs class labels").by_all()
+    if algorithm.is_personal or algorithm.architecture(config.model) is not config.model:
+        raise ConfigError(f"{path}: algorithm={config.algorithm.name} has no single backbone to probe").by_all()
+    if not config.probe.epochs:
+        raise ConfigError("probe.epochs=0: must be at least 1 for this command").by_all()
+    score(launcher, config, path, probe_checkpoint)
+
+
+def detect(launcher: Launcher, config: Config, path: Path, pictures: list[Path], out: Path | None) -> None:
+    launcher.once(lambda: detecting.detect(config, _latest(path), pictures, out, path))
+
+
+def _latest(path: Path) -> checkpoints.Checkpoint:
+    if (checkpoint := checkpoints.newest_usable(path / folder.CHECKPOINTS, warn)) is None:
+        raise ConfigError(f"{path}: has no checkpoint to score")
+    return checkpoint
 
 
 def _claim(config: Config, locks: contextlib.ExitStack) -> Path:

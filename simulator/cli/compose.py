@@ -26,6 +26,8 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
     values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
+    if selections.get("task", "auto") == "auto":
+        _imply_task(values)
     for setting in settings:
         if not _selects(setting):
             _apply(values, setting)
@@ -80,6 +82,13 @@ def _choose(values: Values, group: str, name: str) -> None:
         untouched, new = _defaults(group, old["name"]), _defaults(group, name)
         kept = [key for key in GROUPS[group][name].shared if key in old and key in new and old[key] != untouched[key]]
         values[group] = new | {key: old[key] for key in kept}
+
+
+def _imply_task(values: Values) -> None:
+    """An algorithm that has one task brings it, and otherwise the data may. Its keys can then be set."""
+    algorithm, data = (GROUPS[group][values[group]["name"]] for group in ("algorithm", "data"))
+    if task := getattr(algorithm, "task", None) or (values["task"]["name"] == "auto" and data.task):
+        _choose(values, "task", task)
 
 
 def _apply(values: Values, setting: Setting) -> None:

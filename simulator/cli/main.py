@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
+       fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
+       fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
+
+ON_A_CHECKPOINT = ("eval", "probe", "detect")
 
 EXAMPLES = """examples:
   fedstack +experiment=fedprox algorithm.mu=0.1 nprocs=2
@@ -33,10 +37,17 @@ def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
     words, sweep = options.overrides, options.multirun
-    if words in (["eval"], ["repeat"]):
-        parser.error(f"{words[0]} needs a RUN_DIR")
-    if words[:1] in (["eval"], ["doctor"]) and sweep:
-        parser.error(f"{words[0]} takes no --multirun")
+    name = words[0] if words else ""
+    if name in (*ON_A_CHECKPOINT, "repeat") and len(words) == 1:
+        parser.error(f"{name} needs a RUN_DIR")
+    if name in (*ON_A_CHECKPOINT, "doctor") and sweep:
+        parser.error(f"{name} takes no --multirun")
+    if options.out and name != "detect":
+        parser.error("--out is for detect; run_dir says where a run's results go")
+    pictures = [word for word in words[2:] if name == "detect" and ("=" not in word or os.path.exists(word))]
+    if name == "detect" and not pictures:
+        parser.error("detect needs an IMAGE, or a folder of them")
+    words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
     defer_plugins()
     try:
         # Imported late, so that --help doesn't wait for torch.
@@ -45,14 +56,16 @@ def main(arguments: list[str] | None = None) -> int:
         from simulator.runtime import signals
 
         def command(launcher: Launcher) -> int:
-            if words[:1] == ["doctor"]:
+            if name == "doctor":
                 return doctoring.examine(launcher, words[1:], configure)
             jobs = launcher.configure(words, lambda words: configure(words, sweep))
             if sweep:
                 return commands.sweep(launcher, jobs)
             (config,) = jobs.values()
-            if words[:1] == ["eval"]:
-                commands.score(launcher, config, Path(words[1]).expanduser())
+            if name == "detect":
+                commands.detect(launcher, config, _path(words[1]), list(map(_path, pictures)), options.out)
+            elif name in ON_A_CHECKPOINT:
+                (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
             else:
                 commands.train(launcher, config)
             return 0
@@ -76,12 +89,16 @@ def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
 def _compose(words: list[str], sweep: bool) -> dict[str, dict[str, Any]]:
     from simulator.cli import overrides, saved
 
-    if words and (read := {"eval": saved.for_scoring, "repeat": saved.for_repeating}.get(words[0])):
-        path = Path(words[1]).expanduser()
+    if words and words[0] in (*ON_A_CHECKPOINT, "repeat"):
+        read, path = saved.for_repeating if words[0] == "repeat" else saved.for_scoring, _path(words[1])
         return {name: read(settings, path) for name, settings in overrides.read(words[2:], sweep)}
     return {
         name: saved.for_training(settings, name if sweep else None) for name, settings in overrides.read(words, sweep)
     }
+
+
+def _path(word: str) -> Path:
+    return Path(word).expanduser()
 
 
 def _print_config(words: list[str], sweep: bool) -> int:
@@ -116,6 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override grammar")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect writes")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves.
     parser.add_argument("--version", action="version", version=f"fedstack {__version__}")
     return parser

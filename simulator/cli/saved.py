@@ -4,10 +4,10 @@ from pathlib import Path
 
 from simulator.cli.compose import Values, compose, upgraded
 from simulator.cli.overrides import Setting
+from simulator.config import PATHS, place
 from simulator.errors import ConfigError
 from simulator.runs import folder
 
-PATHS = ("data.path", "init_weights")
 # What each setting that was left open stood at, before the run decided it.
 OPEN = {"engine": "auto", "pack_size": "auto", "system.partial_work": "auto", "schedule.rounds": None}
 
@@ -29,7 +29,7 @@ def for_training(settings: list[Setting], job: str | None) -> Values:
 def for_scoring(settings: list[Setting], path: Path) -> Values:
     for setting in settings:
         if setting.key in ("run_dir", "resume", "rounds", "init_weights", "algorithm"):
-            raise ConfigError(f"{setting.key}: has no meaning for eval, which scores the latest checkpoint of {path}")
+            raise ConfigError(f"{setting.key}: has no meaning for a command that takes the latest checkpoint of {path}")
     return compose(settings, _required(path) | {"rounds": 0, "nprocs": "auto"})
 
 
@@ -39,13 +39,13 @@ def for_repeating(settings: list[Setting], path: Path) -> Values:
     typed = {setting.key for setting in settings} - {"run_dir", "nprocs", "resume"}
     for key in folder.start_of(path).get("automatic", []):
         if "rounds" in typed if key == "schedule.rounds" else typed:
-            section, last = _place(base, key)
+            section, last = place(base, key)
             section[last] = OPEN[key]
     return compose(settings, base)
 
 
 def left_open(values: Values) -> list[str]:
-    return [key for key, word in OPEN.items() if (place := _place(values, key))[0][place[1]] == word]
+    return [key for key, word in OPEN.items() if (at := place(values, key))[0][at[1]] == word]
 
 
 def _required(path: Path) -> Values:
@@ -63,12 +63,7 @@ def _base(path: Path) -> Values | None:
     if origin != Path.cwd().resolve():
         values["code_dir"] = values["code_dir"] or str(origin)
         for key in (*PATHS, "code_dir"):
-            section, last = _place(values, key)
+            section, last = place(values, key)
             if isinstance(section.get(last), str) and (origin / section[last]).exists():
                 section[last] = str(origin / section[last])
     return values
-
-
-def _place(values: Values, key: str) -> tuple[Values, str]:
-    section, _, last = key.rpartition(".")
-    return values[section] if section else values, last

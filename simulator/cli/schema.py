@@ -31,6 +31,8 @@ def is_text(key: str) -> bool:
 def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     """The refusal of a key that the config with these values lacks."""
     group = key.partition(".")[0]
+    if (moved := f"task.{key.partition('.')[2]}") != key and moved[5:] in values.get("task", ()):
+        return ConfigError(f"{key}: unknown key. Did you mean {moved}?")
     if owners := [choice for known, _, choice in _every_key() if known == key and choice]:
         chosen = values[group]["name"] if group in values else values["name"]
         return ConfigError(f"{key}: not a setting of {group}={chosen}, but of {' or '.join(owners[:3])}")

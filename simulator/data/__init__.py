@@ -3,9 +3,11 @@
 from simulator.data.cifar import Cifar
 from simulator.data.digits import Digits
 from simulator.data.dominant import Dominant
+from simulator.data.icdar import Icdar
 from simulator.data.mnist import Mnist
 from simulator.data.npz import Npz
 from simulator.data.partitions import Dirichlet, Iid, Natural, Quantity, Shards
+from simulator.data.rendered_text import RenderedText
 from simulator.data.synthetic import Synthetic
 
 READERS = {
@@ -16,6 +18,8 @@ READERS = {
     "cifar10": Cifar,
     "cifar100": Cifar,
     "npz": Npz,
+    "icdar": Icdar,
+    "rendered_text": RenderedText,
 }
 PARTITIONS = {
     "iid": Iid,

@@ -23,6 +23,8 @@ class Dominant(Partition):
     samples: int | None
     test_samples: int | None
 
+    by_label = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for key in ("clients", "groups", "classes", "samples", "test_samples"):

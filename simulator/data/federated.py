@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from simulator.data.augmentation import Augmentation
+from simulator.data.lazy import Features, Lazy
 from simulator.errors import ConfigError
 
 
@@ -16,14 +17,15 @@ from simulator.errors import ConfigError
 class Split:
     """Features [N, ...], class numbers [N], and each sample's client [N], which is -1 where it has none."""
 
-    x: np.ndarray
+    x: Features
     y: np.ndarray
     owner: np.ndarray
+    target: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class FederatedData:
-    x: np.ndarray
+    x: Features
     y: np.ndarray
     rows: np.ndarray
     """Client k trains on `rows[offsets[k] : offsets[k + 1]]` of `x` and `y`, in the source's order."""
@@ -41,6 +43,8 @@ class FederatedData:
     augmentation: Augmentation = field(default_factory=Augmentation)
     unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The clients that never train, in ascending order."""
+    target: np.ndarray | None = None
+    """What to predict [N, ...], if that is not the class."""
 
     @property
     def clients(self) -> int:
@@ -103,6 +107,8 @@ class FederatedData:
 
     def fingerprint(self) -> dict[str, Any]:
         """Equal for two runs only if they see the same data. The counts are there to explain a difference."""
+        splits: list[FederatedData | Split] = [self, *self.held_out.values()]
+        targets = [split.target for split in splits if split.target is not None]
         return {
             "clients": self.clients,
             "training samples": len(self.rows),
@@ -110,12 +116,16 @@ class FederatedData:
             "sample shape": list(self.x.shape[1:]),
             "hash of the class names": _hash(np.array(json.dumps(self.labels.tolist()).encode())),
             "hash of the labels and the split": self.split_hash,
-            "hash of the features": _hash(self.x, *(split.x for split in self.held_out.values())),
+            "hash of the features": _hash(*(split.x for split in splits)),
+            **({"hash of the targets": _hash(*targets)} if targets else {}),
         }
 
 
-def _hash(*arrays: np.ndarray) -> str:
+def _hash(*arrays: Features) -> str:
     digest = hashlib.sha256()
     for array in arrays:
+        if isinstance(array, Lazy):
+            digest.update(array.store.digest.encode())
+            array = array.numbers
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ class Partition(Choice):
     unseen: float | tuple[int | str, ...] = field(default=0.0, kw_only=True)
 
     shared = ("clients", "seed", "unseen")
+    by_label: ClassVar[bool] = False
+    """Whether its point is to skew the labels."""
 
     def __post_init__(self) -> None:
         require(self.seed is None or self.seed >= 0, "partition.seed", self.seed, "null or at least 0")
@@ -81,6 +84,8 @@ class Shards(Drawn):
 
     per_client: int
 
+    by_label = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.per_client >= 1, "partition.per_client", self.per_client, "at least 1")
@@ -128,6 +133,8 @@ class Dirichlet(_Skewed):
 
     Redrawing until every client has `min_size` may never end, so small clients are topped up from the others' surplus.
     """
+
+    by_label = True
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self._check_enough(len(labels), self.min_size, f"partition.min_size={self.min_size}")

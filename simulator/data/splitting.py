@@ -1,5 +1,6 @@
 """From a source to federated data: hold out a test set, partition, cut validation data, and fit the scaling."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from simulator.data.dominant import Dominant
 from simulator.data.federated import FederatedData, Split
+from simulator.data.lazy import Features
 from simulator.data.partitions import Drawn, Natural, Partition, shuffled_by
 from simulator.data.reader import Reader, Samples, Source
 from simulator.errors import ConfigError
@@ -21,7 +23,7 @@ def federate(
     if "train" not in splits:
         raise ConfigError(f"data={reader.name}: there are no samples to train on")
     labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
-    splits = {name: Samples(s.x, np.searchsorted(labels, s.y), s.client) for name, s in splits.items()}
+    splits = {name: replace(s, y=np.searchsorted(labels, s.y)) for name, s in splits.items()}
     train = splits.pop("train")
     for name, samples in splits.items():
         if len(unseen := np.setdiff1d(samples.y, train.y)):
@@ -34,6 +36,10 @@ def federate(
     if reader.val_fraction and "val" in splits:
         raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
     rng = generator(seed, "partition")
+    if partition.by_label and len(labels) == 1 and train.target is not None:
+        raise ConfigError(
+            f"partition={partition.name}: data={reader.name} has no labels to skew; try partition=quantity"
+        )
     if train.client is not None and not isinstance(partition, Natural):
         note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if isinstance(partition, Dominant):
@@ -42,16 +48,15 @@ def federate(
     elif isinstance(partition, Drawn):
         owner = partition.assign(train.y, rng)
         names = np.arange(partition.clients)
-        held_out = {name: Split(s.x, s.y, _deal_alike(s.y, train.y, owner, rng)) for name, s in splits.items()}
+        held_out = {name: _owned(s, _deal_alike(s.y, train.y, owner, rng)) for name, s in splits.items()}
     elif train.client is None:
         raise ConfigError(f"partition=natural: data={reader.name} has no client ids; try partition=iid or dirichlet")
     else:
         names = np.unique(np.concatenate([s.client for s in (train, *splits.values()) if s.client is not None]))
         owner = np.searchsorted(names, train.client)
         held_out = {
-            name: Split(
-                s.x,
-                s.y,
+            name: _owned(
+                s,
                 _deal_alike(s.y, train.y, owner, rng) if s.client is None else np.searchsorted(names, s.client),
             )
             for name, s in splits.items()
@@ -60,21 +65,23 @@ def federate(
     rows = np.argsort(owner, kind="stable")
     if reader.val_fraction and "val" not in held_out:
         cut = _cut(owner, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
-        held_out["val"] = Split(train.x[cut], train.y[cut], owner[cut])
+        held_out["val"] = _owned(train[cut], owner[cut])
         rows = rows[~cut[rows]]
     offsets = np.concatenate([[0], np.cumsum(np.bincount(owner[rows], minlength=len(names)))])
     unseen = partition.choose_unseen(names, generator(seed, "unseen"))
     if len(unseen) and not ("test" in held_out and np.isin(held_out["test"].owner, unseen).any()):
         raise ConfigError("partition.unseen: these clients have no test data to be scored on")
-    if reader.augmentation.changes_images and train.x.ndim not in (3, 4):
-        raise ConfigError(f"data.augment: crop, flip and erase need images, but a sample has shape {train.x.shape[1:]}")
-    held_out = dict(sorted(held_out.items()))
+    held_out, augmentation = dict(sorted(held_out.items())), reader.augmentation.fitted(train.x, "data.augment")
     data = FederatedData(
-        train.x, train.y, rows, offsets, held_out, labels, names, None, False, reader.augmentation, unseen
+        train.x, train.y, rows, offsets, held_out, labels, names, None, False, augmentation, unseen, train.target
     )
     if not len(data.seen_rows):
         raise ConfigError("partition.unseen: leaves no sample to train on")
     return replace(data, scaling=_scaling(train.x, data.seen_rows, reader.normalize))
+
+
+def _owned(samples: Samples, owner: np.ndarray) -> Split:
+    return Split(samples.x, samples.y, owner, samples.target)
 
 
 def _pick(
@@ -98,7 +105,7 @@ def _pick(
         name: (s, *partition.pick(s.y, classes, partition.size(name, reader.val_fraction), rng))
         for name, s in splits.items()
     }
-    held_out = {name: Split(s.x[rows], s.y[rows], owners) for name, (s, rows, owners) in picks.items()}
+    held_out = {name: _owned(s[rows], owners) for name, (s, rows, owners) in picks.items()}
     return train[rows], owner, held_out
 
 
@@ -130,15 +137,19 @@ def _deal_alike(
     return dealt
 
 
-def _scaling(x: np.ndarray, rows: np.ndarray, normalize: bool) -> tuple[np.ndarray, np.ndarray] | None:
+def _scaling(x: Features, rows: np.ndarray, normalize: bool) -> tuple[np.ndarray, np.ndarray] | None:
     """Standardise each channel or feature by the training rows, if asked. Otherwise only map pixels to 0..1."""
     if not normalize:
         is_image = x.dtype == np.uint8 and x.ndim >= 3
         return (np.array(0, np.float32), np.array(255, np.float32)) if is_image else None
     axes = {3: (0, 1, 2), 4: (0, 2, 3)}.get(x.ndim, (0,))
-    chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * x[0].size // 2**22))
-    mean = sum(x[chunk].mean(axes, np.float64, keepdims=True) * len(chunk) for chunk in chunks) / len(rows)
-    variance = sum(np.square(x[chunk] - mean).mean(axes, keepdims=True) * len(chunk) for chunk in chunks) / len(rows)
+    chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * math.prod(x.shape[1:]) // 2**22))
+    mean = sum(np.mean(np.asarray(x[chunk]), axes, np.float64, keepdims=True) * len(chunk) for chunk in chunks) / len(
+        rows
+    )
+    variance = sum(
+        np.square(np.asarray(x[chunk]) - mean).mean(axes, keepdims=True) * len(chunk) for chunk in chunks
+    ) / len(rows)
     shift, deviation = np.asarray(mean, np.float32)[0], np.sqrt(variance).astype(np.float32)[0]
     # A constant feature has only rounding error for a deviation.
     return shift, np.where(deviation > 1e-7 * np.abs(shift), deviation, np.float32(1))

@@ -22,7 +22,7 @@ from simulator.engine.loader import Supply
 from simulator.engine.local import Local
 from simulator.engine.scales import SMALLEST, Scales
 from simulator.engine.sums import NotFinite, OrderlessSum
-from simulator.engine.trainer import trains_batch_norm
+from simulator.engine.trainer import smallest_batch
 from simulator.engine.weights import Layout, Weights, buffer_change, moved
 from simulator.errors import Diverged
 from simulator.runtime import signals
@@ -50,9 +50,9 @@ class Epoch:
     skipped_steps: int
 
 
-def most_ranks(local: Local, module: nn.Module) -> int:
+def most_ranks(local: Local, module: nn.Module, task: Task) -> int:
     """How many ranks can share a batch."""
-    return local.batch_size // (2 if trains_batch_norm(module) else 1)
+    return local.batch_size // smallest_batch(module, task)
 
 
 class CentralTrainer:
@@ -64,7 +64,7 @@ class CentralTrainer:
         self.module, self.layout = module, Layout(module)
         self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
         self._criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
-        self._fewest = 2 if trains_batch_norm(module) else 1
+        self._fewest, self._views = smallest_batch(module, task), task.views
         self._learner = Learner(module, self.layout.parameters, local, precision, device)
         self._parallel: Any = group.parallel(self._learner.module)
 
@@ -72,7 +72,7 @@ class CentralTrainer:
         """One pass over the pool, from `state["model"]`. `key` draws their order; `label` begins errors."""
         group, learner, local, started = self._group, self._learner, self._local, time.perf_counter()
         plan = self._plan(pool, key)
-        feed, counts = Feed(pool.loader, plan, local.batch_size, self._criterion), plan.count
+        feed, counts = Feed(pool.loader, plan, local.batch_size, self._criterion, self._views), plan.count
         randomness.seed_globals(randomness.key(key, "layers", group.rank), self._device)
         learner.begin(state["model"], lr, state.get("moments"))
         scales = self._scales(state)

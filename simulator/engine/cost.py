@@ -24,12 +24,14 @@ class Cost:
     """Multiplications in linear and convolutional layers for one sample."""
 
     @classmethod
-    def count(cls, module: nn.Module, x: Tensor) -> "Cost":
+    def count(cls, module: nn.Module, x: Tensor, scale: float = 1.0) -> "Cost":
+        """Real samples are `scale` times as large as those of `x`."""
         module.train()
         with torch.no_grad(), _Counter() as counter:
             module(x)
         weights = sum(shape.numel() for shape in Layout(module).shapes.values())
-        return cls(weights, counter.calls, (x.numel() + counter.activations) // len(x), counter.products // len(x))
+        activations, products = (int(n * scale) // len(x) for n in (x.numel() + counter.activations, counter.products))
+        return cls(weights, counter.calls, activations, products)
 
     def seconds(self, steps: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Roughly what one core needs for the arithmetic of each client's `steps` on `batch` samples."""

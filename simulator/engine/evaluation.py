@@ -1,5 +1,6 @@
 """Scoring the global model and the personal ones. The ranks share the work, in fixed parts."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from simulator import randomness
 from simulator.engine.dissimilarity import dissimilarity
 from simulator.engine.federation import Federation
 from simulator.engine.messages import Gather, Message, Sum
-from simulator.engine.pack import Measure, Pack
+from simulator.engine.pack import Pack
+from simulator.engine.pooled import measure_pooled
 from simulator.engine.weights import Weights, moved
 from simulator.errors import Diverged, require
 from simulator.population.cohort import Cohort
+from simulator.tasks.task import Measure
 
 ByClient = dict[str, tuple[np.ndarray, np.ndarray]]
 """For each score such as `test/accuracy`: the clients that have such data, and their values."""
@@ -76,15 +79,17 @@ class Evaluator:
 
     def score(self, models: Models) -> Scores:
         fed, data, finetunes = self._fed, self._fed.data, self._settings.finetune.epochs > 0
-        measure = models.scores or (lambda module, x, y: fed.trainer.task.scores(module(x), y))
-        metrics: dict[str, float] = {}
+        headline = fed.trainer.task.headline
+        measure, metrics = fed.trainer.task.scorer(functools.partial(self._survey, models.shared))
+        measure = models.scores or measure
         by_client: ByClient = {}
         own: ByClient = {}
         model: Weights | None = models.shared
         if models.personal or finetunes:
             own, model = self._score_clients(data.among_seen(np.arange(data.population)), models, measure)
         if model is not None:
-            metrics, by_client = self._score_pooled(model, measure)
+            pooled, by_client = self._score_pooled(model, measure)
+            metrics |= pooled
             if "dissimilarity" in self._settings.metrics:
                 metrics["train/dissimilarity"] = dissimilarity(fed)
         seen = own if models.personal or finetunes else _among(by_client, data.unseen, False)
@@ -94,12 +99,12 @@ class Evaluator:
 
         for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
             for key, (_, values) in scores.items():
-                if (name := _personal_name(key)) and len(values):
+                if (name := _personal_name(key, headline)) and len(values):
                     metrics[prefix + name] = float(values.mean())
-                    if name == "accuracy":
-                        metrics[f"{prefix}accuracy_worst10"] = float(np.sort(values)[: -(-len(values) // 10)].mean())
-                        metrics[f"{prefix}accuracy_std"] = float(values.std())
-        for key, name in ((key, name) for key in seen if (name := _personal_name(key))):
+                    if name == headline:
+                        metrics[f"{prefix}{name}_worst10"] = float(np.sort(values)[: -(-len(values) // 10)].mean())
+                        metrics[f"{prefix}{name}_std"] = float(values.std())
+        for key, name in ((key, name) for key in seen if (name := _personal_name(key, headline))):
             owners, found = zip(*(scores[key] for scores in (seen, unseen) if key in scores), strict=True)
             by_client[f"personal/{name}"] = np.concatenate(owners), np.concatenate(found)
         for name, value in metrics.items():
@@ -107,38 +112,29 @@ class Evaluator:
                 raise Diverged(f"round {fed.round}: {name} is {value}. Try a lower local.lr")
         return Scores(metrics, by_client, model)
 
+    def _survey(self, weights: Weights, measure: Measure, most: int) -> dict[str, Tensor]:
+        fed, rows = self._fed, self._fed.data.seen_rows
+        if len(rows) > most:
+            rows = np.sort(randomness.generator(fed.seed, "surveyed samples").choice(rows, most, replace=False))
+        found = measure_pooled(fed, weights, measure, {"train": rows})["train"]
+        return {name: torch.from_numpy(values).to(fed.device) for name, values in found.items()}
+
     def _score_pooled(self, weights: Weights, measure: Measure) -> tuple[dict[str, float], ByClient]:
-        fed, held_out = self._fed, self._fed.data.held_out
-        fed.trainer.module.eval()
-        fed.trainer.layout.load(weights)
-        chunks = [(name, start) for name, s in held_out.items() for start in range(0, len(s.y), fed.splits.chunk)]
-        mine = chunks[fed.group.rank :: fed.group.size]
-        parts = fed.group.together(lambda: {chunk: self._score_chunk(weights, measure, *chunk) for chunk in mine})
-        scored = {chunk: scores for part in parts for chunk, scores in part.items()}
-
-        metrics, by_client = {}, {}
+        fed, summary = self._fed, self._fed.trainer.task.summary
+        found = measure_pooled(
+            fed, weights, measure, {name: np.arange(len(s.y)) for name, s in fed.data.held_out.items()}
+        )
+        metrics: dict[str, float] = {}
+        by_client: ByClient = {}
         for split, (owners, inverse, counts) in self._owners.items():
-            unseen = np.isin(owners, fed.data.unseen)[inverse]
-            for score in scored[split, 0]:
-                values = np.concatenate([scored[chunk][score] for chunk in chunks if chunk[0] == split], dtype=float)
-                by_client[f"{split}/{score}"] = (
-                    owners[owners >= 0],
-                    (np.bincount(inverse, values) / counts)[owners >= 0],
-                )
-                if not unseen.all():
-                    metrics[f"{split}/{score}"] = float(values[~unseen].mean())
-                if split == "test" and unseen.any():
-                    metrics[f"unseen/{score}"] = float(values[unseen].mean())
+            values, unseen = found[split], np.isin(owners, fed.data.unseen)[inverse]
+            for score, own in summary({name: np.bincount(inverse, v) / counts for name, v in values.items()}).items():
+                by_client[f"{split}/{score}"] = owners[owners >= 0], own[owners >= 0]
+            for prefix, rows in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
+                if rows.any():
+                    pooled = summary({name: v[rows].astype(float).mean() for name, v in values.items()})
+                    metrics |= {f"{prefix}/{score}": float(value) for score, value in pooled.items()}
         return metrics, by_client
-
-    @torch.no_grad()
-    def _score_chunk(self, weights: Weights, measure: Measure, split: str, start: int) -> dict[str, np.ndarray]:
-        fed = self._fed
-        randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
-        fed.trainer.layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
-        end = min(start + fed.splits.chunk, len(fed.data.held_out[split].y))
-        ((x, y),) = fed.splits.chunks(split, np.arange(start, end))
-        return {name: values.float().cpu().numpy() for name, values in measure(fed.trainer.module, x, y).items()}
 
     def _score_clients(self, clients: np.ndarray, models: Models, measure: Measure) -> tuple[ByClient, Weights | None]:
         """The scores of each client's own model on its own data, and the global model."""
@@ -164,17 +160,18 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        totals: dict[tuple[str, str], list[np.ndarray]] = {}
+        totals: dict[str, dict[str, list[np.ndarray]]] = {}
         for out in in_turns(fed, clients, work):
             model |= {name: moved(model[name], change) for name, change in out.pop("change", {}).items()}
             for split, scores in out.items():
                 for name, values in scores.items():
-                    totals.setdefault((split, name), []).append(values.numpy())
-        by_client = {}
-        for (split, name), parts in totals.items():
+                    totals.setdefault(split, {}).setdefault(name, []).append(values.numpy())
+        by_client: ByClient = {}
+        for split, sums_by_name in totals.items():
             owners, _, counts = self._owners[split]
             having, places, among_owners = np.intersect1d(clients, owners, return_indices=True)
-            by_client[f"{split}/{name}"] = having, np.concatenate(parts)[places] / counts[among_owners]
+            means = {name: np.concatenate(parts)[places] / counts[among_owners] for name, parts in sums_by_name.items()}
+            by_client |= {f"{split}/{name}": (having, own) for name, own in fed.trainer.task.summary(means).items()}
         return by_client, None if models.global_model == "none" else model
 
 
@@ -190,9 +187,9 @@ def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:
     return {name: (clients[masks[name]], values[masks[name]]) for name, (clients, values) in scores.items()}
 
 
-def _personal_name(key: str) -> str | None:
+def _personal_name(key: str, headline: str) -> str | None:
     """`test/accuracy` is reported for each client as `accuracy`, and `val/accuracy` as `val_accuracy`."""
     split, _, score = key.partition("/")
-    if "/" in score or not score.endswith("accuracy"):
+    if "/" in score or not score.endswith(headline):
         return None
     return score if split == "test" else f"{split}_{score}"

@@ -48,7 +48,10 @@ class Batch:
 
 
 Loss = Callable[[nn.Module, Batch], Tensor]
-"""Each sample's loss [B], for one client. A sample's loss must not depend on the others, which may be padding."""
+"""Each sample's loss [B], for one client.
+
+The other samples may be padding, so it may depend on them only if the task's own loss does, which rules padding out.
+"""
 
 
 def task_loss(module: nn.Module, batch: Batch) -> Tensor:
@@ -72,7 +75,7 @@ class Feed:
         self._draws = self._partners = self._gathered = None
 
         augmentation = loader.augmentation
-        if not augmentation.names or not rows.size:
+        if not (augmentation.names or augmentation.draws_for_images) or not rows.size:
             if rows.size * loader.shape.numel() * 4 <= AT_ONCE:
                 self._gathered = loader.fetch(self._rows)
             return
@@ -80,7 +83,7 @@ class Feed:
             hashed(plan.seeds[plan.member], np.array(-purpose), plan.step)[:, None] for purpose in (1, 2, 3)
         )
         draws = np.zeros((*rows.shape, 0))
-        if augmentation.changes_images:
+        if augmentation.draws_for_images:
             draws = augmentation.draw(
                 hashed(hashed(for_images, places)[..., None], np.arange(views or 1)), *loader.shape[-2:]
             )
@@ -117,7 +120,10 @@ class Feed:
         if self._views:
             x = x.unsqueeze(2).expand(-1, -1, self._views, *x.shape[2:])
         draws = draws[at].flatten(0, 2)
-        return self._loader.augmentation.apply(x.reshape(len(draws), -1, *x.shape[-2:]), draws).view(x.shape), y
+        images, moved = self._loader.augmentation.apply(
+            x.reshape(len(draws), -1, *x.shape[-2:]), y.flatten(0, 1), draws
+        )
+        return images.view(x.shape), moved.view(y.shape)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._loader.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from simulator.data.augmentation import Augmentation
 from simulator.data.federated import FederatedData
+from simulator.data.lazy import Lazy
 from simulator.runtime.platforms import platform_of
 
 
@@ -31,15 +32,17 @@ class Loader:
         self.device, self.shape = device, torch.Size(samples.x.shape[1:])
         self.augmentation = data.augmentation if split == "train" else Augmentation()
         """What training does to a batch. `fetch` doesn't apply it."""
-        x, y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
-        self._home = device if platform_of(device).keeps(device, x) else torch.device("cpu")
-        self._x, self._y = x.to(self._home), y.to(self._home)
+        x = samples.x if isinstance(samples.x, Lazy) else torch.from_numpy(samples.x)
+        self._home = device if isinstance(x, Tensor) and platform_of(device).keeps(device, x) else torch.device("cpu")
+        self._x = x.to(self._home) if isinstance(x, Tensor) else x
+        self._y = torch.from_numpy(samples.y if samples.target is None else samples.target).to(self._home)
         self._dtype = torch.int64 if data.keep_integers else torch.float32
         self._shift = self._factor = None
         if data.scaling is not None:
             shift, divisor = data.scaling
             self._shift = torch.from_numpy(shift).to(device) if shift.any() else None
             self._factor = torch.from_numpy(divisor).reciprocal().to(device)
+            self.augmentation = self.augmentation.scaled(torch.from_numpy(shift).to(device), self._factor)
 
     def index(self, rows: np.ndarray) -> Tensor:
         """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""
@@ -47,8 +50,13 @@ class Loader:
 
     def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh tensors of features and labels, whose leading axes are those of `rows`."""
-        flat = rows.reshape(-1)
-        x, y = self._x.index_select(0, flat), self._y.index_select(0, flat)
+        flat, source = rows.reshape(-1), self._x
+        x = (
+            torch.from_numpy(np.asarray(source[flat.numpy()]))
+            if isinstance(source, Lazy)
+            else source.index_select(0, flat)
+        )
+        y = self._y.index_select(0, flat)
         if self._home is not self.device:
             x, y = x.to(self.device), y.to(self.device)
         if x.dtype != self._dtype:

@@ -43,6 +43,11 @@ class Local:
         check("nesterov", not self.nesterov or self.momentum > 0, "false unless local.momentum is above 0")
         check("amsgrad", not (self.amsgrad and is_sgd), "false with local.optimizer=sgd")
 
+    @classmethod
+    def plain_sgd(cls, batch_size: int, lr: float, momentum: float) -> "Local":
+        """One shuffled epoch, and nothing else."""
+        return cls(1, None, batch_size, True, "sgd", lr, momentum, False, False, 0.0, True, 0.0, None, 1, False)
+
     @property
     def samples_a_step(self) -> int:
         return self.batch_size * self.accumulate

@@ -1,14 +1,15 @@
 """The pack that an algorithm's work runs on."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from simulator import randomness
+from simulator.engine.batches import Plan
 from simulator.engine.client_state import PackState
 from simulator.engine.feed import Loss, task_loss
 from simulator.engine.learner import Moments
@@ -17,14 +18,21 @@ from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged
 from simulator.population.cohort import Cohort
+from simulator.tasks.task import Measure
 
 if TYPE_CHECKING:
     from simulator.engine.federation import Federation
 
 LOSS_SCALE = "loss_scale"
 
-Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
-"""Something about a chunk of samples, given the module and their features and labels."""
+
+@dataclass(frozen=True)
+class Pause:
+    """Where a pack's training stands after its last step. It is kept off the device."""
+
+    weights: Weights
+    moments: Moments
+    plan: Plan
 
 
 class Pack:
@@ -75,38 +83,40 @@ class Pack:
         times. The optimiser's state is fresh, unless `optimizer` names a place in the clients' state to keep it.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         """
-        fed, layout = self._fed, self._fed.trainer.layout
-        planner = fed.planner
-        if epochs is not None:
-            planner = replace(planner, local=replace(planner.local, epochs=epochs, steps=None))
-        plan = planner.plan(self._cohort, self._key)
-        self._key = (self._key + 1) % 2**64  # Another fit draws other batches.
-        self._receive(weights, anchor or {})
-
+        layout = self._fed.trainer.layout
         names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
         moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
-        scales = self._scales()
-        lesson = Lesson(fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments, scales)
-        outcome = fed.trainer.fit(weights, plan, lesson)
-
-        if not (sound := np.isfinite(outcome.losses) | ~outcome.taken).all():
-            raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
-        if checked:
-            self._check(outcome.weights, names)
-        if scales and scales.dynamic:
-            if (exhausted := scales.value.cpu() < SMALLEST).any():
-                raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
-            self.state.set(LOSS_SCALE, scales.tensors())
+        lesson = Lesson(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        trained = self._follow(weights, self._plan(epochs), lesson, reported, checked)
         if optimizer and moments:
             self.state.set(optimizer, moments)
-        if reported:
-            self.losses = plan.mean_by_member(outcome.losses)
-        self.samples += int(plan.count.sum())
-        self.skipped_steps += int((~outcome.taken).sum())
         for name in layout.buffers:
             if only is not None and name not in only:
-                outcome.weights[name].copy_(weights[name])
-        return outcome.weights
+                trained[name].copy_(weights[name])
+        return trained
+
+    def fit_and_pause(self, weights: Weights, loss: Loss) -> Pause:
+        """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
+        plan, fresh = self._plan(None), self._fresh_moments(self._fed.trainer.layout.parameters)
+        moments = {key: zeros.new_zeros(len(self.clients), *zeros.shape) for key, zeros in fresh.items()}
+        trained = self._follow(weights, plan, Lesson(self._fed.lr, loss=loss, moments=moments), True, True)
+        return Pause(_on(trained, "cpu"), _on(moments, "cpu"), plan.last_steps())
+
+    def last_outputs(self, pause: Pause) -> Iterator[tuple[int, Tensor]]:
+        """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
+        trainer, plan, size = self._fed.trainer, pause.plan, self._fed.trainer.local.batch_size
+        feed, module = trainer.feed(plan, 0), trainer.module.train()
+        for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
+            trainer.layout.load({name: stack[member].to(self._fed.device) for name, stack in pause.weights.items()})
+            randomness.seed_globals(int(plan.seeds[member]), self._fed.device)
+            with torch.no_grad():
+                outputs = [module(x) for x in feed.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
+            yield member, torch.cat(outputs)
+
+    def repeat_last_step(self, pause: Pause, loss: Loss) -> Weights:
+        """Each client's weights after one more step on the samples of its last, on another loss."""
+        lesson = Lesson(self._fed.lr, loss=loss, moments=_on(pause.moments, self._fed.device))
+        return self._follow(_on(pause.weights, self._fed.device), pause.plan, lesson, False, False)
 
     def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
         """What `fit` changes: each client's trained weights minus `weights`."""
@@ -145,6 +155,31 @@ class Pack:
             f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
         )
 
+    def _plan(self, epochs: int | None) -> Plan:
+        planner = self._fed.planner
+        if epochs is not None:
+            planner = replace(planner, local=replace(planner.local, epochs=epochs, steps=None))
+        key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
+        return planner.plan(self._cohort, key)
+
+    def _follow(self, weights: Weights, plan: Plan, lesson: Lesson, reported: bool, checked: bool) -> Weights:
+        trainer, scales = self._fed.trainer, self._scales()
+        self._receive(weights, lesson.anchor or {})
+        outcome = trainer.fit(weights, plan, replace(lesson, scales=scales) if scales else lesson)
+        if not (sound := np.isfinite(outcome.losses) | ~outcome.taken).all():
+            raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
+        if checked:
+            self._check(outcome.weights, lesson.only or trainer.layout.parameters)
+        if scales and scales.dynamic:
+            if (exhausted := scales.value.cpu() < SMALLEST).any():
+                raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
+            self.state.set(LOSS_SCALE, scales.tensors())
+        if reported:
+            self.losses = plan.mean_by_member(outcome.losses)
+        self.samples += int(plan.count.sum())
+        self.skipped_steps += int((~outcome.taken).sum())
+        return outcome.weights
+
     def _check(self, trained: Weights, names: Collection[str]) -> None:
         # A buffer may hold infinities, as a mask does.
         buffers = [name for name in self._fed.trainer.layout.buffers if trained[name].is_floating_point()]
@@ -180,3 +215,7 @@ class Pack:
         if scaling == "dynamic":
             return Scales(**self.state.get(LOSS_SCALE, first), dynamic=True)
         return Scales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)
+
+
+def _on(tensors: dict[str, Tensor], device: torch.device | str) -> dict[str, Tensor]:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}

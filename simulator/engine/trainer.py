@@ -54,13 +54,14 @@ class Trainer(ABC):
         self.criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
 
     def feed(self, plan: Plan, views: int) -> Feed:
-        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views)
+        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views)
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
         """Train each of the plan's K clients from `weights`, which are shared or lead with a client axis."""
 
 
-def trains_batch_norm(module: nn.Module) -> bool:
+def smallest_batch(module: nn.Module, task: Task) -> int:
+    """2 where BatchNorm needs several samples, and otherwise 1."""
     module.train()
-    return any(layer.training for layer in batch_norms(module))
+    return 1 + (not task.large_samples and any(layer.training for layer in batch_norms(module)))

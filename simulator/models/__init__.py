@@ -2,6 +2,7 @@
 
 from simulator.models.architecture import CustomModel
 from simulator.models.convolutional import Cnn, FedPacCnn, LeNet5
+from simulator.models.ctpn import Ctpn
 from simulator.models.dense import Linear, Mlp
 from simulator.models.resnet import ResNet, ResNet8
 from simulator.models.wide_resnet import WideResNet
@@ -18,5 +19,6 @@ MODELS = {
     "resnet56": ResNet,
     "resnet110": ResNet,
     "wide_resnet": WideResNet,
+    "ctpn": Ctpn,
     "custom": CustomModel,
 }

@@ -23,6 +23,14 @@ class Architecture(Choice, ABC):
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         """A new module for samples of `shape`, which has no batch axis."""
 
+    @property
+    def is_pretrained(self) -> bool:
+        return False
+
+    def load_pretrained(self, module: nn.Module) -> None:
+        """Give a new module the published weights that it starts from."""
+        raise NotImplementedError
+
     def image_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """Channels, height and width."""
         if len(shape) not in (2, 3):

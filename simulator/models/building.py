@@ -5,15 +5,15 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.errors import ConfigError, one_line
 from simulator.models.architecture import Architecture
+from simulator.models.parts import find_head
+from simulator.models.weight_files import read_weights
 
 
 def build(architecture: Architecture, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
@@ -97,16 +97,25 @@ def every_tensor(module: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def load_weights(module: nn.Module, path: str) -> None:
-    """Load a `state_dict` that fits exactly. A tied tensor may be there under any of its names."""
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise ConfigError(f"init_weights={path}: {'is a folder, not a file' if file.is_dir() else 'no such file'}")
-    try:
-        found = safetensors.torch.load_file(file)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ConfigError(f"init_weights={path}: not a whole safetensors file ({one_line(error)})") from None
-    fill(module.state_dict(keep_vars=True), found, f"init_weights={path}")
+def load_weights(module: nn.Module, path: str, x: Tensor, note: Callable[[str], None]) -> None:
+    """Load a `state_dict` that fits exactly, or the backbone of a self-supervised run. `x` is a batch for the module.
+
+    A tied tensor may be there under any of its names.
+    """
+    source = f"init_weights={path}"
+    wanted, found = module.state_dict(keep_vars=True), read_weights(path, source)
+    if _has_projector(found) and not _has_projector(wanted):
+        found = {name.removeprefix("backbone."): t for name, t in found.items() if name.startswith("backbone.")}
+        steps = find_head(module, x, None, "task.head").split(".")
+        around = [".".join([*steps[:depth], ""]) for depth in range(1, len(steps) + 1)]
+        if head := next((layer for layer in around if not any(name.startswith(layer) for name in found)), None):
+            wanted = {name: tensor for name, tensor in wanted.items() if not name.startswith(head)}
+            note(f"the backbone comes from {path}, and the layer {head[:-1]} is new")
+    fill(wanted, found, source)
+
+
+def _has_projector(tensors: dict[str, Tensor]) -> bool:
+    return any(name.startswith("projector.") for name in tensors)
 
 
 @torch.no_grad()

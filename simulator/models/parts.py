@@ -30,20 +30,20 @@ def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]
     return seen[0], output
 
 
-def find_head(module: nn.Module, x: Tensor, name: str | None) -> str:
-    """Check the named head, or find the last linear layer that `forward` calls."""
+def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algorithm.head") -> str:
+    """Check the head that the setting `key` names, or find the last linear layer that `forward` calls."""
     calls = _calls(module, x)
     if name is None:
         linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Linear)]
         if not linear:
-            raise ConfigError("algorithm.head: the model calls no nn.Linear, so name its head, as in algorithm.head=fc")
+            raise ConfigError(f"{key}: the model calls no nn.Linear, so name its head, as in {key}=fc")
         name = linear[-1]
-    _check_called(module, calls, "algorithm.head", name, 1)
+    _check_called(module, calls, key, name, 1)
     inside = {id(p) for p in module.get_submodule(name).parameters() if p.requires_grad}
     if not inside:
-        raise ConfigError(f"algorithm.head={name}: has no trainable parameter")
+        raise ConfigError(f"{key}={name}: has no trainable parameter")
     if all(id(p) in inside for p in module.parameters() if p.requires_grad):
-        raise ConfigError(f"algorithm.head={name}: leaves no trainable body to share; use algorithm=local")
+        raise ConfigError(f"{key}={name}: leaves no trainable body to share; use a deeper model")
     return name
 
 

@@ -5,7 +5,8 @@ import os
 import sys
 from typing import Any
 
-SHOWN = ("train/loss", "test/accuracy", "val/accuracy", "personal/accuracy")
+HEADLINES = ("accuracy", "f1", "knn_accuracy", "probe_accuracy")
+SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal") for score in HEADLINES))
 
 
 def say(text: str) -> None:

@@ -16,7 +16,7 @@ from simulator.errors import Interrupted, RunError
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
 from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, PERSONAL, RESERVED, SUMMARY
-from simulator.runs.progress import say
+from simulator.runs.progress import SHOWN, say
 
 FORMAT = 1
 # Removed when a run ends, which makes room for its summary on a full disk.
@@ -48,11 +48,7 @@ class RunFolder:
             self._log(warning)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        scores = [
-            f"{key} {metrics[key]:.4f}"
-            for key in ("test/accuracy", "test/loss", "val/accuracy", "personal/accuracy")
-            if key in metrics
-        ]
+        scores = [f"{key} {metrics[key]:.4f}" for key in (*SHOWN[1:], "test/loss") if key in metrics]
         if not scores and metrics.get("train/loss") is not None:
             scores = [f"train/loss {metrics['train/loss']:.4f}"]
         result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"

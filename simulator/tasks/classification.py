@@ -13,7 +13,10 @@ from simulator.tasks.task import Task
 
 @dataclass(frozen=True)
 class Classification(Task):
-    def check_output(self, output: Any, samples: int, classes: int) -> None:
+    takes, smooths_labels, has_own_gradient = "classification", True, True
+
+    def check_output(self, output: Any, x: Tensor, classes: int) -> None:
+        samples = len(x)
         if not isinstance(output, Tensor):
             raise ConfigError(f"model: returns a {type(output).__name__}, not a tensor of class scores")
         if output.dim() != 2 or len(output) != samples or output.shape[1] < classes:

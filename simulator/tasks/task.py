@@ -1,32 +1,74 @@
 """What the engine needs of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from simulator.choices import Choice
+from simulator.data.federated import FederatedData
+from simulator.models.architecture import Architecture
+
+Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
+"""Something about a chunk of samples, given the module and their features and targets."""
+
+Survey = Callable[[Measure, int], dict[str, Tensor]]
+"""The global model's measure of each of at most so many training samples."""
 
 
 @dataclass(frozen=True)
 class Task(Choice, ABC):
     """Written for one client's batch of B samples; the stacked trainer maps it over a pack."""
 
+    takes: ClassVar[str]
+    """What its data must be for."""
+    headline: ClassVar[str] = "accuracy"
+    """The score that is also reported client by client."""
+    views: ClassVar[int] = 0
+    """If not 0, the module is trained on this many augmentations of each sample [B, V, ...]."""
+    large_samples: ClassVar[bool] = False
+    """Whether one sample alone gives BatchNorm its statistics."""
+    smooths_labels: ClassVar[bool] = False
+    has_own_gradient: ClassVar[bool] = False
+    """Whether it has `loss_and_gradient`."""
+
+    def architecture(self, chosen: Architecture) -> Architecture:
+        """What is trained, given the config's `model`."""
+        return chosen
+
+    def fitted_data(self, data: FederatedData) -> FederatedData:
+        """The data as it trains on them, or a ConfigError."""
+        return data
+
+    def abridged(self, x: Tensor) -> Tensor:
+        """A part of each sample that is enough to try a model on."""
+        return x
+
     @abstractmethod
-    def check_output(self, output: Any, samples: int, classes: int) -> None:
-        """Refuse a model whose output for a batch doesn't fit."""
+    def check_output(self, output: Any, x: Tensor, classes: int) -> None:
+        """Refuse a model whose output for the batch `x` doesn't fit."""
 
     @abstractmethod
     def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """Each sample's loss [B]."""
 
-    @abstractmethod
     def loss_and_gradient(
         self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
     ) -> tuple[Tensor, Tensor]:
         """For a pack, without autograd: the losses [K, B], and the gradient of sum(shares * losses) in `output`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Each sample's scores [B], `loss` among them. A reported score is a mean of these."""
+        """Numbers for each sample [B], whose means go to `summary`."""
+        return {"loss": self.loss(output, y)}
+
+    def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
+        """How to score held-out samples now, and any metrics that come of preparing that."""
+        return lambda module, x, y: self.scores(module(x), y), {}
+
+    def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The reported scores of some sets of samples, such as the clients'."""
+        return means

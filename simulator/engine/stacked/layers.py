@@ -84,6 +84,10 @@ def _conv2d(
         return NotImplemented
     x = pack.fold(input)
     if x.is_cpu:
+        if weight.shape[2:] == (1, 1) and padding in (0, (0, 0), "valid"):
+            # With a stride and under 8 channels, oneDNN's channels-last 1x1 kernel writes past its buffer.
+            rows, columns = (stride, stride) if isinstance(stride, int) else (stride[0], stride[-1])
+            x, stride = x[:, :, ::rows, ::columns], 1
         # oneDNN's grouped kernels, and pooling after them, are several times faster with the channels innermost.
         x = x.contiguous(memory_format=torch.channels_last)
     groups *= pack.axis.clients
@@ -167,6 +171,31 @@ def _embedding(
     return pack.axis.hide(vectors)
 
 
+def _lstm(pack: StackedLayers, input: Tensor, first: Any, weights: Any, *options: Any) -> Any:
+    """vmap has no rule for the fused kernel, so the cells are written out."""
+    if isinstance(first, Tensor):
+        raise NotImplementedError("an LSTM on packed sequences")
+    has_biases, layers, dropout, training, both_ways, batch_first = options
+    x, size = input if batch_first else input.transpose(0, 1), 4 if has_biases else 2
+    last: list[tuple[Tensor, Tensor]] = []
+    if len(weights) != layers * (1 + both_ways) * size:
+        raise NotImplementedError("an LSTM with projections")
+    for layer in range(layers):
+        x, directions = F.dropout(x, dropout, training and layer > 0), []
+        for order in (1, -1)[: 1 + both_ways]:
+            of_input, of_state, *biases = weights[len(last) * size :][:size]
+            hidden, cell, outputs = first[0][len(last)], first[1][len(last)], []
+            for driven in F.linear(x, of_input, biases[0] + biases[1] if biases else None).unbind(1)[::order]:
+                admit, forget, candidate, show = (driven + F.linear(hidden, of_state)).chunk(4, 1)
+                cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+                hidden = show.sigmoid() * cell.tanh()
+                outputs.append(hidden)
+            directions.append(torch.stack(outputs[::order], 1))
+            last.append((hidden, cell))
+        x = torch.cat(directions, 2)
+    return x if batch_first else x.transpose(0, 1), *(torch.stack(each) for each in zip(*last, strict=True))
+
+
 def _cross_entropy(pack: StackedLayers, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs.get("reduction") != "none" or kwargs.get("weight") is not None or input.dim() < 2:
         return NotImplemented
@@ -185,6 +214,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
     F.embedding: _embedding,
+    torch.lstm: _lstm,
     F.cross_entropy: _cross_entropy,
     Tensor.view: _view,
     Tensor.view_as: lambda pack, x, other: x.reshape_as(other),

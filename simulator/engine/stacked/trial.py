@@ -87,7 +87,7 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
                 return Liberties(pads=False, chains=False)  # A padded batch draws differently, so there is no telling.
             one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
         pads = fault(one) is None and all(torch.equal(one[k], other[k]) for k in one)
-        chain = Chain.find(trainer.module, trainer.layout, x[0].clone())
+        chain = Chain.find(trainer.module, trainer.layout, x[0].clone()) if trainer.task.has_own_gradient else None
         return Liberties(pads, pads and chain is not None and fault(stacked(real, chain)) is None)
     except Unstackable:
         raise
@@ -114,7 +114,8 @@ def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: 
     shares = ((torch.arange(x.shape[1]) < REAL) / REAL).expand(CLIENTS, -1)
     gradients = Gradients()
     _reseed()
-    batch = Batch(x, y, y, y, trainer.criterion)
+    places = torch.zeros(shares.shape, dtype=torch.long)
+    batch = Batch(x, y, places, places, trainer.criterion)
     losses = trainer.backward(chain, weights, batch, Lesson(0), shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)

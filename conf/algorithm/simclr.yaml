@@ -1,0 +1,2 @@
+# FedAvg on the SimCLR loss; its settings are under task
+name: simclr

@@ -1,0 +1,2 @@
+# FedAvg on the SimSiam loss; its settings are under task
+name: simsiam

@@ -1,0 +1,26 @@
+# @package _global_
+# Federated SimSiam on handwritten digits, and a linear probe; needs no download
+defaults:
+  - override /algorithm: simsiam
+  - override /data: digits
+  - override /partition: dirichlet
+  - override /model: fedpac_cnn
+  - override /task: simsiam
+  - override /schedule: cosine
+
+rounds: 30
+partition:
+  clients: 5
+  alpha: 0.5
+task:
+  width: 128
+  layers: 2
+  predictor: 32
+  augment: [resized_crop, jitter, blur]
+local:
+  batch_size: 64
+  lr: 0.1
+  momentum: 0.9
+  weight_decay: 0.0001
+eval:
+  every: 5

@@ -1,0 +1,68 @@
+"""FedGC, "global contrast". There is no paper; the method is that of FederatedScope (Xie et al., arXiv 2204.05011).
+
+Each client trains on local_ratio * L, the SimCLR loss, and uploads the embeddings of its last batch. It then takes one
+more step on that batch, on global_ratio * L_k, where the other clients' second views are further, constant negatives.
+The weights are averaged by samples held.
+
+Real clients would get the gradient of L_k in their embeddings from the server, and back-propagate it. That gives the
+gradient that is computed here, and is what the bytes count.
+
+Departure: both views are anchors of the same formula, where FederatedScope pairs the second with other embeddings.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from simulator.algorithms.algorithm import Algorithm
+from simulator.engine.federation import Federation, State
+from simulator.engine.feed import Batch, task_loss
+from simulator.engine.messages import Gather, Mean, Message
+from simulator.engine.pack import Pack, Pause
+from simulator.errors import require
+from simulator.tasks.contrastive import SimClr
+
+
+@dataclass(frozen=True)
+class FedGc(Algorithm):
+    local_ratio: float
+    global_ratio: float
+
+    task = "simclr"
+
+    def __post_init__(self) -> None:
+        for key in ("local_ratio", "global_ratio"):
+            require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
+
+    def round(self, fed: Federation, state: State) -> State:
+        model, cohort, task = state["model"], fed.sample(), fed.trainer.task
+        assert isinstance(task, SimClr)
+        # A cohort is always cut into the same packs, and each stays on its rank.
+        paused: dict[int, Pause] = {}
+        most = min(fed.trainer.local.samples_a_step, int(fed.data.sizes(cohort.clients).max(initial=0)))
+
+        def train(pack: Pack) -> dict[str, Message]:
+            pause = pack.fit_and_pause(model, lambda module, batch: self.local_ratio * task_loss(module, batch))
+            paused[int(pack.places[0])] = pause
+            z, real = torch.zeros(len(pack.clients), most, task.width), torch.zeros(len(pack.clients), most)
+            for member, both in pack.last_outputs(pause):
+                z[member, : len(both)], real[member, : len(both)] = both[:, 1].cpu(), 1
+                pack.count(up=both.nbytes, down=both.nbytes)
+            return {"z": Gather(z, counted=False), "real": Gather(real, counted=False)}
+
+        if not (out := fed.exchange(cohort, train)):
+            return state
+        real = out["real"] > 0
+        others, owners = out["z"][real].to(fed.device), real.nonzero()[:, 0].to(fed.device)
+
+        def step(pack: Pack) -> dict[str, Message]:
+            places = torch.from_numpy(pack.places).to(fed.device)
+
+            def loss(module: nn.Module, batch: Batch) -> Tensor:
+                return self.global_ratio * task.contrast(module(batch.x), others, owners != places[batch.member[:1]])
+
+            weights = pack.repeat_last_step(paused.pop(int(pack.places[0])), loss)
+            return {"update": Mean(fed.trainer.layout.difference(weights, model))}
+
+        return fed.step(state, fed.exchange(cohort, step)["update"])

@@ -1,0 +1,33 @@
+"""One model's pass over many samples. The ranks share it in fixed chunks, so their number changes no bit."""
+
+import numpy as np
+import torch
+
+from simulator import randomness
+from simulator.engine.federation import Federation
+from simulator.engine.weights import Weights
+from simulator.tasks.task import Measure
+
+
+def measure_pooled(
+    fed: Federation, weights: Weights, measure: Measure, rows: dict[str, np.ndarray]
+) -> dict[str, dict[str, np.ndarray]]:
+    """For the given rows of some splits, what `measure` says of each [N, ...], on every rank."""
+    module, layout, size = fed.trainer.module.eval(), fed.trainer.layout, fed.splits.chunk
+    layout.load(weights)
+
+    @torch.no_grad()
+    def measured(split: str, start: int) -> dict[str, np.ndarray]:
+        randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
+        layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
+        ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
+        return {name: values.float().cpu().numpy() for name, values in measure(module, x, y).items()}
+
+    starts = {split: range(0, len(own), size) for split, own in rows.items()}
+    mine = [(split, start) for split in rows for start in starts[split]][fed.group.rank :: fed.group.size]
+    parts = fed.group.together(lambda: {chunk: measured(*chunk) for chunk in mine})
+    chunks = {chunk: values for part in parts for chunk, values in part.items()}
+    return {
+        split: {name: np.concatenate([chunks[split, start][name] for start in own]) for name in chunks[split, 0]}
+        for split, own in starts.items()
+    }

@@ -1,0 +1,1 @@
+"""Text detection with vertical anchors: targets, text lines and DetEval."""
