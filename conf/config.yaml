@@ -52,6 +52,14 @@ probe:
   augment: none
   standardize: true
 
+early_stop:
+  metric: null
+  patience: 10
+  mode: auto
+  min_delta: 0.0
+
+callbacks: {}
+
 checkpoint:
   every: auto
   keep: 2

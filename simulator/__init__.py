@@ -1,4 +1,32 @@
-"""fedstack: a federated-learning simulator that trains clients in stacks."""
+"""fedstack: a federated-learning simulator that trains clients in stacks.
+
+`run` trains from Python and gives a `Result`. `Algorithm`, with `Mean`, `Sum`, `Gather` and `Models`, is for writing a
+method, and `Callback` for watching a run. Bad input raises `ConfigError`, and any other failure `RunError`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from simulator.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from simulator.algorithms.algorithm import Algorithm
+    from simulator.api import Result, run
+    from simulator.engine.evaluation import Models
+    from simulator.engine.messages import Gather, Mean, Sum
+    from simulator.runs.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Algorithm", "Callback", "ConfigError", "Gather", "Mean", "Models", "Result", "RunError", "Sum", "run"]
+
+_HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "engine.evaluation"}
+_HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(["Gather", "Mean", "Sum"], "engine.messages")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imported late, so that `fedstack --help` doesn't wait for torch."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'simulator' has no attribute {name!r}")
+        importlib.import_module("simulator.runtime.autoload").defer_plugins()
+        return getattr(importlib.import_module(f"simulator.{_HOMES[name]}"), name)

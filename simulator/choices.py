@@ -1,13 +1,27 @@
-"""What the options of every config group have in common."""
+"""What the options of every config group have in common, and how the user's own code is found."""
 
 import contextlib
+import functools
+import inspect
 import os
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar
 
 from simulator.errors import ConfigError, one_line
+
+LIVE = "python:"
+"""A name that begins so stands for an object that was given to `simulator.run`."""
+
+
+def derived() -> Any:
+    """A field that is worked out at start-up. It is no setting, and is not saved."""
+    return field(default=None, kw_only=True, compare=False, repr=False, metadata={"derived": True})
+
+
+def settings_of(kind: Any) -> list["Field[Any]"]:
+    return [each for each in fields(kind) if not each.metadata]
 
 
 @dataclass(frozen=True)
@@ -29,33 +43,78 @@ class Custom(Choice):
     """Every other key of the group."""
 
     def instantiate(self, group: str) -> Any:
+        """A live object is not called, unless it is a class or a function."""
         from hydra.utils import instantiate
 
-        try:
-            with _users_folders_first():
+        target = locate(self._target_, f"{group}._target_")
+        with _users_code(f"{group}._target_={self._target_}"):
+            if not self._target_.startswith(LIVE):
                 return instantiate({"_target_": self._target_, **self.arguments}, _convert_="all")
+            if inspect.isroutine(target) or isinstance(target, type | functools.partial):
+                return target(**self.arguments)
+            if self.arguments:
+                raise TypeError(f"it has been made already, so it takes no {next(iter(self.arguments))}")
+            return target
+
+
+class Live:
+    """An object of the caller's. Other processes get a copy, by value if its class can't be imported there."""
+
+    def __init__(self, name: str, value: Any, travels: bool = True) -> None:
+        self._name, self._value, self._travels, self._pickled = name, value, travels, b""
+
+    def __getstate__(self) -> dict[str, Any]:
+        import cloudpickle
+
+        try:
+            pickled = cloudpickle.dumps(self.get()) if self._travels else b""
         except Exception as error:
-            cause: BaseException = error
-            while cause.__cause__ is not None:
-                cause = cause.__cause__
-            raise ConfigError(f"{group}._target_={self._target_}: {one_line(cause)}") from error
+            raise ConfigError(
+                f"{self._name}: can't be sent to other processes ({one_line(error)}); use nprocs=1"
+            ) from None
+        return vars(self) | {"_value": None, "_pickled": pickled}
+
+    def get(self) -> Any:
+        if self._pickled:
+            import cloudpickle
+
+            self._value, self._pickled = cloudpickle.loads(self._pickled), b""
+        return self._value
 
 
 _code_dir: list[str] = []
+_live: dict[str, Live] = {}
 
 
-def import_from(folder: str | None) -> None:
+def import_from(folder: str | None, live: Mapping[str, Live] | None = None) -> None:
     """Look for the user's modules in this folder, and only then in the working directory."""
     _code_dir[:] = [] if folder is None else [os.path.abspath(os.path.expanduser(folder))]
+    _live.clear()
+    _live.update(live or {})
+
+
+def locate(name: str, key: str) -> Any:
+    """What a dotted name stands for. `key` is the setting that holds it."""
+    from hydra.utils import get_object
+
+    if name.startswith(LIVE) and name not in _live:
+        raise ConfigError(f"{key}={name}: this run was started by simulator.run, which must be given that object again")
+    with _users_code(f"{key}={name}"):
+        return _live[name].get() if name in _live else get_object(name)
 
 
 @contextlib.contextmanager
-def _users_folders_first() -> Iterator[None]:
+def _users_code(setting: str) -> Iterator[None]:
     """Let the user's modules win while they load, and stay importable afterwards without shadowing anyone's."""
     folders = [*_code_dir, os.getcwd()]
     sys.path[:0] = folders
     try:
         yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ConfigError(f"{setting}: {one_line(cause)}") from error
     finally:
         for folder in folders:
             sys.path.remove(folder)

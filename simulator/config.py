@@ -1,14 +1,14 @@
 """A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from simulator.aggregation.server import SERVERS, Server
 from simulator.algorithms import ALGORITHMS
 from simulator.algorithms.algorithm import Algorithm
-from simulator.choices import Custom
+from simulator.choices import Custom, Live, derived, settings_of
 from simulator.data import PARTITIONS, READERS
 from simulator.data.partitions import Partition
 from simulator.data.reader import Reader
@@ -21,6 +21,7 @@ from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.cohort import System
 from simulator.runs.checkpointer import Checkpointing
+from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import PRECISIONS, Precision
 from simulator.tasks import TASKS
 from simulator.tasks.task import Task
@@ -36,7 +37,7 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "precision": PRECISIONS,
 }
 # The keys that may name a file, relative to the working directory of a run's first start.
-PATHS = ("data.path", "init_weights", "model.pretrained")
+PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Config:
     system: System
     eval: Evaluation
     probe: Probe
+    early_stop: EarlyStop
+    callbacks: dict[str, Any]
 
     checkpoint: Checkpointing
     run_dir: str | None
@@ -73,6 +76,8 @@ class Config:
     timeout: float
     deterministic: bool
     profile: bool
+    live: dict[str, Live] | None = derived()
+    """The objects that were given to `simulator.run`."""
 
     @property
     def folder(self) -> Path | None:
@@ -103,7 +108,7 @@ def plain(value: Any) -> Any:
     """A config as the dictionaries and lists that config.yaml holds."""
     if not is_dataclass(value):
         return list(value) if isinstance(value, tuple) else value
-    values = {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    values = {field.name: plain(getattr(value, field.name)) for field in settings_of(value)}
     if isinstance(value, Custom):
         values |= values.pop("arguments")
     return values

@@ -9,7 +9,8 @@ import torch
 
 from simulator.choices import import_from
 from simulator.config import Config
-from simulator.data.pictures import converted, files_under, is_picture, opened
+from simulator.data.folders import files_under
+from simulator.data.pictures import converted, is_picture, opened
 from simulator.data.scenes import SceneReader
 from simulator.errors import ConfigError
 from simulator.models import building
@@ -37,7 +38,7 @@ def detect(config: Config, checkpoint: Checkpoint, paths: list[Path], out: Path 
     if taken := next(filter(Path.exists, itertools.chain(*results)), None):
         raise ConfigError(f"{taken}: exists, and is never overwritten. Name another folder with --out")
 
-    import_from(config.code_dir)
+    import_from(config.code_dir, config.live)
     device = Devices.find(config.device, config.device_list, say).claim(0)
     module = building.build(config.model, tuple(checkpoint.manifest["data"]["sample shape"]), 1, config.seed)
     building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")

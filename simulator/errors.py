@@ -5,7 +5,7 @@ import difflib
 import signal
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 ENDINGS = (Exception, KeyboardInterrupt, SystemExit)
 """What can end a job early. A user's module that calls sys.exit() has failed, whatever status it gives."""
@@ -65,6 +65,15 @@ def require(condition: object, key: str, value: object, expectation: str) -> Non
     """Refuse the setting `key=value` unless `condition` holds."""
     if not condition:
         raise ConfigError(f"{key}={value}: must be {expectation}")
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, setting: str) -> Iterator[None]:
+    """For a block that imports an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"{setting}: needs the extra, as in pip install 'fedstack[{extra}]' ({error})") from None
 
 
 def nearest(word: str, choices: Iterable[str], otherwise: Iterable[str] | None = None) -> str:

@@ -8,19 +8,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from simulator import resuming
-from simulator.aggregation.server import Sgd
-from simulator.algorithms.algorithm import Algorithm
+from simulator import fitting, resuming
 from simulator.choices import import_from
 from simulator.config import Config
 from simulator.data.federated import FederatedData
-from simulator.data.splitting import federate
 from simulator.engine import packs
 from simulator.engine.batches import Planner
 from simulator.engine.central import most_ranks
 from simulator.engine.cost import Cost
 from simulator.engine.loader import Loader
-from simulator.engine.schedules import Cosine
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import smallest_batch
@@ -33,6 +29,7 @@ from simulator.runtime.devices import Devices
 from simulator.runtime.precision import Precision
 from simulator.stacking import choose_engine
 from simulator.tasks.classification import Classification
+from simulator.tasks.supervised import Supervised
 
 CPU = torch.device("cpu")
 
@@ -41,37 +38,35 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
     notes = list(past.notes) if past else []
     checkpoint = past.checkpoint if past else None
-    import_from(config.code_dir)
+    import_from(config.code_dir, config.live)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes.append)
     config.precision.check(devices)
     on_cpu = devices.kind == "cpu"
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
-    config = _settled(resuming.inherit(config, devices.kind, past) if past else config)
+    config, source = fitting.read_source(resuming.inherit(config, devices.kind, past) if past else config, notes.append)
+    config, algorithm = fitting.settled(config), config.algorithm.build()
     if past:
         notes += resuming.check_same_training(config, devices.kind, past)
-
-    seed = config.seed if config.partition.seed is None else config.partition.seed
-    source, algorithm = config.data.read(), config.algorithm.build()
-    _check_task(config, algorithm, source.task, notes)
-    data = config.task.fitted_data(federate(source, config.data, config.partition, seed, notes.append))
+    fitting.check_task(config, algorithm, source.task, notes.append)
+    data = config.task.fitted_data(fitting.split(config, source, notes.append))
     del source
-    if config.task.views:
-        config.probe.augmentation(data)
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
-    _check_parts(config, algorithm, notes)
+    fitting.check_parts(config, algorithm, notes.append)
     if not (reporting := config.system.reporting(drawn) // algorithm.cluster_size) and algorithm.has_clients:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
 
-    classes = len(data.labels)
+    classes = data.outputs
     module, data = _fitted_module(config, data, notes)
     outline, tensors = building.outline(module), _saved(module)
     algorithm = fitted_algorithm(config, data, module, notes.append)
     if past and checkpoint:
         notes += resuming.check_same_data(data.fingerprint(), past) + resuming.check_same_model(outline, past)
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
+    config = replace(config, task=config.task.fitted(data))
+    fitting.check_watchers(config, data, notes.append)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
     batch_size = config.local.batch_size
     require(batch_size > 1 or not planner.skips_single, "local.batch_size", 1, "at least 2 for a model with BatchNorm")
@@ -90,8 +85,10 @@ def prepare(config: Config, past: Past | None = None) -> Job:
             cost = Cost.count(module, x[:2].clone(), scale)
         except Exception as error:
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
-    fitting = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
-    size = packs.automatic_size(fitting, reporting, on_cpu) if config.pack_size == "auto" else config.pack_size
+    if isinstance(config.task, Supervised) and config.task.loss:
+        config.task.try_loss(building.try_out(module, x[:3]), y[:3])
+    room = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
+    size = packs.automatic_size(room, reporting, on_cpu) if config.pack_size == "auto" else config.pack_size
     trainer = StackedTrainer(module, config.task, config.local, Precision(), Loader(data, CPU), Liberties(False, False))
     central = algorithm.central(config.local, module)
     liberties = (
@@ -130,64 +127,15 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     )
 
 
-def _check_task(config: Config, algorithm: Algorithm, offered: str, notes: list[str]) -> None:
-    """Refuse a task that the algorithm, the data or a setting doesn't fit. The data is for the task `offered`."""
-    task, chosen = config.task, f"algorithm={config.algorithm.name}"
-    if algorithm.task not in (None, task.name):
-        raise ConfigError(f"task={task.name}: {chosen} trains only task={algorithm.task}")
-    if task.takes != offered:
-        unfit = chosen if algorithm.task else f"task={task.name}"
-        raise ConfigError(f"{unfit}: can't train on data={config.data.name}, which is for {offered}")
-    smoothing = config.local.label_smoothing
-    require(task.smooths_labels or not smoothing, "local.label_smoothing", smoothing, f"0 with task={task.name}")
-    if not task.views:
-        return
-    if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
-        raise ConfigError(
-            f"task={task.name}: scores one global backbone, "
-            "so it takes no personalised algorithm, eval.finetune or eval.metrics"
-        )
-    if not algorithm.has_clients and task.name == "simclr":
-        notes.append("warning: under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
-
-
-def _check_parts(config: Config, algorithm: Algorithm, notes: list[str]) -> None:
-    """Refuse a part that the algorithm has no place for, and note a setting that can have no effect."""
-    name, schedule = config.algorithm.name, config.schedule
-    if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or 0):
-        notes.append(f"warning: the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
-    if not algorithm.has_server_step and config.server != Sgd(1, 0, name="sgd"):
-        raise ConfigError(f"server: algorithm={name} takes no server step, so leave server and its keys alone")
-    if not algorithm.has_clients:
-        # A baseline is run by adding its name to a federated command, so these are not refused.
-        local = config.local
-        settings = {"clients_per_round": config.clients_per_round, "system.stragglers": config.system.stragglers}
-        settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps}
-        settings |= {"engine": config.engine == "stacked"}
-        if idle := [key for key, is_set in settings.items() if is_set]:
-            notes.append(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
-
-
-def _settled(config: Config) -> Config:
-    """Fill in the settings that follow from others."""
-    schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
-    return replace(
-        config,
-        schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,
-        system=replace(system, partial_work=usual) if system.partial_work == "auto" else system,
-        task=replace(config.task, name="classification") if config.task.name == "auto" else config.task,
-    )
-
-
 def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
-    module = built(config, data, len(data.labels))
+    module = built(config, data, data.outputs)
     if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
     x, _ = some_samples(data, config.task, 3)
     output = building.try_out(module, x)
-    config.task.check_output(output, x, len(data.labels))
+    (config.task.fitted(data) if data.target is not None else config.task).check_output(output, x, data.outputs)
     building.check_trainable(module)
     if not isinstance(config.task, Classification):
         return module, data

@@ -12,7 +12,7 @@ from simulator.runs.checkpoints import Checkpoint
 
 # The keys and sections that may change on resume. The data's place may, since its content is checked.
 FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
-FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe"}
+FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe", "callbacks", "early_stop.patience"}
 # These may too, but they change the rounding.
 ROUNDING = {"threads", "engine", "pack_size", "deterministic", "local.fused"}
 ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
@@ -105,12 +105,12 @@ def check_same_training(config: Config, device: str, past: Past) -> list[str]:
 
 
 def check_same_data(fingerprint: dict[str, Any], past: Past) -> list[str]:
-    """Refuse to train on other data. Scoring it only gets a warning, if its classes are the same."""
+    """Refuse to train on other data. Scoring it only gets a warning, if its classes and columns are the same."""
     assert past.checkpoint is not None
     saved = past.checkpoint.manifest["data"]
     changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)}
     text = f"the data has changed since {past.path} was trained: {'; '.join(changes.values())}"
-    if changes and (past.config is not None or "hash of the class names" in changes):
+    if changes and (past.config is not None or changes.keys() & {"hash of the class names", "hash of the encoding"}):
         raise ConfigError(text)
     return [f"warning: {text}"] if changes else []
 

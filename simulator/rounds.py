@@ -20,11 +20,14 @@ from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.weights import Layout, Weights
-from simulator.errors import Diverged, Interrupted
+from simulator.errors import Diverged, Interrupted, RunError
 from simulator.job import Job, fitted_algorithm
 from simulator.models.parts import find_head, input_of
+from simulator.models.weight_files import read_weights
+from simulator.runs.callbacks import Callbacks
 from simulator.runs.checkpointer import Checkpointer, restore
-from simulator.runs.folder import CHECKPOINTS, PERSONAL, PROFILE
+from simulator.runs.early_stop import Standing
+from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal
 from simulator.runs.record import Metrics, Record
 from simulator.runtime import signals
@@ -89,34 +92,60 @@ class _Training:
         self._checkpointer = Checkpointer(
             folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
         )
+        self._standing = Standing(**start.manifest["standing"]) if start and "standing" in start.manifest else None
+        self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
         self._record = None
         if group.rank == 0:
             self._record = stack.enter_context(Record(folder, job.config.rounds, self._metrics["round"], lines))
 
     def run(self) -> Metrics:
+        """Train and save. Gives the last round's metrics, with the `status`."""
+        self._callbacks.call("on_start", plain(self._config) | {"run_dir": str(self._folder)}, self._folder)
+        try:
+            outcome = self._trained()
+        except RunError as error:
+            self._callbacks.call("on_end", {"status": error.status, **self._metrics, "error": str(error)})
+            raise
+        self._callbacks.call("on_end", outcome)
+        return outcome
+
+    def _trained(self) -> Metrics:
         config, fed = self._config, self._fed
         remaining = range(self._metrics["round"] + 1, config.rounds + 1)
         try:
+            if self._standing and self._standing.best["round"] == self._metrics["round"]:
+                self._save_results(self._scores_now())  # The run may have been killed before it could.
             # The first round is not typical, so the profile starts after it.
             skipped = min(1, len(remaining) - 1) if config.profile else len(remaining)
             scores = self._rounds(remaining[:skipped], None)
             if profiled := remaining[skipped:][:PROFILED_ROUNDS]:
                 with fed.stopwatch.tracing(self._folder / PROFILE / f"rank{fed.group.rank}.json"):
                     scores = self._rounds(profiled, scores)
-            scores = self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)
-            if scores is None:
-                fed.begin(config.rounds)
-                scores = self._evaluator.score(self._algorithm.models(fed, self._state))
+            if (scores := self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)) is None:
+                scores = self._scores_now()
                 self._metrics = {**self._metrics, **scores.metrics}
         except (Interrupted, Diverged):
             self._checkpoint()
             raise
         self._checkpoint()
-        self._save_results(scores)
+        outcome = {
+            "status": "finished" if self._metrics["round"] == config.rounds else "stopped_early",
+            **self._metrics,
+        }
+        if self._standing:
+            outcome["best"] = self._standing.best
+        else:
+            self._save_results(scores)
         if config.task.views and config.probe.epochs and fed.data.held_out:
             # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
-            return self._metrics | _probed(self._job, fed, self._state["model"])
-        return self._metrics
+            saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
+            weights = {name: saved.get(name, own).to(fed.device) for name, own in self._state["model"].items()}
+            outcome |= _probed(self._job, fed, weights)
+        return outcome
+
+    def _scores_now(self) -> Scores:
+        self._fed.begin(self._metrics["round"])
+        return self._evaluator.score(self._algorithm.models(self._fed, self._state))
 
     def _save_results(self, scores: Scores) -> None:
         fed, record = self._fed, self._record
@@ -133,11 +162,13 @@ class _Training:
         """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
         config, fed = self._config, self._fed
         for number in numbers:
+            if config.early_stop.has_stopped(self._standing):
+                break
             fed.begin(number)
             with fed.stopwatch.phase("server"):
                 state = self._algorithm.round(fed, self._state)
             metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
-            if number == config.rounds or (config.eval.every and number % config.eval.every == 0):
+            if scored := number == config.rounds or (config.eval.every and number % config.eval.every == 0):
                 with fed.stopwatch.phase("evaluate", whole=True):
                     scores = self._evaluator.score(self._algorithm.models(fed, state))
                 metrics |= scores.metrics
@@ -146,13 +177,22 @@ class _Training:
             self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
             if self._record:
                 self._record.round(self._metrics)
-            if self._checkpointer.is_due(number):
+            if scored:
+                self._standing = config.early_stop.judged(self._standing, self._metrics)
+            is_best = self._standing is not None and self._standing.best is self._metrics
+            if is_best or self._checkpointer.is_due(number):
                 self._checkpoint()
+            if is_best and scores:
+                self._save_results(scores)
+            self._callbacks.call("on_round", self._metrics)
         return scores
 
     def _checkpoint(self) -> None:
         with self._fed.stopwatch.phase("checkpoint"):
-            self._checkpointer.save(self._state, self._metrics, lambda: self._record.sync() if self._record else None)
+            more = {"standing": vars(self._standing)} if self._standing else {}
+            self._checkpointer.save(
+                self._state, self._metrics, more, lambda: self._record.sync() if self._record else None
+            )
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
@@ -165,7 +205,7 @@ class _Training:
 def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
     """Take this rank's device and set up the engine on it."""
     config = job.config
-    import_from(config.code_dir)
+    import_from(config.code_dir, config.live)
     torch.set_num_threads(config.threads)
     keep_freed_memory()
     device = job.devices.claim(group.local_rank)
@@ -176,6 +216,7 @@ def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
     first = Layout(module).copy()
     algorithm = fitted_algorithm(config, job.data, module, lambda _: None)
     Layout(module).load(first)
+    config.task.move_to(device)
     parts = module.to(device), config.task, config.local, config.precision, Loader(job.data, device)
     trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
     fed = Federation(

@@ -10,6 +10,7 @@ import safetensors.torch
 import yaml
 from hypothesis import settings
 
+from simulator import fitting
 from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
@@ -68,6 +69,16 @@ class Run:
         return {file.name: file.read_bytes() for file in files}, timeless, (self.path / "clients.csv").read_text()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Nothing is written to the user's caches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDSTACK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """One group of real processes for each size, shared by all tests."""
@@ -110,6 +121,13 @@ def contents(path):
 
 def config_of(overrides=""):
     return configure(overrides.split())["job"]
+
+
+def data_of(*overrides):
+    """The split data, and the lines for the log."""
+    notes = []
+    config, source = fitting.read_source(configure(list(overrides))["job"], notes.append)
+    return fitting.split(config, source, notes.append), "\n".join(notes)
 
 
 def rounds_of(overrides):

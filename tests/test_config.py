@@ -15,7 +15,10 @@ from simulator.config import GROUPS, plain
 PRESETS = catalog.options("experiment")
 NEEDS = {
     "data=npz": "data.path=file",
-    "data=icdar": "data.path=folder",
+    **{f"data={name}": "data.path=place" for name in ("icdar", "leaf", "image_folder", "text", "huggingface")},
+    "data=csv": "data.path=file data.label=y",
+    "data=custom": "data._target_=a.B",
+    "partition=file": "partition.path=file",
     "model=custom": "model._target_=a.B",
     "algorithm=custom": "algorithm._target_=a.B",
 }
@@ -230,7 +233,7 @@ def test_cfg_prints_the_composed_config(capsys):
 
 def test_the_manual_names_every_key_and_choice():
     docs = Path(__file__).parents[1] / "docs"
-    manual = (docs / "configuration.md").read_text() + (docs / "algorithms.md").read_text()
+    manual = "".join(page.read_text() for page in docs.glob("*.md"))
     words = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     wanted = set(PRESETS)
     for group, options in GROUPS.items():

@@ -40,7 +40,7 @@ def by_the_formula(z1, z2, temperature, others=()):
 def test_the_hand_worked_losses():
     task, axes = config_of("task=simclr task.temperature=0.5").task, torch.eye(2)
     z, others = torch.stack([axes, axes], 1).requires_grad_(), torch.eye(2, requires_grad=True)
-    assert task.loss(z, None).mean().item() == pytest.approx(0.239545, abs=1e-6)
+    assert task.losses(z, None).mean().item() == pytest.approx(0.239545, abs=1e-6)
     assert task.contrast(z, others, torch.tensor([False, False])).mean().item() == pytest.approx(0.239545, abs=1e-6)
     assert task.contrast(z, others[:0], torch.zeros(0, dtype=bool)).mean().item() == pytest.approx(0.239545, abs=1e-6)
     loss = task.contrast(z, others, torch.tensor([True, True])).mean()
@@ -61,7 +61,7 @@ def test_the_loss_is_the_formula(count, others, seed):
 def test_simsiam_stops_the_gradient_at_the_embeddings():
     z1, p1, z2, p2 = (torch.tensor(v, requires_grad=True) for v in ([1.0, 0], [3.0, 4], [0.0, 2], [1.0, 1]))
     output = torch.stack([torch.stack([z1, p1]), torch.stack([z2, p2])])[None]
-    loss = config_of("task=simsiam").task.loss(output, None)
+    loss = config_of("task=simsiam").task.losses(output, None)
     assert loss.item() == pytest.approx(-(0.8 + 0.5**0.5) / 2)
     loss.backward()
     assert not z1.grad.any()

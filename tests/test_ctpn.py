@@ -101,7 +101,7 @@ def test_the_hand_worked_loss(recipe, knee):
     else:
         # Within the border are 14 anchors a column. In the strip's, 6 have IoU over 0.3, and one of them is positive.
         classes, vertical = math.log(2) * (7 * 14 - 5) / 300, l1(0.5)
-    assert task(recipe).loss(output, y).item() == pytest.approx(classes + vertical + 2 * l1(4 / 16))
+    assert task(recipe).losses(output, y).item() == pytest.approx(classes + vertical + 2 * l1(4 / 16))
 
 
 @pytest.mark.parametrize(("recipe", "sampled"), [("paper", 128), ("ascend", 300)])
@@ -110,7 +110,7 @@ def test_the_sample_is_at_most_half_positive_and_filled_with_negatives(recipe, s
     output = torch.randn(1, 12, 40, 10, 5, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
     def slopes(words, key):
-        return torch.autograd.grad(task(recipe).loss(output, target(words, size=size, key=key)), output)[0][..., 1]
+        return torch.autograd.grad(task(recipe).losses(output, target(words, size=size, key=key)), output)[0][..., 1]
 
     many, few, other = slopes(words, 1), slopes(words[1:2], 1), slopes(words[1:2], 2)
     assert [(int((g < 0).sum()), int((g > 0).sum())) for g in (many, few)] == [(sampled // 2,) * 2, (40, sampled - 40)]
@@ -123,20 +123,20 @@ def test_the_sample_is_at_most_half_positive_and_filled_with_negatives(recipe, s
 def test_every_picture_gets_gradient_and_one_without_text_a_finite_loss(recipe):
     y = target([[5, 9, 70, 30, 1]], [], [[40, 14.5, 41, 15, 1]])
     output = torch.randn(3, ROWS, COLUMNS, 10, 5, requires_grad=True)
-    losses = task(recipe).loss(output, y)
+    losses = task(recipe).losses(output, y)
     losses.sum().backward()
     assert losses.isfinite().all()
     assert output.grad.isfinite().all()
     assert output.grad.flatten(1).any(1).all()
     assert output.grad[2, ..., 1].min() < 0
     torch.testing.assert_close(
-        losses, torch.cat([task(recipe).loss(*pair) for pair in zip(output.split(1), y.split(1), strict=True)])
+        losses, torch.cat([task(recipe).losses(*pair) for pair in zip(output.split(1), y.split(1), strict=True)])
     )
 
 
 def test_what_is_ignored_or_outside_the_picture_is_not_trained_on():
     output = torch.zeros(1, ROWS, COLUMNS, 10, 5, requires_grad=True)
-    task("ascend").loss(output, target([[0, 16, 32, 32, -1]], size=(64, 48))).backward()
+    task("ascend").losses(output, target([[0, 16, 32, 32, -1]], size=(64, 48))).backward()
     touched = output.grad[0, :, :, :2].flatten(2).any(2)
     assert touched.int().tolist() == [[1, 1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0], [1, 1, 1, 1, 0, 0, 0], [0] * 7]
 
@@ -144,7 +144,7 @@ def test_what_is_ignored_or_outside_the_picture_is_not_trained_on():
 def test_a_perfect_output_gives_the_words_back_in_the_pictures_own_pixels():
     y = target([[5, 4, 75, 24, 1], [40, 34, 109, 60, 1]])
     output = perfect(y)[0]
-    assert task().loss(output[None], y) < 1e-6
+    assert task().losses(output[None], y) < 1e-6
     assert sorted(task().detect(output, (112, 64), (224, 128)).tolist()) == [[10, 8, 149, 47], [80, 68, 217, 119]]
     unrefined = task(more="task.side_weight=0").detect(output, (100, 64), (100, 64))
     assert sorted(unrefined.tolist()) == [[0, 4, 79, 23], [32, 34, 99, 59]]

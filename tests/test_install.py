@@ -53,3 +53,4 @@ def test_both_commands_run_the_preset(tmp_path, source):
     call(python, "-m", "launch", *preset, *model, "run_dir=a", "nprocs=1", cwd=work)
     call(home / "bin/fedstack", *preset, *model, "run_dir=b", "nprocs=2", cwd=work)
     assert Run(work / "a").outcome == Run(work / "b").outcome
+    assert (packages / "simulator/py.typed").exists()

@@ -31,7 +31,9 @@ def test_sizes_are_the_known_ones(model, shape, parameters):
     assert sum(p.numel() for p in config_of(f"model={model}").model.build(shape, 10).parameters()) == parameters
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("custom", "ctpn")])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name not in ("custom", "ctpn", "char_lstm", "transformer")]
+)
 def test_models_size_themselves_from_the_data(name):
     architecture = config_of(f"model={name}").model
     for shape in [(1, 8, 8), (3, 17, 40), (15, 15)]:

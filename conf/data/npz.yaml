@@ -1,6 +1,7 @@
 # A NumPy archive with x, y and optionally client
 name: npz
 path: ???
+positive: null
 test_fraction: 0.2
 val_fraction: 0.0
 seed: 0

@@ -1,2 +1,4 @@
 # The task that the data implies
 name: auto
+loss: null
+class_weights: none

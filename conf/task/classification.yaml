@@ -1,2 +1,4 @@
 # Cross-entropy and accuracy
 name: classification
+loss: null
+class_weights: none

@@ -42,7 +42,7 @@ class Setting:
 
     def without_global_model(self, name: str) -> None:
         """For a method that has none: object to the settings that would score it."""
-        if self.evaluation.metrics:
+        if "dissimilarity" in self.evaluation.metrics:
             raise ConfigError(f"eval.metrics: algorithm={name} has no global model to measure")
         if len(self.data.unseen):
             self.note(f"warning: {name} has no model for a client that never trains, so unseen clients get no scores")

@@ -1,9 +1,15 @@
-"""The groups and presets in conf/."""
+"""The groups and presets in conf/, and in a folder of the user's with the same layout."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+
+from simulator.errors import ConfigError
 
 # Found by its place beside this package, so that a user's own `conf` package can't stand in for it.
 CONF = Path(__file__).resolve().parents[2] / "conf"
+
+folders = [CONF]
 
 
 def groups() -> list[str]:
@@ -11,4 +17,38 @@ def groups() -> list[str]:
 
 
 def options(group: str) -> list[str]:
-    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+    return sorted(file.stem for folder in folders for file in (folder / group).glob("*.yaml"))
+
+
+def file_of(group: str, name: str) -> Path:
+    return next(file for folder in folders if (file := folder / group / f"{name}.yaml").is_file())
+
+
+def description(group: str, name: str) -> str:
+    """An option's first comment."""
+    lines = file_of(group, name).read_text(errors="replace").splitlines()
+    return next((line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line), "")
+
+
+@contextlib.contextmanager
+def users_folder(given: str | Path | None) -> Iterator[None]:
+    """In this block, the files of `--config-dir` are options too. One that could never be chosen is refused."""
+    if given is not None:
+        folder = Path(given).expanduser().resolve()
+        found = [file for group in groups() for file in sorted((folder / group).glob("*.y*ml"))]
+        if not found:
+            raise ConfigError(
+                f"--config-dir {given}: {'holds no experiment/NAME.yaml' if folder.is_dir() else 'no such folder'}"
+            )
+        for file in found:
+            if file.suffix != ".yaml":
+                raise ConfigError(f"{file}: must be named {file.stem}.yaml")
+            if file.stem in options(file.parent.name):
+                raise ConfigError(
+                    f"{file}: the built-in {file.parent.name} {file.stem} would shadow it. Rename the file"
+                )
+        folders.append(folder)
+    try:
+        yield
+    finally:
+        del folders[1:]

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from simulator import detecting
+from simulator import detecting, fitting
+from simulator.choices import import_from
 from simulator.cli import saved
 from simulator.cli.compose import upgraded
 from simulator.cli.launching import Launcher
@@ -13,15 +15,17 @@ from simulator.config import Config, plain
 from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job import Job
 from simulator.preparing import prepare
+from simulator.reports.split import show_split
 from simulator.resuming import Past, find_past
 from simulator.rounds import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder
+from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime.spawn import Work
 
 
-def train(launcher: Launcher, config: Config) -> None:
-    """Run one job, and record how it ended."""
+def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = lambda _: None) -> Path:
+    """Run one job, record how it ended, and give its folder. `prepared` gets the job before it starts."""
     with contextlib.ExitStack() as locks:
 
         def look_back() -> Past | None:
@@ -32,6 +36,7 @@ def train(launcher: Launcher, config: Config) -> None:
         past = launcher.once(look_back)
         job, size = launcher.prepare(config, lambda config: prepare(config, past))
         job.check_ranks(size)
+        prepared(job)
         run = _describe(job, size, config, past, launcher.once(lambda: past.path if past else _claim(config, locks)))
         values, done = plain(replace(job.config, run_dir=str(run.path))), job.checkpoint.round if job.checkpoint else 0
         launcher.once(lambda: run.begin(values, done), interruptible=False)
@@ -43,6 +48,7 @@ def train(launcher: Launcher, config: Config) -> None:
             launcher.record(error, run)
             raise
         launcher.once(lambda: run.finish(metrics), interruptible=False)
+    return run.path
 
 
 def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
@@ -101,6 +107,13 @@ def detect(launcher: Launcher, config: Config, path: Path, pictures: list[Path],
     launcher.once(lambda: detecting.detect(config, _latest(path), pictures, out, path))
 
 
+def show_data(config: Config, out: Path | None) -> None:
+    import_from(config.code_dir)
+    config, source = fitting.read_source(config, say)
+    data, sizes = fitting.split(config, source, say), {name: len(s.y) for name, s in source.splits.items() if len(s.y)}
+    show_split(data, sizes, out or config.folder or folder.new_folder("data"))
+
+
 def _latest(path: Path) -> checkpoints.Checkpoint:
     if (checkpoint := checkpoints.newest_usable(path / folder.CHECKPOINTS, warn)) is None:
         raise ConfigError(f"{path}: has no checkpoint to score")
@@ -118,5 +131,5 @@ def _claim(config: Config, locks: contextlib.ExitStack) -> Path:
 def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path) -> RunFolder:
     start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
-    facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.labels.tolist()}
+    facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
     return RunFolder(path, {**facts, "start": start})

@@ -1,10 +1,16 @@
 """From settings to a config's values: Hydra composes the groups and the preset, and typed values go on top."""
 
+import contextlib
 import copy
 import functools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,9 +26,11 @@ Values = dict[str, Any]
 def compose(settings: list[Setting], base: Values | None = None) -> Values:
     """A saved config as `base` takes the place of the preset that it was made from. Another preset replaces it."""
     selections = {s.key: _option(s) for s in settings if _selects(s)}
-    preset = selections.pop("experiment", None)
+    preset, open_partition = selections.pop("experiment", None), False
     if base is None or preset not in (None, base["experiment"]):
-        base = _hydra((f"+experiment={preset}",) if preset else ()) | {"experiment": preset}
+        base = _preset(preset) | {"experiment": preset}
+        if base["partition"] == _built_in(None)["partition"] and "partition" not in selections:
+            open_partition = not any(setting.key == "partition.clients" for setting in settings)
     values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
@@ -31,6 +39,8 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
     for setting in settings:
         if not _selects(setting):
             _apply(values, setting)
+    if open_partition and (GROUPS["data"][values["data"]["name"]].has_clients or values["data"].get("client")):
+        _choose(values, "partition", "natural")
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     except OmegaConfBaseException as error:
@@ -40,11 +50,11 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
 
 def upgraded(saved: Values) -> Values:
     """A saved config, with today's default for each key that has been added since."""
-    values = copy.deepcopy(_hydra(()))
+    values = copy.deepcopy(_built_in(None))
     for key, value in saved.items():
         if key in GROUPS:
             name = value.get("name") if isinstance(value, dict) else value
-            if not isinstance(value, dict) or name not in catalog.options(key):
+            if not isinstance(value, dict) or name not in GROUPS[key]:
                 raise ConfigError(f"the saved config has {key}={name}, which this version of fedstack doesn't know")
             values[key] = _defaults(key, value["name"])
         if isinstance(values.get(key), dict) and not isinstance(value, dict):
@@ -55,13 +65,52 @@ def upgraded(saved: Values) -> Values:
 
 
 @functools.cache
-def _hydra(overrides: tuple[str, ...]) -> Any:
-    with hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
-        return OmegaConf.to_container(hydra.compose("config", list(overrides)))
+def _built_in(preset: str | None) -> Any:
+    return _hydra(preset, [])
+
+
+def _hydra(preset: str | None, folders: list[Path]) -> Any:
+    overrides = [f"+experiment='{preset}'"] * bool(preset) + [f"hydra.searchpath=['file://{each}']" for each in folders]
+    with warnings.catch_warnings(), hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
+        warnings.simplefilter("ignore")
+        return OmegaConf.to_container(hydra.compose("config", overrides))
+
+
+def _preset(preset: str | None) -> Values:
+    if preset is None or (file := catalog.file_of("experiment", preset)).is_relative_to(catalog.CONF):
+        return dict(_built_in(preset))
+    with _reading(file):
+        values = _hydra(preset, catalog.folders[1:])
+    if values["experiment"] is not None:
+        raise ConfigError(f"{file}: its first line must be `# @package _global_`")
+    for group in GROUPS:
+        if not isinstance(values[group], dict):
+            raise ConfigError(f"{file}: choose {group} in its defaults list, as `- override /{group}: {values[group]}`")
+        values[group] = _completed(group, values[group], file)
+    return dict(values)
 
 
 def _defaults(group: str, name: str) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(catalog.CONF / group / f"{name}.yaml"))
+    file = catalog.file_of(group, name)
+    with _reading(file):
+        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+    return values if file.is_relative_to(catalog.CONF) else _completed(group, values, file)
+
+
+def _completed(group: str, values: Any, file: Path) -> Values:
+    """A section from a user's file, with the defaults of the built-in choice that it names."""
+    name = values.get("name", "custom" if "_target_" in values else None) if isinstance(values, dict) else None
+    if name not in GROUPS[group]:
+        raise ConfigError(f"{file}: {group} needs a `name`. {nearest(str(name), GROUPS[group])}")
+    return dict(_defaults(group, str(name)) | values)
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise ConfigError(f"{file}: {' '.join(str(error).split())[:300]}") from None
 
 
 def _selects(setting: Setting) -> bool:
@@ -80,7 +129,9 @@ def _choose(values: Values, group: str, name: str) -> None:
     old = values[group]
     if old["name"] != name:
         untouched, new = _defaults(group, old["name"]), _defaults(group, name)
-        kept = [key for key in GROUPS[group][name].shared if key in old and key in new and old[key] != untouched[key]]
+        kept = [
+            key for key in GROUPS[group][new["name"]].shared if key in old and key in new and old[key] != untouched[key]
+        ]
         values[group] = new | {key: old[key] for key in kept}
 
 
@@ -98,7 +149,7 @@ def _apply(values: Values, setting: Setting) -> None:
     if parents == [group] and group in GROUPS and last == "name":
         advice = "a custom class can't take an argument called name" if is_open else f"write {group}={setting.text}"
         raise ConfigError(f"{setting.key}: can't be set; {advice}")
-    may_add = is_open and setting.prefix.startswith("+")
+    may_add = (is_open and setting.prefix.startswith("+")) or (group == "callbacks" and bool(parents))
     section: Any = values
     for parent in parents:
         if may_add and isinstance(section, dict):
@@ -112,7 +163,7 @@ def _apply(values: Values, setting: Setting) -> None:
         del section[last]
     elif isinstance(setting.value, dict) and isinstance(section.get(last), dict):
         for key, value in setting.value.items():
-            _apply(values, Setting(setting.prefix, f"{setting.key}.{key}", value, str(value)))
+            _apply(values, Setting(setting.prefix if section[last] else "+", f"{setting.key}.{key}", value, str(value)))
     elif not parents and isinstance(section[last], dict):
         raise ConfigError(f"{last}={setting.text}: is a section, whose keys are {', '.join(section[last])}")
     else:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -28,6 +28,8 @@ BY_NODE = {"device_list", "nprocs", "data.path", "code_dir", "state_memory"}
 
 class Launcher(ABC):
     """Under torchrun every rank makes the same calls on one of these, and the first rank acts for all."""
+
+    spawns = False
 
     @abstractmethod
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
@@ -58,6 +60,8 @@ class Launcher(ABC):
 
 
 class Spawning(Launcher):
+    spawns = True
+
     def __init__(self, ranks: LocalRanks) -> None:
         self._ranks = ranks
 
@@ -153,17 +157,21 @@ class UnderTorchrun(Launcher):
             self._group.gather("shown")
 
 
-def launch(command: Callable[[Launcher], int]) -> int:
-    """Run a command on the launcher that fits how this process was started, and give the exit status."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(signals.deferred())
-        launcher: Launcher
+@contextlib.contextmanager
+def launcher_here() -> Iterator[Launcher]:
+    """The launcher that fits how this process was started."""
+    with signals.deferred():
         if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            torchrun = Torchrun()
-            stack.enter_context(torchrun.joined())
-            launcher = UnderTorchrun(torchrun)
+            with (torchrun := Torchrun()).joined():
+                yield UnderTorchrun(torchrun)
         else:
-            launcher = Spawning(stack.enter_context(LocalRanks()))
+            with LocalRanks() as ranks:
+                yield Spawning(ranks)
+
+
+def launch(command: Callable[[Launcher], int]) -> int:
+    """Run a command, show any error, and give the exit status."""
+    with launcher_here() as launcher:
         try:
             return command(launcher)
         except ENDINGS as caught:

@@ -19,6 +19,7 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
+       fedstack data [KEY=VALUE ...] [--out DIR]    show a split, and save it, without training
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
 ON_A_CHECKPOINT = ("eval", "probe", "detect")
@@ -40,10 +41,10 @@ def main(arguments: list[str] | None = None) -> int:
     name = words[0] if words else ""
     if name in (*ON_A_CHECKPOINT, "repeat") and len(words) == 1:
         parser.error(f"{name} needs a RUN_DIR")
-    if name in (*ON_A_CHECKPOINT, "doctor") and sweep:
+    if name in (*ON_A_CHECKPOINT, "doctor", "data") and sweep:
         parser.error(f"{name} takes no --multirun")
-    if options.out and name != "detect":
-        parser.error("--out is for detect; run_dir says where a run's results go")
+    if options.out and name not in ("detect", "data"):
+        parser.error("--out is for detect and data; run_dir says where a run's results go")
     pictures = [word for word in words[2:] if name == "detect" and ("=" not in word or os.path.exists(word))]
     if name == "detect" and not pictures:
         parser.error("detect needs an IMAGE, or a folder of them")
@@ -62,7 +63,9 @@ def main(arguments: list[str] | None = None) -> int:
             if sweep:
                 return commands.sweep(launcher, jobs)
             (config,) = jobs.values()
-            if name == "detect":
+            if name == "data":
+                launcher.once(lambda: commands.show_data(config, options.out))
+            elif name == "detect":
                 commands.detect(launcher, config, _path(words[1]), list(map(_path, pictures)), options.out)
             elif name in ON_A_CHECKPOINT:
                 (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
@@ -70,11 +73,15 @@ def main(arguments: list[str] | None = None) -> int:
                 commands.train(launcher, config)
             return 0
 
-        if options.cfg:
-            return _print_config(words, sweep)
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            signals.die_with(parent)
-        return launch(command)
+        with catalog.users_folder(options.config_dir):
+            if options.cfg:
+                return _print_config(words, sweep)
+            if "TORCHELASTIC_RUN_ID" in os.environ:
+                signals.die_with(parent)
+            return launch(command)
+    except ConfigError as error:
+        show(error)
+        return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 
@@ -89,6 +96,8 @@ def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
 def _compose(words: list[str], sweep: bool) -> dict[str, dict[str, Any]]:
     from simulator.cli import overrides, saved
 
+    if words[:1] == ["data"]:
+        words = ["repeat", *words[1:]] if words[1:] and "=" not in words[1] and words[1][0] != "~" else words[1:]
     if words and words[0] in (*ON_A_CHECKPOINT, "repeat"):
         read, path = saved.for_repeating if words[0] == "repeat" else saved.for_scoring, _path(words[1])
         return {name: read(settings, path) for name, settings in overrides.read(words[2:], sweep)}
@@ -106,14 +115,10 @@ def _print_config(words: list[str], sweep: bool) -> int:
 
     from simulator.cli import schema
 
-    try:
-        configs = _compose(words, sweep).values()
-        for values in configs:
-            if not OmegaConf.missing_keys(values):
-                schema.build(values)
-    except ConfigError as error:
-        show(error)
-        return error.exit_code
+    configs = _compose(words, sweep).values()
+    for values in configs:
+        if not OmegaConf.missing_keys(values):
+            schema.build(values)
     print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
     return 0
 
@@ -133,7 +138,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override grammar")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect writes")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect and data write")
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves.
     parser.add_argument("--version", action="version", version=f"fedstack {__version__}")
     return parser

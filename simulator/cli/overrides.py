@@ -12,6 +12,9 @@ from hydra.errors import HydraException
 from simulator.cli import catalog, schema
 from simulator.errors import ConfigError
 
+QUOTED = "'[^']*'|\"[^\"]*\""
+NAMES = rf"\[(?:{QUOTED}|[^\[\]])*\]"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -50,6 +53,8 @@ def _alternatives(argument: str, sweep: bool) -> list[Setting]:
         raise ConfigError(f"{key}: Hydra's own settings have no effect here; run_dir says where results go")
     if prefix == "~":
         return [Setting(prefix, key, None, "")]
+    if schema.is_names(key) and re.fullmatch(rf"{NAMES}(,{NAMES})*" if sweep else NAMES, text):
+        return [Setting(prefix, key, _names(each), each) for each in re.findall(NAMES, text)]
     if schema.is_text(key) and not text.startswith(("'", '"')):
         texts = text.split(",") if sweep and key != "run_dir" else [text]
         return [Setting(prefix, key, None if each == "null" else each, each) for each in texts]
@@ -70,6 +75,11 @@ def _alternatives(argument: str, sweep: bool) -> list[Setting]:
     if not texts:
         raise ConfigError(f"{argument}: there is no value to sweep over")
     return [Setting(prefix, key, _parsed(key, each).value(), each) for each in texts]
+
+
+def _names(brackets: str) -> list[str]:
+    names = [name.strip() for name in re.findall(rf"(?:{QUOTED}|[^,])+", brackets[1:-1])]
+    return [name[1:-1] if re.fullmatch(QUOTED, name) else name for name in names if name]
 
 
 def _parsed(key: str, text: str) -> Override:

@@ -30,7 +30,7 @@ def for_scoring(settings: list[Setting], path: Path) -> Values:
     for setting in settings:
         if setting.key in ("run_dir", "resume", "rounds", "init_weights", "algorithm"):
             raise ConfigError(f"{setting.key}: has no meaning for a command that takes the latest checkpoint of {path}")
-    return compose(settings, _required(path) | {"rounds": 0, "nprocs": "auto"})
+    return compose(settings, _required(path) | {"rounds": 0, "nprocs": "auto", "callbacks": {}})
 
 
 def for_repeating(settings: list[Setting], path: Path) -> Values:

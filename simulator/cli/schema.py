@@ -6,10 +6,10 @@ import math
 import types
 import typing
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any, Literal
 
-from simulator.choices import Custom
+from simulator.choices import Custom, settings_of
 from simulator.config import GROUPS, Config
 from simulator.errors import ConfigError, nearest
 
@@ -26,6 +26,12 @@ def is_text(key: str) -> bool:
     return key != "experiment" and any(
         known == key and str in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key()
     )
+
+
+@functools.cache
+def is_names(key: str) -> bool:
+    """Whether a key holds a list of such names."""
+    return any(known == key and tuple[str, ...] in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key())
 
 
 def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
@@ -48,7 +54,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
 
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
-    return {field.name: hints[field.name] for field in fields(kind) if field.name != "arguments"}
+    return {field.name: hints[field.name] for field in settings_of(kind) if field.name != "arguments"}
 
 
 def _every_key() -> Iterator[tuple[str, Any, str | None]]:
@@ -106,11 +112,14 @@ def _converted(hint: Any, value: Any) -> Any:
             except TypeError:
                 continue
     elif origin is Literal:
-        if value in options:
+        if any(value == option and type(value) is type(option) for option in options):
             return value
     elif origin is tuple:
         if isinstance(value, list):
             return tuple(_converted(options[0], item) for item in value)
+    elif origin is dict:
+        if isinstance(value, dict):
+            return value
     elif hint is float:
         if type(value) in (int, float) and math.isfinite(value):
             return float(value)
@@ -128,10 +137,12 @@ def _described(hint: Any) -> str:
     options = typing.get_args(hint)
     if typing.get_origin(hint) is tuple:
         return f"a list in brackets (each item {_described(options[0])})"
+    if typing.get_origin(hint) is dict:
+        return "a section"
     if options:
         return " or ".join(map(_described, options))
     names = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
-    return names.get(hint, hint)
+    return str(names.get(hint, hint))
 
 
 def _shown(value: Any) -> str:

@@ -59,7 +59,8 @@ class Augmentation:
             raise ConfigError(f"{key}: jitter and grey need 1 channel or 3, but a sample has shape {x.shape[1:]}")
         if x.dtype == np.uint8:
             return replace(self, span=255.0)
-        low, high = float(np.min(x)), float(np.max(x))
+        seen = np.asarray(x if isinstance(x, np.ndarray) else x[:: len(x) // 256 + 1])
+        low, high = float(seen.min()), float(seen.max())
         return replace(self, black=low, span=high - low or 1.0)
 
     def scaled(self, shift: Tensor, factor: Tensor) -> "Augmentation":

@@ -1,7 +1,10 @@
 """Text files as people save them: UTF-8, UTF-16 or Windows-1252, with any line ends."""
 
 import codecs
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from simulator.errors import ConfigError
 
@@ -13,38 +16,73 @@ MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+PACKED = {b"PK\3\4": "a zip archive or a spreadsheet", b"\x1f\x8b": "compressed", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
+BLOCK = 2**22
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The file's text, with \\n for every line end. `limit` is in bytes."""
-    try:
+    with opened_text(path, encoding_of(path, limit)) as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def opened_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """It gives \\n for every line end."""
+    with _reading(path), path.open(encoding=encoding) as file:
+        yield file
+
+
+def encoding_of(path: Path, limit: int) -> str:
+    """The encoding in which the whole file is valid text. `limit` is in bytes."""
+    with _reading(path):
+        if not path.is_file():
+            raise ConfigError(f"{path}: {'is a folder, not a file' if path.is_dir() else 'no such file'}")
         if (size := path.stat().st_size) > limit:
             raise ConfigError(f"{path}: has {size / 2**20:,.0f} MB, and the limit is {limit / 2**20:,.0f} MB")
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            start = file.read(512)
+        if packed := next((kind for mark, kind in PACKED.items() if start.startswith(mark)), None):
+            raise ConfigError(f"{path}: is {packed}, not text. Unpack it, or save it as text")
+        marked = next((name for mark, name in MARKS.items() if start.startswith(mark)), None)
+        # UTF-16 without a mark has a zero in most of its odd or even places.
+        for name, places in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+            marked = marked or (name if 2 * places.count(0) > len(places) else None)
+        line, has_other_letters = _first_fault(path, marked or "utf-8")
+        if line is None:
+            return marked or "utf-8"
+        if marked:
+            raise ConfigError(f"{path}, line {line}: not valid {marked.removesuffix('-sig').upper()}. Is it cut short?")
+        if has_other_letters:
+            raise ConfigError(f"{path}, line {line}: not valid UTF-8, though other lines are. Save it in one encoding")
+        if (line := _first_fault(path, "cp1252")[0]) is not None:
+            raise ConfigError(f"{path}, line {line}: neither UTF-8 nor Windows-1252. Save the file as UTF-8")
+        return "cp1252"
+
+
+def _first_fault(path: Path, encoding: str) -> tuple[int | None, bool]:
+    """The first line that doesn't decode, and whether valid letters beyond ASCII outnumber the faults."""
+    lines, first, balance = 1, None, 0
+    with path.open(encoding=encoding, errors="fedstack") as file:
+        while text := file.read(BLOCK):
+            if "\0" in text:
+                line = lines + text.count("\n", 0, text.index("\0"))
+                raise ConfigError(f"{path}, line {line}: holds a zero byte, so it is not text")
+            if not text.isascii():
+                balance += len(text) - len(text.encode("ascii", "ignore")) - 2 * text.count(_FAULT)
+                if first is None and _FAULT in text:
+                    first = lines + text.count("\n", 0, text.index(_FAULT))
+            lines += text.count("\n")
+    return first, balance >= 0
+
+
+# No valid text holds a lone surrogate.
+_FAULT = "\udfff"
+codecs.register_error("fedstack", lambda error: (_FAULT, error.end))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
-    text = _decoded(content, path).replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigError(f"{path}, line {line}: holds a zero byte, so it is not text")
-    return text
-
-
-def _decoded(content: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in MARKS.items() if content.startswith(mark)), None)
-    # UTF-16 without a mark has a zero in most of its odd or even places.
-    for name, zeros in (("utf-16-le", content[1:512:2]), ("utf-16-be", content[:512:2])):
-        if encoding is None and 2 * zeros.count(0) > len(zeros):
-            encoding = name
-    try:
-        return content.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        fault = f"{path}, line {line}: not valid {error.encoding.upper()}"
-    # Windows-1252 text all but never holds a valid sequence of UTF-8.
-    if encoding is None and not content.decode("utf-8", "ignore").isascii():
-        raise ConfigError(f"{fault}, though other lines are. Save the file in one encoding")
-    try:
-        return content.decode(encoding or "cp1252")
-    except UnicodeDecodeError:
-        raise ConfigError(f"{fault}{'' if encoding else ' or Windows-1252'}. Save the file as UTF-8") from None

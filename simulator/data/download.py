@@ -1,12 +1,12 @@
 """Finding a published data set: in the user's folder, or in a cache that is filled by checked downloads."""
 
 import contextlib
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from simulator.data.reader import Reader
+from simulator.data.spool import cache_folder
 from simulator.errors import ConfigError, one_line
 
 
@@ -25,7 +25,7 @@ class Published(Reader):
         """The cached copy of `url`. Only a whole file with the publisher's checksum enters the cache."""
         import pooch
 
-        cache = Path(os.environ.get("FEDSTACK_CACHE") or pooch.os_cache("fedstack")).expanduser() / self.name
+        cache = cache_folder() / self.name
         name = url.rsplit("/", 1)[1]
         pooch.get_logger().setLevel("WARNING")
         try:

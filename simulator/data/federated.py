@@ -10,6 +10,8 @@ import numpy as np
 
 from simulator.data.augmentation import Augmentation
 from simulator.data.lazy import Features, Lazy
+from simulator.data.reader import Samples
+from simulator.data.scaling import Scaling
 from simulator.errors import ConfigError
 
 
@@ -21,6 +23,11 @@ class Split:
     y: np.ndarray
     owner: np.ndarray
     target: np.ndarray | None = None
+    index: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, samples: Samples, owner: np.ndarray) -> "Split":
+        return cls(samples.x, samples.y, owner, samples.target, samples.index)
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,8 @@ class FederatedData:
     """The source's label for each class number."""
     names: np.ndarray
     """The id by which the user knows each client."""
-    scaling: tuple[np.ndarray, np.ndarray] | None
-    """A model gets (x - shift) / divisor. Applying that to each batch lets images stay bytes."""
+    scaling: Scaling | None
+    """Applying it to each batch lets images stay bytes."""
     keep_integers: bool = False
     """Whether integer features reach the model as integers, to be looked up in an embedding."""
     augmentation: Augmentation = field(default_factory=Augmentation)
@@ -45,10 +52,24 @@ class FederatedData:
     """The clients that never train, in ascending order."""
     target: np.ndarray | None = None
     """What to predict [N, ...], if that is not the class."""
+    target_scaling: Scaling | None = None
+    outputs: int = 0
+    """How many a model needs."""
+    index: np.ndarray | None = None
+    """Each sample's row in the source."""
+    has_gaps: bool = False
+    """Whether features may be NaN, which a model gets as 0."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    positive: str | None = None
 
     @property
     def clients(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def class_names(self) -> list[Any]:
+        """Empty unless there are classes to predict."""
+        return self.labels.tolist() if self.target is None else []
 
     @property
     def population(self) -> int:
@@ -83,19 +104,21 @@ class FederatedData:
     def plain_scaling(self) -> dict[str, Any] | None:
         if self.scaling is None:
             return None
-        return {"shift": self.scaling[0].tolist(), "divisor": self.scaling[1].tolist()}
+        parts = {"": self.scaling, "target_": self.target_scaling}
+        return {prefix + key: a.tolist() for prefix, part in parts.items() if part for key, a in part._asdict().items()}
 
     def with_scaling(self, saved: dict[str, Any] | None, source: str) -> "FederatedData":
         """The same data as a trained model expects it, given that run's `plain_scaling`."""
         if saved is None:
-            return replace(self, scaling=None)
+            return replace(self, scaling=None, target_scaling=None)
         shift, divisor = (np.array(saved[key], np.float32) for key in ("shift", "divisor"))
         shape = self.x.shape[1:]
         if shift.ndim and (
             shift.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shift.shape, shape, strict=True))
         ):
             raise ConfigError(f"{source}: its scaling, of shape {shift.shape}, doesn't fit samples of shape {shape}")
-        return replace(self, scaling=(shift, divisor))
+        of_target = [np.array(saved[key], np.float32) for key in ("target_shift", "target_divisor") if key in saved]
+        return replace(self, scaling=Scaling(shift, divisor), target_scaling=Scaling(*of_target) if of_target else None)
 
     @cached_property
     def split_hash(self) -> str:
@@ -114,7 +137,8 @@ class FederatedData:
             "training samples": len(self.rows),
             **{f"{name} samples": len(split.y) for name, split in self.held_out.items()},
             "sample shape": list(self.x.shape[1:]),
-            "hash of the class names": _hash(np.array(json.dumps(self.labels.tolist()).encode())),
+            "hash of the class names": _hash(np.array(json.dumps(self.class_names).encode())),
+            **({"hash of the encoding": _hash(np.array(json.dumps(self.encoding).encode()))} if self.encoding else {}),
             "hash of the labels and the split": self.split_hash,
             "hash of the features": _hash(*(split.x for split in splits)),
             **({"hash of the targets": _hash(*targets)} if targets else {}),

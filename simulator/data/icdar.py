@@ -9,8 +9,9 @@ import numpy as np
 
 from simulator.data import scenes
 from simulator.data.decoding import read_text
+from simulator.data.folders import files_under
 from simulator.data.lazy import Lazy
-from simulator.data.pictures import files_under, is_picture, opened
+from simulator.data.pictures import is_picture, opened
 from simulator.data.reader import Samples, Source, split_named_in
 from simulator.data.scenes import Frame, SceneReader
 from simulator.errors import ConfigError, require

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,10 +26,14 @@ class Samples:
     client: np.ndarray | None = None
     target: np.ndarray | None = None
     """What to predict [N, ...], if that is not the label. The label then serves only to partition and to stratify."""
+    group: np.ndarray | None = None
+    """Samples with the same value [N] stay in one split."""
+    index: np.ndarray | None = None
+    """Each one's row in the source's split [N]."""
 
     def __getitem__(self, rows: np.ndarray) -> "Samples":
-        client, target = (None if each is None else each[rows] for each in (self.client, self.target))
-        return Samples(self.x[rows], self.y[rows], client, target)
+        others = (None if each is None else each[rows] for each in (self.client, self.target, self.group, self.index))
+        return Samples(self.x[rows], self.y[rows], *others)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,16 @@ class Source:
     test_fraction: float = 0.0
     """The share of `train` to hold out if there is no `test`."""
     task: str = "classification"
-    """What the samples are for."""
+    """What the samples are for. Labels that may be numbers to predict count as classes, until `labels.for_task`."""
+    outputs: int | None = None
+    """How many outputs a model needs, if not one for each class."""
+    notes: tuple[str, ...] = ()
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """What the features stand for, to be saved with the run."""
+    numeric: np.ndarray | None = None
+    """For a table: which features are numbers, and so may be scaled or missing."""
+    positive: str | None = None
+    """The label that the user has called positive."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,8 @@ class Reader(Choice, ABC):
     )
     task: ClassVar[str] = "auto"
     """What `task=auto` means, if that is known before anything is read."""
+    has_clients: ClassVar[bool] = False
+    """Whether it is always read for its own clients."""
 
     def __post_init__(self) -> None:
         for key in ("test_fraction", "val_fraction"):

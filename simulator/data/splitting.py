@@ -1,18 +1,29 @@
 """From a source to federated data: hold out a test set, partition, cut validation data, and fit the scaling."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from simulator.data.dominant import Dominant
 from simulator.data.federated import FederatedData, Split
-from simulator.data.lazy import Features
+from simulator.data.partition_file import FromFile
 from simulator.data.partitions import Drawn, Natural, Partition, shuffled_by
 from simulator.data.reader import Reader, Samples, Source
+from simulator.data.scaling import scaling_of
 from simulator.errors import ConfigError
 from simulator.randomness import generator
+
+
+class _Layout(NamedTuple):
+    """Client `owner[i]` trains on row `rows[i]` of `train`."""
+
+    train: Samples
+    rows: np.ndarray
+    owner: np.ndarray
+    held_out: dict[str, Split]
+    names: np.ndarray
 
 
 def federate(
@@ -23,65 +34,105 @@ def federate(
     if "train" not in splits:
         raise ConfigError(f"data={reader.name}: there are no samples to train on")
     labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
-    splits = {name: replace(s, y=np.searchsorted(labels, s.y)) for name, s in splits.items()}
-    train = splits.pop("train")
+    splits = {name: replace(s, y=np.searchsorted(labels, s.y), index=np.arange(len(s.y))) for name, s in splits.items()}
+    first, rng = splits["train"], generator(seed, "partition")
     for name, samples in splits.items():
-        if len(unseen := np.setdiff1d(samples.y, train.y)):
+        if first.target is None and len(unseen := np.setdiff1d(samples.y, first.y)):
             note(f"warning: the {name} split has labels that training lacks: {', '.join(map(str, labels[unseen[:5]]))}")
-    if "test" not in source.splits and source.test_fraction:
-        groups = train.y if train.client is None else np.unique(train.client, return_inverse=True)[1]
-        cut = _cut(groups, train.y, source.test_fraction, generator(reader.seed, "test split"), "data.test_fraction")
-        train, splits["test"] = train[~cut], train[cut]
-
+    if partition.by_label and len(labels) == 1 and first.target is not None:
+        raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity")
+    if first.client is not None and not isinstance(partition, Natural | FromFile):
+        note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if reader.val_fraction and "val" in splits:
         raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
-    rng = generator(seed, "partition")
-    if partition.by_label and len(labels) == 1 and train.target is not None:
-        raise ConfigError(
-            f"partition={partition.name}: data={reader.name} has no labels to skew; try partition=quantity"
-        )
-    if train.client is not None and not isinstance(partition, Natural):
-        note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+    fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
+    if isinstance(partition, FromFile):
+        layout, partition = _listed(splits, partition, rng, note)
+    else:
+        if fraction := fractions.pop("test"):
+            clients = first.y if first.client is None else np.unique(first.client, return_inverse=True)[1]
+            cut = _cut(clients, first.y, first.group, fraction, reader.seed, "test")
+            splits["train"], splits["test"] = first[~cut], first[cut]
+        layout = _drawn(splits, len(labels), reader, partition, rng, note)
+
+    train, rows, owner, held_out, names = layout
+    for name, fraction in fractions.items():
+        if fraction and name not in held_out:
+            group = None if train.group is None else train.group[rows]
+            cut = _cut(owner, train.y[rows], group, fraction, reader.seed, name)
+            held_out[name] = Split.of(train[rows[cut]], owner[cut])
+            kept = ~np.isin(rows, rows[cut])
+            rows, owner = rows[kept], owner[kept]
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(names)))])
+    unseen = partition.choose_unseen(names, generator(seed, "unseen"))
+    if len(unseen) and not ("test" in held_out and np.isin(held_out["test"].owner, unseen).any()):
+        raise ConfigError("partition.unseen: these clients have no test data to be scored on")
+    data = FederatedData(
+        train.x,
+        train.y,
+        rows[np.argsort(owner, kind="stable")],
+        offsets,
+        dict(sorted(held_out.items())),
+        labels,
+        names,
+        None,
+        augmentation=reader.augmentation.fitted(train.x, "data.augment"),
+        unseen=unseen,
+        target=train.target,
+        outputs=source.outputs or len(labels),
+        index=train.index,
+        has_gaps=source.numeric is not None,
+        encoding=source.encoding,
+        positive=source.positive,
+    )
+    if not len(data.seen_rows):
+        raise ConfigError(f"partition{'.unseen' * bool(len(unseen))}: leaves no sample to train on")
+    if source.task == "regression" and train.target is not None:
+        data = replace(data, target_scaling=scaling_of(train.target, data.seen_rows, reader.normalize))
+    return replace(data, scaling=scaling_of(train.x, data.seen_rows, reader.normalize, source.numeric))
+
+
+def _drawn(
+    splits: dict[str, Samples],
+    classes: int,
+    reader: Reader,
+    partition: Partition,
+    rng: np.random.Generator,
+    note: Callable[[str], None],
+) -> _Layout:
+    train = splits.pop("train")
     if isinstance(partition, Dominant):
-        train, owner, held_out = _pick(train, splits, len(labels), reader, partition, rng, note)
-        names = np.arange(partition.clients)
-    elif isinstance(partition, Drawn):
-        owner = partition.assign(train.y, rng)
-        names = np.arange(partition.clients)
-        held_out = {name: _owned(s, _deal_alike(s.y, train.y, owner, rng)) for name, s in splits.items()}
+        train, owner, held_out = _pick(train, splits, classes, reader, partition, rng, note)
+        return _Layout(train, np.arange(len(owner)), owner, held_out, np.arange(partition.clients))
+    if isinstance(partition, Drawn):
+        owner, names = partition.assign(train.y, rng), np.arange(partition.clients)
+        splits = {name: replace(samples, client=None) for name, samples in splits.items()}
     elif train.client is None:
         raise ConfigError(f"partition=natural: data={reader.name} has no client ids; try partition=iid or dirichlet")
     else:
         names = np.unique(np.concatenate([s.client for s in (train, *splits.values()) if s.client is not None]))
         owner = np.searchsorted(names, train.client)
-        held_out = {
-            name: _owned(
-                s,
-                _deal_alike(s.y, train.y, owner, rng) if s.client is None else np.searchsorted(names, s.client),
-            )
-            for name, s in splits.items()
-        }
-
-    rows = np.argsort(owner, kind="stable")
-    if reader.val_fraction and "val" not in held_out:
-        cut = _cut(owner, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
-        held_out["val"] = _owned(train[cut], owner[cut])
-        rows = rows[~cut[rows]]
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(owner[rows], minlength=len(names)))])
-    unseen = partition.choose_unseen(names, generator(seed, "unseen"))
-    if len(unseen) and not ("test" in held_out and np.isin(held_out["test"].owner, unseen).any()):
-        raise ConfigError("partition.unseen: these clients have no test data to be scored on")
-    held_out, augmentation = dict(sorted(held_out.items())), reader.augmentation.fitted(train.x, "data.augment")
-    data = FederatedData(
-        train.x, train.y, rows, offsets, held_out, labels, names, None, False, augmentation, unseen, train.target
-    )
-    if not len(data.seen_rows):
-        raise ConfigError("partition.unseen: leaves no sample to train on")
-    return replace(data, scaling=_scaling(train.x, data.seen_rows, reader.normalize))
+    held_out = {
+        name: Split.of(
+            s, _deal_alike(s.y, train.y, owner, rng) if s.client is None else np.searchsorted(names, s.client)
+        )
+        for name, s in splits.items()
+    }
+    return _Layout(train, np.arange(len(owner)), owner, held_out, names)
 
 
-def _owned(samples: Samples, owner: np.ndarray) -> Split:
-    return Split(samples.x, samples.y, owner, samples.target)
+def _listed(
+    splits: dict[str, Samples], partition: FromFile, rng: np.random.Generator, note: Callable[[str], None]
+) -> tuple[_Layout, Partition]:
+    found, size = partition.read(splits), len(splits["train"].y)
+    from_train = [found.train.index, *(each.index for name, each in found.held_out.items() if name not in splits)]
+    if spare := size - len(np.unique(np.concatenate(list(map(np.asarray, from_train))))):
+        note(f"warning: {partition.path} leaves out {spare:,} of the {size:,} samples")
+    for name in sorted(splits.keys() - found.held_out.keys() - {"train"}):
+        owners = _deal_alike(splits[name].y, found.train.y[found.rows], found.owner, rng)
+        found.held_out[name] = Split.of(splits[name], owners)
+    layout = _Layout(found.train, found.rows, found.owner, found.held_out, found.names)
+    return layout, replace(partition, unseen=partition.unseen or found.unseen)
 
 
 def _pick(
@@ -96,7 +147,7 @@ def _pick(
     """The training samples that the clients pick, the owner of each, and what they pick of the other splits."""
     if reader.val_fraction:
         # Before the clients pick, since a sample may then serve several of them.
-        cut = _cut(train.y, train.y, reader.val_fraction, generator(reader.seed, "val split"), "data.val_fraction")
+        cut = _cut(train.y, train.y, train.group, reader.val_fraction, reader.seed, "val")
         train, splits["val"] = train[~cut], train[cut]
     rows, owner = partition.pick(train.y, classes, partition.size("train", reader.val_fraction), rng)
     if repeats := len(rows) - len(np.unique(rows)):
@@ -105,19 +156,30 @@ def _pick(
         name: (s, *partition.pick(s.y, classes, partition.size(name, reader.val_fraction), rng))
         for name, s in splits.items()
     }
-    held_out = {name: _owned(s[rows], owners) for name, (s, rows, owners) in picks.items()}
+    held_out = {name: Split.of(s[rows], owners) for name, (s, rows, owners) in picks.items()}
     return train[rows], owner, held_out
 
 
-def _cut(groups: np.ndarray, labels: np.ndarray, fraction: float, rng: np.random.Generator, key: str) -> np.ndarray:
-    """A mask that takes `fraction` of each group, to within one row, spread evenly over its labels. None is emptied."""
-    order = shuffled_by(groups * (labels.max() + 1) + labels, rng)
+def _cut(
+    parts: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, fraction: float, seed: int, split: str
+) -> np.ndarray:
+    """A mask that takes `fraction` of each part, to within one row, spread evenly over its labels. None is emptied.
+
+    With `groups`, whole groups are taken instead, each by its row with the rarest label.
+    """
+    if groups is not None:
+        rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
+        names, firsts = np.unique(groups[rarest_first], return_index=True)
+        leads = rarest_first[firsts]
+        return _cut(parts[leads], labels[leads], None, fraction, seed, split)[np.searchsorted(names, groups)]
+    rng, key = generator(seed, f"{split} split"), f"data.{split}_fraction"
+    order = shuffled_by(parts * (labels.max() + 1) + labels, rng)
     taken = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
-    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    starts = np.flatnonzero(np.diff(parts[order], prepend=-1))
     taken[starts[np.logical_and.reduceat(taken, starts)]] = False
     if not taken.any():
         raise ConfigError(f"{key}={fraction}: leaves no sample to hold out from {len(order)}; raise it, or set it to 0")
-    # Without a random turn, groups of one size would all give up the same quantiles of their labels.
+    # Without a random turn, parts of one size would all give up the same quantiles of their labels.
     sizes = np.diff(starts, append=len(order))
     first, size, turn = (values.repeat(sizes) for values in (starts, sizes, rng.integers(sizes)))
     mask = np.empty(len(order), bool)
@@ -135,21 +197,3 @@ def _deal_alike(
         rows = rng.permutation(np.flatnonzero(labels == label))
         dealt[rows] = holders[(np.arange(len(rows)) * len(holders) + rng.integers(len(holders))) // len(rows)]
     return dealt
-
-
-def _scaling(x: Features, rows: np.ndarray, normalize: bool) -> tuple[np.ndarray, np.ndarray] | None:
-    """Standardise each channel or feature by the training rows, if asked. Otherwise only map pixels to 0..1."""
-    if not normalize:
-        is_image = x.dtype == np.uint8 and x.ndim >= 3
-        return (np.array(0, np.float32), np.array(255, np.float32)) if is_image else None
-    axes = {3: (0, 1, 2), 4: (0, 2, 3)}.get(x.ndim, (0,))
-    chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * math.prod(x.shape[1:]) // 2**22))
-    mean = sum(np.mean(np.asarray(x[chunk]), axes, np.float64, keepdims=True) * len(chunk) for chunk in chunks) / len(
-        rows
-    )
-    variance = sum(
-        np.square(np.asarray(x[chunk]) - mean).mean(axes, keepdims=True) * len(chunk) for chunk in chunks
-    ) / len(rows)
-    shift, deviation = np.asarray(mean, np.float32)[0], np.sqrt(variance).astype(np.float32)[0]
-    # A constant feature has only rounding error for a deviation.
-    return shift, np.where(deviation > 1e-7 * np.abs(shift), deviation, np.float32(1))

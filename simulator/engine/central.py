@@ -63,7 +63,7 @@ class CentralTrainer:
     ) -> None:
         self.module, self.layout = module, Layout(module)
         self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
-        self._criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
+        self._criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
         self._fewest, self._views = smallest_batch(module, task), task.views
         self._learner = Learner(module, self.layout.parameters, local, precision, device)
         self._parallel: Any = group.parallel(self._learner.module)

@@ -54,4 +54,6 @@ class _Counter(TorchFunctionMode):
             self.activations += 0 if output._is_view() else output.numel()
             if func in (F.linear, F.conv1d, F.conv2d, F.conv3d) and len(args) > 1:
                 self.products += output.numel() * args[1][0].numel()
+            if func is torch.lstm:
+                self.products += output[..., 0].numel() * sum(weight.numel() for weight in args[2] if weight.dim() == 2)
         return result

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.engine.dissimilarity import dissimilarity
 from simulator.engine.federation import Federation
-from simulator.engine.messages import Gather, Message, Sum
+from simulator.engine.messages import Message, Sum
 from simulator.engine.pack import Pack
 from simulator.engine.pooled import measure_pooled
 from simulator.engine.weights import Weights, moved
 from simulator.errors import Diverged, require
 from simulator.population.cohort import Cohort
-from simulator.tasks.task import Measure
+from simulator.tasks.pooled_scores import pooled_scores
+from simulator.tasks.task import OUTPUT, Measure, lower_is_better
 
 ByClient = dict[str, tuple[np.ndarray, np.ndarray]]
 """For each score such as `test/accuracy`: the clients that have such data, and their values."""
@@ -39,11 +40,15 @@ class Finetune:
 @dataclass(frozen=True)
 class Evaluation:
     every: int
-    metrics: tuple[Literal["dissimilarity"], ...]
+    metrics: tuple[str, ...]
     finetune: Finetune
 
     def __post_init__(self) -> None:
         require(self.every >= 0, "eval.every", self.every, "at least 0")
+
+    @property
+    def pooled(self) -> list[str]:
+        return [name for name in self.metrics if name != "dissimilarity"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Scores:
 class Evaluator:
     def __init__(self, fed: Federation, settings: Evaluation) -> None:
         self._fed, self._settings = fed, settings
+        self._pooled = pooled_scores(settings.pooled, fed.trainer.task.name, fed.data, lambda _: None)
         self._owners = {
             name: np.unique(split.owner, return_inverse=True, return_counts=True)
             for name, split in fed.data.held_out.items()
@@ -79,14 +85,18 @@ class Evaluator:
 
     def score(self, models: Models) -> Scores:
         fed, data, finetunes = self._fed, self._fed.data, self._settings.finetune.epochs > 0
-        headline = fed.trainer.task.headline
-        measure, metrics = fed.trainer.task.scorer(functools.partial(self._survey, models.shared))
-        measure = models.scores or measure
+        usual, metrics = fed.trainer.task.scorer(functools.partial(self._survey, models.shared))
+
+        def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            found = (models.scores or usual)(module, x, y)
+            return {name: values for name, values in found.items() if name != OUTPUT or self._pooled}
+
         by_client: ByClient = {}
         own: ByClient = {}
         model: Weights | None = models.shared
         if models.personal or finetunes:
-            own, model = self._score_clients(data.among_seen(np.arange(data.population)), models, measure)
+            own, model, pooled = self._score_clients(data.among_seen(np.arange(data.population)), models, measure)
+            metrics |= pooled
         if model is not None:
             pooled, by_client = self._score_pooled(model, measure)
             metrics |= pooled
@@ -97,12 +107,14 @@ class Evaluator:
         if finetunes and model is not None:
             unseen = self._score_clients(data.unseen, Models(model), measure)[0]
 
+        headline = fed.trainer.task.headline
         for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
             for key, (_, values) in scores.items():
                 if (name := _personal_name(key, headline)) and len(values):
                     metrics[prefix + name] = float(values.mean())
                     if name == headline:
-                        metrics[f"{prefix}{name}_worst10"] = float(np.sort(values)[: -(-len(values) // 10)].mean())
+                        worst_first = np.sort(values)[:: -1 if lower_is_better(name) else 1]
+                        metrics[f"{prefix}{name}_worst10"] = float(worst_first[: -(-len(values) // 10)].mean())
                         metrics[f"{prefix}{name}_std"] = float(values.std())
         for key, name in ((key, name) for key in seen if (name := _personal_name(key, headline))):
             owners, found = zip(*(scores[key] for scores in (seen, unseen) if key in scores), strict=True)
@@ -128,21 +140,34 @@ class Evaluator:
         by_client: ByClient = {}
         for split, (owners, inverse, counts) in self._owners.items():
             values, unseen = found[split], np.isin(owners, fed.data.unseen)[inverse]
+            outputs = values.pop(OUTPUT, np.zeros(len(unseen)))
             for score, own in summary({name: np.bincount(inverse, v) / counts for name, v in values.items()}).items():
                 by_client[f"{split}/{score}"] = owners[owners >= 0], own[owners >= 0]
             for prefix, rows in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
                 if rows.any():
                     pooled = summary({name: v[rows].astype(float).mean() for name, v in values.items()})
                     metrics |= {f"{prefix}/{score}": float(value) for score, value in pooled.items()}
+                    metrics |= self._of_outputs(f"{prefix}/", outputs[rows], split, rows)
         return metrics, by_client
 
-    def _score_clients(self, clients: np.ndarray, models: Models, measure: Measure) -> tuple[ByClient, Weights | None]:
-        """The scores of each client's own model on its own data, and the global model."""
+    def _of_outputs(self, prefix: str, outputs: np.ndarray, split: str, rows: np.ndarray) -> dict[str, float]:
+        if not self._pooled:
+            return {}
+        if not np.isfinite(outputs).all():
+            raise Diverged(f"round {self._fed.round}: the model's {split} outputs are not finite. Try a lower local.lr")
+        samples = self._fed.data.held_out[split]
+        y = samples.y if samples.target is None else samples.target
+        found = {prefix + name: score(outputs.copy(), y[rows]) for name, score in self._pooled.items()}
+        return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}
+
+    def _score_clients(
+        self, clients: np.ndarray, models: Models, measure: Measure
+    ) -> tuple[ByClient, Weights | None, dict[str, float]]:
+        """The scores of each client's own model on its own data; the global model; and those of all their outputs."""
         fed, finetune = self._fed, self._settings.finetune
         samples = max(int(fed.data.sizes(clients).sum()), 1)
 
-        def sums(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            return {name: values.float().sum() for name, values in measure(module, x, y).items()}
+        measured: dict[tuple[str, int], dict[str, np.ndarray]] = {}
 
         def work(pack: Pack) -> dict[str, Message]:
             personal = models.personal(pack) if models.personal else {}
@@ -150,7 +175,16 @@ class Evaluator:
             if finetune.epochs:
                 lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
                 weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
-            messages: dict[str, Message] = {split: Gather(pack.apply(sums, weights, split)) for split in self._owners}
+            for split in self._owners:
+                for client, parts in zip(pack.clients.tolist(), pack.chunks(measure, weights, split), strict=True):
+                    if parts:
+                        whole = {
+                            name: torch.cat([part[name] for part in parts]).float().cpu().numpy() for name in parts[0]
+                        }
+                        measured[split, client] = {
+                            k: v if k == OUTPUT else v.mean(dtype=float) for k, v in whole.items()
+                        }
+            messages: dict[str, Message] = {}
             if models.global_model == "mean":
                 shares = torch.from_numpy((pack.sizes / samples).astype(np.float32)).to(fed.device)
                 changes = fed.trainer.layout.difference(personal, models.shared)
@@ -160,19 +194,24 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        totals: dict[str, dict[str, list[np.ndarray]]] = {}
         for out in in_turns(fed, clients, work):
-            model |= {name: moved(model[name], change) for name, change in out.pop("change", {}).items()}
-            for split, scores in out.items():
-                for name, values in scores.items():
-                    totals.setdefault(split, {}).setdefault(name, []).append(values.numpy())
+            model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
+        everyones = {key: values for own in fed.group.gather(measured) for key, values in own.items()}
         by_client: ByClient = {}
-        for split, sums_by_name in totals.items():
-            owners, _, counts = self._owners[split]
-            having, places, among_owners = np.intersect1d(clients, owners, return_indices=True)
-            means = {name: np.concatenate(parts)[places] / counts[among_owners] for name, parts in sums_by_name.items()}
-            by_client |= {f"{split}/{name}": (having, own) for name, own in fed.trainer.task.summary(means).items()}
-        return by_client, None if models.global_model == "none" else model
+        pooled: dict[str, float] = {}
+        for split in self._owners:
+            if not (having := [client for client in clients.tolist() if (split, client) in everyones]):
+                continue
+            columns = {
+                name: [everyones[split, client][name] for client in having] for name in everyones[split, having[0]]
+            }
+            if outputs := columns.pop(OUTPUT, None):
+                rows = np.concatenate([fed.splits.rows(split, client) for client in having])
+                prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
+                pooled |= self._of_outputs(prefix, np.concatenate(outputs), split, rows)
+            summary = fed.trainer.task.summary({name: np.array(means) for name, means in columns.items()})
+            by_client |= {f"{split}/{name}": (np.array(having), values) for name, values in summary.items()}
+        return by_client, None if models.global_model == "none" else model, pooled
 
 
 def in_turns(fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]]) -> Iterator[Any]:

@@ -37,7 +37,7 @@ class Loader:
         self._x = x.to(self._home) if isinstance(x, Tensor) else x
         self._y = torch.from_numpy(samples.y if samples.target is None else samples.target).to(self._home)
         self._dtype = torch.int64 if data.keep_integers else torch.float32
-        self._shift = self._factor = None
+        self._has_gaps, self._shift, self._factor = data.has_gaps, None, None
         if data.scaling is not None:
             shift, divisor = data.scaling
             self._shift = torch.from_numpy(shift).to(device) if shift.any() else None
@@ -65,4 +65,6 @@ class Loader:
             x -= self._shift
         if self._factor is not None:
             x *= self._factor
+        if self._has_gaps:
+            x = x.nan_to_num(0.0)
         return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])

@@ -128,19 +128,27 @@ class Pack:
 
         The module is in evaluation mode with the client's weights, and the samples are not augmented.
         """
-        fed, totals = self._fed, []
+        totals = []
+        for parts in self.chunks(measure, weights, split):
+            totals.append(
+                {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]} if parts else {}
+            )
+        if not (known := next(filter(None, totals), None)):
+            # No client has samples, so one is borrowed to learn the shapes of the zeros.
+            known = measure(self._fed.trainer.module, *next(self._fed.splits.chunks(split, np.zeros(1, int))))
+        return {
+            name: torch.stack([total.get(name, torch.zeros_like(t)) for total in totals]) for name, t in known.items()
+        }
+
+    @torch.no_grad()
+    def chunks(self, measure: Measure, weights: Weights, split: str) -> Iterator[list[dict[str, Tensor]]]:
+        """For each client in turn, what `measure` returns for each chunk of its samples."""
+        fed = self._fed
         module, stack = fed.trainer.module.eval(), fed.trainer.layout.expanded(weights, len(self.clients))
         for member, client in enumerate(self.clients.tolist()):
             fed.trainer.layout.load({name: tensor[member] for name, tensor in stack.items()})
             randomness.seed_globals(randomness.key(fed.seed, f"apply {split}", fed.round, client), fed.device)
-            rows = fed.splits.rows(split, client)
-            # A client without samples borrows one, to learn the shapes of its zeros.
-            parts = [
-                measure(module, x, y) for x, y in fed.splits.chunks(split, rows if len(rows) else np.zeros(1, int))
-            ]
-            total = {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
-            totals.append(total if len(rows) else {name: torch.zeros_like(t) for name, t in total.items()})
-        return {name: torch.stack([total[name] for total in totals]) for name in totals[0]}
+            yield [measure(module, x, y) for x, y in fed.splits.chunks(split, fed.splits.rows(split, client))]
 
     def count(self, up: int = 0, down: int = 0) -> None:
         """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`."""

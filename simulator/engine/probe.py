@@ -85,7 +85,7 @@ class Probe:
         layer = nn.Linear(width, len(fed.data.labels)).to(fed.device)
         batch_size = math.ceil(self.batch_size / group.size) * group.size
         local = Local.plain_sgd(batch_size, self.lr, self.momentum)
-        trainer = CentralTrainer(layer, Classification(), local, Precision(), group, fed.device)
+        trainer = CentralTrainer(layer, Classification(None, "none"), local, Precision(), group, fed.device)
 
         def loss(module: nn.Module, batch: Batch) -> Tensor:
             with torch.no_grad():

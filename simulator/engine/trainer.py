@@ -51,7 +51,7 @@ class Trainer(ABC):
     def __init__(self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
-        self.criterion = functools.partial(task.loss, label_smoothing=local.label_smoothing)
+        self.criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
 
     def feed(self, plan: Plan, views: int) -> Feed:
         return Feed(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views)

@@ -4,6 +4,7 @@ from simulator.models.architecture import CustomModel
 from simulator.models.convolutional import Cnn, FedPacCnn, LeNet5
 from simulator.models.ctpn import Ctpn
 from simulator.models.dense import Linear, Mlp
+from simulator.models.language import CharLstm, Transformer
 from simulator.models.resnet import ResNet, ResNet8
 from simulator.models.wide_resnet import WideResNet
 
@@ -19,6 +20,8 @@ MODELS = {
     "resnet56": ResNet,
     "resnet110": ResNet,
     "wide_resnet": WideResNet,
+    "char_lstm": CharLstm,
+    "transformer": Transformer,
     "ctpn": Ctpn,
     "custom": CustomModel,
 }

@@ -1,12 +1,13 @@
 """How a config turns into a module."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor, nn
 
-from simulator.choices import Choice, Custom
+from simulator.choices import LIVE, Choice, Custom
 from simulator.errors import ConfigError
 
 
@@ -22,6 +23,11 @@ class Architecture(Choice, ABC):
     @abstractmethod
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         """A new module for samples of `shape`, which has no batch axis."""
+
+    def check_task(self, task: str) -> None:
+        """Refuse data for a task that it is not made for."""
+        if advice := {"next_token": "char_lstm or transformer", "text_detection": "ctpn"}.get(task):
+            raise ConfigError(f"model={self.name}: is not for {task}; try model={advice}")
 
     @property
     def is_pretrained(self) -> bool:
@@ -46,11 +52,14 @@ class Architecture(Choice, ABC):
 
 @dataclass(frozen=True)
 class CustomModel(Custom, Architecture):
+    def check_task(self, task: str) -> None:
+        """Its output will tell."""
+
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         module = self.instantiate("model")
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
-        return module
+        return copy.deepcopy(module) if self._target_.startswith(LIVE) else module
 
 
 class WithChannels(nn.Module):

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -26,15 +26,34 @@ def takes_integers(module: nn.Module) -> bool:
 
 
 def try_out(module: nn.Module, x: Tensor) -> object:
-    """The module's output for a batch. This also gives lazy layers their shapes."""
+    """The module's output for a batch. This also gives lazy layers their shapes.
+
+    A module that returns a tuple or a Hugging Face output gives its first tensor or its logits from now on.
+    """
     module.eval()
     try:
         with torch.no_grad():
-            return module(x.clone())
+            output = module(x.clone())
     except Exception as error:
         raise ConfigError(
             f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {one_line(error)}"
         ) from error
+    if (main := _main_output(module, (), output)) is not output:
+        module.register_forward_hook(_main_output)
+    return main
+
+
+def _main_output(module: nn.Module, inputs: object, output: object) -> object:
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) and output else output)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module, which returns what its `forward` does again."""
+    for key in [key for key, hook in module._forward_hooks.items() if hook is _main_output]:
+        del module._forward_hooks[key]
+    return module
 
 
 def attributes(module: nn.Module) -> dict[str, int]:

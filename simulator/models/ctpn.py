@@ -31,9 +31,11 @@ class Ctpn(Architecture):
             require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
         require(self.width == 64 or not self.pretrained, "model.width", self.width, "64 with model.pretrained")
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        if len(shape) != 3 or shape[0] != 3:
+    def check_task(self, task: str) -> None:
+        if task != "text_detection":
             raise ConfigError("model=ctpn: finds text in colour pictures; use data=rendered_text or icdar")
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         if self.backbone == "vgg16":
             return TextProposals(*backbones.vgg16(self.width), self.hidden)
         return TextProposals(*backbones.resnet(self.backbone, self.width, self.max_pool), self.hidden)

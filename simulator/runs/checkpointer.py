@@ -59,8 +59,8 @@ class Checkpointer:
             return self._fed.group.clock - self._saved_at >= AUTOMATIC_SECONDS
         return every > 0 and round_number % every == 0
 
-    def save(self, state: State, metrics: dict[str, Any], before: Callable[[], None]) -> None:
-        """Save the round of `metrics`, unless that is done. Rank 0 first calls `before`."""
+    def save(self, state: State, metrics: dict[str, Any], more: dict[str, Any], before: Callable[[], None]) -> None:
+        """Save the round of `metrics` and `more` for its manifest, unless that is done. Rank 0 first calls `before`."""
         group, number = self._fed.group, metrics["round"]
         if number == self._saved_round:
             return
@@ -70,7 +70,7 @@ class Checkpointer:
         def write() -> None:
             if group.rank == 0:
                 before()
-                self._commit(state, metrics)
+                self._commit(state, {"round": number, "metrics": metrics, **more})
 
         group.together(write, interruptible=False)
         self._saved_round, self._saved_at = number, group.clock
@@ -98,7 +98,7 @@ class Checkpointer:
         self._checksums |= files
         self._generations = [*older, {"round": number, "count": sum(counts), "files": list(files)}]
 
-    def _commit(self, state: State, metrics: dict[str, Any]) -> None:
+    def _commit(self, state: State, progress: dict[str, Any]) -> None:
         trainer = self._fed.trainer
         if FROZEN not in self._checksums:
             frozen = {
@@ -114,7 +114,7 @@ class Checkpointer:
             if not (self._root / checkpoints.SHARED / name).exists():
                 raise RunError(f"rank 0 can't see {name} in {self._root}: all nodes must share the run folder")
         tensors: dict[str, Tensor] = {}
-        manifest = {"round": metrics["round"], "metrics": metrics, **self._identity(), "files": self._checksums}
+        manifest = {**progress, **self._identity(), "files": self._checksums}
         manifest |= {"clients": self._generations, "state": trees.encode(state, tensors, trainer.loader.device)}
         checkpoints.commit(self._root, manifest, safetensors.torch.save(tensors))
         checkpoints.prune(self._root, self._settings.keep)

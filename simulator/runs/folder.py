@@ -17,7 +17,7 @@ from simulator.errors import ConfigError
 from simulator.runs import checkpoints
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
-MODEL, SCALING, CLIENTS = "model.safetensors", "scaling.json", "clients.csv"
+MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
@@ -31,6 +31,7 @@ RESERVED = (
     TENSORBOARD,
     PROFILE,
     SCALING,
+    ENCODING,
     PERSONAL,
     "report.html",
 )
@@ -67,7 +68,7 @@ def saved_config(path: Path) -> dict[str, Any] | None:
 
 
 def has_finished(path: Path) -> bool:
-    return _summary(path).get("status") == "finished" or (path / MODEL).exists()
+    return _summary(path).get("status") in ("finished", "stopped_early") or (path / MODEL).exists()
 
 
 def start_here(path: Path, automatic: list[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-HEADLINES = ("accuracy", "f1", "knn_accuracy", "probe_accuracy")
+HEADLINES = ("accuracy", "auroc", "f1", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
 SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal") for score in HEADLINES))
 
 
@@ -13,15 +13,17 @@ def say(text: str) -> None:
     """Print. A run outlives its terminal or pipe, since run.log has the same lines."""
     try:
         print(text, flush=True)
+    except UnicodeEncodeError:
+        say(text.encode("ascii", "backslashreplace").decode())
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def round_line(metrics: dict[str, Any], rounds: int) -> str:
-    return f"round {metrics['round']}/{rounds}  {_scores(metrics)}  {metrics['elapsed']:.1f} s"
+    return f"round {metrics['round']}/{rounds}  {shown_scores(metrics)}  {metrics['elapsed']:.1f} s"
 
 
-def _scores(metrics: dict[str, Any]) -> str:
+def shown_scores(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{key} {metrics[key]:.4f}" for key in SHOWN if metrics.get(key) is not None)
 
 
@@ -52,7 +54,7 @@ class Progress:
             say(round_line(metrics, self._rounds))
         else:
             self._latest |= metrics
-            self._bar.update(self._task, completed=metrics["round"], description=_scores(self._latest))
+            self._bar.update(self._task, completed=metrics["round"], description=shown_scores(self._latest))
 
     def close(self) -> None:
         if self._bar is not None:

@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import nn
 
 from simulator.data.federated import FederatedData
+from simulator.reports.text import for_spreadsheets
 from simulator.runs import folder
 from simulator.runs.events import Events
 from simulator.runs.files import Appender, replace_file
@@ -51,11 +52,18 @@ class Record(contextlib.ExitStack):
             replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
         if scaling := data.plain_scaling():
             replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")
+        if data.encoding:
+            replace_file(self._path / folder.ENCODING, json.dumps(data.encoding, indent=1) + "\n")
         replace_file(self._path / folder.CLIENTS, _client_table(data, scores))
 
 
 def _client_table(data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> str:
-    columns = {"client": data.names, "train/samples": np.diff(data.offsets)}
+    columns = {
+        "client": np.array([for_spreadsheets(str(name)) for name in data.names])
+        if data.names.dtype.kind == "U"
+        else data.names,
+        "train/samples": np.diff(data.offsets),
+    }
     if len(data.unseen):
         columns["unseen"] = np.isin(np.arange(data.clients), data.unseen).astype(int)
     for name, split in data.held_out.items():

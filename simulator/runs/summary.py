@@ -16,7 +16,7 @@ from simulator.errors import Interrupted, RunError
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
 from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, PERSONAL, RESERVED, SUMMARY
-from simulator.runs.progress import SHOWN, say
+from simulator.runs.progress import SHOWN, say, shown_scores
 
 FORMAT = 1
 # Removed when a run ends, which makes room for its summary on a full disk.
@@ -40,7 +40,7 @@ class RunFolder:
         replace_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         replace_file(self.path / SPARE, os.urandom(2**15))
         checkpoints.set_aside_after(self.path / CHECKPOINTS, done)
-        rows = {row["round"]: row for row in self._metrics() if row["round"] <= done}
+        rows = {row["round"]: row for row in read_metrics(self.path) if row["round"] <= done}
         replace_file(self.path / METRICS, "".join(f"{json.dumps(row)}\n" for row in rows.values()))
         if len(rows) < done:
             warning = f"warning: {METRICS} has lost {done - len(rows)} of the first {done} rounds"
@@ -52,26 +52,20 @@ class RunFolder:
         if not scores and metrics.get("train/loss") is not None:
             scores = [f"train/loss {metrics['train/loss']:.4f}"]
         result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"
-        self._end("finished", metrics)
+        if best := metrics.get("best"):
+            result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
+            result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best)}"
+        self._end(metrics["status"], metrics)
         self._log(result)
         say(f"{result}\nresults are in {self.path}")
 
     def fail(self, error: RunError) -> None:
         """Record the failure if the disk still allows; the user is shown it either way."""
         with contextlib.suppress(RunError):
-            self._end(error.status, {**next(reversed(self._metrics()), {}), "error": str(error)})
+            self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), "error": str(error)})
             self._log(f"{error.status}: {error}")
         if isinstance(error, Interrupted) and (saved := checkpoints.committed(self.path / CHECKPOINTS)):
             say(f"{saved[0].name} is saved; continue with: fedstack run_dir={shlex.quote(str(self.path))} resume=true")
-
-    def _metrics(self) -> list[dict[str, Any]]:
-        """The whole rows of metrics.jsonl: a killed run may have left part of one."""
-        rows = []
-        with writing(self.path / METRICS), contextlib.suppress(FileNotFoundError):
-            for line in (self.path / METRICS).read_bytes().splitlines():
-                with contextlib.suppress(ValueError):
-                    rows.append(json.loads(line))
-        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("round"), int)]
 
     def _end(self, status: str, outcome: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
@@ -87,3 +81,13 @@ class RunFolder:
     def _log(self, line: str) -> None:
         with contextlib.closing(Appender(self.path / LOG)) as log:
             log.write(f"{line}\n".encode(errors="backslashreplace"))
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The whole rows of a run's metrics.jsonl: a killed run may have left part of one."""
+    rows = []
+    with writing(path / METRICS), contextlib.suppress(FileNotFoundError):
+        for line in (path / METRICS).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("round"), int)]

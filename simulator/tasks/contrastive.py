@@ -53,7 +53,7 @@ class SelfSupervised(Task):
             raise ConfigError(f"task={self.name}: has no labels for mixup to mix")
         return replace(data, augmentation=replace(data.augmentation, names=names).fitted(data.x, "task.augment"))
 
-    def check_output(self, output: Any, x: Tensor, classes: int) -> None:
+    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
         """The projector has been fitted to it."""
 
     def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
@@ -85,7 +85,7 @@ class SimClr(SelfSupervised):
         super().__post_init__()
         require(self.temperature > 0, "task.temperature", self.temperature, "above 0")
 
-    def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return self.contrast(output)
 
     def contrast(self, z: Tensor, others: Tensor | None = None, counted: Tensor | None = None) -> Tensor:
@@ -111,6 +111,6 @@ class SimSiam(SelfSupervised):
     def architecture(self, chosen: Architecture) -> Projected:
         return replace(super().architecture(chosen), predictor=self.predictor)
 
-    def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         z, predicted = F.normalize(output.float(), dim=3).unbind(2)
         return -(predicted * z.detach().flip(1)).sum(2).mean(1)

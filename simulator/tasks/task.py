@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from simulator.choices import Choice
@@ -17,6 +18,12 @@ Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
 
 Survey = Callable[[Measure, int], dict[str, Tensor]]
 """The global model's measure of each of at most so many training samples."""
+
+OUTPUT = "output"
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "rmse", "mse", "mae", "error", "perplexity", "dissimilarity"))
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,15 @@ class Task(Choice, ABC):
     """If not 0, the module is trained on this many augmentations of each sample [B, V, ...]."""
     large_samples: ClassVar[bool] = False
     """Whether one sample alone gives BatchNorm its statistics."""
-    smooths_labels: ClassVar[bool] = False
-    has_own_gradient: ClassVar[bool] = False
-    """Whether it has `loss_and_gradient`."""
+
+    @property
+    def smooths_labels(self) -> bool:
+        return False
+
+    @property
+    def has_own_gradient(self) -> bool:
+        """Whether `loss_and_gradient` may stand for `losses`."""
+        return False
 
     def architecture(self, chosen: Architecture) -> Architecture:
         """What is trained, given the config's `model`."""
@@ -43,16 +56,23 @@ class Task(Choice, ABC):
         """The data as it trains on them, or a ConfigError."""
         return data
 
+    def fitted(self, data: FederatedData) -> "Task":
+        """The task with whatever it must look up in the data."""
+        return self
+
+    def move_to(self, device: torch.device) -> None:
+        """Put any tensors that it holds on a rank's device."""
+
     def abridged(self, x: Tensor) -> Tensor:
         """A part of each sample that is enough to try a model on."""
         return x
 
     @abstractmethod
-    def check_output(self, output: Any, x: Tensor, classes: int) -> None:
+    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
         """Refuse a model whose output for the batch `x` doesn't fit."""
 
     @abstractmethod
-    def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """Each sample's loss [B]."""
 
     def loss_and_gradient(
@@ -62,8 +82,8 @@ class Task(Choice, ABC):
         raise NotImplementedError
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Numbers for each sample [B], whose means go to `summary`."""
-        return {"loss": self.loss(output, y)}
+        """Numbers for each sample [B], whose means go to `summary`; and perhaps its prediction, as OUTPUT."""
+        return {"loss": self.losses(output, y)}
 
     def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
         """How to score held-out samples now, and any metrics that come of preparing that."""

@@ -51,12 +51,12 @@ class TextDetection(Task):
     def abridged(self, x: Tensor) -> Tensor:
         return x[..., : 4 * STRIDE, : 6 * STRIDE].contiguous()
 
-    def check_output(self, output: Any, x: Tensor, classes: int) -> None:
+    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
         expected = (len(x), x.shape[2] // STRIDE, x.shape[3] // STRIDE, len(HEIGHTS), OUTPUTS)
         if not isinstance(output, Tensor) or output.shape != expected:
             raise ConfigError(f"model: must return shape {expected} for pictures {tuple(x.shape)}; try model=ctpn")
 
-    def loss(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         recipe, found = RECIPES[self.recipe], anchors.assign(y, *output.shape[1:3])
         wanted = anchors.Targets(*(each.expand_as(found.iou).flatten(1) for each in found))
         background, text, centre, height, side = output.float().flatten(1, 3).unbind(2)
@@ -89,7 +89,7 @@ class TextDetection(Task):
             found = self.detect(each, size, own)
             tallies.append(deteval.tally(boxes[kinds == scenes.TEXT], boxes[kinds == scenes.IGNORED], found))
         columns = torch.tensor(tallies, dtype=torch.float32).unbind(1)
-        return {"loss": self.loss(output, y), **dict(zip(deteval.Tally._fields, columns, strict=True))}
+        return {"loss": self.losses(output, y), **dict(zip(deteval.Tally._fields, columns, strict=True))}
 
     def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {**deteval.rates(means), "loss": means["loss"]}

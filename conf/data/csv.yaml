@@ -1,0 +1,20 @@
+# A table in a CSV, TSV or Parquet file
+name: csv
+path: ???
+label: ???
+client: null
+features: null
+ignore: null
+categorical: null
+group: null
+split: null
+positive: null
+decimal: auto
+test_fraction: 0.2
+val_fraction: 0.0
+seed: 0
+normalize: true
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2

@@ -1,0 +1,26 @@
+# A data set of Hugging Face's datasets, by name or from a folder
+name: huggingface
+path: ???
+subset: null
+label: null
+client: null
+features: null
+ignore: null
+categorical: null
+group: null
+split: null
+positive: null
+decimal: auto
+size: auto
+channels: auto
+text: null
+length: 80
+tokenizer: null
+test_fraction: 0.2
+val_fraction: 0.0
+seed: 0
+normalize: false
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2

@@ -1,0 +1,14 @@
+# Pictures in a folder for each class
+name: image_folder
+path: ???
+size: auto
+channels: auto
+positive: null
+test_fraction: 0.2
+val_fraction: 0.0
+seed: 0
+normalize: false
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2

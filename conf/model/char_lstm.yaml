@@ -1,0 +1,5 @@
+# The character LSTM of the FedAvg paper
+name: char_lstm
+embedding: 8
+width: 256
+layers: 2

@@ -1,0 +1,3 @@
+# Squared error, for labels that are quantities
+name: regression
+loss: null

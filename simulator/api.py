@@ -1,0 +1,118 @@
+"""Running from a script or a notebook."""
+
+import contextlib
+import json
+import random
+import shlex
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from simulator.choices import LIVE, Live, import_from
+from simulator.cli import catalog, commands
+from simulator.cli.launching import launcher_here
+from simulator.cli.main import configure
+from simulator.errors import ConfigError, Interrupted
+from simulator.job import Job, fitted_algorithm
+from simulator.models import building
+from simulator.models.weight_files import read_weights
+from simulator.runs import folder
+from simulator.runs.summary import read_metrics
+
+
+@dataclass(frozen=True)
+class Result:
+    model: nn.Module | None
+    """A new module on the CPU with the weights of model.safetensors, in evaluation mode. None for `local`."""
+    metrics: list[dict[str, Any]]
+    """One for each round, as in metrics.jsonl."""
+    summary: dict[str, Any]
+    run_dir: Path
+
+
+def run(
+    overrides: str | Sequence[str] = (),
+    *,
+    model: nn.Module | Callable[..., nn.Module] | None = None,
+    data: Any = None,
+    algorithm: Any = None,
+    loss: Callable[..., torch.Tensor] | None = None,
+    metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] | None = None,
+    callbacks: Sequence[Any] = (),
+    config_dir: str | Path | None = None,
+) -> Result:
+    """Train as the command would, in this process unless `nprocs` says otherwise. Raises ConfigError or RunError.
+
+    `data` is (x, y) or (x, y, client), a dictionary of arrays with an npz file's names, a map-style Dataset, or a
+    dictionary of those for train, val and test. A `model` that is a module starts from its weights and is left alone.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise ConfigError("simulator.run: must be called on the main thread, which alone gets signals")
+    given = {"model": model, "data": data, "algorithm": algorithm, "loss": loss}
+    given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
+    given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}
+    live = {LIVE + name: Live(name, value, name != "data") for name, value in given.items() if value is not None}
+    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    if words and "=" not in words[0] and words[0][0] != "~":
+        raise ConfigError(f"{words[0]}: expected KEY=VALUE")
+    for name in ("model", "data", "algorithm"):
+        if given[name] is not None:
+            if any(word.startswith(f"{name}=") and word != f"{name}=custom" for word in words):
+                raise ConfigError(f"{name}: is given both as an object and in the overrides")
+            words += [f"{name}=custom", f"{name}._target_={LIVE}{name}"]
+    words += [f"task.loss={LIVE}loss"] * (loss is not None)
+    words += [f"callbacks.python{number}._target_={LIVE}callback{number}" for number in range(len(callbacks))]
+
+    modules: list[nn.Module] = []
+    with _leaving_no_trace(), catalog.users_folder(config_dir), launcher_here() as launcher:
+        (config,) = launcher.configure(["nprocs=1"] * launcher.spawns + words, configure).values()
+        scores = tuple(dict.fromkeys([*config.eval.metrics, *(f"{LIVE}metrics.{name}" for name in metrics or ())]))
+        config = replace(config, live=live, eval=replace(config.eval, metrics=scores))
+        try:
+            path = commands.train(launcher, config, lambda job: modules.append(_saved_module(job)))
+        except Interrupted as error:
+            raise KeyboardInterrupt(str(error)) from None
+    trained = None
+    if (file := path / folder.MODEL).exists():
+        trained = building.unwrapped(modules[0]).eval()
+        trained.load_state_dict(read_weights(str(file), str(file)))
+    return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path)
+
+
+def _saved_module(job: Job) -> nn.Module:
+    """The kind of module whose weights the run saves: the clients', unless the server trains another."""
+    import_from(job.config.code_dir, job.config.live)
+    module = job.module()
+    central = fitted_algorithm(job.config, job.data, module, lambda _: None).central(job.config.local, module)
+    return central[1] if central else module
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Keep the caller's generators and torch's settings. New processes are kept from running the caller's script."""
+    generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    threads, deterministic, main = (
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        sys.modules["__main__"],
+    )
+    hidden: dict[str, Any] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
+    main.__spec__ = None
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        vars(main).update(hidden)
+        import_from(None)
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        torch.set_rng_state(generators[2])
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(deterministic)

@@ -1,0 +1,1 @@
+"""Tables: from the cells of a CSV, TSV or Parquet file to samples."""

@@ -1,0 +1,85 @@
+"""What every kind of table file is turned into: named columns of text, in chunks."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from simulator.errors import ConfigError, nearest
+
+MOST_COLUMNS, CELLS_A_CHUNK = 100_000, 2_000_000
+Decimal = Literal["point", "comma"]
+
+
+class Chunk(NamedTuple):
+    places: np.ndarray
+    """For messages: each row's line or number."""
+    columns: list[Any]
+    """Arrow arrays of text, without nulls or outer spaces."""
+
+
+@dataclass(frozen=True)
+class Table:
+    names: list[str]
+    chunks: Callable[[list[int]], Iterator[Chunk]]
+    """Reads the given columns, from the start."""
+    source: str
+    unit: str = "row"
+    decimal: Decimal | None = "point"
+    """The decimal mark, if the format fixes it."""
+    delimiter: str = ","
+    notes: tuple[str, ...] = ()
+
+    def find(self, name: str, key: str) -> int:
+        """The column that the setting `key` names. Letter case and spaces count only if they must."""
+        exact = [number for number, own in enumerate(self.names) if own == name.strip()]
+        found = exact or [number for number, own in enumerate(self.names) if plain_name(own) == plain_name(name)]
+        if not found:
+            raise no_column(key, name, self.source, self.names)
+        if len(found) > 1:
+            raise ConfigError(f"{key}={name}: {self.source} has {' and '.join(self.names[k] for k in found)}")
+        return found[0]
+
+    def fault(self, place: int, column: int, cause: str) -> ConfigError:
+        return ConfigError(f"{self.source}, {self.unit} {place}, column {self.names[column]}: {cause}")
+
+
+def plain_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "").casefold().split())
+
+
+def no_column(key: str, name: str, source: str, names: Sequence[str]) -> ConfigError:
+    by_plain = {plain_name(own): own for own in names if own}
+    hint = nearest(plain_name(name), by_plain, list(by_plain)[:20])
+    return ConfigError(f"{key}={name}: {source} has no such column. {hint}")
+
+
+def trimmed(column: Any) -> Any:
+    import pyarrow.compute as pc
+
+    return pc.utf8_trim(column, " \t\n\r\xa0\u202f\u200b\ufeff")
+
+
+def of_arrow(names: list[str], batches: Callable[[list[str]], Iterable[Any]], source: str) -> Table:
+    """A table whose `batches` are Arrow's, with the given columns."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def text(column: Any, name: str) -> Any:
+        try:
+            return trimmed(pc.fill_null(pc.cast(column, pa.string()), ""))
+        except pa.ArrowException:
+            raise ConfigError(
+                f"{source}, column {name}: holds {column.type}, not numbers or text; add it to data.ignore"
+            ) from None
+
+    def chunks(wanted: list[int]) -> Iterator[Chunk]:
+        first = 1
+        for batch in batches([names[number] for number in wanted]):
+            if len(batch):
+                yield Chunk(first + np.arange(len(batch)), [text(batch[names[k]], names[k]) for k in wanted])
+            first += len(batch)
+
+    return Table(names, chunks, source)

@@ -1,0 +1,1 @@
+"""Showing splits and results to people: tables, figures and pages."""

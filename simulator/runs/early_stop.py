@@ -1,0 +1,49 @@
+"""Stopping when a validation score has stopped improving."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from simulator.errors import ConfigError, nearest, require
+from simulator.tasks.task import lower_is_better
+
+# `personal/*` and `unseen/*` are otherwise scores on test data.
+ALLOWED = ("val/", "personal/val_", "train/")
+
+
+@dataclass(frozen=True)
+class Standing:
+    best: dict[str, Any]
+    """The metrics of the best round so far."""
+    waited: int
+    """The scored rounds since."""
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    metric: str | None
+    patience: int
+    mode: Literal["auto", "min", "max"]
+    min_delta: float
+
+    def __post_init__(self) -> None:
+        sound = self.metric is None or self.metric.startswith(ALLOWED)
+        require(sound, "early_stop.metric", self.metric, "one such as val/loss, and never a score on test data")
+        require(self.patience >= 1, "early_stop.patience", self.patience, "at least 1")
+        require(self.min_delta >= 0, "early_stop.min_delta", self.min_delta, "at least 0")
+
+    def judged(self, standing: Standing | None, metrics: dict[str, Any]) -> Standing | None:
+        """The standing after a scored round."""
+        if self.metric is None:
+            return None
+        if self.metric not in metrics:
+            hint = nearest(self.metric, [name for name in metrics if name.startswith(ALLOWED)])
+            raise ConfigError(f"early_stop.metric={self.metric}: this run has no such metric. {hint}").by_all()
+        if (value := metrics[self.metric]) is None:
+            return standing
+        sign = -1 if self.mode == "min" or (self.mode == "auto" and lower_is_better(self.metric)) else 1
+        if standing is None or sign * (value - standing.best[self.metric]) > self.min_delta:
+            return Standing(metrics, 0)
+        return Standing(standing.best, standing.waited + 1)
+
+    def has_stopped(self, standing: Standing | None) -> bool:
+        return standing is not None and standing.waited >= self.patience

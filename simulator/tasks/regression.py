@@ -1,0 +1,51 @@
+"""One or more numbers a sample: squared error.
+
+With `data.normalize`, the model predicts standardised targets, and the loss is in those units. The other scores are in
+the user's.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulator.choices import derived
+from simulator.data.federated import FederatedData
+from simulator.errors import ConfigError
+from simulator.tasks.supervised import Supervised
+from simulator.tasks.task import OUTPUT, Task
+
+
+@dataclass(frozen=True)
+class Regression(Supervised):
+    shift: Tensor = derived()
+    divisor: Tensor = derived()
+
+    takes, headline = "regression", "rmse"
+
+    def fitted(self, data: FederatedData) -> Task:
+        shift, divisor = data.target_scaling or (np.zeros(1, np.float32), np.ones(1, np.float32))
+        return replace(self, shift=torch.tensor(shift), divisor=torch.tensor(divisor))
+
+    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+        shapes = [(len(x), outputs), *[(len(x),)] * (outputs == 1)]
+        if not isinstance(output, Tensor) or output.shape not in shapes:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise ConfigError(f"model: returns {found} for {len(x)} samples, and regression needs {shapes[0]}")
+
+    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        return super().losses(output.reshape(y.shape), (y - self.shift) / self.divisor)
+
+    def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
+        return (output - y).square().mean(1)
+
+    def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
+        predicted = output.reshape(y.shape) * self.divisor + self.shift
+        errors = predicted - y
+        loss = (errors / self.divisor).square().mean(1)
+        return {"squares": errors.square().mean(1), "mae": errors.abs().mean(1), "loss": loss, OUTPUT: predicted}
+
+    def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"rmse": np.sqrt(means["squares"]), "mae": means["mae"], "loss": means["loss"]}
