@@ -161,7 +161,9 @@ def test_parquet_gives_what_csv_does(table, tmp_path):
 def patients(count=300):
     rng = np.random.default_rng(0)
     ages = ["" if k % 7 == 0 else rng.normal(50, 9) for k in range(count)]
-    lines = [f"s{k // 3 % 4},p{k // 3},{k},u{k},{ages[k]},{'ab'[k % 2]},{20 if k // 3 % 5 else 30}" for k in range(count)]
+    lines = [
+        f"s{k // 3 % 4},p{k // 3},{k},u{k},{ages[k]},{'ab'[k % 2]},{20 if k // 3 % 5 else 30}" for k in range(count)
+    ]
     return "\n".join(["site,patient,number,note,age,kind,y", *lines])
 
 
