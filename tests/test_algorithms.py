@@ -72,7 +72,8 @@ def test_resumed_equals_uninterrupted(run, name, engine):
 @pytest.mark.parametrize("precision", ["bf16", "fp16 engine=serial"])
 def test_mixed_precision_trains_alike(run, name, precision):
     full, mixed = (run(DIGITS, some(name), f"rounds=2 precision={each}") for each in ("fp32", precision))
-    assert mixed.summary["train/loss"] == pytest.approx(full.summary["train/loss"], rel=0.02)
+    # SimSiam's loss is a cosine, which starts near 0.
+    assert mixed.summary["train/loss"] == pytest.approx(full.summary["train/loss"], rel=0.02, abs=1e-3)
     assert mixed.summary["train/loss"] != full.summary["train/loss"]
 
 

@@ -15,7 +15,9 @@ from simulator.config import GROUPS, plain
 PRESETS = catalog.options("experiment")
 NEEDS = {
     "data=npz": "data.path=file",
-    **{f"data={name}": "data.path=place" for name in ("icdar", "leaf", "image_folder", "text", "huggingface")},
+    "data=rendered_text": "data.normalize=false data.augment=none",
+    "data=icdar": "data.normalize=false data.augment=none data.path=place",
+    **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface")},
     "data=csv": "data.path=file data.label=y",
     "data=custom": "data._target_=a.B",
     "partition=file": "partition.path=file",
@@ -113,7 +115,7 @@ def test_sweeps_use_hydras_syntax():
         ("local.learning_rate=1", "local.learning_rate: unknown key"),
         ("local.momentun=0.9", "Did you mean local.momentum?"),
         ("locl.epochs=2", "Did you mean local.epochs?"),
-        ("lr=0.1", "Did you mean local.lr or server.lr?"),
+        ("lr=0.1", "Did you mean local.lr or probe.lr or server.lr?"),
         ("algorithm=fedprx", "algorithm=fedprx: unknown algorithm. Did you mean fedprox?"),
         ("+experiment=fedporx", "Did you mean fedprox?"),
         ("algorithm.mu=1", "algorithm.mu: not a setting of algorithm=fedavg, but of algorithm=fedprox"),

@@ -186,7 +186,7 @@ def test_clients_without_samples_change_nothing(run, npz, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_pack_in_which_nobody_can_step(run, npz, engine):
-    common = npz(**clients_of([1, 1, 1])), custom("Normed"), f"engine={engine}"
+    common = npz(**clients_of([2] + [1] * 30)), custom("Normed"), f"engine={engine} clients_per_round=3"
     result = run(*common, "rounds=1")
     assert result.metrics[0]["train/loss"] is None
     assert result.model_bytes == run(*common, "rounds=0").model_bytes

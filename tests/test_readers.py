@@ -230,8 +230,8 @@ X, Y = np.zeros((4, 2), np.float32), np.array([0, 1, 0, 1])
         ({"x_train": X, "y": Y}, "unknown array 'x_train'. Did you mean x"),
         ({"x": X, "y": Y, "clients": Y}, "Did you mean client"),
         ({"x": X, "y": Y[:3]}, "one value for each of 4 samples"),
-        ({"x": X, "y": np.eye(2)[Y]}, r"not shape \(4, 2\)"),
-        ({"x": X, "y": Y + 0.5}, "row 0 of 'y' is 0.5"),
+        ({"x": X, "y": np.zeros((4, 2, 2))}, r"not shape \(4, 2, 2\)"),
+        ({"x": X, "y": Y, "client": Y + 0.5}, "row 0 of 'client' is 0.5"),
         ({"x": X, "y": [0, 1, np.nan, 1]}, "row 2 of 'y' is nan"),
         ({"x": np.array([[0], [1], [np.inf], [0]]), "y": Y}, "row 2 of 'x' holds NaN, infinity"),
         ({"x": X.astype(str), "y": Y}, "'x' must hold a row of numbers"),
@@ -246,6 +246,15 @@ X, Y = np.zeros((4, 2), np.float32), np.array([0, 1, 0, 1])
 def test_a_wrong_npz_file_is_explained(npz, arrays, message):
     with pytest.raises(ConfigError, match=f"data.path=.*{message}"):
         read(npz(**arrays))
+
+
+@pytest.mark.parametrize(
+    ("y", "task", "message"),
+    [(np.eye(2)[Y], "auto", "one-hot rows"), (Y + 0.5, "classification", "include 0.5, so they are not classes")],
+)
+def test_labels_that_are_not_class_numbers_are_explained(npz, y, task, message):
+    with pytest.raises(ConfigError, match=message):
+        prepare(config_of(f"{npz(x=X, y=y)} task={task} partition.clients=1"))
 
 
 @given(st.data())

@@ -1,5 +1,6 @@
 """From composed values to the typed config: unknown keys, missing values and wrong types are refused here."""
 
+import difflib
 import functools
 import json
 import math
@@ -46,6 +47,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     if same_ending := sorted(known for known in keys if known.split(".")[-1] == key.split(".")[-1].lower()):
         depth = min(known.count(".") for known in same_ending)
         likely = [known for known in same_ending if known.count(".") == depth]
+        likely = difflib.get_close_matches(key, likely, 1, 0.9) or likely
         return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(likely)}?")
     siblings = {known for known in keys if known.startswith(f"{group}.")} if "." in key else set()
     top = {known.partition(".")[0] for known in keys}

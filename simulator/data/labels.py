@@ -21,6 +21,8 @@ def for_task(source: Source, wanted: str) -> Source:
         if wanted == "regression":
             raise ConfigError(f"task=regression: the labels must be numbers, but one is {str(y[0])!r}")
         return source
+    if wanted != "regression" and y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        raise ConfigError("the labels are one-hot rows. Give each sample's class number, or say task=regression")
     whole = y.ndim == 1 and bool(((y == np.round(y)) & (np.abs(y) < 2.0**63)).all())
     distinct, notes = len(np.unique(y)), source.notes
     if wanted == "auto" and whole and distinct > max(MANY, len(y) / FEW):
