@@ -8,6 +8,10 @@ defaults:
   - task: auto
   - schedule: constant
   - server: sgd
+  - aggregator: mean
+  - privacy: none
+  - compression: none
+  - attack: none
   - precision: fp32
 
 experiment: null
@@ -36,6 +40,17 @@ local:
 system:
   stragglers: 0.0
   partial_work: auto
+  client_dropout: 0.0
+  deadline: null
+  over_selection: 0.0
+  speed: 100.0
+  speed_spread: 0.0
+  bandwidth: 1.0e+6
+  bandwidth_spread: 0.0
+  availability: 1.0
+  availability_spread: 0.0
+  period: 600.0
+  trace: null
 
 eval:
   every: 1

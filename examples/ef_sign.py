@@ -2,7 +2,7 @@
 
 import torch
 
-from simulator import Algorithm, Mean
+from simulator import Algorithm, Update
 
 
 class EfSign(Algorithm):
@@ -19,7 +19,7 @@ class EfSign(Algorithm):
                 error[name] = wanted - update[name]
                 pack.count(up=flat.numel() // 8 + 4 * len(flat))
             pack.state.set("error", error)
-            return {"update": Mean(update, counted=False)}
+            return {"update": Update(update, counted=False)}
 
         out = fed.exchange(fed.sample(), work)
         return fed.step(state, out["update"]) if out else state

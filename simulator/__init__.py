@@ -1,7 +1,7 @@
 """fedstack: a federated-learning simulator that trains clients in stacks.
 
-`run` trains from Python and gives a `Result`. `Algorithm`, with `Mean`, `Sum`, `Gather` and `Models`, is for writing a
-method, and `Callback` for watching a run. Bad input raises `ConfigError`, and any other failure `RunError`.
+`run` trains from Python and gives a `Result`. `Algorithm`, with `Update`, `Mean`, `Sum`, `Gather` and `Models`, is for
+writing a method, and `Callback` for watching a run. Bad input raises `ConfigError`, and any other failure `RunError`.
 """
 
 import importlib
@@ -13,14 +13,28 @@ if TYPE_CHECKING:
     from simulator.algorithms.algorithm import Algorithm
     from simulator.api import Result, run
     from simulator.engine.evaluation import Models
-    from simulator.engine.messages import Gather, Mean, Sum
+    from simulator.engine.messages import Gather, Mean, Sum, Update
     from simulator.runs.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["Algorithm", "Callback", "ConfigError", "Gather", "Mean", "Models", "Result", "RunError", "Sum", "run"]
+__all__ = [
+    "Algorithm",
+    "Callback",
+    "ConfigError",
+    "Gather",
+    "Mean",
+    "Models",
+    "Result",
+    "RunError",
+    "Sum",
+    "Update",
+    "run",
+]
 
 _HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "engine.evaluation"}
-_HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(["Gather", "Mean", "Sum"], "engine.messages")
+_HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
+    ["Gather", "Mean", "Sum", "Update"], "engine.messages"
+)
 
 if not TYPE_CHECKING:
 

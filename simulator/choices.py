@@ -32,6 +32,8 @@ class Choice:
 
     shared: ClassVar[tuple[str, ...]] = ()
     """Keys that mean the same for every option, so that a preset's values for them survive another choice."""
+    rivals: ClassVar[tuple[str, ...]] = ()
+    """Keys of which only one may have a value, so that typing one drops a preset's value for another."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@ from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from simulator.aggregation.attacks import ATTACKS, Attack
+from simulator.aggregation.compression import COMPRESSIONS, Compression
+from simulator.aggregation.privacy import PRIVACIES, Privacy
+from simulator.aggregation.rules import AGGREGATORS, Aggregator
 from simulator.aggregation.server import SERVERS, Server
 from simulator.algorithms import ALGORITHMS
 from simulator.algorithms.algorithm import Algorithm
@@ -19,7 +23,7 @@ from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
 from simulator.errors import require
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
-from simulator.population.cohort import System
+from simulator.population.system import System
 from simulator.runs.checkpointer import Checkpointing
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import PRECISIONS, Precision
@@ -34,10 +38,14 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "task": TASKS,
     "schedule": SCHEDULES,
     "server": SERVERS,
+    "aggregator": AGGREGATORS,
+    "privacy": PRIVACIES,
+    "compression": COMPRESSIONS,
+    "attack": ATTACKS,
     "precision": PRECISIONS,
 }
 # The keys that may name a file, relative to the working directory of a run's first start.
-PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path")
+PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path", "system.trace")
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,10 @@ class Config:
     local: Local
     schedule: Schedule
     server: Server
+    aggregator: Aggregator
+    privacy: Privacy
+    compression: Compression
+    attack: Attack
     system: System
     eval: Evaluation
     probe: Probe

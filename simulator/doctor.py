@@ -72,6 +72,7 @@ def movement(job: Job, group: Group) -> Arrays:
         for number in range(1, job.config.rounds + 1):
             fed.begin(number)
             state = algorithm.round(fed, state)
+            fed.end()
             fed.clients.commit(number)
     # Arrays, since torch would send tensors to the launcher through shared memory.
     return {name: (state["model"][name] - first[name]).cpu().numpy() for name in fed.trainer.layout.parameters}

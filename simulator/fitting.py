@@ -1,9 +1,8 @@
-"""Whether a config's parts fit each other, and the settings that follow from others."""
+"""Whether a config's task and watchers fit its data, and the settings that follow from others."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from simulator.aggregation.server import Sgd
 from simulator.algorithms.algorithm import Algorithm
 from simulator.config import Config
 from simulator.data.federated import FederatedData
@@ -59,23 +58,6 @@ def check_task(config: Config, algorithm: Algorithm, offered: str, note: Note) -
         note("warning: under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
 
 
-def check_parts(config: Config, algorithm: Algorithm, note: Note) -> None:
-    """Refuse a part that the algorithm has no place for, and note a setting that can have no effect."""
-    name, schedule = config.algorithm.name, config.schedule
-    if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or 0):
-        note(f"warning: the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
-    if not algorithm.has_server_step and config.server != Sgd(1, 0, name="sgd"):
-        raise ConfigError(f"server: algorithm={name} takes no server step, so leave server and its keys alone")
-    if not algorithm.has_clients:
-        # A baseline is run by adding its name to a federated command, so these are not refused.
-        local = config.local
-        settings = {"clients_per_round": config.clients_per_round, "system.stragglers": config.system.stragglers}
-        settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps}
-        settings |= {"engine": config.engine == "stacked"}
-        if idle := [key for key, is_set in settings.items() if is_set]:
-            note(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
-
-
 def check_watchers(config: Config, data: FederatedData, note: Note) -> None:
     """Refuse extra scores, early stopping and callbacks that can't work."""
     pooled_scores(config.eval.pooled, config.task.name, data, note)
@@ -88,9 +70,11 @@ def check_watchers(config: Config, data: FederatedData, note: Note) -> None:
             raise ConfigError(f"early_stop.metric={metric}: there is no validation data. Set data.val_fraction")
 
 
-def settled(config: Config) -> Config:
+def settled(config: Config, note: Note) -> Config:
     """Fill in the settings that follow from others."""
     schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
+    if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or config.rounds):
+        note(f"warning: the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
     return replace(
         config,
         schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,

@@ -21,7 +21,8 @@ from simulator.engine.loader import Loader
 from simulator.engine.stacked.trainer import Liberties
 from simulator.errors import ConfigError
 from simulator.models import building
-from simulator.population.cohort import Cohort
+from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
 from simulator.tasks.task import Task
@@ -43,12 +44,16 @@ class Job:
     classes: int
     """What the module was built for."""
     devices: Devices
+    sampler: Sampler
+    attackers: np.ndarray
     planner: Planner
     packer: packs.Packer
     liberties: Liberties | None
     """None for the serial engine."""
     has_clients: bool
     cluster_size: int
+    cohort_size: int
+    """How many updates a round usually merges."""
     central_ranks: int | None
     """If anything trains under DDP: the most ranks that its batch can feed."""
     notes: list[str]
@@ -56,19 +61,13 @@ class Job:
     checkpoint: Checkpoint | None
     """Where to go on from."""
 
-    @property
-    def drawn(self) -> int:
-        return self.config.clients_per_round or self.data.population
-
     def module(self) -> nn.Module:
         return rebuilt(self.config, self.data, self.classes, self.tensors)
 
     def first_packs(self) -> list[float]:
         """The estimated seconds of each pack in the first round."""
-        drawn = self.config.system.clusters(
-            self.data.population, self.drawn, self.config.seed, 1, self.cluster_size, False
-        )
-        return self.packer.cut(self.planner, Cohort(self.data.among_seen(drawn.clients), drawn.effort))[1]
+        drawn = self.sampler.clusters(1, self.cluster_size, False)
+        return self.packer.cut(self.planner, drawn[np.arange(len(drawn))[: self.cohort_size]])[1]
 
     def processes(self) -> int:
         """How many ranks to start on this machine."""
@@ -103,12 +102,17 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What must be equal on all the nodes of a run, besides the config."""
         return {
-            **self.data.fingerprint(),
+            **fingerprint(self.data, self.sampler.clock),
             "hash of the first weights": hashlib.sha256(self.tensors.data).hexdigest()[:16],
             "kind of device": self.devices.kind,
             "engine": self.config.engine,
             "pack_size": self.config.pack_size,
         }
+
+
+def fingerprint(data: FederatedData, clock: Clock) -> dict[str, Any]:
+    """Equal for two runs only if they have read the same files."""
+    return data.fingerprint() | ({"hash of system.trace": clock.trace.digest} if clock.trace else {})
 
 
 def built(config: Config, data: FederatedData, classes: int) -> nn.Module:

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from simulator import fitting, resuming
+from simulator import combining, fitting, resuming
+from simulator.aggregation.privacy import Gaussian
 from simulator.choices import import_from
 from simulator.config import Config
 from simulator.data.federated import FederatedData
@@ -20,9 +21,13 @@ from simulator.engine.loader import Loader
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import smallest_batch
+from simulator.engine.updates import unprotected
 from simulator.errors import ConfigError, one_line, require
-from simulator.job import Job, built, fitted_algorithm, rebuilt, some_samples
+from simulator.job import Job, built, fingerprint, fitted_algorithm, rebuilt, some_samples
 from simulator.models import building
+from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
+from simulator.population.trace import read_trace
 from simulator.resuming import Past
 from simulator.runs.checkpointer import model_tensors
 from simulator.runtime.devices import Devices
@@ -46,7 +51,7 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
     config, source = fitting.read_source(resuming.inherit(config, devices.kind, past) if past else config, notes.append)
-    config, algorithm = fitting.settled(config), config.algorithm.build()
+    config, algorithm = fitting.settled(config, notes.append), config.algorithm.build()
     if past:
         notes += resuming.check_same_training(config, devices.kind, past)
     fitting.check_task(config, algorithm, source.task, notes.append)
@@ -54,8 +59,10 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     del source
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
-    fitting.check_parts(config, algorithm, notes.append)
-    if not (reporting := config.system.reporting(drawn) // algorithm.cluster_size) and algorithm.has_clients:
+    clock = Clock(config.system, config.seed, read_trace(config.system.trace, data) if config.system.trace else None)
+    combining.check(config, algorithm, clock, drawn, notes.append)
+    attackers, is_private = config.attack.attackers(data, config.seed), isinstance(config.privacy, Gaussian)
+    if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not is_private:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
 
     classes = data.outputs
@@ -63,7 +70,7 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     outline, tensors = building.outline(module), _saved(module)
     algorithm = fitted_algorithm(config, data, module, notes.append)
     if past and checkpoint:
-        notes += resuming.check_same_data(data.fingerprint(), past) + resuming.check_same_model(outline, past)
+        notes += resuming.check_same_data(fingerprint(data, clock), past) + resuming.check_same_model(outline, past)
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
     config = replace(config, task=config.task.fitted(data))
     fitting.check_watchers(config, data, notes.append)
@@ -80,11 +87,14 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     scale = math.prod(data.x.shape[1:]) / x[0].numel()
     if config.task.views:
         x = torch.stack([x.lerp(x.roll(1, 0), view / 4) for view in range(config.task.views)], 1)
-    with building.watching_state(module, notes.append):
+    with building.watching_state(module, notes.append) as changed_buffers:
         try:
             cost = Cost.count(module, x[:2].clone(), scale)
         except Exception as error:
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
+    if is_private and changed_buffers:
+        raise unprotected(changed_buffers[0])
+    config = combining.with_ledger(config, drawn, data.population, notes.append)
     if isinstance(config.task, Supervised) and config.task.loss:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
     room = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
@@ -116,11 +126,14 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         outline=outline,
         classes=classes,
         devices=devices,
+        sampler=Sampler(clock, data, drawn, is_private),
+        attackers=attackers,
         planner=planner,
         packer=packer,
         liberties=liberties,
         has_clients=algorithm.has_clients,
         cluster_size=algorithm.cluster_size,
+        cohort_size=reporting,
         central_ranks=central and most_ranks(*central, config.task),
         notes=notes,
         checkpoint=checkpoint,

@@ -10,9 +10,10 @@ from simulator.errors import ConfigError
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint
 
-# The keys and sections that may change on resume. The data's place may, since its content is checked.
+# The keys and sections that may change on resume. The data's and the trace's place may, since their content is checked.
 FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
 FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe", "callbacks", "early_stop.patience"}
+FREE |= {"system.trace"}
 # These may too, but they change the rounding.
 ROUNDING = {"threads", "engine", "pack_size", "deterministic", "local.fused"}
 ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}

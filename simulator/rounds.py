@@ -14,14 +14,15 @@ from simulator.config import plain
 from simulator.engine import packs
 from simulator.engine.client_state import ClientStore
 from simulator.engine.evaluation import Evaluator, Scores
-from simulator.engine.federation import Federation
+from simulator.engine.federation import CLOCK, Federation
 from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.engine.updates import Route
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import Diverged, Interrupted, RunError
-from simulator.job import Job, fitted_algorithm
+from simulator.job import Job, fingerprint, fitted_algorithm
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
 from simulator.runs.callbacks import Callbacks
@@ -84,7 +85,7 @@ class _Training:
         self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
         self._started = time.monotonic() - self._metrics["elapsed"]
         fed, self._algorithm = federation(job, group)
-        self._fed = fed
+        self._fed, fed.now = fed, self._metrics.get(CLOCK, 0.0)
         stack.callback(fed.clients.close)
         self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
         self._evaluator = Evaluator(fed, job.config.eval)
@@ -155,7 +156,7 @@ class _Training:
         if scores.model is not None:
             fed.trainer.layout.load(scores.model)
             module = fed.trainer.module
-        results = module, fed.data, scores.by_client
+        results = module, fed.data, scores.by_client, fed.route.attackers
         fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
@@ -167,6 +168,7 @@ class _Training:
             fed.begin(number)
             with fed.stopwatch.phase("server"):
                 state = self._algorithm.round(fed, self._state)
+                fed.end()
             metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
             if scored := number == config.rounds or (config.eval.every and number % config.eval.every == 0):
                 with fed.stopwatch.phase("evaluate", whole=True):
@@ -198,7 +200,11 @@ class _Training:
     def _identity(self) -> dict[str, Any]:
         job = self._job
         where = {"device": job.devices.kind, "world_size": self._fed.group.size}
-        what = {"data": job.data.fingerprint(), "scaling": job.data.plain_scaling(), "model": job.outline}
+        what = {
+            "data": fingerprint(job.data, job.sampler.clock),
+            "scaling": job.data.plain_scaling(),
+            "model": job.outline,
+        }
         return {"config": plain(job.config), **where, **what}
 
 
@@ -217,14 +223,15 @@ def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
     algorithm = fitted_algorithm(config, job.data, module, lambda _: None)
     Layout(module).load(first)
     config.task.move_to(device)
-    parts = module.to(device), config.task, config.local, config.precision, Loader(job.data, device)
+    data = config.attack.poisoned(job.data, job.attackers)
+    parts = module.to(device), config.task, config.local, config.precision, Loader(data, device)
     trainer = StackedTrainer(*parts, job.liberties) if job.liberties else SerialTrainer(*parts)
     fed = Federation(
         seed=config.seed,
-        clients_per_round=job.drawn,
-        system=config.system,
+        sampler=job.sampler,
         schedule=config.schedule,
         server=config.server,
+        route=Route(config.attack, job.attackers, config.compression, config.privacy, config.aggregator),
         planner=job.planner,
         packer=job.packer,
         trainer=trainer,
@@ -239,7 +246,7 @@ def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
 def _introduction(job: Job, devices: list[str]) -> list[str]:
     config, data = job.config, job.data
     held_out = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
-    cohort = f"{job.drawn:,} a round" if job.has_clients else "pooled"
+    cohort = f"{job.sampler.wanted:,} a round" if job.has_clients else "pooled"
     lines = [
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
         f"{data.clients:,} clients ({config.partition.name}), {cohort}",
@@ -249,7 +256,7 @@ def _introduction(job: Job, devices: list[str]) -> list[str]:
         *job.notes,
     ]
     if config.rounds and job.has_clients and 0 < (count := len(job.first_packs())) < len(devices):
-        filling = config.system.reporting(job.drawn) // job.cluster_size // len(devices)
+        filling = job.cohort_size // len(devices)
         advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
         lines.append(
             f"warning: {len(devices)} ranks share {count} pack{'s' * (count > 1)} a round, so some idle; {advice}"

@@ -1,7 +1,8 @@
 import contextlib
+import functools
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure
+from simulator.data.federated import FederatedData
+from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
 from simulator.preparing import prepare
 from simulator.rounds import federation
 from simulator.runtime.group import Group
@@ -138,7 +142,39 @@ def rounds_of(overrides):
         yield fed, algorithm, state
         fed.begin(number)
         state = algorithm.round(fed, state)
+        fed.end()
         fed.clients.commit(number)
+
+
+def sampler_of(clients, wanted, poisson=False, **system):
+    """For clients of one sample each."""
+    numbers = np.arange(clients)
+    data = FederatedData(numbers, numbers, numbers, np.arange(clients + 1), {}, numbers, numbers, None)
+    return Sampler(Clock(replace(default_system(), **system), 0, None), data, wanted, poisson)
+
+
+@functools.cache
+def default_system():
+    return config_of("system.partial_work=keep").system
+
+
+SLOPE = "model=custom model._target_=nets.Slope local.shuffle=false local.batch_size=1 local.lr=1"
+
+
+def slopes(npz, x, client):
+    """For SLOPE, where a sample's gradient is its own two features."""
+    return npz(x=np.array(x, np.float32), y=np.zeros(len(x), int), client=client)
+
+
+def position(result):
+    """Of a run's model, or of a server's state."""
+    weights = result.weights if isinstance(result, Run) else result["model"]
+    return [weights["a"].item(), weights["b"].item()]
+
+
+def path_of(overrides, rounds):
+    """Where SLOPE's model stands after each round."""
+    return np.array([position(state) for _, _, state in itertools.islice(rounds_of(overrides), 1, rounds + 1)])
 
 
 def clients_of(sizes, shape=(6,), classes=3, seed=0):
@@ -161,10 +197,9 @@ def some(algorithm):
     # BatchNorm on a last batch of two has huge gradients, which would magnify rounding.
     projector = "task.width=16 probe.epochs=0 local.clip=0.02"
     more |= {"simclr": projector, "fedgc": projector, "simsiam": f"{projector} task.predictor=8 task.layers=2"}
-    return (
-        f"algorithm={algorithm} {more.get(algorithm, '')}"
-        + " server.momentum=0.5" * ALGORITHMS[algorithm].has_server_step
-    )
+    more |= {"fedbuff": "algorithm.buffer=5 system.speed_spread=1"}
+    takes_server = ALGORITHMS[algorithm].has_server_step and "server" not in ALGORITHMS[algorithm].refuses
+    return f"algorithm={algorithm} {more.get(algorithm, '')}" + " server.momentum=0.5" * takes_server
 
 
 def custom(name):

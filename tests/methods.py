@@ -3,7 +3,7 @@
 import torch
 
 from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.messages import Gather, Mean, Sum
+from simulator.engine.messages import Gather, Sum, Update
 
 
 class Remembering(Algorithm):
@@ -22,7 +22,7 @@ class Remembering(Algorithm):
                 update[name] += 0.3 * state["damping"] * last
             pack.state.set("last", {name: update[name] for name in zeros})
             pack.state.set("visits", pack.state.get("visits", torch.tensor(0)) + 1)
-            return {"update": Mean(update)}
+            return {"update": Update(update)}
 
         def count(pack):
             visits = pack.state.get("visits", torch.tensor(0))

@@ -204,6 +204,18 @@ class Slope(nn.Module):
         return torch.stack([torch.zeros_like(logit), logit], 1)
 
 
+class Quadratic(nn.Module):
+    """For class 0 and a sample (h, m), the loss is 1000 + h / 2 * (a - m)^2."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        logit = 1000 + x[:, 0] / 2 * (self.a - x[:, 1]) ** 2
+        return torch.stack([torch.zeros_like(logit), logit], 1)
+
+
 class InputNorm(nn.Module):
     def __init__(self, features=1):
         super().__init__()

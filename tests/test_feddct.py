@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import clients_of, config_of, rounds_of
+from conftest import clients_of, config_of, rounds_of, sampler_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.algorithms.feddct import jensen_shannon
-from simulator.population.cohort import System
 
 SPLITS = [1, 2, 4, 8, 16, 32]
 
@@ -60,7 +59,7 @@ def test_jensen_shannon():
 @given(st.integers(1, 5), st.integers(0, 20), st.integers(0, 20), st.booleans(), st.integers(1, 99))
 def test_each_chosen_client_is_in_exactly_one_cluster(size, more, idle, fixed, number):
     drawn = size + more
-    cohort = System(0, "keep").clusters(drawn + idle, drawn, 0, number, size, fixed)
+    cohort = sampler_of(drawn + idle, drawn).clusters(number, size, fixed)
     assert cohort.clients.shape == (drawn // size, size)
     assert len(set(cohort.clients.ravel()) & set(range(drawn + idle))) == cohort.clients.size
     if fixed:
@@ -69,10 +68,10 @@ def test_each_chosen_client_is_in_exactly_one_cluster(size, more, idle, fixed, n
 
 
 def test_random_clusters_change_between_rounds_and_hold_the_usual_cohort():
-    system = System(0, "keep")
-    one, two = (system.clusters(20, 20, 0, number, 4, False).clients for number in (1, 2))
+    one, two = (sampler_of(20, 20).clusters(number, 4, False).clients for number in (1, 2))
     assert set(map(frozenset, one)) != set(map(frozenset, two))
-    assert sorted(system.clusters(50, 8, 0, 3, 4, False).clients.ravel()) == system.sample(50, 8, 0, 3).clients.tolist()
+    sampler = sampler_of(50, 8)
+    assert sorted(sampler.clusters(3, 4, False).clients.ravel()) == sampler.draw(3, 0, None).cohort.clients.tolist()
 
 
 def step_across_the_cut(ensemble, x, y, weight):

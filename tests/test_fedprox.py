@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import clients_of, config_of, custom
+from conftest import SLOPE, clients_of, config_of, custom, position, slopes
 
 from simulator.population.cohort import Cohort
 from simulator.preparing import prepare
@@ -14,21 +14,13 @@ from simulator.runtime.group import Group
 
 pytestmark = pytest.mark.filterwarnings("error")
 engines = pytest.mark.parametrize("engine", ["engine=stacked", "engine=serial"])
-SLOPE = custom("Slope") + " rounds=1 local.shuffle=false local.batch_size=1 local.lr=1"
-
-
-def slopes(npz, x, client):
-    return npz(x=np.array(x, np.float32), y=np.zeros(len(x), int), client=client)
-
-
-def position(result):
-    return [result.weights["a"].item(), result.weights["b"].item()]
+ONCE = f"{SLOPE} rounds=1"
 
 
 @engines
 def test_the_proximal_gradient_is_mu_times_the_distance(run, npz, engine):
     # The first step goes to (3, 4), which lies in two tensors. The second has only the gradient 2 * (3, 4).
-    result = run(slopes(npz, [[-3, -4], [0, 0]], [0, 0]), SLOPE, engine, "algorithm=fedprox algorithm.mu=2")
+    result = run(slopes(npz, [[-3, -4], [0, 0]], [0, 0]), ONCE, engine, "algorithm=fedprox algorithm.mu=2")
     assert position(result) == pytest.approx([3 - 6, 4 - 8])
     assert result.metrics[0]["train/loss"] == 1000, "the penalty of 25 is not part of the reported loss"
 
@@ -55,31 +47,31 @@ def test_accumulated_batches_equal_one_larger_batch(run, npz, engine):
 
 @engines
 def test_five_batches_in_twos_give_three_steps(run, npz, engine):
-    result = run(slopes(npz, [[1, 1], [1, 3], [1, 5], [1, 7], [1, 9]], [0] * 5), SLOPE, engine, "local.accumulate=2")
+    result = run(slopes(npz, [[1, 1], [1, 3], [1, 5], [1, 7], [1, 9]], [0] * 5), ONCE, engine, "local.accumulate=2")
     assert position(result) == pytest.approx([-3, -(2 + 6 + 9)])
 
 
 @engines
 def test_the_mean_is_weighted_by_samples_held(run, npz, engine):
     data = slopes(npz, [[0, 0], [-4, 0], [-4, 0], [-4, 0]], [0, 1, 1, 1])
-    assert position(run(data, SLOPE, engine, "local.steps=1")) == pytest.approx([3, 0])
+    assert position(run(data, ONCE, engine, "local.steps=1")) == pytest.approx([3, 0])
 
 
 @engines
 def test_idle_clients_have_no_influence(run, npz, engine):
     data = slopes(npz, [[-1, 0], [0, -1]], [0, 1])
-    assert sorted(position(run(data, SLOPE, engine, "clients_per_round=1"))) == [0, 1]
+    assert sorted(position(run(data, ONCE, engine, "clients_per_round=1"))) == [0, 1]
 
 
 @engines
 def test_r_rounds_are_r_server_steps_with_fresh_momentum(run, npz, engine):
-    result = run(slopes(npz, [[-1, 0]] * 2, [0, 0]), SLOPE, engine, "rounds=4 local.momentum=0.5")
+    result = run(slopes(npz, [[-1, 0]] * 2, [0, 0]), ONCE, engine, "rounds=4 local.momentum=0.5")
     assert position(result) == pytest.approx([4 * (1 + 1.5), 0])
     assert [row["round"] for row in result.metrics] == [1, 2, 3, 4]
 
 
 def test_server_momentum(run, npz):
-    result = run(slopes(npz, [[-1, 0]], [0]), SLOPE, "rounds=3 server.lr=2 server.momentum=0.5")
+    result = run(slopes(npz, [[-1, 0]], [0]), ONCE, "rounds=3 server.lr=2 server.momentum=0.5")
     assert position(result) == pytest.approx([2 * (1 + 1.5 + 1.75), 0])
 
 
@@ -87,7 +79,7 @@ def test_server_momentum(run, npz):
 def test_the_loss_is_a_mean_over_samples(run, npz, engine):
     # Client 0 sees 1000, 1000 and then 1000 - 6; client 1 sees 1000.
     data = slopes(npz, [[2, 0], [2, 0], [3, 0], [1, 0]], [0, 0, 0, 1])
-    assert run(data, SLOPE, engine, "local.batch_size=2").metrics[0]["train/loss"] == pytest.approx(0.75 * 998 + 250)
+    assert run(data, ONCE, engine, "local.batch_size=2").metrics[0]["train/loss"] == pytest.approx(0.75 * 998 + 250)
 
 
 def test_scores_do_not_depend_on_the_chunks(run, npz):
@@ -168,7 +160,7 @@ def test_each_epoch_is_a_new_shuffle_that_ignores_the_pack(npz):
 def test_dissimilarity(run, npz, engine):
     # Gradients (0, 0) and (4, 0), of sizes 1 and 3, have the centre (3, 0).
     data = slopes(npz, [[0, 0], [2, 0], [4, 0], [6, 0]], [0, 1, 1, 1])
-    result = run(data, SLOPE, engine, "eval.metrics=[dissimilarity] clients_per_round=1")
+    result = run(data, ONCE, engine, "eval.metrics=[dissimilarity] clients_per_round=1")
     assert result.summary["train/dissimilarity"] == pytest.approx((9 + 1) / 2)
 
 

@@ -43,4 +43,66 @@ class Sgd(Server):
         return update if self.lr == 1 else {name: self.lr * u for name, u in update.items()}, state
 
 
-SERVERS = {"sgd": Sgd}
+@dataclass(frozen=True)
+class Adaptive(Server):
+    """m <- beta1 * m + (1 - beta1) * update; w <- w + lr * m / (sqrt(v) + tau), where v starts at tau^2.
+
+    With `bias_correction`, which the paper's algorithm lacks, v starts at 0 and the averages are corrected as in Adam.
+    """
+
+    lr: float
+    beta1: float
+    tau: float
+    bias_correction: bool
+
+    def __post_init__(self) -> None:
+        require(self.lr >= 0, "server.lr", self.lr, "at least 0")
+        require(self.tau >= 1e-18, "server.tau", self.tau, "above 0")
+        for key in vars(self).keys() & {"beta1", "beta2"}:
+            require(0 <= getattr(self, key) < 1, f"server.{key}", getattr(self, key), "at least 0 and below 1")
+
+    @abstractmethod
+    def second_moment(self, v: Tensor, square: Tensor) -> Tensor: ...
+
+    def second_bias(self, steps: int) -> float:
+        return 1.0
+
+    def init(self, parameters: dict[str, Tensor]) -> dict[str, Any]:
+        firsts = {"m": 0.0, "v": 0.0 if self.bias_correction else self.tau**2}
+        moments = {key: {name: torch.full_like(w, v) for name, w in parameters.items()} for key, v in firsts.items()}
+        return {"steps": 0, **moments}
+
+    def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        steps = state["steps"] + 1
+        m = {name: state["m"][name].lerp(u, 1 - self.beta1) for name, u in update.items()}
+        v = {name: self.second_moment(state["v"][name], u.square()) for name, u in update.items()}
+        first, second = (1 - self.beta1**steps, self.second_bias(steps)) if self.bias_correction else (1, 1)
+        # A v that has overflowed would freeze its weight unnoticed. Adding 0 * v turns that into a divergence.
+        change = {name: self.lr / first * m[name] / ((v[name] / second).sqrt() + self.tau) + 0 * v[name] for name in m}
+        return change, {"steps": steps, "m": m, "v": v}
+
+
+@dataclass(frozen=True)
+class Adagrad(Adaptive):
+    def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
+        return v + square
+
+
+@dataclass(frozen=True)
+class Adam(Adaptive):
+    beta2: float
+
+    def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
+        return v.lerp(square, 1 - self.beta2)
+
+    def second_bias(self, steps: int) -> float:
+        return 1 - self.beta2**steps
+
+
+@dataclass(frozen=True)
+class Yogi(Adam):
+    def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
+        return v - (1 - self.beta2) * square * (v - square).sign()
+
+
+SERVERS = {"sgd": Sgd, "adam": Adam, "yogi": Yogi, "adagrad": Adagrad}

@@ -1,7 +1,7 @@
 """An algorithm is its round, in straight-line code that every rank runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -14,10 +14,15 @@ from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture
-from simulator.population.cohort import System
+from simulator.population.system import System
 from simulator.tasks.task import Task
+
+UNFORESEEN = dict.fromkeys(
+    ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
+)
+"""For `refuses`, in a method whose round has several phases."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,11 @@ class Setting:
     note: Callable[[str], None]
     """Adds a line to the log."""
 
+    def needs_sgd(self, name: str) -> None:
+        """For a method that takes a client's update for a sum of gradients."""
+        optimizer = self.local.optimizer
+        require(optimizer == "sgd", "local.optimizer", optimizer, f"sgd for {name}, which reads gradients off updates")
+
     def without_global_model(self, name: str) -> None:
         """For a method that has none: object to the settings that would score it."""
         if "dissimilarity" in self.evaluation.metrics:
@@ -57,7 +67,9 @@ class Algorithm(Choice, ABC):
     has_clients: ClassVar[bool] = True
     """Whether clients train at all."""
     has_server_step: ClassVar[bool] = True
-    """Whether it calls `fed.step`. If not, a server optimiser is refused."""
+    """Whether its clients send an `Update` for `fed.step`. If not, the parts that act on one are refused."""
+    refuses: ClassVar[Mapping[str, str]] = {}
+    """Why it can't be combined with some parts, by their names in `combining.py`."""
     has_own_loss: ClassVar[bool] = True
     """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
     is_personal: ClassVar[bool] = False
@@ -80,6 +92,10 @@ class Algorithm(Choice, ABC):
     def cluster_size(self) -> int:
         """How many clients train as one unit."""
         return 1
+
+    def cohort_size(self, drawn: int, system: System) -> int:
+        """How many updates a round usually merges."""
+        return system.reporting(drawn) // self.cluster_size
 
     def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module] | None:
         """The settings and the model of whatever it trains under DDP, given the clients'."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from simulator.algorithms.fedavg import FedAvg
 from simulator.algorithms.personalised import PERSONAL
+from simulator.engine.errand import Errand
 from simulator.engine.evaluation import Models
 from simulator.engine.federation import Federation, State
 from simulator.engine.pack import Pack
@@ -28,6 +29,9 @@ class Ditto(FedAvg):
         require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
         epochs = self.personal_epochs
         require(epochs is None or epochs >= 1, "algorithm.personal_epochs", epochs, "null or at least 1")
+
+    def errand(self) -> Errand:
+        return Errand(fits=(None, self.personal_epochs))
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         update, own = pack.update(model), pack.state.get(PERSONAL, model)

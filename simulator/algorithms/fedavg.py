@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from simulator.algorithms.algorithm import Algorithm
+from simulator.engine.errand import Errand
 from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Mean
+from simulator.engine.messages import Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 
@@ -22,8 +23,12 @@ class FedAvg(Algorithm):
     has_own_loss = False
 
     def round(self, fed: Federation, state: State) -> State:
-        out = fed.exchange(fed.sample(), lambda pack: {"update": Mean(self.update(pack, state["model"]))})
+        cohort = fed.sample(self.errand())
+        out = fed.exchange(cohort, lambda pack: {"update": Update(self.update(pack, state["model"]))})
         return fed.step(state, out["update"]) if out else state
+
+    def errand(self) -> Errand:
+        return Errand()
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         return pack.update(model)

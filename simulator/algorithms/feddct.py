@@ -24,7 +24,7 @@ from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.engine.evaluation import Models
 from simulator.engine.federation import Federation, State
 from simulator.engine.feed import Batch
-from simulator.engine.messages import Mean, Message
+from simulator.engine.messages import Message, Update
 from simulator.engine.pack import Pack
 from simulator.errors import require
 from simulator.models.architecture import Architecture
@@ -42,6 +42,10 @@ class FedDct(Algorithm):
     mu: float
 
     task = "classification"
+    refuses = dict.fromkeys(
+        ("privacy", "compression", "attack"), "has an update for each cluster, and none for a client"
+    )
+    refuses |= dict.fromkeys(("absence", "deadline", "over_selection"), "has clusters that need every member")
 
     def __post_init__(self) -> None:
         require(self.split >= 1, "algorithm.split", self.split, "at least 1")
@@ -83,11 +87,9 @@ class FedDct(Algorithm):
             for main in turns:
                 weights = main.fit(weights, loss=loss, views=self.split, proximal=self.mu, anchor=model)
                 # What one client sends, another receives.
-                traffic = (
-                    main.samples * ensemble.cut_bytes + (main is not turns[0]) * len(main.clients) * ensemble.stem_bytes
-                )
+                traffic = main.samples * ensemble.cut_bytes + (main is not turns[0]) * ensemble.stem_bytes
                 main.count(up=traffic, down=traffic)
-            return {"update": Mean(fed.trainer.layout.difference(weights, model))}
+            return {"update": Update(fed.trainer.layout.difference(weights, model))}
 
         out = fed.exchange(fed.sample_clusters(self.split, self.clusters == "fixed"), work)
         fed.metrics["train/cotraining"] = weight

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import Algorithm
+from simulator.algorithms.algorithm import UNFORESEEN, Algorithm
 from simulator.engine.federation import Federation, State
 from simulator.engine.feed import Batch, task_loss
-from simulator.engine.messages import Gather, Mean, Message
+from simulator.engine.messages import Gather, Message, Update
 from simulator.engine.pack import Pack, Pause
 from simulator.errors import require
 from simulator.tasks.contrastive import SimClr
@@ -30,6 +30,7 @@ class FedGc(Algorithm):
     global_ratio: float
 
     task = "simclr"
+    refuses = UNFORESEEN | dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
 
     def __post_init__(self) -> None:
         for key in ("local_ratio", "global_ratio"):
@@ -63,6 +64,6 @@ class FedGc(Algorithm):
                 return self.global_ratio * task.contrast(module(batch.x), others, owners != places[batch.member[:1]])
 
             weights = pack.repeat_last_step(paused.pop(int(pack.places[0])), loss)
-            return {"update": Mean(fed.trainer.layout.difference(weights, model))}
+            return {"update": Update(fed.trainer.layout.difference(weights, model))}
 
         return fed.step(state, fed.exchange(cohort, step)["update"])

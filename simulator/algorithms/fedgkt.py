@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
 from simulator.algorithms.personalised import PERSONAL
 from simulator.engine.central import Pool, most_ranks
 from simulator.engine.evaluation import Models
@@ -66,6 +66,7 @@ class FedGkt(Algorithm):
     server_weight_decay: float
 
     has_server_step, is_personal, task = False, True, "classification"
+    refuses = UNFORESEEN
     _server: ClassVar[_Server]
     """Set by `fitted`."""
 
@@ -116,7 +117,7 @@ class FedGkt(Algorithm):
             weights = pack.fit(pack.state.get(PERSONAL, state["model"]), loss=loss, optimizer="optimizer")
             pack.state.set(PERSONAL, weights)
             pack.state.set("taught", torch.ones_like(taught))
-            samples = int(pack.sizes.sum())
+            samples = pack.sizes
             pack.count(
                 up=samples * (4 * (server.shape.numel() + server.outputs) + 8), down=samples * 4 * server.outputs
             )

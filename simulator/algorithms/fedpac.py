@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator.aggregation.simplex import minimise_on_simplex
+from simulator.algorithms.algorithm import UNFORESEEN
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.engine.federation import Federation, State
 from simulator.engine.feed import Batch
-from simulator.engine.messages import Gather, Mean, Message, Sum
+from simulator.engine.messages import Gather, Message, Sum, Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
@@ -38,6 +39,7 @@ class FedPac(PersonalHead):
     head_lr: float
 
     has_own_loss, task = True, "classification"
+    refuses = UNFORESEEN | dict.fromkeys(("aggregator", "privacy"), "sends heads and class statistics, which bypass it")
 
     def __post_init__(self) -> None:
         require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
@@ -91,7 +93,7 @@ class FedPac(PersonalHead):
             "H": Gather(before["H"]),
             "V": Gather(before["V"]),
             "classes": Sum({key: after[key] for key in ("count", "sum")}),
-            "update": Mean(self.keep_personal(fed, state, pack, weights)),
+            "update": Update(self.keep_personal(fed, state, pack, weights)),
         }
 
     def statistics(self, fed: Federation, pack: Pack, weights: Weights) -> dict[str, Tensor]:

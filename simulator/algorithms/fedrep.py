@@ -9,6 +9,7 @@ Departure: the mean is by samples held.
 from dataclasses import dataclass
 
 from simulator.algorithms.personalised import PersonalHead
+from simulator.engine.errand import Errand
 from simulator.engine.federation import Federation
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
@@ -21,6 +22,9 @@ class FedRep(PersonalHead):
 
     def __post_init__(self) -> None:
         require(self.head_epochs >= 1, "algorithm.head_epochs", self.head_epochs, "at least 1")
+
+    def errand(self, fed: Federation) -> Errand:
+        return Errand(self.body_names(fed), fits=(self.head_epochs, None))
 
     def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
         weights = pack.fit(weights, only=self.personal_names(fed), epochs=self.head_epochs)

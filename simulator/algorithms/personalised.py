@@ -1,12 +1,15 @@
 """What the methods share in which each client keeps a part of the model to itself, and the rest is averaged."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.engine.errand import Errand
 from simulator.engine.evaluation import Models
 from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Mean, Message
+from simulator.engine.messages import Message, Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.models.parts import find_head
@@ -19,9 +22,18 @@ class Personalised(Algorithm):
     """`state["model"]` holds the shared part, and the personal part as every client first has it."""
 
     has_own_loss, is_personal = False, True
+    refuses: ClassVar[Mapping[str, str]] = {
+        "privacy": "averages the personal parts into its global model, without noise"
+    }
 
     @abstractmethod
     def personal_names(self, fed: Federation) -> list[str]: ...
+
+    def body_names(self, fed: Federation) -> set[str]:
+        return set(fed.trainer.layout.shapes) - set(self.personal_names(fed))
+
+    def errand(self, fed: Federation) -> Errand:
+        return Errand(self.body_names(fed))
 
     def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
         return pack.fit(weights)
@@ -29,9 +41,9 @@ class Personalised(Algorithm):
     def round(self, fed: Federation, state: State) -> State:
         def work(pack: Pack) -> dict[str, Message]:
             trained = self.train(fed, pack, state["model"] | self.personal(fed, state, pack))
-            return {"update": Mean(self.keep_personal(fed, state, pack, trained))}
+            return {"update": Update(self.keep_personal(fed, state, pack, trained))}
 
-        out = fed.exchange(fed.sample(), work)
+        out = fed.exchange(fed.sample(self.errand(fed)), work)
         return fed.step(state, out["update"]) if out else state
 
     def personal(self, fed: Federation, state: State, pack: Pack) -> Weights:
@@ -59,6 +71,3 @@ class PersonalHead(Personalised):
 
     def personal_names(self, fed: Federation) -> list[str]:
         return fed.trainer.layout.names_in([fed.trainer.module.get_submodule(str(self.head))])
-
-    def body_names(self, fed: Federation) -> set[str]:
-        return set(fed.trainer.layout.shapes) - set(self.personal_names(fed))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from simulator import detecting, fitting
+from simulator.aggregation.privacy import Gaussian
 from simulator.choices import import_from
 from simulator.cli import saved
 from simulator.cli.compose import upgraded
@@ -132,4 +133,6 @@ def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path)
     start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
+    if isinstance(job.config.privacy, Gaussian):
+        facts["noise_multiplier"] = job.config.privacy.ledger.multiplier
     return RunFolder(path, {**facts, "start": start})

@@ -36,6 +36,10 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
         _choose(values, group, name)
     if selections.get("task", "auto") == "auto":
         _imply_task(values)
+    for group, options in GROUPS.items():
+        rivals = options[values[group]["name"]].rivals
+        if any(setting.key == f"{group}.{key}" and setting.value is not None for setting in settings for key in rivals):
+            values[group] |= dict.fromkeys(rivals)
     for setting in settings:
         if not _selects(setting):
             _apply(values, setting)

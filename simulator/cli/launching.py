@@ -22,8 +22,8 @@ from simulator.runtime.torchrun import Torchrun
 
 T = TypeVar("T")
 
-# The keys in which one node may differ from another. The data's place may, since its content is compared.
-BY_NODE = {"device_list", "nprocs", "data.path", "code_dir", "state_memory"}
+# The keys in which one node may differ from another. A file's place may, since its content is compared.
+BY_NODE = {"device_list", "nprocs", "data.path", "system.trace", "code_dir", "state_memory"}
 
 
 class Launcher(ABC):

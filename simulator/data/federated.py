@@ -76,6 +76,12 @@ class FederatedData:
         """How many clients may train."""
         return self.clients - len(self.unseen)
 
+    @property
+    def trainers(self) -> np.ndarray:
+        """The clients that may train, and have samples."""
+        clients = self.among_seen(np.arange(self.population))
+        return clients[self.sizes(clients) > 0]
+
     def among_seen(self, numbers: np.ndarray) -> np.ndarray:
         """The clients that have these numbers among those that may train."""
         if not len(self.unseen):

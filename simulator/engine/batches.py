@@ -3,7 +3,7 @@
 A step takes `batch_size * accumulate` samples, or what is left of the epoch. A client without samples takes no step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,16 @@ class Planner:
     local: Local
     skips_single: bool
     """Whether a last batch of one sample is left out, as BatchNorm needs."""
+
+    def with_epochs(self, epochs: int | None) -> "Planner":
+        """None leaves the `local.*` settings as they are."""
+        return self if epochs is None else replace(self, local=replace(self.local, epochs=epochs, steps=None))
+
+    def samples(self, cohort: Cohort) -> np.ndarray:
+        """How many each client trains on, over all its steps."""
+        (steps, epoch), width = self.workload(cohort), self.local.samples_a_step
+        epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
+        return epochs * epoch + rest * width
 
     def workload(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """Each client's steps, and the samples in one of its epochs."""

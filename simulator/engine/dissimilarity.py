@@ -4,7 +4,6 @@ With g_k the full-batch gradient of client k's loss at the global model, and g t
 D = (1/N) sum_k |g_k - g|^2, over all N clients that have data.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +17,7 @@ from simulator.runtime.platforms import platform_of
 
 def dissimilarity(fed: Federation) -> float:
     """For the weights that the module holds, in the mode that it is in."""
-    clients = fed.data.among_seen(np.arange(fed.data.population))
-    everyone = Cohort.punctual(clients[fed.data.sizes(clients) > 0])
+    everyone = Cohort.punctual(fed.data.trainers)
 
     def gradients(pack: Pack) -> Tensor:
         with platform_of(fed.device).gradients_in_evaluation():

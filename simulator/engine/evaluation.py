@@ -16,7 +16,7 @@ from simulator.engine.federation import Federation
 from simulator.engine.messages import Message, Sum
 from simulator.engine.pack import Pack
 from simulator.engine.pooled import measure_pooled
-from simulator.engine.weights import Weights, moved
+from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, require
 from simulator.population.cohort import Cohort
 from simulator.tasks.pooled_scores import pooled_scores
@@ -186,11 +186,8 @@ class Evaluator:
                         }
             messages: dict[str, Message] = {}
             if models.global_model == "mean":
-                shares = torch.from_numpy((pack.sizes / samples).astype(np.float32)).to(fed.device)
                 changes = fed.trainer.layout.difference(personal, models.shared)
-                messages["change"] = Sum(
-                    {name: (c.movedim(0, -1) * shares).movedim(-1, 0) for name, c in changes.items()}
-                )
+                messages["change"] = Sum(times(changes, pack.sizes / samples))
             return messages
 
         model = dict(models.shared)
@@ -216,7 +213,7 @@ class Evaluator:
 
 def in_turns(fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]]) -> Iterator[Any]:
     """Survey any number of clients, with about as much of their state in memory at a time as a round has."""
-    size = max(fed.clients_per_round, 16)
+    size = max(fed.sampler.wanted, 16)
     for start in range(0, len(clients), size):
         yield fed.survey(Cohort.punctual(clients[start : start + size]), work)
 

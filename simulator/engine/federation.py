@@ -1,30 +1,34 @@
 """What an algorithm sees: the federation, with one verb for communication."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from simulator import randomness
+from simulator.aggregation.privacy import Gaussian
 from simulator.aggregation.server import Server
 from simulator.data.federated import FederatedData
 from simulator.engine.batches import Planner
 from simulator.engine.central import CentralTrainer, Pool
-from simulator.engine.client_state import ClientStore, PackState, Records
+from simulator.engine.client_state import ClientStore
+from simulator.engine.errand import Errand
+from simulator.engine.exchange import Account, Exchange, Work
 from simulator.engine.feed import Loss, task_loss
 from simulator.engine.local import Local
-from simulator.engine.messages import BadMessage, Inbox, Message
-from simulator.engine.pack import Pack
-from simulator.engine.packs import Packer, deal
+from simulator.engine.packs import Packer
 from simulator.engine.schedules import Schedule
 from simulator.engine.splits import Splits
 from simulator.engine.trainer import Trainer
+from simulator.engine.updates import Merger, Route
 from simulator.engine.weights import Weights, moved
-from simulator.errors import Diverged
-from simulator.population.cohort import Cohort, System
+from simulator.errors import ConfigError, Diverged
+from simulator.population.cohort import Cohort
+from simulator.population.flights import Arrivals, Flight, next_arrivals
+from simulator.population.sampling import Forecast, Sampler
 from simulator.runtime.group import Group
 from simulator.runtime.profiler import Stopwatch
 
@@ -32,17 +36,23 @@ State = dict[str, Any]
 """The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
 `model` holds the global weights."""
 
-Work = Callable[..., dict[str, Message]]
-"""Takes a pack. For a cohort of clusters, it takes one for each place in a cluster, and speaks for the clusters."""
+CLOCK = "clock/seconds"
 
 
-class _Account(NamedTuple):
-    """What a pack has done. `losses` has its clients' places in the flattened cohort, and their mean losses."""
+@dataclass
+class _Tally:
+    """How the round under way stands."""
 
-    losses: tuple[np.ndarray, np.ndarray] | None
-    skipped_steps: int
-    bytes_up: int
-    bytes_down: int
+    exchanges: int = 0
+    has_update: bool = False
+    silent: int = 0
+    """Clients that receive the model, of `download` bytes, and send nothing."""
+    download: int = 0
+    seconds: float = 0.0
+    """What its exchanges have taken on the virtual clock."""
+    earliest_end: float = 0.0
+    is_timed: bool = True
+    """Whether its exchanges move the clock."""
 
 
 @dataclass
@@ -50,10 +60,10 @@ class Federation:
     """Every rank has one, and makes the same calls on it."""
 
     seed: int
-    clients_per_round: int
-    system: System
+    sampler: Sampler
     schedule: Schedule
     server: Server
+    route: Route
     planner: Planner
     packer: Packer
     trainer: Trainer
@@ -63,17 +73,30 @@ class Federation:
     stopwatch: Stopwatch
     round: int = 0
     """The round under way, from 1."""
+    now: float = 0.0
+    """The virtual clock, at the start of the round."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """What this round reports."""
-    _exchanges: int = 0
-    _silent: int = 0
+    _tally: _Tally = field(default_factory=_Tally)
     _central: dict[nn.Module, CentralTrainer] = field(default_factory=dict)
 
     def begin(self, round_number: int) -> None:
-        self.round, self._exchanges, self._silent = round_number, 0, 0
+        self.round, self._tally = round_number, _Tally()
         self.metrics = {"train/loss": None, "train/clients": 0, "train/lr": self.lr, "bytes/up": 0, "bytes/down": 0}
         if self.trainer.precision.scaling == "dynamic":
             self.metrics["train/skipped_steps"] = 0
+
+    def end(self) -> None:
+        """After the algorithm's round: move the clock, and do the accounts."""
+        tally, privacy = self._tally, self.route.privacy
+        if not self.route.is_plain and self.metrics["train/clients"] and not tally.has_update:
+            raise ConfigError(
+                "the algorithm sends no Update, on which aggregator, privacy, compression and attack would act"
+            ).by_all()
+        if tally.exchanges:
+            self.metrics[CLOCK] = self.now = max(self.now + tally.seconds * tally.is_timed, tally.earliest_end)
+        if isinstance(privacy, Gaussian):
+            self.metrics["privacy/epsilon"] = privacy.spent(self.round)
 
     @property
     def lr(self) -> float:
@@ -87,31 +110,43 @@ class Federation:
     def device(self) -> torch.device:
         return self.trainer.loader.device
 
-    def sample(self) -> Cohort:
-        """This round's clients, less those without samples and the stragglers whose work would be dropped."""
-        self._silent = self.clients_per_round - self.system.reporting(self.clients_per_round)
-        return self._with_samples(
-            self.system.sample(self.data.population, self.clients_per_round, self.seed, self.round)
+    def sample(self, errand: Errand | None = None) -> Cohort:
+        """This round's clients, less those without samples and those whose work would not reach the server in time."""
+        tally, errand = self._tally, errand or Errand()
+        cohort, tally.silent, self.now, tally.earliest_end = self.sampler.draw(
+            self.round, self.now, self._forecast(errand)
         )
+        tally.download = errand.download(self.trainer.layout)
+        return cohort
 
     def sample_clusters(self, size: int, fixed: bool) -> Cohort:
         """This round's clients in clusters [K, size], each of which trains as one unit."""
-        arguments = self.data.population, self.clients_per_round, self.seed, self.round
-        return self._with_samples(self.system.clusters(*arguments, size, fixed))
+        return self.sampler.clusters(self.round, size, fixed)
 
-    def exchange(self, cohort: Cohort, work: Work) -> dict[str, Any]:
+    def next_arrivals(self, flights: list[Flight], count: int) -> Arrivals:
+        """In place of `sample`: move the clock on until `count` asynchronous clients have reported."""
+        arrivals = next_arrivals(self.sampler, flights, count, self.round, self.now, self._forecast(Errand()))
+        self.now, self._tally.is_timed = arrivals.now, False
+        self.metrics["bytes/down"] += arrivals.dispatched * Errand().download(self.trainer.layout)
+        return arrivals
+
+    def exchange(self, cohort: Cohort, work: Work, evenly: bool = False) -> dict[str, Any]:
         """Run `work` on each pack of the cohort, on some rank, and give every rank the combined messages.
 
-        An empty cohort gives an empty dictionary.
+        An empty cohort gives an empty dictionary, or under privacy an update of noise. `evenly` weighs all alike.
         """
-        key = randomness.key(self.seed, "batches", self.round, self._exchanges)
-        self._exchanges += 1
-        changes: Records = {}
+        tally, merger = self._tally, Merger(self, len(cohort))
+        if tally.exchanges and self.route.is_private:
+            raise ConfigError(
+                "privacy: the algorithm has a second exchange in a round, and one is accounted for"
+            ).by_all()
+        key = randomness.key(self.seed, "batches", self.round, tally.exchanges)
+        tally.exchanges += 1
         with self.stopwatch.phase("aggregate"):
-            combined, accounts, changed = self._run(cohort, work, key, True, changes)
-            if changed:
-                self.clients.stage(changes)
+            weights = np.ones(len(cohort)) if evenly else self._weights(cohort)
+            combined, accounts = Exchange(self, cohort, weights, key, merger, True).run(work)
             self._report(accounts, self.data.sizes(cohort.clients.ravel()))
+        tally.has_update |= merger.names is not None
         return combined
 
     def survey(self, cohort: Cohort, work: Work, with_state: bool = True) -> dict[str, Any]:
@@ -119,7 +154,12 @@ class Federation:
 
         Work that doesn't use `pack.state` can spare it the journey.
         """
-        return self._run(cohort, work, randomness.key(self.seed, "survey", self.round), with_state, None)[0]
+        key, sizes = randomness.key(self.seed, "survey", self.round), self.data.sizes(cohort.clients)
+        return Exchange(self, cohort, sizes, key, None, with_state).run(work)[0]
+
+    def share(self, cohort: Cohort) -> float:
+        """How much of all clients that train a cohort is, as a mean weighs them."""
+        return float(self._weights(cohort).sum() / self._whole_weight)
 
     def step(self, state: State, update: Weights) -> State:
         """The server step, for the weights in `update`. Parameters go through its optimiser; buffers are averaged."""
@@ -149,61 +189,31 @@ class Federation:
                     self.metrics["train/skipped_steps"] += epoch.skipped_steps
         return state
 
-    def _with_samples(self, drawn: Cohort) -> Cohort:
-        cohort = Cohort(self.data.among_seen(drawn.clients), drawn.effort)
-        return cohort[self.data.sizes(cohort.units).sum(1) > 0]
-
-    def _run(
-        self, cohort: Cohort, work: Work, key: int, with_state: bool, changes: Records | None
-    ) -> tuple[dict[str, Any], list[_Account], bool]:
-        """The combined messages, every pack's account, and whether any rank has put new state in its `changes`."""
-        group, width = self.group, cohort.units.shape[1]
+    def _weights(self, cohort: Cohort) -> np.ndarray:
         sizes = self.data.sizes(cohort.units).sum(1)
-        shares = sizes / max(sizes.sum(), 1)
-        packs, seconds = self.packer.cut(self.planner, cohort)
-        ranks, inbox = deal(seconds, group.size), Inbox(self.device)
-        records: Records = {}
-        if with_state and self.clients.in_use and packs:
-            destinations = np.repeat(ranks, [len(places) * width for places in packs])
-            records = self.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
+        return sizes if self.route.aggregator.by_samples else np.minimum(sizes, 1)
 
-        def run_pack(places: np.ndarray) -> list[_Account]:
-            received: dict[int, torch.Tensor] = {}
-            turns = [
-                Pack(self, turn, places, key, PackState(turn.clients, records) if with_state else None, received)
-                for turn in cohort[places].turns()
-            ]
-            with self.stopwatch.phase("train"):
-                messages = work(*turns)
-            try:
-                turns[-1].count(up=inbox.add(places, shares[places], messages))
-            except BadMessage as error:
-                raise turns[-1].diverged(error.args[0], f"what it sends for {error.args[1]}") from None
-            accounts = []
-            for turn, pack in enumerate(turns):
-                if changes is not None:
-                    changes.update(pack.state.changes())
-                losses = None if pack.losses is None else (places * width + turn, pack.losses)
-                accounts.append(_Account(losses, pack.skipped_steps, pack.bytes_up, pack.bytes_down))
-            return accounts
+    @functools.cached_property
+    def _whole_weight(self) -> int:
+        return int(self._weights(Cohort.punctual(self.data.trainers)).sum())
 
-        def run_own_packs() -> tuple[Any, list[_Account], bool]:
-            own = [places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank]
-            accounts = [account for places in own for account in run_pack(places)]
-            return inbox.header, accounts, bool(changes)
+    def _forecast(self, errand: Errand) -> Forecast:
+        traffic = errand.traffic(self.trainer.layout, self.route.compression)
+        return lambda cohort, now: self.sampler.clock.seconds(
+            cohort.clients, errand.samples(self.planner, cohort), traffic, now
+        )
 
-        headers, accounts, changed = zip(*group.together(run_own_packs), strict=True)
-        return inbox.total(group, list(headers)), [each for own in accounts for each in own], any(changed)
-
-    def _report(self, accounts: list[_Account], sizes: np.ndarray) -> None:
-        metrics, down = self.metrics, sum(account.bytes_down for account in accounts)
+    def _report(self, accounts: list[Account], sizes: np.ndarray) -> None:
+        metrics, tally, down = self.metrics, self._tally, sum(account.bytes_down for account in accounts)
         metrics["bytes/up"] += sum(account.bytes_up for account in accounts)
-        # A straggler whose work is dropped has received the model all the same.
-        metrics["bytes/down"] += down + down * self._silent // max(len(sizes), 1)
-        self._silent = 0
+        metrics["bytes/down"] += down + (
+            down * tally.silent // len(sizes) if accounts else tally.download * tally.silent
+        )
+        tally.silent = 0
+        tally.seconds += max((account.seconds for account in accounts), default=0)
         if skipped := sum(account.skipped_steps for account in accounts):
             metrics["train/skipped_steps"] += skipped
-        if pieces := [account.losses for account in accounts if account.losses]:
+        if pieces := [piece for account in accounts for piece in account.losses]:
             losses = np.full(len(sizes), np.nan)
             for places, values in pieces:
                 losses[places] = values

@@ -51,6 +51,7 @@ class Learner:
         scales: Scales | None = None,
         proximal: tuple[float, Weights] | None = None,
         agree: Callable[[bool], bool] = bool,
+        correction: Weights | None = None,
     ) -> tuple[Tensor, bool]:
         """One step on the sum of the batches' losses. Returns that sum, and whether the step was taken.
 
@@ -78,9 +79,11 @@ class Learner:
                 for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
                     if scale != 1:
                         gradient.mul_(1 / scale)
+                    if (proximal or correction) and gradient.is_sparse:
+                        parameter.grad = gradient = gradient.to_dense()
+                    if correction and name in correction:
+                        gradient.add_(correction[name])
                     if proximal:
-                        if gradient.is_sparse:
-                            parameter.grad = gradient = gradient.to_dense()
                         gradient.add_((parameter - proximal[1][name]).mul_(proximal[0]))
             if self._local.clip is not None:
                 torch.nn.utils.clip_grad_norm_(trained.values(), self._local.clip)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from simulator.errors import require
 from simulator.runtime.drivers import Recipe
 
@@ -58,6 +60,12 @@ class Local:
         if self.optimizer == "sgd":
             return ["momentum_buffer"] * (self.momentum > 0)
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
+
+    def reach(self, steps: np.ndarray) -> np.ndarray:
+        """How far so many steps of SGD go at rate 1 on a constant gradient of 1: `steps`, or more with momentum."""
+        rho = self.momentum
+        heavy_ball = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
+        return steps + rho * heavy_ball if self.nesterov else heavy_ball
 
     def decay(self, name: str) -> float:
         """A parameter's weight decay."""

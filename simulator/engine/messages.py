@@ -22,7 +22,11 @@ class Message:
 
 
 class Mean(Message):
-    """Averaged over the cohort, by the samples that each client holds."""
+    """Averaged over the cohort: by the samples that each client holds, unless the aggregator weighs all alike."""
+
+
+class Update(Mean):
+    """The change to the global weights, under the key `update`. The parts of a `Route` act on it."""
 
 
 class Sum(Message):

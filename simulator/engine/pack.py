@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -55,7 +55,11 @@ class Pack:
             """Kept across rounds, and checkpointed."""
         self.losses: np.ndarray | None = None
         """Each client's mean loss in its latest reported `fit`; NaN if it took no step."""
-        self.samples = self.skipped_steps = self.bytes_up = self.bytes_down = 0
+        self.steps = np.zeros(len(places), int)
+        """The steps that each client took in its latest `fit`."""
+        self.samples, self.traffic = np.zeros(len(places), int), np.zeros(len(places))
+        """What each client has trained on in all its fits, and the bytes that it has sent and received."""
+        self.skipped_steps = self.bytes_up = self.bytes_down = 0
         """Totals over all its clients and fits."""
         self._fed, self._cohort, self._key = fed, cohort, key
         self._received = received
@@ -69,6 +73,7 @@ class Pack:
         only: Collection[str] | None = None,
         proximal: float = 0.0,
         anchor: Weights | None = None,
+        correct: Weights | None = None,
         epochs: int | None = None,
         lr: float | None = None,
         views: int = 0,
@@ -78,15 +83,19 @@ class Pack:
     ) -> Weights:
         """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
 
-        `only` names the weights that may change, and the `anchor` is by default `weights`. `epochs` and `lr` replace
-        the `local.*` settings, and the rate is then not scheduled. With `views`, each sample is augmented that many
-        times. The optimiser's state is fresh, unless `optimizer` names a place in the clients' state to keep it.
+        `only` names the weights that may change, and the `anchor` is by default `weights`. `correct` is added to the
+        gradient at every step. `epochs` and `lr` replace the `local.*` settings, and the rate is then not scheduled.
+        With `views`, each sample is augmented that many times. The optimiser's state is fresh, unless `optimizer`
+        names a place in the clients' state to keep it.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         """
         layout = self._fed.trainer.layout
         names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
         moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
         lesson = Lesson(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        if correct:
+            stacks = {name: term.expand(len(self.clients), *layout.shapes[name]) for name, term in correct.items()}
+            lesson = replace(lesson, correction=stacks)
         trained = self._follow(weights, self._plan(epochs), lesson, reported, checked)
         if optimizer and moments:
             self.state.set(optimizer, moments)
@@ -118,9 +127,9 @@ class Pack:
         lesson = Lesson(self._fed.lr, loss=loss, moments=_on(pause.moments, self._fed.device))
         return self._follow(_on(pause.weights, self._fed.device), pause.plan, lesson, False, False)
 
-    def update(self, weights: Weights, proximal: float = 0.0) -> Weights:
-        """What `fit` changes: each client's trained weights minus `weights`."""
-        return self._fed.trainer.layout.difference(self.fit(weights, proximal=proximal, checked=False), weights)
+    def update(self, weights: Weights, **how: Any) -> Weights:
+        """What `fit` changes, given the same arguments: each client's trained weights minus `weights`."""
+        return self._fed.trainer.layout.difference(self.fit(weights, checked=False, **how), weights)
 
     @torch.no_grad()
     def apply(self, measure: Measure, weights: Weights, split: str = "train") -> dict[str, Tensor]:
@@ -150,10 +159,14 @@ class Pack:
             randomness.seed_globals(randomness.key(fed.seed, f"apply {split}", fed.round, client), fed.device)
             yield [measure(module, x, y) for x, y in fed.splits.chunks(split, fed.splits.rows(split, client))]
 
-    def count(self, up: int = 0, down: int = 0) -> None:
-        """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`."""
-        self.bytes_up += up
-        self.bytes_down += down
+    def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
+        """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`.
+
+        An array has each client's, and a number their total.
+        """
+        self.bytes_up += int(np.sum(up))
+        self.bytes_down += int(np.sum(down))
+        self.traffic += sum(size if np.ndim(size) else size / len(self.clients) for size in (up, down))
 
     def diverged(self, member: int, what: str) -> Diverged:
         static = isinstance(self._fed.trainer.precision.scaling, float)
@@ -164,11 +177,8 @@ class Pack:
         )
 
     def _plan(self, epochs: int | None) -> Plan:
-        planner = self._fed.planner
-        if epochs is not None:
-            planner = replace(planner, local=replace(planner.local, epochs=epochs, steps=None))
         key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
-        return planner.plan(self._cohort, key)
+        return self._fed.planner.with_epochs(epochs).plan(self._cohort, key)
 
     def _follow(self, weights: Weights, plan: Plan, lesson: Lesson, reported: bool, checked: bool) -> Weights:
         trainer, scales = self._fed.trainer, self._scales()
@@ -184,7 +194,8 @@ class Pack:
             self.state.set(LOSS_SCALE, scales.tensors())
         if reported:
             self.losses = plan.mean_by_member(outcome.losses)
-        self.samples += int(plan.count.sum())
+        self.steps = np.bincount(plan.member[outcome.taken], minlength=len(self.clients))
+        self.samples += np.bincount(plan.member, plan.count, len(self.clients)).astype(int)
         self.skipped_steps += int((~outcome.taken).sum())
         return outcome.weights
 
@@ -198,12 +209,13 @@ class Pack:
             raise self.diverged(int(faults[0, 1]), f"its {checked[faults[0, 0]]}")
 
     def _receive(self, *given: Weights) -> None:
-        shapes = self._fed.trainer.layout.shapes
+        shapes, size = self._fed.trainer.layout.shapes, 0
         for weights in given:
             for name, tensor in weights.items():
                 if tensor.shape == shapes[name] and id(tensor) not in self._received:
                     self._received[id(tensor)] = tensor
-                    self.bytes_down += tensor.nbytes * len(self.clients)
+                    size += tensor.nbytes
+        self.count(down=size * len(self.clients))
 
     def _fresh_moments(self, names: Collection[str]) -> Moments:
         trainer = self._fed.trainer

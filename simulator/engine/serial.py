@@ -38,13 +38,14 @@ class SerialTrainer(Trainer):
             learner.begin(_own(starts, member), lesson.lr, moments)
             scales = lesson.scales and _one(lesson.scales, member)
             proximal = (lesson.proximal, _own(anchors, member)) if lesson.proximal else None
+            correction = _own(lesson.correction or {}, member)
             for entry in np.flatnonzero(plan.member == member).tolist():
                 signals.check()
                 count = int(plan.count[entry])
                 share = functools.partial(_share, learner, lesson.loss, feed, entry, count)
                 columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
                 losses[entry], taken[entry] = learner.step(
-                    [functools.partial(share, c) for c in columns], scales, proximal
+                    [functools.partial(share, c) for c in columns], scales, proximal, correction=correction
                 )
             for name, tensor in learner.weights().items():
                 trained[name][member] = tensor

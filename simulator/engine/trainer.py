@@ -35,6 +35,8 @@ class Lesson:
     moments: Moments | None = None
     """The optimisers' state [K, ...], which is changed in place. By default it is fresh."""
     scales: Scales | None = None
+    correction: Weights | None = None
+    """Added to the gradient at every step [K, ...]."""
 
 
 @dataclass(frozen=True)

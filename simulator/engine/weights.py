@@ -4,9 +4,11 @@ There are three kinds of tensor. Trainable parameters and buffers are the weight
 Frozen parameters stay in the module, and are never stacked or sent.
 """
 
-from collections.abc import Collection, Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +26,7 @@ class Layout:
         self.parameters = list(parameters)
         self.buffers = [name for name in tensors if name not in parameters]
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
         self._places: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in tensors}
         known = {id(tensor): name for name, tensor in tensors.items()}
         for layer in module.modules():
@@ -41,6 +44,16 @@ class Layout:
         for name, tensor in tensors.items():
             for table, key in self._places[name]:
                 table[key] = tensor
+
+    @contextlib.contextmanager
+    def holding(self, weights: Weights) -> Iterator[None]:
+        """In this block the module has other weights. Its buffers are copies, which it may change."""
+        own, buffers = self.held(), set(self.buffers)
+        self.put({name: w.to(own[name].dtype, copy=name in buffers) for name, w in weights.items()})
+        try:
+            yield
+        finally:
+            self.put(own)
 
     def copy(self) -> Weights:
         return {name: tensor.detach().clone() for name, tensor in self.held().items()}
@@ -69,10 +82,27 @@ class Layout:
             for name, w in trained.items()
         }
 
+    def zeros(self, device: torch.device) -> Weights:
+        """For the parameters."""
+        return {name: torch.zeros(self.shapes[name], device=device) for name in self.parameters}
+
     def names_in(self, layers: Iterable[nn.Module]) -> list[str]:
         """The weights that belong to some of the module's layers."""
         inside = {id(tensor) for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
         return [name for name, tensor in self.held().items() if id(tensor) in inside]
+
+
+def each(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each client [K], shaped to broadcast against a stack."""
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
+def times(stacks: Weights, factors: np.ndarray) -> Weights:
+    """Each client's tensors [K, ...] times its factor [K]."""
+    if not stacks:
+        return {}
+    values = torch.from_numpy(factors.astype(np.float32)).to(next(iter(stacks.values())).device)
+    return {name: stack * each(values, stack) for name, stack in stacks.items()}
 
 
 def buffer_change(after: Tensor, before: Tensor) -> Tensor:

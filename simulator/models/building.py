@@ -67,8 +67,11 @@ def attributes(module: nn.Module) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[None]:
-    """For a block that calls `forward` in training mode: object to state that would pass from client to client."""
+def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[list[str]]:
+    """For a block that calls `forward` in training mode: object to state that would pass from client to client.
+
+    Afterwards, the list names the buffers that have changed.
+    """
 
     def frozen() -> dict[str, bytes]:
         named = ((name, p.detach()) for name, p in module.named_parameters() if not p.requires_grad)
@@ -81,8 +84,10 @@ def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[N
         return {f"{name}.{key}".lstrip("."): value for name, key, value in found if type(value) in (int, float)}
 
     module.train()
-    parameters, counters = frozen(), numbers()
-    yield
+    parameters, counters, moved = frozen(), numbers(), list[str]()
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    yield moved
+    moved += [name for name, buffer in module.named_buffers() if not torch.equal(buffer, buffers.get(name, buffer))]
     if changed := [name for name, mark in frozen().items() if parameters.get(name) != mark]:
         raise ConfigError(f"model: forward changes the frozen parameter {changed[0]}; make it a buffer")
     if changed := [name for name, value in numbers().items() if counters.get(name, value) is not value]:

@@ -7,6 +7,7 @@ from typing import Any
 
 HEADLINES = ("accuracy", "auroc", "f1", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
 SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal") for score in HEADLINES))
+SHOWN += ("privacy/epsilon",)
 
 
 def say(text: str) -> None:

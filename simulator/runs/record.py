@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import nn
 
 from simulator.data.federated import FederatedData
+from simulator.engine.evaluation import ByClient
 from simulator.reports.text import for_spreadsheets
 from simulator.runs import folder
 from simulator.runs.events import Events
@@ -43,9 +44,7 @@ class Record(contextlib.ExitStack):
         """A checkpoint must not reach the disk before the metrics that it follows."""
         self._metrics.sync()
 
-    def results(
-        self, module: nn.Module | None, data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]
-    ) -> None:
+    def results(self, module: nn.Module | None, data: FederatedData, scores: ByClient, attackers: np.ndarray) -> None:
         if module is not None:
             # Each name of a tied tensor gets a copy, so that the file loads strictly.
             tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
@@ -54,18 +53,19 @@ class Record(contextlib.ExitStack):
             replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")
         if data.encoding:
             replace_file(self._path / folder.ENCODING, json.dumps(data.encoding, indent=1) + "\n")
-        replace_file(self._path / folder.CLIENTS, _client_table(data, scores))
+        replace_file(self._path / folder.CLIENTS, _client_table(data, scores, attackers))
 
 
-def _client_table(data: FederatedData, scores: dict[str, tuple[np.ndarray, np.ndarray]]) -> str:
+def _client_table(data: FederatedData, scores: ByClient, attackers: np.ndarray) -> str:
     columns = {
         "client": np.array([for_spreadsheets(str(name)) for name in data.names])
         if data.names.dtype.kind == "U"
         else data.names,
         "train/samples": np.diff(data.offsets),
     }
-    if len(data.unseen):
-        columns["unseen"] = np.isin(np.arange(data.clients), data.unseen).astype(int)
+    for name, clients in {"unseen": data.unseen, "attacker": attackers}.items():
+        if len(clients):
+            columns[name] = np.isin(np.arange(data.clients), clients).astype(int)
     for name, split in data.held_out.items():
         columns[f"{name}/samples"] = np.bincount(split.owner[split.owner >= 0], minlength=data.clients)
     for name, (clients, values) in scores.items():

@@ -48,7 +48,7 @@ class RunFolder:
             self._log(warning)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        scores = [f"{key} {metrics[key]:.4f}" for key in (*SHOWN[1:], "test/loss") if key in metrics]
+        scores = [f"{key} {metrics[key]:.4f}" for key in (*SHOWN[1:], "test/loss") if metrics.get(key) is not None]
         if not scores and metrics.get("train/loss") is not None:
             scores = [f"train/loss {metrics['train/loss']:.4f}"]
         result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"

@@ -71,7 +71,7 @@ def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Sou
     ]
     in_file = {mark for column in numeric for mark in OTHER if mark in profiles[column].first}
     typed = table.decimal or (None if columns.decimal == "auto" else columns.decimal)
-    marks = {column: profiles[column].decimal(typed, in_file) for column in numeric}
+    marks = {column: profiles[column].decimal(typed, in_file, "Say data.decimal=point or comma") for column in numeric}
     values = {
         key: _role(key, profiles[column], places, texts[key], marks.get(column), notes) for key, column in roles.items()
     }

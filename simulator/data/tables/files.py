@@ -26,14 +26,14 @@ DELIMITERS = ",;\t|"
 MOST_BYTES, LONGEST_LINE, HEADER_WITHIN = 2**40, 2**24, 100
 
 
-def open_table(path: Path, label: str) -> Table:
-    """The header is the first line that names the column `label`."""
+def open_table(path: Path, label: str, key: str) -> Table:
+    """The header is the first line that names the column `label`. `key` is the setting that asks for it."""
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
     except OSError:
         is_parquet = False
-    table = _parquet(path) if is_parquet else _delimited(path, label)
+    table = _parquet(path) if is_parquet else _delimited(path, label, key)
     if len(table.names) > MOST_COLUMNS:
         raise ConfigError(f"{path}: has {len(table.names):,} columns, and the limit is {MOST_COLUMNS:,}")
     named = sorted(filter(None, table.names))
@@ -73,7 +73,7 @@ def _rows(lines: Iterator[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def _header(lines: list[str], label: str, path: Path) -> tuple[int, str, list[str]]:
+def _header(lines: list[str], label: str, key: str, path: Path) -> tuple[int, str, list[str]]:
     """The lines above it, its delimiter and its names. Of several rows that name the label, it is the fullest."""
     rows = []
     for above, delimiter in itertools.product(range(len(lines)), DELIMITERS):
@@ -86,17 +86,17 @@ def _header(lines: list[str], label: str, path: Path) -> tuple[int, str, list[st
     if not count:
         raise ConfigError(f"{path}: is empty")
     if not found:
-        raise no_column("data.label", label, str(path), names)
+        raise no_column(key, label, str(path), names)
     return -above, delimiter, names
 
 
-def _delimited(path: Path, label: str) -> Table:
+def _delimited(path: Path, label: str, key: str) -> Table:
     import pyarrow as pa
 
     encoding = encoding_of(path, MOST_BYTES)
     with opened_text(path, encoding) as file:
         first = list(itertools.islice(_lines(file, path), HEADER_WITHIN))
-    above, delimiter, names = _header(first, label, path)
+    above, delimiter, names = _header(first, label, key, path)
     while not names[-1]:
         names.pop()
     width = len(names)

@@ -57,7 +57,7 @@ class Profile:
         place, text = self.first[kind]
         return self.table.fault(place, self.column, f"{text[:40]!r} {cause}")
 
-    def decimal(self, typed: Decimal | None, in_file: Collection[Decimal]) -> Decimal:
+    def decimal(self, typed: Decimal | None, in_file: Collection[Decimal], advice: str) -> Decimal:
         """The mark of a column of numbers, given those that the file's other columns prove."""
         own = [mark for mark in OTHER if mark in self.first]
         if mark := typed or min(own, key=lambda mark: self.first[mark], default=None):
@@ -68,5 +68,5 @@ class Profile:
             return next(iter(in_file))
         usual: Decimal = "comma" if self.table.delimiter == ";" else "point"
         if "either" in self.first and (in_file or {"point": ".", "comma": ","}[usual] not in self.first["either"][1]):
-            raise self.fault("either", "may hold a decimal mark or thousands. Say data.decimal=point or comma")
+            raise self.fault("either", f"may hold a decimal mark or thousands. {advice}")
         return usual

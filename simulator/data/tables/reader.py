@@ -36,4 +36,4 @@ class Csv(Columns):
         from simulator.data.tables.encoding import tabulate
 
         require(self.label, "data.label", "null", "the name of a column")
-        return tabulate(open_table(Path(self.path).expanduser(), str(self.label)), self)
+        return tabulate(open_table(Path(self.path).expanduser(), str(self.label), "data.label"), self)

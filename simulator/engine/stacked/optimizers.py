@@ -9,7 +9,7 @@ from simulator.engine.local import Local
 from simulator.engine.scales import Scales
 from simulator.engine.stacked.gradients import Gradient, Gradients
 from simulator.engine.trainer import Lesson
-from simulator.engine.weights import Weights
+from simulator.engine.weights import Weights, each
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -19,16 +19,17 @@ class StackedOptimizer:
 
     def __init__(self, local: Local, lesson: Lesson, parameters: Weights, anchors: Weights) -> None:
         self._local, self._lr, self._proximal, self._anchors = local, lesson.lr, lesson.proximal, anchors
+        self._correction = lesson.correction or {}
         kept, self._moments = lesson.moments, {}
         for name, w in parameters.items():
             self._moments[name] = [kept[f"{kind}/{name}"] if kept else torch.zeros_like(w) for kind in local.moments]
             if local.optimizer != "sgd":
-                self._moments[name].insert(0, _each(kept[f"step/{name}"] if kept else w.new_zeros(len(w)), w))
+                self._moments[name].insert(0, each(kept[f"step/{name}"] if kept else w.new_zeros(len(w)), w))
 
     def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: Scales) -> Tensor | bool:
         """A step on gradients that carry the loss scales. Returns whether each member took it, without waiting."""
         factors = scales.value[members].reciprocal()
-        dense = {name: _each(factors, g := gradient.tensor()) * g for name, gradient in gradients.items()}
+        dense = {name: each(factors, g := gradient.tensor()) * g for name, gradient in gradients.items()}
         gradients = Gradients({name: Gradient([g]) for name, g in dense.items()})
         if not scales.dynamic:
             self.step(members, weights, gradients)
@@ -38,13 +39,15 @@ class StackedOptimizer:
         before = [tensor.clone() for tensor in changing]
         self.step(members, weights, gradients)
         for tensor, old in zip(changing, before, strict=True):
-            tensor.copy_(torch.where(_each(finite, old), tensor, old))
+            tensor.copy_(torch.where(each(finite, old), tensor, old))
         scales.update(members, finite)
         return finite
 
     def step(self, members: slice, weights: Weights, gradients: Gradients) -> None:
         """Change `weights`, the parameters of some of the pack's members, in place."""
         local = self._local
+        for name in gradients.keys() & self._correction:
+            gradients[name].dense.append(self._correction[name][members])
         if local.optimizer == "sgd" and local.clip is None and not local.nesterov:
             for name, gradient in gradients.items():
                 self._fused_sgd(name, members, weights[name], gradient)
@@ -56,7 +59,7 @@ class StackedOptimizer:
         if local.clip is not None:
             norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in dense.values()]).norm(dim=0)
             factors = (local.clip / (norms + 1e-6)).clamp(max=1)
-            dense = {name: g * _each(factors, g) for name, g in dense.items()}
+            dense = {name: g * each(factors, g) for name, g in dense.items()}
         for name, g in dense.items():
             w, decay = weights[name], local.decay(name)
             if local.optimizer == "adamw":
@@ -103,8 +106,3 @@ class StackedOptimizer:
         correction1, correction2 = (-torch.expm1(steps * math.log(beta)) for beta in (BETA1, BETA2))
         denominator = second.sqrt().div_(correction2.sqrt()).add_(EPSILON).mul_(correction1)
         w.addcdiv_(first, denominator, value=-self._lr)
-
-
-def _each(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each client [K], shaped to broadcast against a stack."""
-    return values.view(-1, *[1] * (like.dim() - 1))

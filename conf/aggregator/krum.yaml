@@ -1,0 +1,4 @@
+# The update that is nearest to its neighbours (Blanchard et al., 2017)
+name: krum
+byzantine: null
+keep: 1

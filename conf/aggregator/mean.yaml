@@ -1,0 +1,3 @@
+# The mean, by samples held
+name: mean
+weighting: samples

@@ -1,0 +1,2 @@
+# The median of each coordinate (Yin et al., 2018)
+name: median

@@ -1,0 +1,3 @@
+# Some clients train on class C - 1 - y
+name: label_flip
+fraction: 0.2

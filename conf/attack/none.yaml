@@ -1,0 +1,2 @@
+# All clients are honest
+name: none

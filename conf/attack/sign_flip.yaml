@@ -1,0 +1,4 @@
+# Some clients send minus their update, times a scale
+name: sign_flip
+fraction: 0.2
+scale: 1.0

@@ -1,0 +1,2 @@
+# Updates in float32
+name: none

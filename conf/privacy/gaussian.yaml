@@ -1,0 +1,6 @@
+# Client-level differential privacy, by clipping and noise (McMahan et al., 2018)
+name: gaussian
+clip: 1.0
+noise_multiplier: null
+epsilon: null
+delta: 1.0e-5

@@ -1,0 +1,2 @@
+# No privacy
+name: none

@@ -1,0 +1,78 @@
+"""FedBuff: Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation" (arXiv 2106.06639).
+
+`clients_per_round` clients train at all times, each from the model as it was when it set out. When `buffer` updates
+have arrived, the server takes a step. With t_k the steps that it has taken since client k set out,
+
+    w <- w + sum_k update_k / (1 + t_k) ^ staleness / buffer.
+
+Departures: a client's update is computed when it is merged, at that round's rate; a client that has reported sets out
+again only after the server's step.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.engine.federation import Federation, State
+from simulator.engine.messages import Message, Update
+from simulator.engine.pack import Pack
+from simulator.engine.weights import Weights, times
+from simulator.errors import require
+from simulator.population.system import System
+
+
+@dataclass(frozen=True)
+class FedBuff(Algorithm):
+    buffer: int
+    staleness: float
+
+    has_own_loss = False
+    refuses = dict.fromkeys(("deadline", "over_selection"), "waits for no cohort")
+    refuses |= {"privacy": "takes clients as they arrive, which is not the sampling that the accountant assumes"}
+
+    def __post_init__(self) -> None:
+        require(self.buffer >= 1, "algorithm.buffer", self.buffer, "at least 1")
+        require(self.staleness >= 0, "algorithm.staleness", self.staleness, "at least 0")
+
+    def cohort_size(self, drawn: int, system: System) -> int:
+        return self.buffer
+
+    def fitted(self, setting: Setting) -> Algorithm:
+        system, clients = setting.system, len(setting.data.trainers)
+        require(self.buffer <= clients, "algorithm.buffer", self.buffer, f"at most the {clients} clients that train")
+        losses = {
+            "client_dropout": system.client_dropout,
+            "stragglers": system.stragglers * (system.partial_work == "drop"),
+        }
+        for key, share in losses.items():
+            require(share < 1, f"system.{key}", 1, "below 1 for fedbuff, or its buffer never fills")
+        return self
+
+    def init(self, fed: Federation, model: Weights) -> State:
+        """`versions` holds the earlier models that clients are still training from, by their server steps."""
+        return {**super().init(fed, model), "flights": [], "versions": {}}
+
+    def round(self, fed: Federation, state: State) -> State:
+        model, layout = state["model"], fed.trainer.layout
+        arrivals, versions = (
+            fed.next_arrivals(state["flights"], self.buffer),
+            state["versions"] | {fed.round - 1: model},
+        )
+        staleness = fed.round - 1 - arrivals.versions
+
+        def work(pack: Pack) -> dict[str, Message]:
+            start = {
+                name: torch.stack([versions[v][name] for v in arrivals.versions[pack.places].tolist()])
+                for name in model
+            }
+            # A stale change could make a variance negative, so buffers are measured from the present model.
+            origin = start | {name: model[name] for name in layout.buffers}
+            update = layout.difference(pack.fit(start, checked=False), origin)
+            discounts = (1.0 + staleness[pack.places]) ** -self.staleness
+            return {"update": Update(update | times({name: update[name] for name in layout.parameters}, discounts))}
+
+        update = fed.exchange(arrivals.cohort, work, evenly=True)["update"]
+        fed.metrics["train/staleness"] = float(staleness.mean())
+        kept = {version: versions[version] for version in arrivals.versions_in_flight}
+        return {**fed.step(state, update), "flights": arrivals.flights, "versions": kept}

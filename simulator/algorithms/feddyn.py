@@ -1,0 +1,49 @@
+"""FedDyn: Acar et al., "Federated Learning Based on Dynamic Regularization" (arXiv 2111.04263).
+
+Client k minimises F_k(w) - <g_k, w> + alpha / 2 * |w - w0|^2, where g_k is its gradient at its last solution. The
+server's h is the mean of all clients' g_k:
+
+    g_k <- g_k - alpha * update_k        h <- h - alpha * (the cohort's share of all clients) * mean(update)
+    w <- w0 + mean(update) - h / alpha
+
+Departure: means are by samples held, unless aggregator.weighting=uniform.
+"""
+
+from dataclasses import dataclass
+
+from simulator.algorithms.algorithm import Algorithm
+from simulator.engine.federation import Federation, State
+from simulator.engine.messages import Message, Update
+from simulator.engine.pack import Pack
+from simulator.engine.weights import Weights
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class FedDyn(Algorithm):
+    alpha: float
+
+    has_own_loss = False
+    refuses = dict.fromkeys(("aggregator", "privacy", "compression"), "follows its clients' state by the exact updates")
+    refuses |= {"server": "has a server step of its own"}
+
+    def __post_init__(self) -> None:
+        require(self.alpha > 0, "algorithm.alpha", self.alpha, "above 0")
+
+    def init(self, fed: Federation, model: Weights) -> State:
+        return {**super().init(fed, model), "h": fed.trainer.layout.zeros(fed.device)}
+
+    def round(self, fed: Federation, state: State) -> State:
+        cohort, zeros = fed.sample(), fed.trainer.layout.zeros(fed.device)
+
+        def work(pack: Pack) -> dict[str, Message]:
+            own = pack.state.get("gradient", zeros)
+            update = pack.update(state["model"], proximal=self.alpha, correct={name: -g for name, g in own.items()})
+            pack.state.set("gradient", {name: g.sub(update[name], alpha=self.alpha) for name, g in own.items()})
+            return {"update": Update(update)}
+
+        if not (out := fed.exchange(cohort, work)):
+            return state
+        mean, rate = out["update"], self.alpha * fed.share(cohort)
+        h = {name: each.sub(mean[name], alpha=rate) for name, each in state["h"].items()}
+        return {**fed.step(state, mean | {name: mean[name] - h[name] / self.alpha for name in h}), "h": h}

@@ -1,0 +1,72 @@
+"""MOON: Li, He and Song, "Model-Contrastive Federated Learning" (arXiv 2103.16257).
+
+FedAvg, with a term that draws a sample's features z towards the global model's, and away from those of the model that
+the client last trained. With s(a, b) = exp(cosine(a, b) / temperature), the loss gains
+
+    -mu * log(s(z, z_global) / (s(z, z_global) + s(z, z_previous))).
+
+Departures: z is the input of the model's head, and no projection head is added; in a client's first round the global
+model stands for its previous one, so that the term is constant.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.engine.federation import Federation, State
+from simulator.engine.feed import Batch
+from simulator.engine.messages import Message, Update
+from simulator.engine.pack import Pack
+from simulator.engine.weights import Layout, Weights
+from simulator.errors import require
+from simulator.models.parts import find_head, input_of
+
+
+@dataclass(frozen=True)
+class Moon(Algorithm):
+    mu: float
+    temperature: float
+    head: str | None
+
+    shared = ("head",)
+
+    def __post_init__(self) -> None:
+        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
+        require(self.temperature > 0, "algorithm.temperature", self.temperature, "above 0")
+
+    def fitted(self, setting: Setting) -> Algorithm:
+        task = setting.task
+        require(
+            not task.views, "task", task.name, "one with labels for moon, which takes the features from under the head"
+        )
+        return replace(self, head=find_head(setting.module, setting.x, self.head))
+
+    def round(self, fed: Federation, state: State) -> State:
+        model, layout = state["model"], fed.trainer.layout
+
+        def work(pack: Pack) -> dict[str, Message]:
+            previous = pack.state.get("previous", model)
+
+            def loss(module: nn.Module, batch: Batch) -> Tensor:
+                own = {name: stack[batch.member[:1]][0] for name, stack in previous.items()}
+                near, far = (self._features(module, weights, batch.x, layout) for weights in (model, own))
+                z, output = input_of(module, str(self.head), batch.x)
+                lead = F.cosine_similarity(z, near) - F.cosine_similarity(z, far)
+                return batch.loss(output) + self.mu * F.softplus(-lead / self.temperature)
+
+            trained = pack.fit(model, loss=loss)
+            pack.state.set("previous", trained)
+            return {"update": Update(layout.difference(trained, model))}
+
+        out = fed.exchange(fed.sample(), work)
+        return fed.step(state, out["update"]) if out else state
+
+    @torch.no_grad()
+    def _features(self, module: nn.Module, weights: Weights, x: Tensor, layout: Layout) -> Tensor:
+        with layout.holding(weights):
+            features = input_of(module.eval(), str(self.head), x.clone())[0]
+        module.train()
+        return features

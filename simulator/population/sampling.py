@@ -1,0 +1,132 @@
+"""Drawing a round's cohort. The draws depend on the seed and the round, and on the clock only if that is asked for."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.data.federated import FederatedData
+from simulator.errors import RunError
+from simulator.population.clock import Clock
+from simulator.population.cohort import Cohort
+from simulator.population.system import System
+from simulator.randomness import generator
+
+Forecast = Callable[[Cohort, float], np.ndarray]
+"""The seconds that each client will take, if it starts at the given time."""
+
+LONGEST_WAIT = 100_000  # Periods, or changes in a trace.
+
+
+class Draw(NamedTuple):
+    cohort: Cohort
+    """The clients that report, in ascending order."""
+    silent: int
+    """How many more have received the model."""
+    start: float
+    """When the round starts, which is later than asked if nobody was online."""
+    end: float
+    """Until when the server waits, however soon the cohort reports."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    clock: Clock
+    data: FederatedData
+    wanted: int
+    """Clients a round."""
+    poisson: bool
+    """Whether each client's fate is independent of the others', as privacy accounting assumes."""
+
+    @property
+    def system(self) -> System:
+        return self.clock.system
+
+    def generator(self, round_number: int) -> np.random.Generator:
+        return generator(self.clock.seed, "cohort", round_number)
+
+    def draw(self, round_number: int, now: float, forecast: Forecast) -> Draw:
+        rng, system, population = self.generator(round_number), self.system, self.data.population
+        clients, now = self.wait_for(rng, math.ceil(round(self.wanted * (1 + system.over_selection), 6)), now)
+        if self.poisson:
+            clients = self._any(rng, rng.binomial(population, self.wanted / population))
+            clients = clients[self.clock.online(clients, now)]
+        drawn, reports = self.fates(rng, clients, self.poisson)
+        has_samples = self.data.sizes(clients) > 0
+        cohort, asked, end = drawn[reports & has_samples], int(has_samples.sum()), now
+        if system.deadline is not None:
+            cohort = self._in_time(cohort, lambda cohort: forecast(cohort, now) <= system.deadline)
+            end += system.deadline * (len(cohort) < (asked if self.poisson else min(asked, self.wanted)))
+        if system.over_selection:
+            cohort = cohort[np.lexsort((cohort.clients, forecast(cohort, now)))[: self.wanted]]
+        return Draw(cohort[np.argsort(cohort.clients)], asked - len(cohort), now, end)
+
+    def clusters(self, round_number: int, size: int, fixed: bool) -> Cohort:
+        """As many whole clusters as a round's clients fill. Fixed cluster c is clients c * size and the next ones."""
+        rng = self.generator(round_number)
+        drawn, reports = self.fates(rng, self._any(rng, self.wanted), False)
+        cohort, rng = drawn[reports], generator(self.clock.seed, "clusters", round_number)
+        cohort = cohort[np.argsort(cohort.clients)]
+        cohort = cohort[rng.permutation(len(cohort))[: len(cohort) // size * size].reshape(-1, size)]
+        if fixed:
+            chosen = np.sort(rng.choice(self.data.population // size, len(cohort), replace=False))
+            cohort = Cohort(self.data.among_seen(chosen[:, None] * size + np.arange(size)), cohort.effort)
+        return cohort[self.data.sizes(cohort.units).sum(1) > 0]
+
+    def fates(self, rng: np.random.Generator, clients: np.ndarray, independent: bool) -> tuple[Cohort, np.ndarray]:
+        """How much work each drawn client does, and whether it reports."""
+        system, (effort, failing, lagging) = self.system, rng.random((3, len(clients)))
+        late = lagging < system.stragglers if independent else np.arange(len(clients)) >= system.punctual(len(clients))
+        reports = (failing >= system.client_dropout) & ~(late & (system.partial_work == "drop"))
+        return Cohort(clients, np.where(late, effort, 1)), reports
+
+    def wait_for(
+        self,
+        rng: np.random.Generator,
+        count: int,
+        now: float,
+        busy: Collection[int] | None = None,
+        until: float = math.inf,
+    ) -> tuple[np.ndarray, float]:
+        """Up to `count` clients, as soon as any is online, and that time; none if that is not before `until`.
+
+        Where some are `busy`, only the others are drawn, and only those that have samples.
+        """
+
+        def idle(clients: np.ndarray) -> np.ndarray:
+            if busy is None:
+                return clients
+            return clients[np.array([each not in busy for each in clients.tolist()]) & (self.data.sizes(clients) > 0)]
+
+        first, population, tried = now, self.data.population, count
+        for _ in range(LONGEST_WAIT):
+            # Ever more candidates are tried, so that the cost follows the count and not the population.
+            candidates = idle(self._any(rng, min(tried, population)))
+            found = candidates[self.clock.online(candidates, now)][:count]
+            if len(found) < count and tried < population:
+                tried *= 4
+            elif len(found):
+                return found, now
+            elif (now := self.clock.next_chance(candidates, now)) >= until:
+                if until < math.inf:
+                    return found, until
+                break
+        raise RunError(
+            f"no client that could train comes online after {first:,.0f} simulated seconds. "
+            "Raise system.availability, or extend the trace"
+        ).by_all()
+
+    def _any(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.data.among_seen(rng.choice(self.data.population, count, replace=False))
+
+    def _in_time(self, cohort: Cohort, fits: Callable[[Cohort], np.ndarray]) -> Cohort:
+        """Where partial work is kept, a slow client does as much as fits, which is found by halving."""
+        if self.system.partial_work == "keep" and not (whole := fits(cohort)).all():
+            low, high = np.zeros(len(cohort)), cohort.effort
+            for _ in range(30):
+                good = fits(Cohort(cohort.clients, middle := (low + high) / 2))
+                low, high = np.where(good, middle, low), np.where(good, high, middle)
+            cohort = Cohort(cohort.clients, np.where(whole, cohort.effort, low))
+        return cohort[fits(cohort)]

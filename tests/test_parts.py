@@ -1,0 +1,81 @@
+"""The manual's table of what combines, and what must hold for every part."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import clients_of, rounds_of, some
+
+from simulator.algorithms import ALGORITHMS
+from simulator.errors import ConfigError
+
+PARTS = {
+    "server": "server=adam",
+    "robust": "aggregator=median",
+    "privacy": "privacy=gaussian privacy.noise_multiplier=1.5",
+    "compression": "compression=topk",
+    "false updates": "attack=sign_flip",
+    "false labels": "attack=label_flip",
+    "absence": "system.availability=0.9 system.client_dropout=0.05",
+    "deadline": "system.deadline=1000",
+    "over-selection": "system.over_selection=0.1",
+}
+
+
+def table():
+    page = (Path(__file__).parents[1] / "docs/parts.md").read_text().partition("## What combines")[2]
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", page, re.M))
+    assert header[1:] == list(PARTS)
+    return {
+        name: dict(zip(PARTS, row[1:], strict=True)) for row in rows for name in row[0].replace("`", "").split(", ")
+    }
+
+
+@pytest.mark.parametrize("name", [*(name for name in ALGORITHMS if name != "custom"), *PARTS])
+def test_every_pair_runs_a_round_or_is_refused_as_the_manual_says(npz, name):
+    data = npz(**clients_of([4] * 14, (1, 8, 8), 10))
+    first = PARTS.get(name) or some(name).replace("server.momentum=0.5", "")
+    for part, cell in table()[name].items():
+        if name == part or {name, part} == {"false updates", "false labels"}:
+            assert cell == "", "they are choices of one group"
+            continue
+        rounds = rounds_of(f"{data} engine=serial clients_per_round=12 {first} {PARTS[part]}")
+        if cell == "no":
+            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) |buffers get no noise"):
+                next(rounds)
+        else:
+            assert cell == ("idle" if name == "centralized" and part != "false labels" else "yes")
+            assert next(itertools.islice(rounds, 1, None))[0].metrics["train/loss"] is not None
+
+
+MIXES = [
+    "algorithm=fedprox aggregator=multi_krum server=adam attack=sign_flip model.hidden=[700]",
+    "aggregator=median compression=topk server=yogi attack=label_flip model.hidden=[700] system.client_dropout=0.7",
+    "algorithm=ditto privacy=gaussian privacy.noise_multiplier=1.5 privacy.clip=0.05 compression=topk "
+    "system.stragglers=0.3 clients_per_round=2",
+    "algorithm=scaffold server=adagrad compression=qsgd system.availability=0.5 system.period=1 system.deadline=1 "
+    "system.over_selection=0.5",
+    "algorithm=fedbuff aggregator=trimmed_mean compression=topk attack=scale system.availability=0.5 system.period=1 "
+    "system.client_dropout=0.2",
+]
+COMMON = "partition=dirichlet partition.clients=30 clients_per_round=10 system.speed_spread=1 eval.every=0 pack_size=3"
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_parts_give_the_same_bits_on_any_ranks_and_after_a_resume(run, mix):
+    common = COMMON, mix, "eval.every=3 schedule.rounds=6"
+    whole, part = run(*common, "rounds=6"), run(*common, "rounds=3", nprocs=2)
+    assert run("resume=true rounds=6", nprocs=3, folder=part.path).outcome == whole.outcome
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_parts_agree_in_both_engines(run, mix):
+    stacked, serial = (run(COMMON, mix, f"rounds=2 engine={engine}").weights for engine in ("stacked", "serial"))
+    torch.testing.assert_close(stacked, serial, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("preset", ["scaffold", "clock", "compression", "privacy"])
+def test_the_presets_learn(run, preset):
+    assert run(f"+experiment={preset} rounds=30 eval.every=0").summary["test/accuracy"] > 0.6
