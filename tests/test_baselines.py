@@ -100,7 +100,7 @@ def plain_moon(model, arrays, rounds, mu, temperature):
 
     def forward(net, x):
         seen = []
-        with net.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        with net.b.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             return net(x), seen[0]
 
     previous = {}

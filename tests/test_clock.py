@@ -26,9 +26,9 @@ def trace(tmp_path):
 
 @pytest.fixture
 def three(npz, trace):
-    """Clients that send 1, 10 and 100 for each of their four steps, and take 1 + 1, 2 + 2 and 8 + 1 seconds."""
-    data = slopes(npz, np.repeat([[-1, 0], [-10, 0], [-100, 0]], 4, 0), np.arange(3).repeat(4))
-    return f"{data} {SLOPE} " + trace("client,speed,bandwidth", "0,4,16", "1,2,8", "2,0.5,16")
+    """Clients that move by 1, 10 and 100 in each of four steps, and take 1 + 1, 2 + 2 and 8 + 1 seconds."""
+    data = slopes(npz, np.repeat([[-0.01, 0], [-0.1, 0], [-1, 0]], 4, 0), np.arange(3).repeat(4))
+    return f"{data} {SLOPE} local.lr=100 " + trace("client,speed,bandwidth", "0,4,16", "1,2,8", "2,0.5,16")
 
 
 def history(overrides, rounds, *keys):

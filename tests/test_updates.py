@@ -30,9 +30,9 @@ def merged(npz, updates, overrides, rounds=1):
     [
         ("median", [2, 1]),
         ("trimmed_mean", [7 / 3, 4 / 3]),
-        # With f = 1, the two nearest give the scores 15, 7, 14, 24 and over 10,000.
+        # With f = 1, the two nearest give the scores 15, 7, 18, 23 and over 10,000.
         ("krum", [1, 1]),
-        ("multi_krum aggregator.keep=2", [1.5, 2]),
+        ("multi_krum aggregator.keep=2", [0.5, 0.5]),
         ("multi_krum", [7 / 4, 1]),
     ],
 )
@@ -98,7 +98,8 @@ def test_flipping_labels_is_training_on_flipped_labels(run, npz):
     attacked = run(npz(**arrays, **tests), "rounds=2 attack=label_flip attack.fraction=0.5")
     false = next(rounds_of(f"{npz(**arrays)} attack=label_flip attack.fraction=0.5"))[0].route.attackers
     flipped = arrays | {"y": np.where(np.isin(arrays["client"], false), 2 - arrays["y"], arrays["y"])}
-    assert attacked.outcome[:2] == run(npz(**flipped, **tests), "rounds=2").outcome[:2]
+    honest = run(npz(**flipped, **tests), "rounds=2")
+    assert (attacked.model_bytes, attacked.summary["test/loss"]) == (honest.model_bytes, honest.summary["test/loss"])
     assert attacked.summary["split_hash"] == run(npz(**arrays, **tests), "rounds=0").summary["split_hash"]
 
 
@@ -135,7 +136,7 @@ def test_buffers_are_only_averaged(run, npz, part):
     plain, changed = run(*common).weights, run(*common, part).weights
     for name, w in plain.items():
         assert torch.equal(w, changed[name]) or "running" not in name and "tracked" not in name  # noqa: RUF021
-    assert not torch.equal(plain["head.weight"], changed["head.weight"])
+    assert not torch.equal(plain["b.weight"], changed["b.weight"])
 
 
 def test_updates_are_clipped_as_one_vector_and_weigh_equally(npz):
