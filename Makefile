@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER := $(VENV)-pfl
 
-.PHONY: run test test-gpu lint bench
+.PHONY: run test test-gpu lint bench reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
@@ -18,12 +18,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run docker/*.sh examples/*.sbatch
+	$(BIN)/shellcheck .ci/run benchmarks/*.sh docker/*.sh examples/*.sbatch
 
 bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)
 	$(BIN)/python benchmarks/stacking.py
 	$(BIN)/python benchmarks/scale.py
+
+reproduce: $(VENV)/.installed
+	PYTHON=$(BIN)/python benchmarks/reproduce.sh $(ARGS)
 
 # pfl gets an environment of its own, with the same torch as ours.
 $(PEER)/.installed: $(VENV)/.installed

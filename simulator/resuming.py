@@ -59,6 +59,16 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
     return Past(path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"])
 
 
+def is_done(config: Config, past: Past, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
+    """Whether a run that `config` may continue has all its results, so that resuming would add nothing."""
+    saved = folder.saved_config(past.path)
+    if not saved or folder.summary_of(past.path).get("status") not in folder.FINISHED:
+        return False
+    now, saved = plain(config), upgrade(saved)
+    is_same = all(now[key] == saved[key] for key in ("rounds", "eval", "probe", "early_stop"))
+    return is_same and (past.path / folder.REPORT).exists()
+
+
 def inherit(config: Config, device: str, past: Past) -> Config:
     """Keep what the first start decided, wherever `config` leaves it open."""
     if past.config is None:

@@ -8,6 +8,9 @@ defaults:
 
 rounds: 200
 clients_per_round: 10
+data:
+  # Client sizes have a heavy tail. This is the first seed whose total is within a tenth of the authors' set's.
+  seed: 3
 algorithm:
   mu: 1.0
 local:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, nearest
 
 # Found by its place beside this package, so that a user's own `conf` package can't stand in for it.
 CONF = Path(__file__).resolve().parents[2] / "conf"
@@ -28,6 +28,19 @@ def description(group: str, name: str) -> str:
     """An option's first comment."""
     lines = file_of(group, name).read_text(errors="replace").splitlines()
     return next((line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line), "")
+
+
+def listing(asked: list[str]) -> str:
+    """Each option of some groups, with its line. By default, of all."""
+    known = list(dict.fromkeys(["experiment", "algorithm", "data", "model", *groups()]))
+    if unknown := next((group for group in asked if group not in known), None):
+        raise ConfigError(f"list {unknown}: no such group. {nearest(unknown, known)}")
+    sections = []
+    for group in asked or known:
+        width = max(map(len, options(group)))
+        lines = [f"  {name:{width}}  {description(group, name)}".rstrip() for name in options(group)]
+        sections.append("\n".join([f"{'+' * (group == 'experiment')}{group}=", *lines]))
+    return "\n\n".join(sections)
 
 
 @contextlib.contextmanager

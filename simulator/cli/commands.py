@@ -1,6 +1,7 @@
 """What the commands do with checked configs: train one, sweep over several, or use a checkpoint."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +17,9 @@ from simulator.config import Config, plain
 from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job import Job
 from simulator.preparing import prepare
-from simulator.reports.split import show_split
-from simulator.resuming import Past, find_past
+from simulator.reports.run_page import write_page
+from simulator.reports.split import Counts, show_split
+from simulator.resuming import Past, find_past, is_done
 from simulator.rounds import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder
 from simulator.runs.progress import say
@@ -53,23 +55,27 @@ def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = 
 
 
 def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
-    """Check every job, then run them all. Returns the exit status."""
+    """Check every job, then run those that are not done. Returns the exit status."""
     typed = next(iter(jobs.values())).folder
 
-    def check_all() -> Path:
+    def check_all() -> tuple[Path, set[str]]:
+        done = set()
         for name, config in jobs.items():
             try:
-                prepare(
-                    config, None if typed is None else find_past(replace(config, run_dir=str(typed / name)), upgraded)
-                )
+                past = None if typed is None else find_past(replace(config, run_dir=str(typed / name)), upgraded)
+                job = prepare(config, past)
             except ConfigError as error:
                 raise ConfigError(f"job {name}: {error}") from None
-        return typed or folder.new_folder("sweep")
+            if past and is_done(job.config, past, upgraded):
+                done.add(name)
+        return typed or folder.new_folder("sweep"), done
 
-    root = launcher.once(check_all)
+    root, done = launcher.once(check_all)
     failed = []
     for number, (name, config) in enumerate(jobs.items(), 1):
-        launcher.say(f"job {number} of {len(jobs)}: {name}")
+        launcher.say(f"job {number} of {len(jobs)}: {name}" + " has finished already" * (name in done))
+        if name in done:
+            continue
         try:
             train(launcher, replace(config, run_dir=str(root / name)))
         except Interrupted:
@@ -135,4 +141,4 @@ def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path)
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
     if isinstance(job.config.privacy, Gaussian):
         facts["noise_multiplier"] = job.config.privacy.ledger.multiplier
-    return RunFolder(path, {**facts, "start": start})
+    return RunFolder(path, {**facts, "start": start}, functools.partial(write_page, path, Counts.of(job.data)))

@@ -74,7 +74,10 @@ class Spawning(Launcher):
 
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         job = self.once(lambda: make(config))
-        return job, job.processes()
+        size = job.processes()
+        if size > 1 and config.nprocs == "auto" and job.central_ranks is None and not job.devices.ids:
+            size = max(size, self._ranks.running)  # A sweep keeps the ranks that it has, rather than start fewer.
+        return job, size
 
     def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:
         results = self._ranks.submit(size, work, job)

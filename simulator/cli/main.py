@@ -3,12 +3,13 @@
 import argparse
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator import __version__
 from simulator.cli import catalog
-from simulator.errors import ConfigError, show
+from simulator.errors import RunError, show
 from simulator.runtime.autoload import defer_plugins
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
        fedstack data [KEY=VALUE ...] [--out DIR]    show a split, and save it, without training
+       fedstack report DIR... [--out DIR] ...       compare runs and sweeps, in a table and figures
+       fedstack list [GROUP ...]                    name the experiments, algorithms, data sets, models and more
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
 ON_A_CHECKPOINT = ("eval", "probe", "detect")
@@ -28,12 +31,46 @@ EXAMPLES = """examples:
   fedstack +experiment=fedprox algorithm.mu=0.1 nprocs=2
   fedstack data=npz data.path=mine.npz model=custom model._target_=my_nets.Net +model.width=32
   fedstack -m +experiment=fedprox algorithm.mu=0,0.1,1 seed=0,1,2 run_dir=sweeps/mu
+  fedstack report sweeps/mu --out figures
   fedstack run_dir=runs/mine resume=true rounds=200
   torchrun --nproc-per-node=2 -m launch +experiment=fedprox
 """
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _report(arguments[1:]) if arguments[:1] == ["report"] else _command(arguments)
+    except RunError as error:
+        show(error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _report(arguments: list[str]) -> int:
+    def names(text: str) -> list[str]:
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(
+        "fedstack report", description="Compare runs, grouped by the settings that differ.", allow_abbrev=False
+    )
+    parser.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="a run, or a folder with runs under it")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="where to write a page, CSV, LaTeX and PDF figures")
+    several: dict[str, Any] = {"type": names, "action": "extend", "default": []}
+    parser.add_argument("--metric", **several, metavar="NAME,...", help="what to show; by default the headline scores")
+    parser.add_argument("--target", type=float, help="count the rounds until the first metric reaches this")
+    parser.add_argument("--select", metavar="NAME", help="a validation score, such as val/accuracy")
+    parser.add_argument("--over", **several, metavar="KEY,...", help="the settings to choose by it, such as local.lr")
+    options = parser.parse_intermixed_args(arguments)
+    defer_plugins()
+    from simulator.cli.reporting import report
+
+    report(options)
+    return 0
+
+
+def _command(arguments: list[str]) -> int:
     parent = os.getppid()
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
@@ -41,49 +78,47 @@ def main(arguments: list[str] | None = None) -> int:
     name = words[0] if words else ""
     if name in (*ON_A_CHECKPOINT, "repeat") and len(words) == 1:
         parser.error(f"{name} needs a RUN_DIR")
-    if name in (*ON_A_CHECKPOINT, "doctor", "data") and sweep:
+    if name in (*ON_A_CHECKPOINT, "doctor", "data", "list") and sweep:
         parser.error(f"{name} takes no --multirun")
     if options.out and name not in ("detect", "data"):
-        parser.error("--out is for detect and data; run_dir says where a run's results go")
+        parser.error("--out is for report, detect and data; run_dir says where a run's results go")
+    if name == "list":
+        with catalog.users_folder(options.config_dir):
+            print(catalog.listing(words[1:]))
+        return 0
     pictures = [word for word in words[2:] if name == "detect" and ("=" not in word or os.path.exists(word))]
     if name == "detect" and not pictures:
         parser.error("detect needs an IMAGE, or a folder of them")
     words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
     defer_plugins()
-    try:
-        # Imported late, so that --help doesn't wait for torch.
-        from simulator.cli import commands, doctoring
-        from simulator.cli.launching import Launcher, launch
-        from simulator.runtime import signals
+    # Imported late, so that --help doesn't wait for torch.
+    from simulator.cli import commands, doctoring
+    from simulator.cli.launching import Launcher, launch
+    from simulator.runtime import signals
 
-        def command(launcher: Launcher) -> int:
-            if name == "doctor":
-                return doctoring.examine(launcher, words[1:], configure)
-            jobs = launcher.configure(words, lambda words: configure(words, sweep))
-            if sweep:
-                return commands.sweep(launcher, jobs)
-            (config,) = jobs.values()
-            if name == "data":
-                launcher.once(lambda: commands.show_data(config, options.out))
-            elif name == "detect":
-                commands.detect(launcher, config, _path(words[1]), list(map(_path, pictures)), options.out)
-            elif name in ON_A_CHECKPOINT:
-                (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
-            else:
-                commands.train(launcher, config)
-            return 0
+    def command(launcher: Launcher) -> int:
+        if name == "doctor":
+            return doctoring.examine(launcher, words[1:], configure)
+        jobs = launcher.configure(words, lambda words: configure(words, sweep))
+        if sweep:
+            return commands.sweep(launcher, jobs)
+        (config,) = jobs.values()
+        if name == "data":
+            launcher.once(lambda: commands.show_data(config, options.out))
+        elif name == "detect":
+            commands.detect(launcher, config, _path(words[1]), list(map(_path, pictures)), options.out)
+        elif name in ON_A_CHECKPOINT:
+            (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
+        else:
+            commands.train(launcher, config)
+        return 0
 
-        with catalog.users_folder(options.config_dir):
-            if options.cfg:
-                return _print_config(words, sweep)
-            if "TORCHELASTIC_RUN_ID" in os.environ:
-                signals.die_with(parent)
-            return launch(command)
-    except ConfigError as error:
-        show(error)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    with catalog.users_folder(options.config_dir):
+        if options.cfg:
+            return _print_config(words, sweep)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            signals.die_with(parent)
+        return launch(command)
 
 
 def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:

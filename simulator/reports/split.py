@@ -1,7 +1,6 @@
 """`fedstack data`: a split's sizes and class counts, as a table, a picture and files."""
 
-import csv
-import io
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,9 @@ import numpy as np
 from simulator.data import partition_file
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
-from simulator.reports.text import aligned, for_spreadsheets, literal
+from simulator.reports.charts import Chart, Series
+from simulator.reports.figures import drawn
+from simulator.reports.text import aligned, as_csv
 from simulator.runs.files import replace_file, writing
 from simulator.runs.progress import say
 
@@ -26,13 +27,31 @@ def class_counts(data: FederatedData, clients: int | None = None) -> np.ndarray:
     return np.bincount(cells, minlength=len(sizes) * len(data.labels)).reshape(len(sizes), -1)
 
 
-def drawn_counts(data: FederatedData) -> tuple[list[str], np.ndarray]:
-    """As many classes and clients as a picture can show: the classes' names, and the counts."""
-    counts, names = class_counts(data, DRAWN_CLIENTS), list(map(str, data.class_names)) or ["samples"]
-    if len(names) <= DRAWN_CLASSES:
-        return names, counts
-    kept = DRAWN_CLASSES - 1
-    return [*names[:kept], f"{len(names) - kept} others"], np.column_stack([counts[:, :kept], counts[:, kept:].sum(1)])
+@dataclass(frozen=True)
+class Counts:
+    """As many clients and classes as a picture can show."""
+
+    clients: list[str]
+    classes: list[str]
+    samples: np.ndarray
+    population: int
+
+    @classmethod
+    def of(cls, data: FederatedData) -> "Counts":
+        counts, names = class_counts(data, DRAWN_CLIENTS), list(map(str, data.class_names)) or [""]
+        if len(names) > DRAWN_CLASSES:
+            kept = DRAWN_CLASSES - 1
+            names = [*names[:kept], f"{len(names) - kept} others"]
+            counts = np.column_stack([counts[:, :kept], counts[:, kept:].sum(1)])
+        return cls(list(map(str, data.names[:DRAWN_CLIENTS])), names, counts, data.clients)
+
+    def chart(self) -> Chart:
+        places, shown = np.arange(len(self.clients)), len(self.clients)
+        bars = [Series(name[:40], places, self.samples[:, k], style=k) for k, name in enumerate(self.classes)]
+        cut = f" (the first {shown} of {self.population:,})" * (shown < self.population)
+        names = [name[:16] for name in self.clients]
+        fits = shown * (1 + max(map(len, names))) <= 64
+        return Chart("The split, by class", f"client{cut}", "training samples", bars, 1, names * fits)
 
 
 def show_split(data: FederatedData, source_sizes: dict[str, int], out: Path) -> None:
@@ -53,41 +72,13 @@ def show_split(data: FederatedData, source_sizes: dict[str, int], out: Path) -> 
     if len(rows) > SHOWN_CLIENTS or len(header) > width:
         say("counts.csv has every client and class")
 
-    table = io.StringIO()
-    csv.writer(table, lineterminator="\n").writerows([header, *([for_spreadsheets(row[0]), *row[1:]] for row in rows)])
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-    contents: list[str | bytes] = [partition_file.saved(data, source_sizes), table.getvalue(), _picture(data)]
+    contents: list[str | bytes] = [
+        partition_file.saved(data, source_sizes),
+        as_csv([header, *rows]),
+        drawn(Counts.of(data).chart(), "png"),
+    ]
     for name, content in zip(FILES, contents, strict=True):
         replace_file(out / name, content)
     say(f"{', '.join(FILES)} are in {out}")
-
-
-def _picture(data: FederatedData) -> bytes:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    (names, counts), figure, png = drawn_counts(data), Figure((9, 4), layout="constrained"), io.BytesIO()
-    axes, places = figure.subplots(), np.arange(len(counts))
-    colours = colormaps["tab10" if len(names) <= 10 else "tab20"]
-    bars = [axes.bar(places, own, 0.9, counts[:, :k].sum(1), color=colours(k)) for k, own in enumerate(counts.T)]
-    cut = f" (the first {len(counts)} of {data.clients:,})" * (len(counts) < data.clients)
-    axes.set(
-        xlabel=f"client{cut}",
-        ylabel="training samples",
-        xlim=(-1, len(counts)),
-        ylim=(0, 1.04 * counts.sum(1).max() + 0.1),
-    )
-    if len(counts) <= 40:
-        labels = [literal(str(name)[:16]) for name in data.names]
-        axes.set_xticks(places, labels, rotation=90 * (max(map(len, labels)) > 2))
-    if data.class_names:
-        figure.legend(
-            [bar[0] for bar in bars],
-            [literal(name[:24]) for name in names],
-            loc="outside right upper",
-            title="class",
-            fontsize=7,
-        )
-    figure.savefig(png, dpi=120)
-    return png.getvalue()

@@ -19,6 +19,7 @@ from simulator.runs import checkpoints
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
+REPORT = "report.html"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
     CONFIG,
@@ -33,8 +34,9 @@ RESERVED = (
     SCALING,
     ENCODING,
     PERSONAL,
-    "report.html",
+    REPORT,
 )
+FINISHED = ("finished", "stopped_early")
 
 
 def new_folder(label: str) -> Path:
@@ -51,7 +53,7 @@ def new_folder(label: str) -> Path:
 
 
 def holds_run(path: Path) -> bool:
-    return "fedstack" in _summary(path).get("versions", ()) or bool(checkpoints.committed(path / CHECKPOINTS))
+    return "fedstack" in summary_of(path).get("versions", ()) or bool(checkpoints.committed(path / CHECKPOINTS))
 
 
 def saved_config(path: Path) -> dict[str, Any] | None:
@@ -68,7 +70,7 @@ def saved_config(path: Path) -> dict[str, Any] | None:
 
 
 def has_finished(path: Path) -> bool:
-    return _summary(path).get("status") in ("finished", "stopped_early") or (path / MODEL).exists()
+    return summary_of(path).get("status") in FINISHED or (path / MODEL).exists()
 
 
 def start_here(path: Path, automatic: list[str]) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def start_here(path: Path, automatic: list[str]) -> dict[str, Any]:
 
 
 def start_of(path: Path) -> dict[str, Any]:
-    return dict(_summary(path).get("start", {}))
+    return dict(summary_of(path).get("start", {}))
 
 
 def origin(path: Path) -> Path:
@@ -85,7 +87,7 @@ def origin(path: Path) -> Path:
     return (path.resolve() / start_of(path).get("directory", Path.cwd())).resolve()
 
 
-def _summary(path: Path) -> dict[str, Any]:
+def summary_of(path: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError):
         if isinstance(summary := json.loads((path / SUMMARY).read_bytes()), dict):
             return summary

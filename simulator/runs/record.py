@@ -1,8 +1,7 @@
 """What rank 0 writes into the run folder, round by round and at the end."""
 
 import contextlib
-import csv
-import io
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 
 from simulator.data.federated import FederatedData
 from simulator.engine.evaluation import ByClient
-from simulator.reports.text import for_spreadsheets
+from simulator.reports.text import as_csv
 from simulator.runs import folder
 from simulator.runs.events import Events
 from simulator.runs.files import Appender, replace_file
@@ -57,12 +56,7 @@ class Record(contextlib.ExitStack):
 
 
 def _client_table(data: FederatedData, scores: ByClient, attackers: np.ndarray) -> str:
-    columns = {
-        "client": np.array([for_spreadsheets(str(name)) for name in data.names])
-        if data.names.dtype.kind == "U"
-        else data.names,
-        "train/samples": np.diff(data.offsets),
-    }
+    columns = {"client": data.names, "train/samples": np.diff(data.offsets)}
     for name, clients in {"unseen": data.unseen, "attacker": attackers}.items():
         if len(clients):
             columns[name] = np.isin(np.arange(data.clients), clients).astype(int)
@@ -71,8 +65,4 @@ def _client_table(data: FederatedData, scores: ByClient, attackers: np.ndarray) 
     for name, (clients, values) in scores.items():
         columns[name] = np.full(data.clients, "", object)
         columns[name][clients] = values
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(zip(*columns.values(), strict=True))
-    return text.getvalue()
+    return as_csv(itertools.chain([columns], zip(*columns.values(), strict=True)))

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import shlex
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,10 @@ SPARE = ".spare"
 
 
 class RunFolder:
-    """`facts` are what the summary says of the run whatever its outcome."""
+    """`facts` are what the summary says of the run whatever its outcome. `report` is called once it has ended."""
 
-    def __init__(self, path: Path, facts: dict[str, Any]) -> None:
-        self.path, self._facts = path, facts
+    def __init__(self, path: Path, facts: dict[str, Any], report: Callable[[], None]) -> None:
+        self.path, self._facts, self._report = path, facts, report
 
     def begin(self, config: dict[str, Any], done: int) -> None:
         """Make the folder that of a run with `done` complete rounds."""
@@ -57,6 +58,7 @@ class RunFolder:
             result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best)}"
         self._end(metrics["status"], metrics)
         self._log(result)
+        self._report()
         say(f"{result}\nresults are in {self.path}")
 
     def fail(self, error: RunError) -> None:
@@ -64,6 +66,7 @@ class RunFolder:
         with contextlib.suppress(RunError):
             self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), "error": str(error)})
             self._log(f"{error.status}: {error}")
+            self._report()
         if isinstance(error, Interrupted) and (saved := checkpoints.committed(self.path / CHECKPOINTS)):
             say(f"{saved[0].name} is saved; continue with: fedstack run_dir={shlex.quote(str(self.path))} resume=true")
 

@@ -37,6 +37,10 @@ class LocalRanks:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
+    @property
+    def running(self) -> int:
+        return len(self._processes)
+
     def submit(self, size: int, work: Work, job: object) -> Callable[[], list[Any]]:
         """Hand the job over, so that the caller can free its copy, and give a function that waits for the end.
 

@@ -1,0 +1,129 @@
+"""Groups of runs side by side: the table, and the charts."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from simulator.errors import ConfigError, nearest
+from simulator.reports.charts import AXES, Chart, mean_curve
+from simulator.reports.grouping import Group
+from simulator.reports.results import BYTES, Run
+from simulator.runs import folder
+from simulator.runs.progress import HEADLINES
+from simulator.tasks.task import lower_is_better
+
+UNITS = {"round": "rounds", "clock/seconds": "seconds", BYTES: "megabytes"}
+USUAL_TARGET = 0.95  # Of the best final mean.
+
+
+class Column(NamedTuple):
+    name: str
+    values: list[list[float]]
+    """For each group, over those of its finished runs that have one."""
+    decimals: int
+    otherwise: list[str]
+    """For each group, what stands where there is no value."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[Group]
+    keys: list[str]
+    """The settings to show."""
+    metrics: list[str]
+    target: float | None
+    """For the first metric."""
+
+    def rows(self, costs: Sequence[str] = ("round",)) -> list[list[str]]:
+        """For people, under a header. `costs` are what it took to reach the target."""
+        columns = self._columns(costs)
+        rows = [[*self.keys, "runs", *(column.name for column in columns)]]
+        for place, group in enumerate(self.groups):
+            cells = [_cell(c.values[place], len(group.finished), c.decimals) or c.otherwise[place] for c in columns]
+            rows.append([*(group.cell(key) or "-" for key in self.keys), _runs(group), *cells])
+        return rows
+
+    def records(self) -> list[list[object]]:
+        """For programs and spreadsheets, with one number in a cell and all its digits."""
+        columns = self._columns(list(UNITS))
+        names = [f"{column.name} {part}" for column in columns for part in ("mean", "std", "count")]
+        rows: list[list[object]] = [[*self.keys, "finished", "not finished", *names]]
+        for place, group in enumerate(self.groups):
+            numbers = [
+                each for column in columns for each in (*_moments(column.values[place]), len(column.values[place]))
+            ]
+            rows.append([*map(group.cell, self.keys), len(group.finished), _endings(group), *numbers])
+        return rows
+
+    def chart(self, metric: str, against: str) -> Chart:
+        lines = []
+        for style, group in enumerate(self.groups):
+            label = group.label(self.keys) + f" ({_endings(group)})" * (not group.finished)
+            lines += mean_curve(label, group.finished or group.runs, metric, against, style, not group.finished)
+        return Chart(f"{metric} against {UNITS[against]}", AXES[against][0], metric, lines)
+
+    def _columns(self, costs: Sequence[str]) -> list[Column]:
+        groups, dashes = self.groups, ["-"] * len(self.groups)
+        columns = [Column(metric, [group.values(metric) for group in groups], 3, dashes) for metric in self.metrics]
+        for cost in costs if self.target is not None else ():
+            reached = [[each for run in group.finished for each in self._cost(run, cost)] for group in groups]
+            tried = [any(run.curve(self.metrics[0], cost) for run in group.finished) for group in groups]
+            name = f"{UNITS[cost]} to {self.target:g}"
+            columns.append(Column(name, reached, 1, ["never" if each else "-" for each in tried]))
+        return columns
+
+    def _cost(self, run: Run, cost: str) -> list[float]:
+        """At the first evaluation that reached the target, if one did."""
+        sign, target = -1 if lower_is_better(self.metrics[0]) else 1, self.target or 0
+        return [x * AXES[cost][1] for x, y in run.curve(self.metrics[0], cost).values() if sign * (y - target) >= 0][:1]
+
+
+def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:
+    """By default the headline scores, with the personal one first if any method has personal models."""
+    runs = [run for group in groups for run in group.runs]
+    known = {key for run in runs for row in (run.scores, *run.metrics) for key in row if "/" in key}
+    for metric in asked:
+        if metric not in known:
+            raise ConfigError(f"--metric {metric}: no run has it. {nearest(metric, known)}")
+    is_personal = any((run.path / folder.PERSONAL).is_dir() or run.settings["eval.finetune.epochs"] for run in runs)
+    splits = ["personal", "test"] if is_personal else ["test"]
+    for names in (asked, *([f"{s}/{score}" for score in HEADLINES for s in each] for each in (splits, ["val"]))):
+        if found := [name for name in dict.fromkeys(names) if name in known]:
+            return found
+    return ["train/loss"]
+
+
+def usual_target(groups: Sequence[Group], metric: str) -> float | None:
+    """A round number a little short of the best final mean."""
+    if not (means := [statistics.fmean(values) for group in groups if (values := group.values(metric))]):
+        return None
+    sign = -1 if lower_is_better(metric) else 1
+    best = max(sign * mean for mean in means)
+    if not (near := best - (1 - USUAL_TARGET) * abs(best)):
+        return None
+    unit = 10.0 ** (math.floor(math.log10(abs(near))) - 1)
+    return float(f"{sign * math.floor(near / unit + 1e-9) * unit:.3g}")
+
+
+def _moments(values: list[float]) -> tuple[float | None, float | None]:
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+def _cell(values: list[float], runs: int, decimals: int) -> str:
+    if not values:
+        return ""
+    moments = [each for each in _moments(values) if each is not None]
+    form = f".{decimals}f" if not moments[0] or 0.01 <= abs(moments[0]) < 1e6 else ".3g"
+    return " ± ".join(format(each, form) for each in moments) + f" ({len(values)} of {runs})" * (len(values) < runs)
+
+
+def _endings(group: Group) -> str:
+    endings = Counter(run.status for run in group.runs if not run.has_finished)
+    return ", ".join(f"{count} {status}" for status, count in endings.items())
+
+
+def _runs(group: Group) -> str:
+    return str(len(group.finished)) + f" (+{_endings(group)})" * bool(_endings(group))

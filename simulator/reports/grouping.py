@@ -1,0 +1,138 @@
+"""Runs that differ only in their seeds, as groups; and choosing among groups on validation data."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from simulator.errors import ConfigError, nearest, require
+from simulator.reports.results import Run, number, shown
+from simulator.runs.early_stop import ALLOWED
+from simulator.tasks.task import lower_is_better
+
+Warn = Callable[[str], None]
+
+SEEDS = ("seed", "partition.seed", "data.seed")
+# Where and how a run went. These change its result by rounding at most.
+INCIDENTAL = {"experiment", "run_dir", "resume", "code_dir", "state_memory", "checkpoint", "callbacks", "timeout"}
+INCIDENTAL |= {"device", "device_list", "nprocs", "threads", "engine", "pack_size", "deterministic", "profile"}
+INCIDENTAL |= {"eval.every", "eval.metrics", "local.fused"}
+# These usually follow from other settings, and then need no column.
+FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
+
+
+@dataclass(frozen=True)
+class Group:
+    settings: dict[str, Any]
+    runs: list[Run]
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.has_finished]
+
+    def values(self, metric: str) -> list[float]:
+        return [run.scores[metric] for run in self.finished if metric in run.scores]
+
+    def cell(self, key: str) -> str:
+        return shown(self.settings[key]) if key in self.settings else ""
+
+    def label(self, keys: Sequence[str]) -> str:
+        cells = ((key, self.cell(key)) for key in keys)
+        return ", ".join(cell if key == "algorithm" else f"{key}={cell}" for key, cell in cells if cell)
+
+
+def grouped(runs: Sequence[Run], warn: Warn) -> list[Group]:
+    """Two runs with the same settings and seeds are no independent evidence, so only one of them counts."""
+    groups: dict[str, Group] = {}
+    seen: dict[tuple[str, str], Run] = {}
+    for run in sorted(runs, key=lambda run: not run.has_finished):
+        if not run.settings:
+            warn(f"{run.path} has no readable config, and is left out")
+            continue
+        settings = {key: value for key, value in run.settings.items() if not _within(key, (*SEEDS, *INCIDENTAL))}
+        identity = shown(sorted(settings.items()))
+        if (first := seen.setdefault((identity, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
+            warn(f"{run.path} ({run.status}) repeats the settings and seeds of {first.path}, and is left out")
+        else:
+            groups.setdefault(identity, Group(settings, [])).runs.append(run)
+    if not groups:
+        raise ConfigError("no run has a readable config")
+    keys = differing(list(groups.values()))
+    return sorted(groups.values(), key=lambda group: [_in_order(group.settings.get(key)) for key in keys])
+
+
+def differing(groups: Sequence[Group]) -> list[str]:
+    """The keys that tell the groups apart. A choice's key counts only if it differs among groups with that choice."""
+
+    def varies(key: str) -> bool:
+        choice = key.partition(".")[0] if "." in key else ""
+        pairs = {(group.cell(choice), group.cell(key)) for group in groups}
+        return len(pairs) > len(dict(pairs))
+
+    def rows(keys: list[str]) -> int:
+        return len({group.label(keys) for group in groups})
+
+    keys = [key for key in dict.fromkeys(key for group in groups for key in group.settings) if varies(key)]
+    for key in FOLLOWING:
+        if rows(others := [other for other in keys if other != key]) == rows(keys):
+            keys = others
+    # The method comes last, so that the rows to be compared stand together.
+    return sorted(keys, key=lambda key: _within(key, ["algorithm"])) or ["algorithm"]
+
+
+def selected(groups: list[Group], metric: str, over: Sequence[str], warn: Warn) -> list[Group]:
+    """Of the groups that differ only in the keys `over`, the one with the best mean `metric`."""
+    require(metric.startswith(ALLOWED), "--select", metric, "one such as val/accuracy, and never a score on test data")
+    known = {key for group in groups for key in group.settings}
+    for key in over:
+        if key not in known:
+            raise ConfigError(f"--over {key}: is no setting to choose. {nearest(key, known, differing(groups))}")
+    others, sign = [key for key in differing(groups) if not _within(key, over)], -1 if lower_is_better(metric) else 1
+    contests: dict[str, list[Group]] = {}
+    for group in groups:
+        contests.setdefault(group.label(others), []).append(group)
+        if lacking := next((run for run in group.finished if metric not in run.scores), None):
+            hint = nearest(metric, [name for name in lacking.scores if name.startswith(ALLOWED[:2])])
+            raise ConfigError(f"--select {metric}: {lacking.path} has no such score. {hint or 'Set data.val_fraction'}")
+    chosen = []
+    for label, rivals in contests.items():
+        # The seeds that survive a setting would flatter it.
+        whole = [group for group in rivals if len(group.finished) == len(group.runs)]
+        if not whole:
+            warn(f"{label or 'the method'} has no setting whose runs all finished")
+        if scored := whole or [group for group in rivals if group.finished]:
+            rivals = [max(scored, key=lambda group: sign * statistics.fmean(group.values(metric)))]
+        chosen += rivals
+    return chosen
+
+
+def check_comparable(groups: Sequence[Group], warn: Warn) -> None:
+    keys = differing(groups)
+    for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
+        described = [(group.label(keys), text) for group in groups if (text := describe(group))]
+        for (one, first), (other, second) in itertools.pairwise(described):
+            if first != second:
+                warn(f"the runs used different {what}: {first} for {one}, but {second} for {other}")
+                break
+
+
+def _splits(group: Group) -> str:
+    return "+".join(sorted({str(run.summary["split_hash"])[:6] for run in group.runs if "split_hash" in run.summary}))
+
+
+def _straggler_rule(group: Group) -> str:
+    if group.cell("algorithm") == "centralized":
+        return ""
+    keys = [key for key in ("system.stragglers", "system.deadline") if group.settings.get(key)]
+    keys += ["system.partial_work"] * bool(keys)
+    keys += [key for key in ("system.client_dropout", "system.over_selection") if group.settings.get(key)]
+    return " ".join(f"{key}={group.cell(key)}" for key in keys) or "none"
+
+
+def _within(key: str, sections: Collection[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def _in_order(value: Any) -> tuple[int, float, str]:
+    return (0, 0, "") if value is None else (1, value, "") if number(value) is not None else (2, 0, shown(value))

@@ -1,0 +1,119 @@
+"""Run folders as reports read them. Nothing here writes to one."""
+
+import csv
+import functools
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simulator.errors import ConfigError
+from simulator.runs import folder
+from simulator.runs.summary import FORMAT, read_metrics
+
+BYTES = "bytes"
+"""Stands for `bytes/up` and `bytes/down` together."""
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    settings: dict[str, Any]
+    """The config by dotted keys. A choice stands under its group's name."""
+    summary: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> "Run":
+        summary = folder.summary_of(path)
+        if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
+            raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
+        config = folder.saved_config(path)
+        try:
+            return cls(path, dict(_flattened(upgrade(config))) if config else {}, summary)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    @property
+    def has_finished(self) -> bool:
+        return self.summary.get("status") in folder.FINISHED
+
+    @property
+    def status(self) -> str:
+        """A run that says it is running may have been killed."""
+        status = str(self.summary.get("status", "running"))
+        return "unfinished" if status == "running" else status.replace("_", " ")
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        rows = sorted({row["round"]: row for row in read_metrics(self.path)}.values(), key=lambda row: row["round"])
+        return [row | {BYTES: sum(number(row.get(f"bytes/{way}")) or 0 for way in ("up", "down"))} for row in rows]
+
+    @property
+    def rounds_done(self) -> int:
+        return self.metrics[-1]["round"] if self.metrics else 0
+
+    @functools.cached_property
+    def scores(self) -> dict[str, float]:
+        """Those of the saved model: the last round's, or under early stopping those of the round that was best."""
+        best = self.summary.get("best")
+        values = self.summary | (best if isinstance(best, dict) else {})
+        return {key: value for key, value in values.items() if "/" in key and number(value) is not None}
+
+    def curve(self, metric: str, against: str = "round") -> dict[int, tuple[float, float]]:
+        """By round, wherever both are defined."""
+        points = {row["round"]: (number(row.get(against)), number(row.get(metric))) for row in self.metrics}
+        return {key: (x, y) for key, (x, y) in points.items() if x is not None and y is not None}
+
+    def by_client(self, column: str) -> np.ndarray:
+        """A column of clients.csv, without the clients for which it is empty."""
+        with (self.path / folder.CLIENTS).open(encoding="utf-8", newline="") as file:
+            header = next(rows := csv.reader(file))
+            place = header.index(column) if column in header else None
+            return np.array([] if place is None else [float(row[place]) for row in rows if row[place]])
+
+
+def number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def shown(value: Any) -> str:
+    """A setting as it would be typed."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return (
+        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    )
+
+
+def find_runs(given: Sequence[Path]) -> list[Path]:
+    """The run folders at or anywhere under these, each once."""
+    found: dict[Path, Path] = {}
+    for root in given:
+        if not (runs := list(_under(root, set()))):
+            raise ConfigError(f"{root}: {'holds no run' if root.is_dir() else 'no such folder'}")
+        for path in runs:
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def _under(root: Path, seen: set[Path]) -> Iterator[Path]:
+    for name, folders, files in os.walk(root, followlinks=True):
+        path = Path(name)
+        is_new, is_run = path.resolve() not in seen, folder.holds_run(path) or {folder.CONFIG, folder.LOG} <= set(files)
+        seen.add(path.resolve())
+        folders[:] = sorted(each for each in folders if is_new and not (is_run and each in folder.RESERVED))
+        if is_new and is_run:
+            yield path
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix[:-1] if key == "name" and prefix.count(".") == 1 else f"{prefix}{key}", value

@@ -1,0 +1,79 @@
+"""A run's own report.html."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from simulator.reports import page
+from simulator.reports.charts import Chart, Series, mean_curve
+from simulator.reports.results import Run, number, shown
+from simulator.reports.split import Counts
+from simulator.runs import folder
+from simulator.runs.files import replace_file
+from simulator.runs.progress import HEADLINES
+
+SPLITS = ("train", "val", "test", "personal", "unseen")
+PHASES = ("train", "aggregate", "server", "evaluate", "checkpoint")
+
+
+def write_page(path: Path, counts: Counts) -> None:
+    run = Run.read(path)
+    settings, summary = run.settings, run.summary
+    facts = f"{run.status.capitalize()} after {run.rounds_done:,} of {settings['rounds']:,} rounds"
+    facts += f", in {summary.get('elapsed', 0):,.1f} s. Ranks: {summary['world_size']}, on the {summary['device']}."
+    facts += f" Engine: {summary['engine']}."
+    if "best" in summary:
+        facts += f" The scores are those of the saved model, from round {summary['best']['round']}."
+    scores = [key for key in run.scores if key.partition("/")[2] in (*HEADLINES, "loss", "epsilon")]
+    log = (path / folder.LOG).read_text("utf-8", "replace").splitlines() if (path / folder.LOG).exists() else []
+    html = page.page(
+        f"{settings['algorithm']} on {settings['data']}: {path.resolve().name}",
+        page.element("p", facts),
+        page.warnings(
+            [*filter(None, [summary.get("error")]), *{line: 0 for line in log if line.startswith("warning")}]
+        ),
+        page.table([scores, [f"{run.scores[key]:.4f}" for key in scores]], 0),
+        page.charts([*_curves(run), counts.chart(), *_spread(run), _time(run), _bytes(run)]),
+        page.element("h2", "Config"),
+        page.element("pre", "\n".join(f"{key}={shown(value)}" for key, value in settings.items())),
+    )
+    replace_file(path / folder.REPORT, html, synced=False)
+
+
+def _lines(run: Run, metrics: list[str]) -> list[Series]:
+    return [line for style, name in enumerate(metrics) for line in mean_curve(name, [run], name, "round", style)]
+
+
+def _curves(run: Run) -> Iterator[Chart]:
+    for score in (*HEADLINES, "loss"):
+        yield Chart(f"Learning curves: {score}", "round", score, _lines(run, [f"{split}/{score}" for split in SPLITS]))
+    yield Chart("Privacy spent", "round", "epsilon", _lines(run, ["privacy/epsilon"]))
+
+
+def _spread(run: Run) -> Iterator[Chart]:
+    """clients.csv is that of the last time that the run finished."""
+    for score in HEADLINES if run.has_finished else ():
+        if f"personal/{score}" in run.scores and len(values := run.by_client(f"personal/{score}")):
+            clients, edges = np.histogram(values, 20, (0, 1) if 0 <= values.min() <= values.max() <= 1 else None)
+            bars = Series("", (edges[1:] + edges[:-1]) / 2, clients)
+            title = f"Spread over {len(values):,} clients, each on its own test data"
+            yield Chart(title, f"personal/{score}", "clients", [bars], edges[1] - edges[0])
+
+
+def _time(run: Run) -> Chart:
+    seconds: dict[str, float] = defaultdict(float)
+    for row in run.metrics:
+        for phase in PHASES:
+            seconds[phase] += number(row.get(f"time/{phase}")) or 0
+    seconds["other"] = max(run.summary.get("elapsed", 0) - sum(seconds.values()), 0)
+    bars = Series("", np.arange(len(seconds)), np.array(list(seconds.values())))
+    return Chart("Where rank 0's time went", "", "seconds", [bars] * bool(run.metrics), 1, list(seconds))
+
+
+def _bytes(run: Run) -> Chart:
+    lines = [
+        Series(s.label, s.x, s.y / 1e6, style=s.style) for s in _lines(run, ["bytes/up", "bytes/down"]) if s.y.any()
+    ]
+    return Chart("Bytes sent so far", "round", "megabytes", lines)
