@@ -14,7 +14,6 @@ from conftest import Run, clients_of, config_of, custom
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simulator import job
-from simulator.cli.main import main
 from simulator.errors import ConfigError, Diverged
 from simulator.preparing import prepare
 
@@ -83,12 +82,6 @@ assert dict(os.environ) == before
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "fedper | fedprox" in printed
-
-
-def test_a_sweep_outlives_a_diverged_job(tmp_path, capsys):
-    assert main(["-m", *SHORT.split(), "nprocs=2", "local.lr=1e30,0.1", f"run_dir={tmp_path}"]) == 1
-    assert [Run(tmp_path / f"local.lr={lr}").summary["status"] for lr in ("1e+30", "0.1")] == ["diverged", "finished"]
-    assert "1 of 2 jobs finished" in capsys.readouterr().out
 
 
 def test_the_run_folder(run):

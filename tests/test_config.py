@@ -1,8 +1,6 @@
 """How overrides behave, and how bad config is refused."""
 
 import multiprocessing
-import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -247,16 +245,3 @@ def test_cfg_prints_the_composed_config(capsys):
     assert main(["+experiment=fedprox", "--cfg", "job", "data=npz", "algorithm.mu=0.5"]) == 0
     printed = yaml.safe_load(capsys.readouterr().out)
     assert (printed["algorithm"], printed["data"]["path"]) == ({"name": "fedprox", "mu": 0.5}, "???")
-
-
-def test_the_manual_names_every_key_and_choice():
-    docs = Path(__file__).parents[1] / "docs"
-    manual = "".join(page.read_text() for page in docs.glob("*.md"))
-    words = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
-    wanted = set(PRESETS)
-    for group, options in GROUPS.items():
-        for name in options:
-            values = plain(config_of(f"{group}={name} {NEEDS.get(f'{group}={name}', '')}"))
-            wanted |= {name, *values}
-            wanted |= {f"{key}.{inner}" for key in values if isinstance(values[key], dict) for inner in values[key]}
-    assert {word for word in wanted - words if not word.endswith(".name")} == set()

@@ -69,7 +69,7 @@ def _files(comparison: Comparison, method: str, warnings: list[str]) -> dict[str
     html = page.page(
         f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
         page.warnings(warnings),
-        page.table(comparison.rows(list(UNITS)), labels),
+        page.table(comparison.rows(), labels),
         page.element("p", f"{method} A band is one such deviation to each side."),
         page.charts(charts.values()),
         page.element("h2", "Runs"),

@@ -34,8 +34,8 @@ class Series:
     spread: np.ndarray | None = None
     """A band reaches this far to each side."""
     style: int = 0
-    is_partial: bool = False
-    """Whether it shows runs that haven't finished."""
+    is_dotted: bool = False
+    """For a side issue, such as runs that haven't finished."""
 
     @property
     def colour(self) -> str:
@@ -43,7 +43,7 @@ class Series:
 
     @property
     def dashes(self) -> tuple[float, ...]:
-        return (1, 2) if self.is_partial else [(), (5, 2), (5, 2, 1, 2)][self.style // len(COLOURS) % 3]
+        return (1, 2) if self.is_dotted else [(), (5, 2), (5, 2, 1, 2)][self.style // len(COLOURS) % 3]
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Chart:
     @property
     def is_logarithmic(self) -> bool:
         """Whether x is, since some lines would otherwise be squeezed against the axis."""
-        ends = [series.x[-1] for series in self.series if not series.is_partial]
+        ends = [series.x[-1] for series in self.series if not series.is_dotted]
         return bool(ends) and min(series.x[0] for series in self.series) > 0 and max(ends) > 20 * min(ends)
 
 
 def mean_curve(
-    label: str, runs: Sequence[Run], metric: str, against: str, style: int, is_partial: bool = False
+    label: str, runs: Sequence[Run], metric: str, against: str, style: int, is_dotted: bool = False
 ) -> list[Series]:
     """The mean over runs at the rounds that all of them have, with the sample deviation. Empty if there is none."""
     curves = [curve for run in runs if (curve := run.curve(metric, against))]
@@ -74,4 +74,4 @@ def mean_curve(
     kept = np.unique(np.linspace(0, len(rounds) - 1, min(len(rounds), MOST_POINTS)).round().astype(int))
     x, y = np.array([[curve[rounds[place]] for place in kept] for curve in curves], float).transpose(2, 0, 1)
     spread = y.std(0, ddof=1) if len(curves) > 1 else None
-    return [Series(label, x.mean(0) * AXES[against][1], y.mean(0), spread, style, is_partial)] if x.any() else []
+    return [Series(label, x.mean(0) * AXES[against][1], y.mean(0), spread, style, is_dotted)] if x.any() else []

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from simulator.errors import ConfigError, nearest
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import Group
-from simulator.reports.results import BYTES, Run
+from simulator.reports.results import BYTES, Run, number
 from simulator.runs import folder
 from simulator.runs.progress import HEADLINES
 from simulator.tasks.task import lower_is_better
 
-UNITS = {"round": "rounds", "clock/seconds": "seconds", BYTES: "megabytes"}
+UNITS = {"round": "rounds", "clock/seconds": "simulated seconds", BYTES: "megabytes"}
 USUAL_TARGET = 0.95  # Of the best final mean.
 
 
@@ -37,9 +37,9 @@ class Comparison:
     target: float | None
     """For the first metric."""
 
-    def rows(self, costs: Sequence[str] = ("round",)) -> list[list[str]]:
-        """For people, under a header. `costs` are what it took to reach the target."""
-        columns = self._columns(costs)
+    def rows(self) -> list[list[str]]:
+        """For people, under a header."""
+        columns = self._columns([cost for cost in UNITS if cost == "round" or self._differs_by_round(cost)])
         rows = [[*self.keys, "runs", *(column.name for column in columns)]]
         for place, group in enumerate(self.groups):
             cells = [_cell(c.values[place], len(group.finished), c.decimals) or c.otherwise[place] for c in columns]
@@ -70,15 +70,27 @@ class Comparison:
         columns = [Column(metric, [group.values(metric) for group in groups], 3, dashes) for metric in self.metrics]
         for cost in costs if self.target is not None else ():
             reached = [[each for run in group.finished for each in self._cost(run, cost)] for group in groups]
-            tried = [any(run.curve(self.metrics[0], cost) for run in group.finished) for group in groups]
+            tried = [any(self._course(run, cost) for run in group.finished) for group in groups]
             name = f"{UNITS[cost]} to {self.target:g}"
-            columns.append(Column(name, reached, 1, ["never" if each else "-" for each in tried]))
+            if any(tried):
+                columns.append(Column(name, reached, 1, ["never" if each else "-" for each in tried]))
         return columns
+
+    def _differs_by_round(self, cost: str) -> bool:
+        """Whether a round costs the groups so differently that counting rounds would mislead."""
+        ends = [[run.metrics[-1] for run in group.finished if run.metrics] for group in self.groups]
+        means = [statistics.fmean((number(row.get(cost)) or 0) / row["round"] for row in rows) for rows in ends if rows]
+        return max(means, default=0) > 1.1 * min(means, default=0)
+
+    def _course(self, run: Run, cost: str) -> list[tuple[float, float]]:
+        """A run that was scored only at its end doesn't tell when it got there."""
+        curve = run.curve(self.metrics[0], cost)
+        return list(curve.values()) if len(curve) > 1 or 1 in curve else []
 
     def _cost(self, run: Run, cost: str) -> list[float]:
         """At the first evaluation that reached the target, if one did."""
         sign, target = -1 if lower_is_better(self.metrics[0]) else 1, self.target or 0
-        return [x * AXES[cost][1] for x, y in run.curve(self.metrics[0], cost).values() if sign * (y - target) >= 0][:1]
+        return [x * AXES[cost][1] for x, y in self._course(run, cost) if sign * (y - target) >= 0][:1]
 
 
 def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:

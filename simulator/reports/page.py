@@ -21,7 +21,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .8em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
 th { border-bottom-color: #222; white-space: normal; vertical-align: bottom } .label { text-align: left }
 .warning { background: #fff4e0; border-left: 4px solid #ee7733; padding: .4em .8em; white-space: pre-wrap }
-pre { columns: 16em; font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere }
+pre { columns: 20em; font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere }
 pre { background: #f6f6f6; padding: 1em }
 """
 

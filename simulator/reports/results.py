@@ -34,7 +34,7 @@ class Run:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
         config = folder.saved_config(path)
         try:
-            return cls(path, dict(_flattened(upgrade(config))) if config else {}, summary)
+            return cls(path, dict(flattened(upgrade(config))) if config else {}, summary)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
 
@@ -111,9 +111,9 @@ def _under(root: Path, seen: set[Path]) -> Iterator[Path]:
             yield path
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         else:
             yield prefix[:-1] if key == "name" and prefix.count(".") == 1 else f"{prefix}{key}", value

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,8 @@ def _time(run: Run) -> Chart:
 
 
 def _bytes(run: Run) -> Chart:
-    lines = [
-        Series(s.label, s.x, s.y / 1e6, style=s.style) for s in _lines(run, ["bytes/up", "bytes/down"]) if s.y.any()
-    ]
-    return Chart("Bytes sent so far", "round", "megabytes", lines)
+    """One line is dotted, since the two often coincide."""
+    lines = [line for line in _lines(run, ["bytes/up", "bytes/down"]) if line.y.any()]
+    return Chart(
+        "Bytes sent so far", "round", "megabytes", [replace(s, y=s.y / 1e6, is_dotted=s.style > 0) for s in lines]
+    )
