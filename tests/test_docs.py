@@ -26,7 +26,8 @@ WORDS = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
 def defaults():
     """For each key, its default under each choice that has it."""
     found = {}
-    for choice in (f"{group}={name}" for group, options in GROUPS.items() for name in options):
+    choices = [f"{group}={name}" for group, options in GROUPS.items() for name in options]
+    for choice in [*choices, "privacy=gaussian privacy.noise_multiplier=1"]:
         for key, value in flattened(plain(config_of(f"{choice} {NEEDS.get(choice, '')}"))):
             found.setdefault(key, []).append(value)
     return found
