@@ -59,7 +59,8 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     del source
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
-    clock = Clock(config.system, config.seed, read_trace(config.system.trace, data) if config.system.trace else None)
+    trace = read_trace(config.system.trace, data, notes.append) if config.system.trace else None
+    clock = Clock(config.system, config.seed, trace)
     combining.check(config, algorithm, clock, drawn, notes.append)
     attackers, is_private = config.attack.attackers(data, config.seed), isinstance(config.privacy, Gaussian)
     if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not is_private:

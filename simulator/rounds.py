@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from simulator.choices import import_from
 from simulator.config import plain
 from simulator.engine import packs
 from simulator.engine.client_state import ClientStore
-from simulator.engine.evaluation import Evaluator, Scores
+from simulator.engine.evaluation import Evaluator, Models, Scores
 from simulator.engine.federation import CLOCK, Federation
 from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
@@ -51,23 +52,24 @@ def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
 
 def score_checkpoint(job: Job, group: Group) -> Metrics:
     """Score the job's checkpoint, and write nothing."""
+    with _at_checkpoint(job, group) as (fed, models):
+        return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
+
+
+def probe_checkpoint(job: Job, group: Group) -> Metrics:
+    """Train a linear probe on the job's checkpoint, and write nothing."""
+    with _at_checkpoint(job, group) as (fed, models):
+        return {"round": fed.round, **_probed(job, fed, models.shared)}
+
+
+@contextlib.contextmanager
+def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
     assert job.checkpoint is not None
     with signals.watchdog(job.config.timeout, group.rank):
         fed, algorithm = federation(job, group)
         fed.begin(job.checkpoint.round)
         with contextlib.closing(fed.clients):
-            models = algorithm.models(fed, restore(job.checkpoint, fed))
-            return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
-
-
-def probe_checkpoint(job: Job, group: Group) -> Metrics:
-    """Train a linear probe on the job's checkpoint, and write nothing."""
-    assert job.checkpoint is not None
-    with signals.watchdog(job.config.timeout, group.rank):
-        fed, _ = federation(job, group)
-        fed.begin(job.checkpoint.round)
-        with contextlib.closing(fed.clients):
-            return {"round": fed.round, **_probed(job, fed, fed.trainer.layout.copy())}
+            yield fed, algorithm.models(fed, restore(job.checkpoint, fed))
 
 
 def _probed(job: Job, fed: Federation, weights: Weights) -> Metrics:

@@ -125,13 +125,13 @@ def test_a_changed_trace_is_refused_on_resume(run, three, trace):
 @pytest.mark.parametrize(
     ("lines", "encoding"),
     [
-        (["client,speed", "0,1.5", "1,2000"], "utf-8"),
+        (["client,speed,remarks", "0,1.5,old", "1,2000,"], "utf-8"),
         (["Devices", "", " Speed ;CLIENT\r", "2 000;1,0\r", "\r", "1,5;0\r"], "utf-16"),
         (["client\tspeed", "0.0\t1.5", "1.0\t2e3"], "utf-8-sig"),
     ],
 )
 def test_a_trace_is_read_as_people_save_it(trace, lines, encoding):
-    found = read_trace(trace(*lines, encoding=encoding).partition("=")[2], data_of("partition.clients=2")[0])
+    found = read_trace(trace(*lines, encoding=encoding).partition("=")[2], data_of("partition.clients=2")[0], print)
     assert found.at("speed", np.arange(2), 5).tolist() == [1.5, 2000]
 
 

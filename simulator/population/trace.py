@@ -1,6 +1,7 @@
 """A table of the clients' speeds, bandwidths and availabilities, which may change over time."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,12 +47,13 @@ class Trace:
         ).hexdigest()[:16]
 
 
-def read_trace(path: str, data: FederatedData) -> Trace:
+def read_trace(path: str, data: FederatedData, note: Callable[[str], None]) -> Trace:
     table = open_table(Path(path).expanduser(), "client", f"{KEY}: column")
-    for name in table.names:
-        if plain_name(name) not in ("client", *RANGES):
-            raise ConfigError(f"{path}: has the unknown column {name!r}. {nearest(name, ('client', *RANGES))}")
     names = [name for name in RANGES if name in map(plain_name, table.names)]
+    for name in (name for name in table.names if plain_name(name) not in ("client", *RANGES)):
+        if hint := nearest(name, RANGES.keys() - names, otherwise=()):
+            raise ConfigError(f"{path}: has the unknown column {name!r}. {hint}")
+        note(f"warning: the column {name!r} of {path} is not used")
     if names in ([], ["time"]):
         raise ConfigError(f"{path}: needs a column named speed, bandwidth or availability")
     lines, ids, columns = _columns(table, names)
