@@ -30,7 +30,8 @@ from simulator.runs.summary import read_metrics
 @dataclass(frozen=True)
 class Result:
     model: nn.Module | None
-    """A new module on the CPU with the weights of model.safetensors, in evaluation mode. None for `local`."""
+    """A new module on the CPU with the weights of model.safetensors, in evaluation mode; None for `local`.
+    It works in the units of the run's scaling.json, if there is one."""
     metrics: list[dict[str, Any]]
     """One for each round, as in metrics.jsonl."""
     summary: dict[str, Any]
@@ -55,6 +56,8 @@ def run(
     """
     if threading.current_thread() is not threading.main_thread():
         raise ConfigError("simulator.run: must be called on the main thread, which alone gets signals")
+    if not isinstance(callbacks, list | tuple) or not isinstance(metrics or {}, Mapping):
+        raise ConfigError("simulator.run: callbacks must be a list, and metrics a dictionary of functions by name")
     given = {"model": model, "data": data, "algorithm": algorithm, "loss": loss}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
     given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}

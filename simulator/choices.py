@@ -76,6 +76,17 @@ class Live:
             ) from None
         return vars(self) | {"_value": None, "_pickled": pickled}
 
+    def described(self, mark: str | None) -> str:
+        """Its name, with a mark or else its plain attributes: enough to tell it from most others."""
+        value = self.get()
+        kind = getattr(value, "func", value)
+        named = getattr(kind, "__qualname__", type(kind).__qualname__) if self._travels else "data"
+        own = {} if isinstance(value, type) else getattr(value, "keywords", None) or getattr(value, "__dict__", {})
+        plain = (
+            f"{key}={v}" for key, v in own.items() if type(v) in (bool, int, float, str) and v != "" and key[0] != "_"
+        )
+        return f"{named}({mark or ', '.join(plain)})"
+
     def get(self) -> Any:
         if self._pickled:
             import cloudpickle

@@ -11,6 +11,7 @@ from simulator.algorithms.algorithm import Algorithm
 from simulator.config import Config
 from simulator.errors import ConfigError, require
 from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
 
 ON_UPDATES = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
 NOT_PRIVATE = {
@@ -38,8 +39,9 @@ def parts_in_use(config: Config, clock: Clock) -> dict[str, str]:
     return {part: setting for part, (is_set, setting) in parts.items() if is_set}
 
 
-def check(config: Config, algorithm: Algorithm, clock: Clock, drawn: int, note: Callable[[str], None]) -> None:
+def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable[[str], None]) -> None:
     """Refuse a part that the algorithm or another part has no place for, and note a setting that can have no effect."""
+    clock, drawn, population = sampler.clock, sampler.wanted, sampler.data.population
     name, parts, system, local = config.algorithm.name, parts_in_use(config, clock), config.system, config.local
     refused = dict(algorithm.refuses)
     if not algorithm.has_server_step:
@@ -49,18 +51,28 @@ def check(config: Config, algorithm: Algorithm, clock: Clock, drawn: int, note: 
             raise ConfigError(f"{setting}: can't be combined with algorithm={name}, which {refused[part]}")
         if part in NOT_PRIVATE and "privacy" in parts:
             raise ConfigError(f"{setting}: can't be combined with {parts['privacy']}, since {NOT_PRIVATE[part]}")
+    if "privacy" in parts and config.task.views:
+        raise ConfigError(
+            f"{parts['privacy']}: can't be combined with task={config.task.name}, which has BatchNorm in its projector"
+        )
+    if "privacy" in parts and clock.has_absences and not system.deadline:
+        raise ConfigError(
+            f"{parts['privacy']}: if clients may be offline, it needs system.deadline as every round's length. "
+            "Otherwise one client's data would move the clock, and so decide who else takes part"
+        )
     if "label_flip" in parts and (config.task.takes != "classification" or config.task.views):
         raise ConfigError(
             f"attack=label_flip: can't be combined with task={config.task.name}, which trains on no classes"
         )
     if algorithm.has_clients:
-        is_partial = config.clients_per_round is not None or not system.over_selection
-        require(is_partial, "system.over_selection", system.over_selection, "given with clients_per_round")
+        fits = drawn < population or not system.over_selection
+        require(fits, "system.over_selection", system.over_selection, "given with clients_per_round below all clients")
         config.aggregator.check(algorithm.cohort_size(drawn, system))
         return
     # A baseline is run by adding its name to a federated command, so these are not refused.
     settings = {"clients_per_round": config.clients_per_round, "system.stragglers": system.stragglers}
     settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps, "engine": config.engine == "stacked"}
+    settings |= {f"system.{key}": getattr(system, key) for key in ("speed_spread", "bandwidth_spread", "trace")}
     settings |= {setting: True for part, setting in parts.items() if part != "label_flip"}
     if idle := [key for key, is_set in settings.items() if is_set]:
         note(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")

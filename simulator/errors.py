@@ -38,6 +38,12 @@ class Diverged(RunError):
     agreed = True
 
 
+class Stranded(RunError):
+    """No client will ever be online again."""
+
+    agreed = True
+
+
 class Interrupted(RunError):
     """A signal asked the run to stop."""
 

@@ -41,6 +41,8 @@ class Job:
     tensors: np.ndarray
     """The module's first weights, as the bytes of a safetensors file: a user's module may not build alike twice."""
     outline: str
+    source_hash: str
+    """Of the data as it was read, before any split."""
     classes: int
     """What the module was built for."""
     devices: Devices

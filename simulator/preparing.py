@@ -12,7 +12,7 @@ from simulator import combining, fitting, resuming
 from simulator.aggregation.privacy import Gaussian
 from simulator.choices import import_from
 from simulator.config import Config
-from simulator.data.federated import FederatedData
+from simulator.data.federated import FederatedData, hash_of
 from simulator.engine import packs
 from simulator.engine.batches import Planner
 from simulator.engine.central import most_ranks
@@ -56,13 +56,15 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         notes += resuming.check_same_training(config, devices.kind, past)
     fitting.check_task(config, algorithm, source.task, notes.append)
     data = config.task.fitted_data(fitting.split(config, source, notes.append))
+    source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
     del source
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
     trace = read_trace(config.system.trace, data, notes.append) if config.system.trace else None
     clock = Clock(config.system, config.seed, trace)
-    combining.check(config, algorithm, clock, drawn, notes.append)
     attackers, is_private = config.attack.attackers(data, config.seed), isinstance(config.privacy, Gaussian)
+    sampler = Sampler(clock, data, drawn, is_private)
+    combining.check(config, algorithm, sampler, notes.append)
     if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not is_private:
         notes.append("warning: every client straggles and system.partial_work=drop, so the model will never change")
 
@@ -125,9 +127,10 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         data=data,
         tensors=tensors,
         outline=outline,
+        source_hash=source_hash,
         classes=classes,
         devices=devices,
-        sampler=Sampler(clock, data, drawn, is_private),
+        sampler=replace(sampler, data=data),
         attackers=attackers,
         planner=planner,
         packer=packer,

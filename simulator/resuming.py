@@ -37,9 +37,7 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
         return None
     if not config.resume or not folder.holds_run(path):
         if config.resume is True:
-            raise ConfigError(
-                f"resume=true: {path} holds no run, so there is no checkpoint. resume=auto would start one"
-            )
+            raise folder.no_run(path)
         if config.resume and path.is_dir() and (inner := next(filter(folder.holds_run, sorted(path.iterdir())), None)):
             raise ConfigError(f"resume: {path} holds runs, such as {inner.name}. Name one, or repeat the sweep with -m")
         folder.check_free(path)

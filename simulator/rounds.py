@@ -22,7 +22,7 @@ from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.updates import Route
 from simulator.engine.weights import Layout, Weights
-from simulator.errors import Diverged, Interrupted, RunError
+from simulator.errors import Diverged, Interrupted, RunError, Stranded
 from simulator.job import Job, fingerprint, fitted_algorithm
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
@@ -127,7 +127,7 @@ class _Training:
             if (scores := self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)) is None:
                 scores = self._scores_now()
                 self._metrics = {**self._metrics, **scores.metrics}
-        except (Interrupted, Diverged):
+        except (Interrupted, Diverged, Stranded):
             self._checkpoint()
             raise
         self._checkpoint()
@@ -257,7 +257,7 @@ def _introduction(job: Job, devices: list[str]) -> list[str]:
         "; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)),
         *job.notes,
     ]
-    if config.rounds and job.has_clients and 0 < (count := len(job.first_packs())) < len(devices):
+    if config.rounds and job.has_clients and 0 < (count := -(-job.cohort_size // job.packer.size)) < len(devices):
         filling = job.cohort_size // len(devices)
         advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
         lines.append(

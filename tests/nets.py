@@ -216,6 +216,14 @@ class Quadratic(nn.Module):
         return torch.stack([torch.zeros_like(logit), logit], 1)
 
 
+class SometimesB(Quadratic):
+    """A client with h = 1 also wants b = 3, and the others never use b."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        return output + torch.cat([0 * self.b, (self.b - 3) ** 2 / 2]) if x[0, 0] == 1 else output
+
+
 class InputNorm(nn.Module):
     def __init__(self, features=1):
         super().__init__()

@@ -48,6 +48,13 @@ class Watcher(simulator.Callback):
         self.seen.append(summary["status"])
 
 
+def test_arrays_may_come_as_a_list_or_by_split():
+    x, y = clients_of([9])["x"], clients_of([9])["y"]
+    forms = {"x": x, "y": y, "x_test": x[:4], "y_test": y[:4]}, {"train": [x, y], "test": (x[:4], y[:4])}
+    one, other = (simulator.run("rounds=1 partition.clients=2", data=data).summary for data in forms)
+    assert (one["test/loss"], one["source_hash"]) == (other["test/loss"], other["source_hash"])
+
+
 def test_live_objects_give_what_the_command_does_and_are_left_alone(run, npz, tmp_path):
     arrays, model, watcher = clients_of([9, 14, 6]), nets.Plain(), Watcher()
     before, state = {name: w.clone() for name, w in model.state_dict().items()}, torch.get_rng_state()

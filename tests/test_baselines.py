@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from conftest import SLOPE, clients_of, config_of, custom, path_of, rounds_of, slopes
 
+import simulator
+
 engines = pytest.mark.parametrize("engine", ["engine=stacked pack_size=2", "engine=serial"])
 QUADRATIC = f"{custom('Quadratic')} local.batch_size=1"
 
@@ -63,6 +65,25 @@ def test_on_unlike_quadratics_the_corrected_methods_reach_the_optimum(npz, name,
     path = path_of(f"{data} {QUADRATIC} algorithm={name} local.lr=0.1 local.steps=10", 50)
     error = abs(path[-1, 0] - (1 - 8 + 3) / 5.5)
     assert error < 1e-4 if reaches else error > 0.5
+
+
+def test_a_parameter_that_some_clients_never_use_reaches_its_optimum(npz):
+    common = f"{slopes(npz, [[1, 1], [2, -2]], [0, 1])} {QUADRATIC} model._target_=nets.SometimesB local.lr=0.2"
+    assert path_of(f"{common} algorithm=scaffold local.steps=3", 50)[-1] == pytest.approx([-1, 3], abs=1e-3)
+
+
+class Pushed(simulator.Algorithm):
+    def round(self, fed, state):
+        def work(pack):
+            return {"update": simulator.Update(pack.update(state["model"], correct={"b": torch.ones(1)}))}
+
+        return fed.step(state, fed.exchange(fed.sample(), work)["update"])
+
+
+@engines
+def test_a_correction_moves_a_parameter_without_a_gradient(npz, engine):
+    common = f"{slopes(npz, [[1, 0]] * 2, [0, 1])} {QUADRATIC} {engine} local.lr=0.25 local.steps=2"
+    assert path_of(f"{common} algorithm=custom algorithm._target_=test_baselines.Pushed", 1).tolist() == [[0, -0.5]]
 
 
 def test_a_rate_of_zero_leaves_the_controls_alone(npz):

@@ -102,7 +102,9 @@ def test_clients_drop_out_at_their_rate_from_the_usual_cohort():
 
 
 def test_a_round_with_no_arrivals_changes_nothing(run):
-    assert run("rounds=2 system.client_dropout=1 server=adam").model_bytes == run("rounds=0").model_bytes
+    result = run("rounds=2 system.client_dropout=1 server=adam")
+    assert result.model_bytes == run("rounds=0").model_bytes
+    assert "warning: no client has reported for 2 rounds" in result.log
 
 
 def test_the_server_waits_for_a_traced_client_and_says_when_none_will_come(npz, trace):
@@ -113,6 +115,40 @@ def test_the_server_waits_for_a_traced_client_and_says_when_none_will_come(npz, 
         assert found.tolist() == [[1, 1], [2, 2], [12, 54], [22, 58]]
         with pytest.raises(RunError, match="comes online after 58 simulated seconds"):
             history(f"{overrides} algorithm={algorithm}", 5)
+
+
+def test_a_run_whose_trace_ends_keeps_its_rounds(run, npz, trace, tmp_path):
+    common = slopes(npz, [[-1, 0]], [0]), SLOPE, INSTANT, trace("time,client,availability,speed", "0,0,1,1", "3,0,0,1")
+    with pytest.raises(RunError, match="comes online after 3"):
+        run(*common, folder=tmp_path / "run")
+    assert position(run("resume=true rounds=3", folder=tmp_path / "run")) == [3, 0]
+
+
+def test_a_round_without_reports_does_not_stop_the_clock():
+    sampler, now, reported = sampler_of(10, 10, availability=0.15, client_dropout=0.7, period=1), 0, set()
+    for number in range(200):
+        draw = sampler.draw(number, now, None)
+        assert len(draw.cohort) or draw.end > now
+        now, reported = draw.end, reported | set(draw.cohort.clients)
+    assert len(reported) == 10
+
+
+def test_over_selection_favours_no_id_among_equals():
+    sampler = sampler_of(20, 10, over_selection=0.3)
+    cohorts = [sampler.draw(number, 0, lambda cohort, _: np.ones(len(cohort))).cohort.clients for number in range(500)]
+    assert np.bincount(np.concatenate(cohorts)) == pytest.approx(np.full(20, 250), abs=40)
+
+
+def test_under_privacy_no_clients_data_moves_the_clock(npz):
+    private = "privacy=gaussian privacy.noise_multiplier=0 system.availability=0.3 system.period=1 system.deadline=2"
+    for size in (1, 150, 900):
+        data = slopes(npz, np.zeros((size + 1, 2)), [0] + [1] * size)
+        assert history(f"{data} {SLOPE} local.batch_size=999 {private}", 4, "clock/seconds")[:, 1].tolist() == [
+            2,
+            4,
+            6,
+            8,
+        ]
 
 
 def test_a_changed_trace_is_refused_on_resume(run, three, trace):

@@ -209,6 +209,7 @@ def test_sweeps_use_hydras_syntax():
         ("privacy=gaussian privacy.epsilon=1 privacy.noise_multiplier=1", "and not both"),
         ("privacy=gaussian privacy.epsilon=1 model=resnet20", "buffers get no noise"),
         ("system.over_selection=0.3", "given with clients_per_round"),
+        ("+experiment=ctpn algorithm=moon data.scenes=10", "so its input is not each sample's features"),
         ("system.availability=0", "above 0 and at most 1"),
         ("system.trace=none.csv", "none.csv"),
         ("eval.finetune.epoch=1", "Did you mean eval.finetune.epochs?"),

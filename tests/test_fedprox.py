@@ -176,7 +176,7 @@ def test_the_papers_orderings_on_synthetic_data(run):
 
     def curves(overrides):
         common = "+experiment=fedprox_synthetic rounds=30 local.epochs=10 local.batch_size=20 local.lr=0.04"
-        runs = [run(common, f"seed={seed} data.seed=1 eval.every=3", overrides, nprocs=2) for seed in (0, 1, 2)]
+        runs = [run(common, f"seed={seed} eval.every=3", overrides, nprocs=2) for seed in (0, 1, 2)]
         return np.array([[row["test/loss"] for row in result.metrics[14::3]] for result in runs])
 
     dropping, keeping, proximal = curves("algorithm=fedavg"), curves("algorithm.mu=0"), curves("algorithm.mu=1")

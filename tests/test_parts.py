@@ -41,9 +41,14 @@ def test_every_pair_runs_a_round_or_is_refused_as_the_manual_says(npz, name):
         if name == part or {name, part} == {"false updates", "false labels"}:
             assert cell == "", "they are choices of one group"
             continue
-        rounds = rounds_of(f"{data} engine=serial clients_per_round=12 {first} {PARTS[part]}")
+        pair = f"{data} engine=serial clients_per_round=12 {first} {PARTS[part]}"
+        if cell == "timed":
+            with pytest.raises(ConfigError, match=r"needs system\.deadline"):
+                next(rounds_of(pair))
+            pair, cell = f"{pair} {PARTS['deadline']}", "yes"
+        rounds = rounds_of(pair)
         if cell == "no":
-            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) |buffers get no noise"):
+            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) "):
                 next(rounds)
         else:
             assert cell == ("idle" if name == "centralized" and part != "false labels" else "yes")

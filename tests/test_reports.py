@@ -6,6 +6,7 @@ import shutil
 import statistics
 from html.parser import HTMLParser
 
+import nets
 import numpy as np
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from conftest import Run, clients_of, config_of, contents
 from hypothesis import given
 from hypothesis import strategies as st
 
+import simulator
 from simulator.cli import catalog
 from simulator.cli.main import main
 from simulator.config import plain
@@ -172,6 +174,48 @@ def test_an_unfair_comparison_gets_a_warning(written, report, one, other, split,
     assert found.count("\n") == bool(warning)
 
 
+def test_only_what_bears_on_the_result_divides_the_groups(written, report):
+    written("schedule.rounds=2 partition.clients=5", [0.5, 0.5])
+    written("schedule.rounds=4 partition.clients=5 seed=1", [0.7, 0.7])
+    written("partition=dirichlet eval.every=2", [0.1, 0.1])
+    rows, _, warnings = report()
+    assert [row[:3] for row in rows] == [
+        ["partition", "partition.clients", "runs"],
+        ["dirichlet", "100", "1"],
+        ["iid", "5", "2"],
+    ]
+    assert "differ in eval.every" in warnings
+
+
+def test_data_is_known_by_its_content_and_objects_by_what_they_are(run, npz, report, tmp_path):
+    arrays = clients_of([6, 6])
+    first, copy, other = npz(**arrays), npz(**arrays), npz(**arrays | {"x": -arrays["x"]})
+    for seed, data in enumerate([first, copy]):
+        run(data, f"rounds=1 seed={seed}", folder=tmp_path / f"runs/{seed}")
+    assert [row[1] for row in report()[0]] == ["runs", "2"]
+    shutil.copy(*(data.split()[1].partition("=")[2] for data in (other, first)))
+    run(first, "rounds=1 seed=2", folder=tmp_path / "runs/2")
+    assert "read different data" in report()[2]
+
+    shutil.rmtree(tmp_path / "runs")
+    for seed, width in enumerate([4, 4, 5]):
+        simulator.run(f"rounds=0 seed={seed} run_dir={tmp_path}/runs/{seed}", model=nets.Plain(width, 64, 10))
+    assert sorted((row[0][:6], row[1]) for row in report()[0][1:]) == [("Plain(", "1"), ("Plain(", "2")]
+
+
+def test_a_users_metric_can_be_one_to_lower(written, report):
+    for lr in (0.1, 0.2):
+        written(f"local.lr={lr}", [0.5], val_brier=lr)
+    for options, lr, word in (([], "0.2", "highest"), (["--lower", "brier"], "0.1", "lowest")):
+        rows, below, _ = report("--select", "val/brier", "--over", "local.lr", *options)
+        assert (rows[1][0], f"the {word} val/brier" in below) == (lr, True)
+
+
+def test_lines_of_very_unlike_lengths_get_a_logarithmic_axis():
+    lines = [Series("", np.array([0.002, end]), np.ones(2)) for end in (0.05, 30.0)]
+    assert {"0.01", "0.1", "10"} <= set(Page(svg.figure(Chart("", "", "", lines))).words)
+
+
 def test_users_settings_stay_text_in_every_file(written, report, tmp_path):
     for path in ("=1+1", HOSTILE):
         written(f"init_weights={path}", [0.5, 0.6])
@@ -201,6 +245,7 @@ def test_a_report_replaces_only_an_earlier_reports_untouched_files(written, repo
         ("--select personal/accuracy --over local.lr", "never a score on test data"),
         ("--select val/accuracy --over local.lr", "Set data.val_fraction"),
         ("--select val/accuracy --over local.rl", "Did you mean local.lr?"),
+        ("--target 90", "is a fraction"),
         ("--over local.lr", "go together"),
         ("--metric test/acuracy", "Did you mean test/accuracy?"),
         ("nowhere", "nowhere: no such folder"),

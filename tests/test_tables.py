@@ -35,6 +35,16 @@ def source_of(overrides):
     return configure(list(overrides))["job"].data.read()
 
 
+def test_numbers_that_become_categories_and_a_row_of_totals_get_a_warning(table):
+    content = "dose,y\n" + "".join(f"{dose:02},{'ab'[dose % 2]}\n" for dose in range(8, 20)) + "162,Total\n"
+    notes = "\n".join(source_of(table(content)).notes)
+    assert "line 2, column dose: '08' makes the column categories" in notes
+    assert "line 14, column y: is the only row of the label Total" in notes
+    assert source_of(table(content, "data.numeric=dose")).splits["train"].x[:3].tolist() == [[8], [9], [10]]
+    with pytest.raises(ConfigError, match="'<5' is not a number"):
+        source_of(table("crp,y\n<5,a\n<5,b\n7,a\n", "data.numeric=crp"))
+
+
 rows = st.lists(
     st.tuples(
         st.sampled_from(["Köln", "a;b", 'say "x"', "c,d", "NA"]),

@@ -202,12 +202,28 @@ class Averaging(simulator.Algorithm):
         return fed.step(state, out["update"])
 
 
+class Unmarked(simulator.Algorithm):
+    def round(self, fed, state):
+        fed.exchange(fed.sample(), lambda pack: {"update": pack.update(state["model"])})
+
+
+class Measuring(Averaging):
+    def round(self, fed, state):
+        fed.metrics["my/norm"] = torch.tensor([3.0, 4.0]).norm()
+        return super().round(fed, state)
+
+
+def test_a_users_metric_may_be_a_tensor(run):
+    assert run("rounds=1 algorithm=custom algorithm._target_=test_updates.Measuring").summary["my/norm"] == 5
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (f"{STATEFUL} {GAUSSIAN}=1.5", "a second exchange"),
         (f"algorithm=custom algorithm._target_=test_updates.Averaging {GAUSSIAN}=1.5", "would get no noise"),
         ("algorithm=custom algorithm._target_=test_updates.Averaging aggregator=median", "sends no Update"),
+        ("algorithm=custom algorithm._target_=test_updates.Unmarked", "returns 'update' unmarked"),
     ],
 )
 def test_a_users_algorithm_cannot_bypass_a_part(overrides, message):

@@ -7,6 +7,7 @@ client: null
 features: null
 ignore: null
 categorical: null
+numeric: null
 group: null
 split: null
 positive: null

@@ -56,7 +56,13 @@ class Gaussian(Privacy):
             raise ConfigError(
                 "privacy=gaussian: needs either privacy.noise_multiplier or privacy.epsilon, and not both"
             )
-        require((self.noise_multiplier or 0) >= 0, "privacy.noise_multiplier", self.noise_multiplier, "at least 0")
+        multiplier = self.noise_multiplier
+        require(
+            not multiplier or 1e-6 <= multiplier <= 1e6,
+            "privacy.noise_multiplier",
+            multiplier,
+            "0, or from 1e-6 to 1e6",
+        )
         require(self.epsilon is None or self.epsilon > 0, "privacy.epsilon", self.epsilon, "above 0")
 
     def fitted(self, rate: float, rounds: int) -> Privacy:

@@ -42,6 +42,9 @@ class Averaging(Aggregator):
 class Robust(Aggregator, ABC):
     """It needs all updates at once."""
 
+    def check(self, clients: int) -> None:
+        require(clients >= 3, "aggregator", self.name, f"given at least 3 updates a round, not {clients}")
+
     @abstractmethod
     def combine(self, blocks: Blocks, clients: int) -> np.ndarray: ...
 
@@ -64,6 +67,7 @@ class TrimmedMean(Robust):
         require(0 <= self.trim < 0.5, "aggregator.trim", self.trim, "at least 0 and below 0.5")
 
     def check(self, clients: int) -> None:
+        super().check(clients)
         trims = self._cut(clients) or not self.trim
         require(trims, "aggregator.trim", self.trim, f"large enough to trim one of the {clients} updates of a round")
 
@@ -90,7 +94,7 @@ class Krum(Robust):
         require(self.keep is None or self.keep >= 1, "aggregator.keep", self.keep, "null or at least 1")
 
     def check(self, clients: int) -> None:
-        require(clients >= 3, "aggregator", self.name, f"given at least 3 updates a round, not {clients}")
+        super().check(clients)
         most, left = (clients - 3) // 2, clients - self._faulty(clients)
         why = f"for {clients} updates a round"
         require((self.byzantine or 0) <= most, "aggregator.byzantine", self.byzantine, f"at most {most} {why}")

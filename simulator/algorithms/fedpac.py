@@ -12,13 +12,13 @@ H_j has a row for each class: its share of client j's samples times its mean fea
 Departures: a class that no client of a round holds keeps its centroid; the mixture is renormalised after the cut-off.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from simulator.aggregation.simplex import minimise_on_simplex
-from simulator.algorithms.algorithm import UNFORESEEN
+from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.engine.federation import Federation, State
 from simulator.engine.feed import Batch
@@ -26,7 +26,7 @@ from simulator.engine.messages import Gather, Message, Sum, Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
-from simulator.models.parts import input_of
+from simulator.models.parts import check_features, find_head, input_of
 
 CUT_OFF = 1e-3
 PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time.
@@ -44,6 +44,10 @@ class FedPac(PersonalHead):
     def __post_init__(self) -> None:
         require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
         require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
+
+    def fitted(self, setting: Setting) -> Algorithm:
+        head = find_head(setting.module, setting.x, self.head)
+        return replace(self, head=check_features(setting.module, setting.x, head))
 
     def round(self, fed: Federation, state: State) -> State:
         cohort = fed.sample()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from simulator import detecting, fitting
 from simulator.aggregation.privacy import Gaussian
-from simulator.choices import import_from
+from simulator.choices import LIVE, import_from
 from simulator.cli import saved
 from simulator.cli.compose import upgraded
 from simulator.cli.launching import Launcher
@@ -68,6 +68,16 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
                 raise ConfigError(f"job {name}: {error}") from None
             if past and is_done(job.config, past, upgraded):
                 done.add(name)
+        others = (
+            [each.name for each in sorted(typed.glob("*")) if each.name not in jobs and folder.holds_run(each)]
+            if typed
+            else []
+        )
+        if others and len(done) < len(jobs):
+            warn(
+                f"warning: {typed} also holds {others[0]}, which is no job of this sweep. "
+                "A job is known by its swept keys, in the order typed"
+            )
         return typed or folder.new_folder("sweep"), done
 
     root, done = launcher.once(check_all)
@@ -139,6 +149,10 @@ def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path)
     start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
+    facts["source_hash"] = job.source_hash
+    if job.config.live:
+        marks = {f"{LIVE}model": job.outline[:6], f"{LIVE}data": job.source_hash[:6]}
+        facts["objects"] = {name: each.described(marks.get(name)) for name, each in job.config.live.items()}
     if isinstance(job.config.privacy, Gaussian):
         facts["noise_multiplier"] = job.config.privacy.ledger.multiplier
     return RunFolder(path, {**facts, "start": start}, functools.partial(write_page, path, Counts.of(job.data)))

@@ -60,6 +60,7 @@ def _report(arguments: list[str]) -> int:
     several: dict[str, Any] = {"type": names, "action": "extend", "default": []}
     parser.add_argument("--metric", **several, metavar="NAME,...", help="what to show; by default the headline scores")
     parser.add_argument("--target", type=float, help="count the rounds until the first metric reaches this")
+    parser.add_argument("--lower", **several, metavar="NAME,...", help="your own metrics for which lower is better")
     parser.add_argument("--select", metavar="NAME", help="a validation score, such as val/accuracy")
     parser.add_argument("--over", **several, metavar="KEY,...", help="the settings to choose by it, such as local.lr")
     options = parser.parse_intermixed_args(arguments)

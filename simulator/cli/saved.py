@@ -20,9 +20,7 @@ def for_training(settings: list[Setting], job: str | None) -> Values:
         if folder.holds_run(path) and (base := _base(path)):
             return compose(settings, base)
         if typed["resume"] is True:
-            raise ConfigError(
-                f"resume=true: {path} holds no run, so there is no checkpoint. resume=auto would start one"
-            )
+            raise folder.no_run(path)
     return compose(settings)
 
 

@@ -34,13 +34,17 @@ class CustomData(Custom, Reader):
             given = {"train": given, "test": replace(self, arguments=self.arguments | self.test).instantiate("data")}
         notes: list[str] = []
         with _naming(f"data._target_={self._target_}"):
-            if isinstance(given, tuple) and len(given) in (2, 3) and np.ndim(_array(given[0])) > 0:
-                given = dict(zip(("x", "y", "client"), given, strict=False))
+            parts = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
+            if all(map(_is_arrays, parts.values())):
+                given = {
+                    stem + arrays.SUFFIXES[SPLITS[name]]: array
+                    for name, part in parts.items()
+                    for stem, array in zip(("x", "y", "client"), part, strict=False)
+                }
             if isinstance(given, Mapping) and "x" in given:
                 splits = arrays.splits_of({key: _array(value) for key, value in given.items()})
             else:
-                named = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
-                splits = {SPLITS[name]: _samples(dataset, SPLITS[name], notes) for name, dataset in named.items()}
+                splits = {SPLITS[name]: _samples(dataset, SPLITS[name], notes) for name, dataset in parts.items()}
                 arrays.check_alike(splits)
         return Source(splits, None, self.test_fraction, notes=tuple(notes), positive=self.positive)
 
@@ -53,6 +57,13 @@ def _naming(source: str) -> Iterator[None]:
         raise ConfigError(f"{source}: {error}") from None
     except Exception as error:
         raise ConfigError(f"{source}: {one_line(error)}") from error
+
+
+def _is_arrays(given: Any) -> bool:
+    """Whether it is (x, y) or (x, y, client), rather than a list of samples."""
+    if isinstance(given, list):
+        return len(given) in (2, 3) and hasattr(given[0], "shape")
+    return isinstance(given, tuple) and len(given) in (2, 3) and np.ndim(_array(given[0])) > 0
 
 
 def _array(value: Any) -> np.ndarray:

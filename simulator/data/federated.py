@@ -130,7 +130,7 @@ class FederatedData:
     def split_hash(self) -> str:
         """Equal for two runs if their clients hold the same rows and labels."""
         held_out = [array for split in self.held_out.values() for array in (split.y, split.owner)]
-        return _hash(
+        return hash_of(
             *(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out, self.unseen))
         )
 
@@ -143,17 +143,19 @@ class FederatedData:
             "training samples": len(self.rows),
             **{f"{name} samples": len(split.y) for name, split in self.held_out.items()},
             "sample shape": list(self.x.shape[1:]),
-            "hash of the class names": _hash(np.array(json.dumps(self.class_names).encode())),
-            **({"hash of the encoding": _hash(np.array(json.dumps(self.encoding).encode()))} if self.encoding else {}),
+            "hash of the class names": hash_of(np.array(json.dumps(self.class_names).encode())),
+            **(
+                {"hash of the encoding": hash_of(np.array(json.dumps(self.encoding).encode()))} if self.encoding else {}
+            ),
             "hash of the labels and the split": self.split_hash,
-            "hash of the features": _hash(*(split.x for split in splits)),
-            **({"hash of the targets": _hash(*targets)} if targets else {}),
+            "hash of the features": hash_of(*(split.x for split in splits)),
+            **({"hash of the targets": hash_of(*targets)} if targets else {}),
         }
 
 
-def _hash(*arrays: Features) -> str:
+def hash_of(*arrays: Features | None) -> str:
     digest = hashlib.sha256()
-    for array in arrays:
+    for array in (each for each in arrays if each is not None):
         if isinstance(array, Lazy):
             digest.update(array.store.digest.encode())
             array = array.numbers

@@ -31,8 +31,11 @@ def for_task(source: Source, wanted: str) -> Source:
             f"warning: {len(y):,} labels have {distinct:,} values, so this is regression. "
             "If it is not, say task=classification",
         )
+    if wanted == "auto" and whole and distinct > 2 * STRATA:
+        notes += (f"the {distinct} whole-number labels are taken for classes. For a quantity, say task=regression",)
     if wanted != "regression" and whole:
-        return replace(source, splits={name: replace(s, y=s.y.astype(np.int64)) for name, s in source.splits.items()})
+        splits = {name: replace(s, y=s.y.astype(np.int64)) for name, s in source.splits.items()}
+        return replace(source, splits=splits, notes=notes)
     if wanted not in ("auto", "regression"):
         odd = f"have shape {y.shape[1:]}" if y.ndim > 1 else f"include {y[np.argmax(y != np.round(y))]}"
         raise ConfigError(f"the labels {odd}, so they are not classes. Use task=regression")

@@ -105,7 +105,14 @@ def _drawn(
         train, owner, held_out = _pick(train, splits, classes, reader, partition, rng, note)
         return _Layout(train, np.arange(len(owner)), owner, held_out, np.arange(partition.clients))
     if isinstance(partition, Drawn):
-        owner, names = partition.assign(train.y, rng), np.arange(partition.clients)
+        try:
+            owner, names = partition.assign(train.y, rng), np.arange(partition.clients)
+        except ConfigError as error:
+            raise (
+                error
+                if train.client is None
+                else ConfigError(f"{error}. partition=natural keeps the data's own clients")
+            ) from None
         splits = {name: replace(samples, client=None) for name, samples in splits.items()}
     elif train.client is None:
         raise ConfigError(f"partition=natural: data={reader.name} has no client ids; try partition=iid or dirichlet")

@@ -11,6 +11,7 @@ from simulator.engine.messages import BadMessage, Inbox, Message
 from simulator.engine.pack import Pack
 from simulator.engine.packs import deal
 from simulator.engine.updates import Merger
+from simulator.errors import ConfigError
 from simulator.population.cohort import Cohort
 
 if TYPE_CHECKING:
@@ -74,6 +75,12 @@ class Exchange:
             turns.append(Pack(fed, turn, places, self._key, state, received))
         with fed.stopwatch.phase("train"):
             messages = work(*turns)
+        if not isinstance(messages, dict):
+            raise ConfigError(f"the algorithm's work must return a dictionary, not a {type(messages).__name__}")
+        if bare := [key for key, message in messages.items() if not isinstance(message, Message)]:
+            raise ConfigError(
+                f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
+            )
         try:
             if self._merger:
                 shares, messages = self._merger.take(turns[-1], shares, messages)

@@ -1,6 +1,7 @@
 """What an algorithm sees: the federation, with one verb for communication."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,7 @@ from simulator.engine.splits import Splits
 from simulator.engine.trainer import Trainer
 from simulator.engine.updates import Merger, Route
 from simulator.engine.weights import Weights, moved
-from simulator.errors import ConfigError, Diverged
+from simulator.errors import ConfigError, Diverged, RunError
 from simulator.population.cohort import Cohort
 from simulator.population.flights import Arrivals, Flight, next_arrivals
 from simulator.population.sampling import Forecast, Sampler
@@ -95,6 +96,13 @@ class Federation:
             ).by_all()
         if tally.exchanges:
             self.metrics[CLOCK] = self.now = max(self.now + tally.seconds * tally.is_timed, tally.earliest_end)
+        for name, value in self.metrics.items():
+            if isinstance(value, torch.Tensor | np.generic | np.ndarray) and not value.ndim:
+                self.metrics[name] = value = value.item()
+            if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
+                raise RunError(
+                    f"round {self.round}: fed.metrics[{name!r}] must be one finite number, not {value!r}"
+                ).by_all()
         if isinstance(privacy, Gaussian):
             self.metrics["privacy/epsilon"] = privacy.spent(self.round)
 
@@ -116,6 +124,7 @@ class Federation:
         cohort, tally.silent, self.now, tally.earliest_end = self.sampler.draw(
             self.round, self.now, self._forecast(errand)
         )
+        tally.is_timed = not (self.route.is_private and self.sampler.system.deadline)
         tally.download = errand.download(self.trainer.layout)
         return cohort
 

@@ -68,6 +68,9 @@ class Learner:
                 loss = batch()
             driver.backward(loss if scale == 1 else loss * scale, number == len(batches))
             losses.append(loss.detach())
+        for name, parameter in driver.masters.items() if correction else ():
+            if parameter.grad is None and name in (correction or ()):
+                parameter.grad = torch.zeros_like(parameter)  # It is corrected even if the loss hasn't used it.
         trained = {name: p for name, p in driver.masters.items() if p.grad is not None}
         gradients: list[Any] = [p.grad for p in trained.values()]
         taken = True

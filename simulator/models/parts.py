@@ -47,6 +47,17 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
     return name
 
 
+def check_features(module: nn.Module, x: Tensor, head: str) -> str:
+    """For a method that takes the head's input for each sample's features."""
+    rows = next(len(given) for name, given, _ in reversed(_calls(module, x)) if name == head)
+    if rows != len(x):
+        raise ConfigError(
+            f"algorithm.head={head}: gets {rows} rows for {len(x)} samples, so its input is not each sample's "
+            "features. Name a layer whose input leads with the batch"
+        )
+    return head
+
+
 def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tensor, Tensor]:
     """Check the layer at which a model is cut. Also returns its output and the module's, for `x`."""
     if name is None:

@@ -47,7 +47,7 @@ class Clock:
         return luck < self.trait("availability", clients, now)
 
     def next_chance(self, clients: np.ndarray, now: float) -> float:
-        """The first time at which one of these offline clients might come online; infinity if none ever will."""
+        """The first time at which one of these clients might come online anew; infinity if none ever will."""
         if not len(clients):
             return math.inf
         period, chances = self.system.period, [self.trace.next_change(now) if self.trace else math.inf]

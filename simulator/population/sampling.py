@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.data.federated import FederatedData
-from simulator.errors import RunError
+from simulator.errors import Stranded
 from simulator.population.clock import Clock
 from simulator.population.cohort import Cohort
 from simulator.population.system import System
@@ -49,18 +49,23 @@ class Sampler:
 
     def draw(self, round_number: int, now: float, forecast: Forecast) -> Draw:
         rng, system, population = self.generator(round_number), self.system, self.data.population
-        clients, now = self.wait_for(rng, math.ceil(round(self.wanted * (1 + system.over_selection), 6)), now)
         if self.poisson:
             clients = self._any(rng, rng.binomial(population, self.wanted / population))
             clients = clients[self.clock.online(clients, now)]
-        drawn, reports = self.fates(rng, clients, self.poisson)
+        else:
+            clients, now = self.wait_for(rng, math.ceil(round(self.wanted * (1 + system.over_selection), 6)), now)
+        drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < self.wanted)
         has_samples = self.data.sizes(clients) > 0
         cohort, asked, end = drawn[reports & has_samples], int(has_samples.sum()), now
         if system.deadline is not None:
             cohort = self._in_time(cohort, lambda cohort: forecast(cohort, now) <= system.deadline)
-            end += system.deadline * (len(cohort) < (asked if self.poisson else min(asked, self.wanted)))
+            # Under privacy, no client's data may move the clock, which decides who else is online or late.
+            end += system.deadline * (self.poisson or len(cohort) < min(asked, self.wanted))
         if system.over_selection:
-            cohort = cohort[np.lexsort((cohort.clients, forecast(cohort, now)))[: self.wanted]]
+            cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[: self.wanted]]
+        if not len(cohort) and end == now and self.clock.has_absences:
+            # Or the same few clients would be online for ever.
+            end = min(self.clock.next_chance(self.data.trainers, now), now + system.period)
         return Draw(cohort[np.argsort(cohort.clients)], asked - len(cohort), now, end)
 
     def clusters(self, round_number: int, size: int, fixed: bool) -> Cohort:
@@ -113,10 +118,10 @@ class Sampler:
                 if until < math.inf:
                     return found, until
                 break
-        raise RunError(
+        raise Stranded(
             f"no client that could train comes online after {first:,.0f} simulated seconds. "
-            "Raise system.availability, or extend the trace"
-        ).by_all()
+            "Resume with the rounds done so far, or start a run whose clients are available for longer"
+        )
 
     def _any(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.data.among_seen(rng.choice(self.data.population, count, replace=False))

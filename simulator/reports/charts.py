@@ -61,7 +61,7 @@ class Chart:
     def is_logarithmic(self) -> bool:
         """Whether x is, since some lines would otherwise be squeezed against the axis."""
         ends = [series.x[-1] for series in self.series if not series.is_dotted]
-        return bool(ends) and min(series.x[0] for series in self.series) > 0 and max(ends) > 20 * min(ends)
+        return bool(ends and min(series.x[0] for series in self.series) > 0 and max(ends) > 20 * min(ends))
 
 
 def mean_curve(

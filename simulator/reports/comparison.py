@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from simulator.errors import ConfigError, nearest
 from simulator.reports.charts import AXES, Chart, mean_curve
-from simulator.reports.grouping import Group
+from simulator.reports.grouping import Group, short_labels
 from simulator.reports.results import BYTES, Run, number
 from simulator.runs import folder
 from simulator.runs.progress import HEADLINES
-from simulator.tasks.task import lower_is_better
 
 UNITS = {"round": "rounds", "clock/seconds": "simulated seconds", BYTES: "megabytes"}
 USUAL_TARGET = 0.95  # Of the best final mean.
@@ -36,6 +35,8 @@ class Comparison:
     metrics: list[str]
     target: float | None
     """For the first metric."""
+    sign: int
+    """1 if that metric should rise, and -1 if it should fall."""
 
     def rows(self) -> list[list[str]]:
         """For people, under a header."""
@@ -60,8 +61,8 @@ class Comparison:
 
     def chart(self, metric: str, against: str) -> Chart:
         lines = []
-        for style, group in enumerate(self.groups):
-            label = group.label(self.keys) + f" ({_endings(group)})" * (not group.finished)
+        for style, (group, name) in enumerate(zip(self.groups, short_labels(self.groups, self.keys), strict=True)):
+            label = name + f" ({_endings(group)})" * (not group.finished)
             lines += mean_curve(label, group.finished or group.runs, metric, against, style, not group.finished)
         return Chart(f"{metric} against {UNITS[against]}", AXES[against][0], metric, lines)
 
@@ -89,7 +90,7 @@ class Comparison:
 
     def _cost(self, run: Run, cost: str) -> list[float]:
         """At the first evaluation that reached the target, if one did."""
-        sign, target = -1 if lower_is_better(self.metrics[0]) else 1, self.target or 0
+        sign, target = self.sign, self.target or 0
         return [x * AXES[cost][1] for x, y in self._course(run, cost) if sign * (y - target) >= 0][:1]
 
 
@@ -99,7 +100,9 @@ def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:
     known = {key for run in runs for row in (run.scores, *run.metrics) for key in row if "/" in key}
     for metric in asked:
         if metric not in known:
-            raise ConfigError(f"--metric {metric}: no run has it. {nearest(metric, known)}")
+            raise ConfigError(
+                f"--metric {metric}: no run has it. {nearest(metric if '/' in metric else f'test/{metric}', known)}"
+            )
     is_personal = any((run.path / folder.PERSONAL).is_dir() or run.settings["eval.finetune.epochs"] for run in runs)
     splits = ["personal", "test"] if is_personal else ["test"]
     for names in (asked, *([f"{s}/{score}" for score in HEADLINES for s in each] for each in (splits, ["val"]))):
@@ -108,11 +111,10 @@ def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:
     return ["train/loss"]
 
 
-def usual_target(groups: Sequence[Group], metric: str) -> float | None:
+def usual_target(groups: Sequence[Group], metric: str, sign: int) -> float | None:
     """A round number a little short of the best final mean."""
     if not (means := [statistics.fmean(values) for group in groups if (values := group.values(metric))]):
         return None
-    sign = -1 if lower_is_better(metric) else 1
     best = max(sign * mean for mean in means)
     if not (near := best - (1 - USUAL_TARGET) * abs(best)):
         return None
@@ -128,7 +130,10 @@ def _cell(values: list[float], runs: int, decimals: int) -> str:
     if not values:
         return ""
     moments = [each for each in _moments(values) if each is not None]
-    form = f".{decimals}f" if not moments[0] or 0.01 <= abs(moments[0]) < 1e6 else ".3g"
+    # Three to four digits, but fractions all get the same decimals.
+    digits = math.floor(math.log10(abs(moments[0] or 1))) + 1
+    places = min(decimals, max(4 - digits, 0)) if digits > 0 else max(3, 2 - digits)
+    form = f".{places}f" if -4 < digits < 8 else ".3g"
     return " ± ".join(format(each, form) for each in moments) + f" ({len(values)} of {runs})" * (len(values) < runs)
 
 

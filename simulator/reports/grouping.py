@@ -9,7 +9,6 @@ from typing import Any
 from simulator.errors import ConfigError, nearest, require
 from simulator.reports.results import Run, number, shown
 from simulator.runs.early_stop import ALLOWED
-from simulator.tasks.task import lower_is_better
 
 Warn = Callable[[str], None]
 
@@ -20,6 +19,7 @@ INCIDENTAL |= {"device", "device_list", "nprocs", "threads", "engine", "pack_siz
 INCIDENTAL |= {"eval.every", "eval.metrics", "local.fused"}
 # These usually follow from other settings, and then need no column.
 FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
+LABEL_KEYS = 3
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,28 @@ class Group:
         return ", ".join(cell if key == "algorithm" else f"{key}={cell}" for key, cell in cells if cell)
 
 
+def short_labels(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
+    """For a legend. Where many settings differ, as between presets, only enough to tell the groups apart."""
+    kept = list(keys)
+    for key in sorted(keys, key=lambda key: (key == "algorithm", "." not in key)):
+        others = [other for other in kept if other != key]
+        if len(kept) > LABEL_KEYS and len({group.label(others) for group in groups}) == len(groups):
+            kept = others
+    return [group.label(kept) for group in groups]
+
+
 def grouped(runs: Sequence[Run], warn: Warn) -> list[Group]:
     """Two runs with the same settings and seeds are no independent evidence, so only one of them counts."""
     groups: dict[str, Group] = {}
     seen: dict[tuple[str, str], Run] = {}
+    spellings: dict[str, str] = {}  # The same data may have been named in several ways.
     for run in sorted(runs, key=lambda run: not run.has_finished):
         if not run.settings:
             warn(f"{run.path} has no readable config, and is left out")
             continue
-        settings = {key: value for key, value in run.settings.items() if not _within(key, (*SEEDS, *INCIDENTAL))}
+        settings = _bearing(run.settings)
+        if settings.get("data.path") and "source_hash" in run.summary:
+            settings["data.path"] = spellings.setdefault(str(run.summary["source_hash"]), settings["data.path"])
         identity = shown(sorted(settings.items()))
         if (first := seen.setdefault((identity, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
             warn(f"{run.path} ({run.status}) repeats the settings and seeds of {first.path}, and is left out")
@@ -62,13 +75,20 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[Group]:
     return sorted(groups.values(), key=lambda group: [_in_order(group.settings.get(key)) for key in keys])
 
 
+def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that bear on the result."""
+    idle = {*SEEDS, *INCIDENTAL} - ({"eval.every"} if settings["early_stop.metric"] else set())
+    if settings["schedule"] != "cosine" and not settings.get("privacy.epsilon"):
+        idle.add("schedule.rounds")
+    return {key: value for key, value in settings.items() if not _within(key, idle)}
+
+
 def differing(groups: Sequence[Group]) -> list[str]:
-    """The keys that tell the groups apart. A choice's key counts only if it differs among groups with that choice."""
+    """The keys that tell the groups apart. A key that only some choices have counts if it differs among those."""
 
     def varies(key: str) -> bool:
-        choice = key.partition(".")[0] if "." in key else ""
-        pairs = {(group.cell(choice), group.cell(key)) for group in groups}
-        return len(pairs) > len(dict(pairs))
+        pairs = {(group.cell(key.partition(".")[0]), group.cell(key)) for group in groups}
+        return len({cell for _, cell in pairs if cell}) > 1 or len(pairs) > len(dict(pairs))
 
     def rows(keys: list[str]) -> int:
         return len({group.label(keys) for group in groups})
@@ -81,14 +101,15 @@ def differing(groups: Sequence[Group]) -> list[str]:
     return sorted(keys, key=lambda key: _within(key, ["algorithm"])) or ["algorithm"]
 
 
-def selected(groups: list[Group], metric: str, over: Sequence[str], warn: Warn) -> list[Group]:
-    """Of the groups that differ only in the keys `over`, the one with the best mean `metric`."""
+def selected(groups: list[Group], metric: str, sign: int, over: Sequence[str], warn: Warn) -> list[Group]:
+    """Of the groups that differ only in the keys `over`, the one with the highest mean of `sign` times `metric`."""
     require(metric.startswith(ALLOWED), "--select", metric, "one such as val/accuracy, and never a score on test data")
     known = {key for group in groups for key in group.settings}
     for key in over:
+        require(key not in SEEDS, "--over", key, "a setting; seeds are averaged, and never chosen")
         if key not in known:
             raise ConfigError(f"--over {key}: is no setting to choose. {nearest(key, known, differing(groups))}")
-    others, sign = [key for key in differing(groups) if not _within(key, over)], -1 if lower_is_better(metric) else 1
+    others = [key for key in differing(groups) if not _within(key, over)]
     contests: dict[str, list[Group]] = {}
     for group in groups:
         contests.setdefault(group.label(others), []).append(group)
@@ -108,9 +129,15 @@ def selected(groups: list[Group], metric: str, over: Sequence[str], warn: Warn) 
 
 
 def check_comparable(groups: Sequence[Group], warn: Warn) -> None:
-    keys = differing(groups)
+    labelled = list(zip(short_labels(groups, differing(groups)), groups, strict=True))
+    for label, group in labelled:
+        sources = {(shown(run.settings["data.seed"]), str(run.summary.get("source_hash"))) for run in group.finished}
+        if len(sources) > len(dict(sources)):
+            warn(f"the runs of {label} read different data, so their mean means little")
+    if len({run.settings["eval.every"] for group in groups for run in group.finished} - {0}) > 1:
+        warn("the runs differ in eval.every, and one that is scored less often seems to reach a target later")
     for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
-        described = [(group.label(keys), text) for group in groups if (text := describe(group))]
+        described = [(label, text) for label, group in labelled if (text := describe(group))]
         for (one, first), (other, second) in itertools.pairwise(described):
             if first != second:
                 warn(f"the runs used different {what}: {first} for {one}, but {second} for {other}")

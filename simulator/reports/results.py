@@ -17,7 +17,7 @@ from simulator.runs import folder
 from simulator.runs.summary import FORMAT, read_metrics
 
 BYTES = "bytes"
-"""Stands for `bytes/up` and `bytes/down` together."""
+"""Stands for `bytes/up` and `bytes/down` together, in a run with clients."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,12 @@ class Run:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
         config = folder.saved_config(path)
         try:
-            return cls(path, dict(flattened(upgrade(config))) if config else {}, summary)
+            settings = dict(flattened(upgrade(config))) if config else {}
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
+        # Objects that were given to `simulator.run` all have the same name in a config.
+        objects = summary["objects"] if isinstance(summary.get("objects"), dict) else {}
+        return cls(path, {key: objects.get(v, v) if isinstance(v, str) else v for key, v in settings.items()}, summary)
 
     @property
     def has_finished(self) -> bool:
@@ -51,7 +54,8 @@ class Run:
     @functools.cached_property
     def metrics(self) -> list[dict[str, Any]]:
         rows = sorted({row["round"]: row for row in read_metrics(self.path)}.values(), key=lambda row: row["round"])
-        return [row | {BYTES: sum(number(row.get(f"bytes/{way}")) or 0 for way in ("up", "down"))} for row in rows]
+        sent = (sum(number(row.get(f"bytes/{way}")) or 0 for way in ("up", "down")) for row in rows)
+        return [row | {BYTES: size if "clock/seconds" in row else None} for row, size in zip(rows, sent, strict=True)]
 
     @property
     def rounds_done(self) -> int:

@@ -62,7 +62,7 @@ def _axis(values: np.ndarray, start: int, end: int, logarithmic: bool, rounded: 
     if rounded:
         low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
     places = [place * step for place in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
-    ticks = [float(f"{10**place if logarithmic else place:.12g}") for place in places]
+    ticks = [float(f"{10.0**place if logarithmic else place:.12g}") for place in places]
     return lambda v: start + (shape(v) - low) / (high - low) * (end - start), {tick: f"{tick:,g}" for tick in ticks}
 
 

@@ -20,7 +20,7 @@ class Callback:
         """Gets the round's line of metrics.jsonl."""
 
     def on_end(self, summary: dict[str, Any]) -> None:
-        """Gets the `status` and the last metrics. The results are on the disk by then."""
+        """Gets the `status` and the last metrics. The model is saved by then; summary.json and the page follow."""
 
 
 def check(settings: dict[str, Any]) -> None:

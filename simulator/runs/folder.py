@@ -69,6 +69,10 @@ def saved_config(path: Path) -> dict[str, Any] | None:
     return kept
 
 
+def no_run(path: Path) -> ConfigError:
+    return ConfigError(f"resume=true: {path} holds no run, so there is no checkpoint. resume=auto would start one")
+
+
 def has_finished(path: Path) -> bool:
     return summary_of(path).get("status") in FINISHED or (path / MODEL).exists()
 
@@ -100,7 +104,11 @@ def check_free(path: Path) -> None:
         if not nearest.is_dir():
             raise ConfigError(f"run_dir={path}: {nearest} is a file, not a folder")
         if taken := [name for name in RESERVED if os.path.lexists(path / name)]:
-            advice = "Continue that run with resume=true, or name" if holds_run(path) else "Name"
+            advice = (
+                "Continue that run with resume=true, or a sweep with resume=auto, or name"
+                if holds_run(path)
+                else "Name"
+            )
             raise ConfigError(
                 f"run_dir={path}: already holds {taken[0]}, which is never overwritten. {advice} a new folder"
             )

@@ -12,6 +12,7 @@ from torch import nn
 
 from simulator.data.federated import FederatedData
 from simulator.engine.evaluation import ByClient
+from simulator.engine.federation import CLOCK
 from simulator.reports.text import as_csv
 from simulator.runs import folder
 from simulator.runs.events import Events
@@ -19,18 +20,18 @@ from simulator.runs.files import Appender, replace_file
 from simulator.runs.progress import Progress, round_line, say
 
 Metrics = dict[str, Any]
+EMPTY_ROUNDS = 5  # So many in a row get a warning.
 
 
 class Record(contextlib.ExitStack):
     def __init__(self, path: Path, rounds: int, done: int, introduction: list[str]) -> None:
         super().__init__()
-        self._path, self._rounds = path, rounds
+        self._path, self._rounds, self._empty, self._has_warned = path, rounds, 0, False
         self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
         self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
         self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD, done)))
         for line in introduction:
-            say(line)
-            self._log.write(f"{line}\n".encode(errors="backslashreplace"))
+            self._note(line)
         self._progress = self.enter_context(contextlib.closing(Progress(rounds, done)))
 
     def round(self, metrics: Metrics) -> None:
@@ -38,6 +39,14 @@ class Record(contextlib.ExitStack):
         self._events.write(metrics)
         self._log.write(f"{round_line(metrics, self._rounds)}\n".encode())
         self._progress.show(metrics)
+        self._empty = self._empty + 1 if CLOCK in metrics and not metrics["train/clients"] else 0
+        if self._empty == min(EMPTY_ROUNDS, self._rounds) and not self._has_warned:
+            self._has_warned = True
+            self._note(f"warning: no client has reported for {self._empty} rounds; see the system.* settings")
+
+    def _note(self, line: str) -> None:
+        say(line)
+        self._log.write(f"{line}\n".encode(errors="backslashreplace"))
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the metrics that it follows."""

@@ -52,7 +52,7 @@ class Classification(Supervised):
         if output.dim() != 2 or len(output) != len(x) or output.shape[1] < outputs:
             raise ConfigError(
                 f"model: returns shape {tuple(output.shape)} for {len(x)} samples of {outputs} classes, "
-                f"not {(len(x), outputs)}"
+                f"not {(len(x), outputs)}. It needs an output for each class"
             )
 
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:

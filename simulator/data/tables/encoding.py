@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MOST_FEATURES = 200_000
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|key|index|idx|no|nr|row|mrn)($|[\W_]))|[a-z]I[dD]$")
 # Fewer rows may all differ by chance.
-ROWS_TO_TELL = 20
+ROWS_TO_TELL, FEW_ROWS = 20, 5
 
 
 class _Feature(NamedTuple):
@@ -63,12 +63,9 @@ def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Sou
     places, notes = np.concatenate([chunk.places for chunk in of_roles]), list(table.notes)
     texts = {key: _joined([chunk.columns[k] for chunk in of_roles]) for k, key in enumerate(roles)}
 
-    categorical = {table.find(name, "data.categorical") for name in columns.named("categorical")}
-    numeric = [
-        column
-        for column in [*candidates, *([roles["label"]] if "label" in roles else [])]
-        if column not in categorical and profiles[column].is_numeric("name the column in data.categorical")
-    ]
+    numeric = _numeric(
+        table, columns, [profiles[k] for k in [*candidates, *([roles["label"]] if "label" in roles else [])]], notes
+    )
     in_file = {mark for column in numeric for mark in OTHER if mark in profiles[column].first}
     typed = table.decimal or (None if columns.decimal == "auto" else columns.decimal)
     marks = {column: profiles[column].decimal(typed, in_file, "Say data.decimal=point or comma") for column in numeric}
@@ -111,6 +108,27 @@ def _candidates(table: Table, columns: "Columns", roles: dict[str, int]) -> list
     return [column for column in dict.fromkeys(chosen or others) if column not in ignored]
 
 
+def _numeric(table: Table, columns: "Columns", profiles: list[Profile], notes: list[str]) -> list[int]:
+    """The columns that hold numbers."""
+    categorical, forced = (
+        {table.find(name, f"data.{key}") for name in columns.named(key)} for key in ("categorical", "numeric")
+    )
+    if both := categorical & forced:
+        raise ConfigError(f"data.numeric: {table.names[min(both)]} is in data.categorical too")
+    found = []
+    for profile in (profile for profile in profiles if profile.column not in categorical):
+        if profile.column in forced and "text" in profile.first:
+            raise profile.fault("text", "is not a number, and the column is in data.numeric")
+        if profile.column in forced or profile.is_numeric("name the column in data.categorical"):
+            found.append(profile.column)
+        elif profile.has_mostly_numbers():
+            fault = profile.fault("text" if "text" in profile.first else "code", "makes the column categories")
+            notes.append(
+                f"warning: {fault}, though most of its values are numbers. Say data.categorical or data.numeric"
+            )
+    return found
+
+
 def _finite(profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal) -> np.ndarray:
     values = numbers.parsed(cells, decimal)
     if (large := np.abs(values) > np.finfo(np.float32).max).any():
@@ -144,6 +162,9 @@ def _role(
         spellings: dict[str, str] = {}
         if twice := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
             notes.append(f"warning: {spellings[twice.casefold()]} and {twice} are two {key}s in column {profile.name}")
+        if key != "group" and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
+            fault = profile.table.fault(places[-1], profile.column, f"is the only row of the {key} {names[codes[-1]]}")
+            notes.append(f"warning: {fault}. If it holds totals, remove it")
     if key == "label":
         counts = sorted(zip(names, np.bincount(codes), strict=True))
         notes.append(f"classes: {_some([f'{name} ({count:,})' for name, count in counts])}")

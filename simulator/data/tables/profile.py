@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from simulator.data.tables import numbers
@@ -52,6 +53,12 @@ class Profile:
         if "text" in self.first and 2 * self.numbers >= self.rows - self.missing:
             raise self.fault("text", f"is not a number, though most of the column is. Mend it, or {advice}")
         return "text" not in self.first and ("code" not in self.first or bool(self.first.keys() & OTHER))
+
+    def has_mostly_numbers(self) -> bool:
+        """Among its distinct values."""
+        values = pa.array(list(self.values), pa.string())
+        point, comma = (numbers.matching(values, pattern) for pattern in numbers.PATTERNS.values())
+        return 2 * int((point | comma).sum()) > len(values)
 
     def fault(self, kind: str, cause: str) -> ConfigError:
         place, text = self.first[kind]

@@ -19,6 +19,7 @@ class Columns(Reader):
     features: Names
     ignore: Names
     categorical: Names
+    numeric: Names
     group: str | None
     split: str | None
     positive: str | None

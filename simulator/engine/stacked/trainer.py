@@ -81,6 +81,9 @@ class StackedTrainer(Trainer):
                     losses[entries, columns] = self.backward(chain, current, batch, lesson, factors, padded, gradients)
                 for name in gradients.keys() - parameters:
                     del gradients[name]
+                for name in lesson.correction or ():
+                    if name in parameters and name not in gradients:
+                        gradients[name].dense.append(torch.zeros_like(current[name]))
                 if scales:
                     taken[entries] = optimizer.scaled_step(members, current, gradients, scales)
                 else:
