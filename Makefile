@@ -8,7 +8,9 @@ PEER := $(VENV)-pfl
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
 
+# The tests start hundreds of processes, which must not each compile the package.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q simulator
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev

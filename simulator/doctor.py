@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from simulator import __version__
+from simulator.assembly import federation
 from simulator.errors import RunError
 from simulator.job import Job
-from simulator.rounds import federation
 from simulator.runtime.devices import cores, describe
 from simulator.runtime.group import Group
 from simulator.runtime.platforms import PACKAGES, PLATFORMS

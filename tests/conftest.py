@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from simulator import fitting
 from simulator.algorithms import ALGORITHMS
+from simulator.assembly import federation
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure
@@ -20,7 +21,6 @@ from simulator.data.federated import FederatedData
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.preparing import prepare
-from simulator.rounds import federation
 from simulator.runtime.group import Group
 from simulator.runtime.spawn import LocalRanks
 
@@ -186,6 +186,14 @@ def clients_of(sizes, shape=(6,), classes=3, seed=0):
 
 
 STATEFUL = "algorithm=custom algorithm._target_=methods.Remembering state_memory=0.02"
+
+
+# Between them, every part that acts on updates or on the cohort.
+PARTS = [
+    "algorithm=scaffold server=adam compression=qsgd system.speed_spread=1 system.deadline=0.5",
+    "algorithm=fedbuff aggregator=median compression=topk compression.fraction=0.5 attack=sign_flip",
+    "algorithm=moon server=yogi privacy=gaussian privacy.noise_multiplier=0.1 attack=label_flip attack.fraction=0.25",
+]
 
 
 def some(algorithm):

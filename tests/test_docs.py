@@ -14,7 +14,7 @@ from test_config import NEEDS, PRESETS
 
 from simulator.cli.main import configure, main
 from simulator.config import GROUPS, plain
-from simulator.reports.results import flattened
+from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

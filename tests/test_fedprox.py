@@ -7,9 +7,9 @@ import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, custom, position, slopes
 
+from simulator.assembly import federation
 from simulator.population.cohort import Cohort
 from simulator.preparing import prepare
-from simulator.rounds import federation
 from simulator.runtime.group import Group
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from commands import LAUNCH, Command
-from conftest import STATEFUL, Run, clients_of, custom, some
+from conftest import PARTS, STATEFUL, Run, clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import RunError
@@ -97,8 +97,9 @@ def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz
         custom("Recurrent"),
         f"{custom('Normed')} algorithm=fedbn eval.finetune.epochs=1 partition.unseen=[1]",
         f"{custom('Normed')} algorithm=centralized local.accumulate=2",
+        *PARTS,
     ],
-    ids=["stacked", "client state", "LSTM", "fedbn", "DDP"],
+    ids=["stacked", "client state", "LSTM", "fedbn", "DDP", "scaffold", "fedbuff", "privacy"],
 )
 def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
     found = npu(data, SMALL, case)

@@ -1,4 +1,4 @@
 # Buffered asynchronous training on the virtual clock (Nguyen et al., 2022)
 name: fedbuff
-buffer: 10
+buffer: auto
 staleness: 0.5

@@ -55,7 +55,9 @@ class TopK(Compression):
 
     def compressed(self, updates: Tensor, generators: Iterable[np.random.Generator]) -> Tensor:
         largest = updates.abs().topk(self._kept(updates.shape[1]), sorted=False).indices
-        return torch.zeros_like(updates).scatter_(1, largest, updates.gather(1, largest))
+        # torch-npu doesn't document `scatter_`.
+        sent, places = torch.zeros_like(updates), (torch.arange(len(updates), device=updates.device)[:, None], largest)
+        return sent.index_put_(places, updates.gather(1, largest))
 
     def size(self, numbers: int) -> int:
         return -(-self._kept(numbers) * (32 + (numbers - 1).bit_length()) // 8)

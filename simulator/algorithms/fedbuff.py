@@ -9,7 +9,8 @@ Departures: a client's update is computed when it is merged, at that round's rat
 again only after the server's step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -21,10 +22,12 @@ from simulator.engine.weights import Weights, times
 from simulator.errors import require
 from simulator.population.system import System
 
+USUAL_BUFFER = 10  # The paper's.
+
 
 @dataclass(frozen=True)
 class FedBuff(Algorithm):
-    buffer: int
+    buffer: int | Literal["auto"]
     staleness: float
 
     has_own_loss = False
@@ -32,22 +35,23 @@ class FedBuff(Algorithm):
     refuses |= {"privacy": "takes clients as they arrive, which is not the sampling that the accountant assumes"}
 
     def __post_init__(self) -> None:
-        require(self.buffer >= 1, "algorithm.buffer", self.buffer, "at least 1")
+        require(self.buffer == "auto" or self.buffer >= 1, "algorithm.buffer", self.buffer, "at least 1")
         require(self.staleness >= 0, "algorithm.staleness", self.staleness, "at least 0")
 
     def cohort_size(self, drawn: int, system: System) -> int:
-        return self.buffer
+        return min(USUAL_BUFFER, drawn) if self.buffer == "auto" else self.buffer
 
     def fitted(self, setting: Setting) -> Algorithm:
         system, clients = setting.system, len(setting.data.trainers)
-        require(self.buffer <= clients, "algorithm.buffer", self.buffer, f"at most the {clients} clients that train")
+        buffer = self.cohort_size(min(setting.clients_per_round, clients), system)
+        require(buffer <= clients, "algorithm.buffer", buffer, f"at most the {clients} clients that train")
         losses = {
             "client_dropout": system.client_dropout,
             "stragglers": system.stragglers * (system.partial_work == "drop"),
         }
         for key, share in losses.items():
             require(share < 1, f"system.{key}", 1, "below 1 for fedbuff, or its buffer never fills")
-        return self
+        return replace(self, buffer=buffer)
 
     def init(self, fed: Federation, model: Weights) -> State:
         """`versions` holds the earlier models that clients are still training from, by their server steps."""
@@ -56,7 +60,7 @@ class FedBuff(Algorithm):
     def round(self, fed: Federation, state: State) -> State:
         model, layout = state["model"], fed.trainer.layout
         arrivals, versions = (
-            fed.next_arrivals(state["flights"], self.buffer),
+            fed.next_arrivals(state["flights"], int(self.buffer)),
             state["versions"] | {fed.round - 1: model},
         )
         staleness = fed.round - 1 - arrivals.versions

@@ -17,8 +17,9 @@ from simulator.config import Config, plain
 from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job import Job
 from simulator.preparing import prepare
+from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
-from simulator.reports.split import Counts, show_split
+from simulator.reports.split import show_split
 from simulator.resuming import Past, find_past, is_done
 from simulator.rounds import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder

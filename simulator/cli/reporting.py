@@ -7,7 +7,7 @@ from simulator.cli.compose import upgraded
 from simulator.errors import ConfigError, warn
 from simulator.reports import grouping, saving
 from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
-from simulator.reports.results import Run, find_runs
+from simulator.reports.reading import Run, find_runs
 from simulator.reports.text import aligned
 from simulator.runs.progress import say
 from simulator.tasks.task import lower_is_better

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.reports.results import BYTES, Run
+from simulator.reports.reading import BYTES, Run
 
 # The first ones are from Paul Tol's schemes for colour-blind readers.
 COLOURS = ["#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#999933", "#332288", "#882255", "#888888"]

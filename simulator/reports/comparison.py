@@ -10,7 +10,7 @@ from typing import NamedTuple
 from simulator.errors import ConfigError, nearest
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import Group, short_labels
-from simulator.reports.results import BYTES, Run, number
+from simulator.reports.reading import BYTES, Run, number
 from simulator.runs import folder
 from simulator.runs.progress import HEADLINES
 

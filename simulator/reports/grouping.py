@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.errors import ConfigError, nearest, require
-from simulator.reports.results import Run, number, shown
+from simulator.reports.reading import Run, number, shown
 from simulator.runs.early_stop import ALLOWED
 
 Warn = Callable[[str], None]

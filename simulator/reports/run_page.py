@@ -9,8 +9,8 @@ import numpy as np
 
 from simulator.reports import page
 from simulator.reports.charts import Chart, Series, mean_curve
-from simulator.reports.results import Run, number, shown
-from simulator.reports.split import Counts
+from simulator.reports.counts import Counts
+from simulator.reports.reading import Run, number, shown
 from simulator.runs import folder
 from simulator.runs.files import replace_file
 from simulator.runs.progress import HEADLINES

@@ -1,6 +1,5 @@
 """`fedstack data`: a split's sizes and class counts, as a table, a picture and files."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,50 +7,14 @@ import numpy as np
 from simulator.data import partition_file
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
-from simulator.reports.charts import Chart, Series
+from simulator.reports.counts import Counts, class_counts
 from simulator.reports.figures import drawn
 from simulator.reports.text import aligned, as_csv
 from simulator.runs.files import replace_file, writing
 from simulator.runs.progress import say
 
-SHOWN_CLIENTS, SHOWN_CLASSES, DRAWN_CLIENTS, DRAWN_CLASSES = 20, 12, 200, 20
+SHOWN_CLIENTS, SHOWN_CLASSES = 20, 12
 FILES = ("partition.json", "counts.csv", "partition.png")
-
-
-def class_counts(data: FederatedData, clients: int | None = None) -> np.ndarray:
-    """The training samples of the first clients, by class [clients, classes]. Without classes there is one column."""
-    sizes = np.diff(data.offsets)[:clients]
-    if not data.class_names:
-        return sizes[:, None]
-    cells = np.arange(len(sizes)).repeat(sizes) * len(data.labels) + data.y[data.rows[: sizes.sum()]]
-    return np.bincount(cells, minlength=len(sizes) * len(data.labels)).reshape(len(sizes), -1)
-
-
-@dataclass(frozen=True)
-class Counts:
-    """As many clients and classes as a picture can show."""
-
-    clients: list[str]
-    classes: list[str]
-    samples: np.ndarray
-    population: int
-
-    @classmethod
-    def of(cls, data: FederatedData) -> "Counts":
-        counts, names = class_counts(data, DRAWN_CLIENTS), list(map(str, data.class_names)) or [""]
-        if len(names) > DRAWN_CLASSES:
-            kept = DRAWN_CLASSES - 1
-            names = [*names[:kept], f"{len(names) - kept} others"]
-            counts = np.column_stack([counts[:, :kept], counts[:, kept:].sum(1)])
-        return cls(list(map(str, data.names[:DRAWN_CLIENTS])), names, counts, data.clients)
-
-    def chart(self) -> Chart:
-        places, shown = np.arange(len(self.clients)), len(self.clients)
-        bars = [Series(name[:40], places, self.samples[:, k], style=k) for k, name in enumerate(self.classes)]
-        cut = f" (the first {shown} of {self.population:,})" * (shown < self.population)
-        names = [name[:16] for name in self.clients]
-        fits = shown * (1 + max(map(len, names))) <= 64
-        return Chart("The split, by class", f"client{cut}", "training samples", bars, 1, names * fits)
 
 
 def show_split(data: FederatedData, source_sizes: dict[str, int], out: Path) -> None:
