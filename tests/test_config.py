@@ -108,7 +108,7 @@ def test_sweeps_use_hydras_syntax():
     ("overrides", "message"),
     [
         ("round=3", "round: unknown key. Did you mean rounds?"),
-        ("+typo=1", "typo: unknown key. Choose from: algorithm"),
+        ("+typo=1", "typo: unknown key. Choose from: aggregator, algorithm"),
         ("++local.typo=1", "local.typo: unknown key"),
         ("+a.b.c=1", "a.b.c: unknown key"),
         ("local.learning_rate=1", "local.learning_rate: unknown key"),

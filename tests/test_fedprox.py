@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import SLOPE, clients_of, config_of, custom, position, slopes
+from conftest import SLOPE, clients_of, config_of, custom, position, sampler_of, slopes
 
 from simulator.assembly import federation
 from simulator.population.cohort import Cohort
@@ -133,12 +133,12 @@ def test_a_straggler_finishes_a_uniform_part(npz, local, expected):
 
 
 def test_compared_methods_face_the_same_draws():
-    keep, drop = (config_of(f"system.stragglers=0.7 system.partial_work={rule}").system for rule in ("keep", "drop"))
-    cohorts = [keep.sample(250, 200, 0, number) for number in range(1, 6)]
+    keep, drop = (sampler_of(250, 200, stragglers=0.7, partial_work=rule) for rule in ("keep", "drop"))
+    cohorts = [keep.draw(number, 0, None).cohort for number in range(1, 6)]
     assert all(len(set(cohort.clients)) == 200 for cohort in cohorts)
     assert len({tuple(cohort.clients) for cohort in cohorts}) == 5
     for number, cohort in enumerate(cohorts, 1):
-        assert drop.sample(250, 200, 0, number).clients.tolist() == cohort.clients[cohort.effort == 1].tolist()
+        assert drop.draw(number, 0, None).cohort.clients.tolist() == cohort.clients[cohort.effort == 1].tolist()
         assert (cohort.effort == 1).sum() == 60
 
 

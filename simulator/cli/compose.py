@@ -45,6 +45,8 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
             _apply(values, setting)
     if open_partition and (GROUPS["data"][values["data"]["name"]].has_clients or values["data"].get("client")):
         _choose(values, "partition", "natural")
+    if "${" not in repr(values):
+        return values  # Resolving takes most of the time, which adds up in a large sweep.
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     except OmegaConfBaseException as error:
