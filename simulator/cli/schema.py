@@ -54,7 +54,6 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     return ConfigError(f"{key}: unknown key. {nearest(key, siblings or keys, otherwise=siblings or top)}")
 
 
-@functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in settings_of(kind) if field.name != "arguments"}
