@@ -48,7 +48,7 @@ class LabelFlip(_Active):
     """They train on class C - 1 - y in place of y. Held-out labels stay true."""
 
     def poisoned(self, data: FederatedData, attackers: np.ndarray) -> FederatedData:
-        rows, y = data.rows[np.isin(np.arange(data.clients), attackers).repeat(np.diff(data.offsets))], data.y.copy()
+        rows, y = data.rows[data.held_by(attackers)], data.y.copy()
         y[rows] = len(data.labels) - 1 - y[rows]
         return replace(data, y=y)
 

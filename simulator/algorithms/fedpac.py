@@ -26,7 +26,7 @@ from simulator.engine.messages import Gather, Message, Sum, Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
-from simulator.models.parts import check_features, find_head, input_of
+from simulator.models.parts import find_feature_head, input_of
 
 CUT_OFF = 1e-3
 PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time.
@@ -46,8 +46,7 @@ class FedPac(PersonalHead):
         require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
 
     def fitted(self, setting: Setting) -> Algorithm:
-        head = find_head(setting.module, setting.x, self.head)
-        return replace(self, head=check_features(setting.module, setting.x, head))
+        return replace(self, head=find_feature_head(setting.module, setting.x, self.head))
 
     def round(self, fed: Federation, state: State) -> State:
         cohort = fed.sample()

@@ -22,7 +22,7 @@ from simulator.engine.messages import Message, Update
 from simulator.engine.pack import Pack
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import require
-from simulator.models.parts import check_features, find_head, input_of
+from simulator.models.parts import find_feature_head, input_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ class Moon(Algorithm):
         require(
             not task.views, "task", task.name, "one with labels for moon, which takes the features from under the head"
         )
-        head = find_head(setting.module, setting.x, self.head)
-        return replace(self, head=check_features(setting.module, setting.x, head))
+        return replace(self, head=find_feature_head(setting.module, setting.x, self.head))
 
     def round(self, fed: Federation, state: State) -> State:
         model, layout = state["model"], fed.trainer.layout

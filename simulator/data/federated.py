@@ -97,7 +97,11 @@ class FederatedData:
         """The training rows of all clients that may train."""
         if not len(self.unseen):
             return self.rows
-        return self.rows[~np.isin(np.arange(self.clients), self.unseen).repeat(np.diff(self.offsets))]
+        return self.rows[~self.held_by(self.unseen)]
+
+    def held_by(self, clients: np.ndarray) -> np.ndarray:
+        """For each of `rows`, whether one of these clients holds it."""
+        return np.isin(np.arange(self.clients), clients).repeat(np.diff(self.offsets))
 
     def sizes(self, clients: np.ndarray) -> np.ndarray:
         return self.offsets[clients + 1] - self.offsets[clients]

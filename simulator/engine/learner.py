@@ -57,7 +57,7 @@ class Learner:
 
         `scales` holds one scale. Under DDP, `agree` tells whether any rank has overflowed.
         """
-        driver, losses = self._driver, []
+        driver, losses, correction = self._driver, [], correction or {}
         scale = (float(scales.value) if scales else 1.0) / driver.scale
         watching = scales is not None and scales.dynamic
         self._optimizer.zero_grad()
@@ -68,8 +68,8 @@ class Learner:
                 loss = batch()
             driver.backward(loss if scale == 1 else loss * scale, number == len(batches))
             losses.append(loss.detach())
-        for name, parameter in driver.masters.items() if correction else ():
-            if parameter.grad is None and name in (correction or ()):
+        for name in correction.keys() & driver.masters.keys():
+            if (parameter := driver.masters[name]).grad is None:
                 parameter.grad = torch.zeros_like(parameter)  # It is corrected even if the loss hasn't used it.
         trained = {name: p for name, p in driver.masters.items() if p.grad is not None}
         gradients: list[Any] = [p.grad for p in trained.values()]
@@ -84,7 +84,7 @@ class Learner:
                         gradient.mul_(1 / scale)
                     if (proximal or correction) and gradient.is_sparse:
                         parameter.grad = gradient = gradient.to_dense()
-                    if correction and name in correction:
+                    if name in correction:
                         gradient.add_(correction[name])
                     if proximal:
                         gradient.add_((parameter - proximal[1][name]).mul_(proximal[0]))

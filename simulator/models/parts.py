@@ -47,9 +47,10 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
     return name
 
 
-def check_features(module: nn.Module, x: Tensor, head: str) -> str:
-    """For a method that takes the head's input for each sample's features."""
-    rows = next(len(given) for name, given, _ in reversed(_calls(module, x)) if name == head)
+def find_feature_head(module: nn.Module, x: Tensor, name: str | None) -> str:
+    """`find_head`, for a method that takes the head's input for each sample's features."""
+    head = find_head(module, x, name)
+    rows = next(len(given) for layer, given, _ in reversed(_calls(module, x)) if layer == head)
     if rows != len(x):
         raise ConfigError(
             f"algorithm.head={head}: gets {rows} rows for {len(x)} samples, so its input is not each sample's "

@@ -1,13 +1,12 @@
 """A table of the clients' speeds, bandwidths and availabilities, which may change over time."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from simulator.data.federated import FederatedData
+from simulator.data.federated import FederatedData, hash_of
 from simulator.data.tables.files import open_table
 from simulator.data.tables.table import Table, plain_name
 from simulator.errors import ConfigError, nearest
@@ -41,10 +40,7 @@ class Trace:
 
     @property
     def digest(self) -> str:
-        arrays = self.times, self.keys, *self.columns.values()
-        return hashlib.sha256(
-            b"".join([str(list(self.columns)).encode(), *map(np.ndarray.tobytes, arrays)])
-        ).hexdigest()[:16]
+        return hash_of(np.array(str(list(self.columns)).encode()), self.times, self.keys, *self.columns.values())
 
 
 def read_trace(path: str, data: FederatedData, note: Callable[[str], None]) -> Trace:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simulator.engine.federation import CLOCK
 from simulator.reports.reading import BYTES, Run
 
 # The first ones are from Paul Tol's schemes for colour-blind readers.
@@ -21,7 +22,7 @@ COLOURS += [
     "#663333",
     "#222222",
 ]
-AXES = {"round": ("round", 1.0), "clock/seconds": ("simulated seconds", 1.0), BYTES: ("megabytes, up and down", 1e-6)}
+AXES = {"round": ("round", 1.0), CLOCK: ("simulated seconds", 1.0), BYTES: ("megabytes, up and down", 1e-6)}
 """What a metric is drawn against: the axis's label, and the factor to its unit."""
 MOST_POINTS = 500
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from simulator.engine.federation import CLOCK
 from simulator.errors import ConfigError, nearest
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import Group, short_labels
@@ -14,7 +15,7 @@ from simulator.reports.reading import BYTES, Run, number
 from simulator.runs import folder
 from simulator.runs.progress import HEADLINES
 
-UNITS = {"round": "rounds", "clock/seconds": "simulated seconds", BYTES: "megabytes"}
+UNITS = {"round": "rounds", CLOCK: "simulated seconds", BYTES: "megabytes"}
 USUAL_TARGET = 0.95  # Of the best final mean.
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from simulator.engine.federation import CLOCK
 from simulator.errors import ConfigError
 from simulator.runs import folder
 from simulator.runs.summary import FORMAT, read_metrics
@@ -55,7 +56,7 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         rows = sorted({row["round"]: row for row in read_metrics(self.path)}.values(), key=lambda row: row["round"])
         sent = (sum(number(row.get(f"bytes/{way}")) or 0 for way in ("up", "down")) for row in rows)
-        return [row | {BYTES: size if "clock/seconds" in row else None} for row, size in zip(rows, sent, strict=True)]
+        return [row | {BYTES: size if CLOCK in row else None} for row, size in zip(rows, sent, strict=True)]
 
     @property
     def rounds_done(self) -> int:
