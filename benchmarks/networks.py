@@ -14,15 +14,34 @@ class Mlp(nn.Module):
 
 
 class LeNet(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, channels: int = 1, padding: int = 2) -> None:
         super().__init__()
-        self.conv1, self.conv2 = nn.Conv2d(1, 6, 5, padding=2), nn.Conv2d(6, 16, 5)
+        self.conv1, self.conv2 = nn.Conv2d(channels, 6, 5, padding=padding), nn.Conv2d(6, 16, 5)
         self.fc1, self.fc2, self.fc3 = nn.Linear(400, 120), nn.Linear(120, 84), nn.Linear(84, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(F.relu(self.conv1(x)), 2)
         x = F.max_pool2d(F.relu(self.conv2(x)), 2)
         return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.flatten(1))))))
+
+
+class ColourLeNet(LeNet):
+    def __init__(self) -> None:
+        super().__init__(channels=3, padding=0)
+
+
+class CharLstm(nn.Module):
+    """The shape of LEAF's Shakespeare model, with ten classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(80, 8)
+        self.lstm = nn.LSTM(8, 256, num_layers=2, batch_first=True)
+        self.out = nn.Linear(256, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        states, _ = self.lstm(self.embedding(x.long()))
+        return self.out(states[:, -1])
 
 
 class Logistic(nn.Module):

@@ -20,19 +20,19 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from rival import Rival
-from workloads import BATCH, LR
+from workloads import LR
 
 
 def main() -> None:
     rival = Rival()
-    module, workload = rival.module, rival.workload
+    module, assignment = rival.module, rival.assignment
     module.loss = lambda x, y: F.cross_entropy(module(x), y)
     module.metrics = lambda x, y: {}
     users = [Dataset(tensors, user_id=str(k)) for k, tensors in enumerate(rival.clients)]
     sizes = {k: len(user) for k, user in enumerate(users)}
 
     np.random.seed(0)
-    draws = [np.random.choice(len(users), workload.cohort, replace=False) for _ in range(workload.rounds)]
+    draws = [np.random.choice(len(users), assignment.cohort, replace=False) for _ in range(assignment.rounds)]
     sampler = itertools.cycle(np.concatenate(draws).tolist()).__next__
     data = FederatedDataset(users.__getitem__, sampler, sizes if len(set(sizes.values())) > 1 else None)
 
@@ -43,11 +43,11 @@ def main() -> None:
 
     FederatedAveraging().run(
         NNAlgorithmParams(
-            workload.rounds, evaluation_frequency=10**9, train_cohort_size=workload.cohort, val_cohort_size=0
+            assignment.rounds, evaluation_frequency=10**9, train_cohort_size=assignment.cohort, val_cohort_size=0
         ),
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
         PyTorchModel(module, functools.partial(torch.optim.SGD, fused=True), torch.optim.SGD(module.parameters(), 1.0)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=BATCH),
+        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=assignment.batch),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[Clock()],
         send_metrics_to_platform=False,

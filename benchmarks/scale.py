@@ -11,6 +11,7 @@ import measuring
 import numpy as np
 import workloads
 
+TWO_RANKS = ("device=cpu", "nprocs=2")
 BARE_SPAWN = """
 import os, sys
 import torch.distributed as dist, torch.multiprocessing
@@ -29,7 +30,7 @@ if __name__ == "__main__":
 
 def race(variants: dict[str, list[str]], turn: int, turns: int) -> list[measuring.Contender]:
     rounds = f"rounds={workloads.untimed_rounds(turn) + turn * turns}"
-    commands = {name: measuring.fedstack("nprocs=2", rounds, *overrides) for name, overrides in variants.items()}
+    commands = {name: measuring.fedstack(*TWO_RANKS, rounds, *overrides) for name, overrides in variants.items()}
     results = measuring.race(commands, turn, turns)
     for name, result in results.items():
         print(f"  {name:20} {statistics.median(result.seconds):.4f} s a round, peak {result.peak:.0f} MB")
@@ -70,12 +71,12 @@ def main(folder: Path) -> None:
     print("  " + ", ".join(f"{long.megabytes[turn]:.0f} MB at round {100 * (turn + 1)}" for turn in (0, 1, 9, 19)))
 
     print("ranks, on cnn")
-    cnn = [*mlp, "model._target_=networks.LeNet", "clients_per_round=50", "device=cpu"]
+    cnn = [*mlp, "model._target_=networks.LeNet", "clients_per_round=50"]
     one, two = race({"1 rank": [*cnn, "nprocs=1"], "2 ranks": cnn}, 3, 15)
     print(f"  two are {measuring.ratio(one, two)} times as fast")
 
     print("start-up of two ranks, median of 5")
-    command = measuring.fedstack("nprocs=2", "rounds=21", *few)
+    command = measuring.fedstack(*TWO_RANKS, "rounds=21", *few)
     pairs = [(bare_spawn(folder), measuring.race({"": command}, 10, 0)[""].first_round) for _ in range(5)]
     bare, ours = np.median(pairs, axis=0)
     print(f"  a bare torch spawn takes {bare:.1f} s; our first round has ended after {ours:.1f} s")

@@ -14,6 +14,7 @@ TURN, TURNS = 4, 10
 
 def main() -> None:
     overrides = [*fashion_mnist_overrides(), "partition.clients=1000", "clients_per_round=100", "nprocs=2"]
+    overrides += ["device=cpu"]
     overrides += [f"rounds={untimed_rounds(TURN) + TURN * TURNS}", "model=custom", "model._target_=networks.Mlp"]
     commands = {e: measuring.fedstack(*overrides, *sys.argv[1:], f"engine={e}") for e in ("stacked", "serial")}
     results = measuring.race(commands, TURN, TURNS)

@@ -1,7 +1,9 @@
-"""What is timed: FedAvg in fp32 over 1,000 clients, with one local epoch, batch 10 and plain SGD."""
+"""What is timed: FedAvg in fp32, with one local epoch and plain SGD."""
 
+import json
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ CLIENTS, BATCH, LR = 1000, 10, 0.05
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 Arrays = dict[str, np.ndarray]
+Sizes = tuple[int, ...]
 
 
 def fashion_mnist_overrides() -> list[str]:
@@ -37,12 +40,24 @@ def ragged() -> Arrays:
     return gaussian(np.random.default_rng(1).lognormal(3.5, 0.8, CLIENTS).clip(5, 500).astype(int), 60)
 
 
-def pictures() -> Arrays:
-    """Images of CIFAR's shape: noise on a coarse pattern for each class."""
-    rng, sizes = np.random.default_rng(0), np.full(CLIENTS, 50)
-    y = rng.integers(10, size=sizes.sum() + 500)
-    patterns = rng.standard_normal((10, 3, 2, 2), np.float32).repeat(16, 2).repeat(16, 3)
-    return _split(rng.standard_normal((len(y), 3, 32, 32), np.float32) + patterns[y], y, sizes)
+def pictures(sizes: Sizes = (50,) * CLIENTS, tests: int = 500, channels: int = 3, side: int = 32) -> Arrays:
+    """Noise on a coarse pattern for each class, by default of CIFAR's shape."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=sum(sizes) + tests)
+    patterns = rng.standard_normal((10, channels, 2, 2), np.float32).repeat(side // 2, 2).repeat(side // 2, 3)
+    return _split(rng.standard_normal((len(y), channels, side, side), np.float32) + patterns[y], y, np.array(sizes))
+
+
+def grey_pictures(sizes: Sizes, tests: int) -> Arrays:
+    return pictures(sizes, tests, channels=1, side=28)
+
+
+def characters(sizes: Sizes, tests: int) -> Arrays:
+    """Lines of 80 random characters out of 80, of which the last three give the class away."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=sum(sizes) + tests)
+    lines = np.column_stack([rng.integers(80, size=(len(y), 77)), y, y, y])
+    return _split(lines.astype(np.float32), y, np.array(sizes))
 
 
 def _split(x: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> Arrays:
@@ -53,6 +68,34 @@ def _split(x: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> Arrays:
 def untimed_rounds(turn: int) -> int:
     """The first round, and one turn at each end: to warm up, and because the last round also evaluates."""
     return 1 + 2 * turn
+
+
+def all_rounds(turn: int, turns: int) -> int:
+    return untimed_rounds(turn) + turn * turns
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a contender is to train. A rival's script gets it as its one argument."""
+
+    network: str
+    data: str
+    weights: str
+    cohort: int
+    rounds: int
+    batch: int = BATCH
+    turn: int | None = None
+    """The rounds between two stops at the gate; None for a contender that is paused by signals."""
+
+    def first_weights(self) -> Arrays:
+        return dict(np.load(f"{self.weights}.npz"))
+
+    def argument(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def given(cls) -> "Assignment":
+        return cls(**json.loads(sys.argv[1]))
 
 
 @dataclass(frozen=True)
@@ -66,7 +109,7 @@ class Workload:
 
     @property
     def rounds(self) -> int:
-        return untimed_rounds(self.turn) + self.turn * self.turns
+        return all_rounds(self.turn, self.turns)
 
 
 WORKLOADS = {
@@ -75,4 +118,35 @@ WORKLOADS = {
     "ragged": Workload(ragged, "Logistic", 200, 10, 15),
     "resnet": Workload(pictures, "ResNet18", 4, 1, 6),
     "cifar": Workload(pictures, "TwoConvolutions", 50, 1, 8),
+}
+
+
+@dataclass(frozen=True)
+class GpuWorkload:
+    data: Callable[[Sizes, int], Arrays]
+    network: str
+    sizes: Sizes
+    cohort: int
+    batch: int
+    turn: int
+    """Rounds in one turn of fedstack or JAX."""
+    pfl_turn: int
+    tests: int = 500
+
+    def arrays(self) -> Arrays:
+        return self.data(self.sizes, self.tests)
+
+    def small(self) -> "GpuWorkload":
+        """The same model on a few unequal clients, for trying the scripts on a CPU."""
+        return replace(self, sizes=(3, 8, 6, 7), cohort=2, batch=4, turn=2, pfl_turn=1, tests=20)
+
+
+SILOS = (2900, 7900, 4100, 5600, 3300, 6400, 4800, 5200, 3700, 6100)
+GPU_WORKLOADS = {
+    "mlp": GpuWorkload(grey_pictures, "Mlp", (60,) * 1000, cohort=100, batch=10, turn=100, pfl_turn=2),
+    "cnn": GpuWorkload(grey_pictures, "LeNet", (60,) * 1000, cohort=50, batch=10, turn=40, pfl_turn=2),
+    "cifar": GpuWorkload(pictures, "TwoConvolutions", (50,) * 1000, cohort=50, batch=10, turn=10, pfl_turn=2),
+    "silo": GpuWorkload(pictures, "ColourLeNet", SILOS, cohort=10, batch=64, turn=4, pfl_turn=1),
+    "lstm": GpuWorkload(characters, "CharLstm", (50,) * 200, cohort=10, batch=10, turn=6, pfl_turn=2),
+    "resnet": GpuWorkload(pictures, "ResNet18", (100,) * 100, cohort=10, batch=20, turn=3, pfl_turn=1),
 }
