@@ -89,6 +89,7 @@ nprocs: auto
 threads: 1
 engine: auto
 pack_size: auto
+capture: auto
 timeout: 1800
 deterministic: false
 profile: false

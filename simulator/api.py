@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import random
 import shlex
 import sys
 import threading
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from simulator import randomness
 from simulator.choices import LIVE, Live, import_from
 from simulator.cli import catalog, commands
 from simulator.cli.launching import launcher_here
@@ -100,7 +100,7 @@ def _saved_module(job: Job) -> nn.Module:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Keep the caller's generators and torch's settings. New processes are kept from running the caller's script."""
-    generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    generators = randomness.global_states(with_torch=True)
     threads, deterministic, main = (
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
@@ -114,8 +114,6 @@ def _leaving_no_trace() -> Iterator[None]:
     finally:
         vars(main).update(hidden)
         import_from(None)
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        torch.set_rng_state(generators[2])
+        randomness.restore_globals(generators)
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic)

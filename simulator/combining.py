@@ -71,7 +71,8 @@ def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable
         return
     # A baseline is run by adding its name to a federated command, so these are not refused.
     settings = {"clients_per_round": config.clients_per_round, "system.stragglers": system.stragglers}
-    settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps, "engine": config.engine == "stacked"}
+    settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps}
+    settings |= {"engine": config.engine in ("stacked", "lanes")}
     settings |= {f"system.{key}": getattr(system, key) for key in ("speed_spread", "bandwidth_spread", "trace")}
     settings |= {setting: True for part, setting in parts.items() if part != "label_flip"}
     if idle := [key for key, is_set in settings.items() if is_set]:

@@ -82,14 +82,17 @@ class Config:
     device_list: tuple[int, ...] | None
     nprocs: int | Literal["auto"]
     threads: int
-    engine: Literal["auto", "stacked", "serial"]
+    engine: Literal["auto", "stacked", "lanes", "serial"]
     pack_size: int | Literal["auto"]
+    capture: bool | Literal["auto"]
     precision: Precision
     timeout: float
     deterministic: bool
     profile: bool
     live: dict[str, Live] | None = derived()
     """The objects that were given to `simulator.run`."""
+    world_size: int | None = derived()
+    """How many ranks torchrun has started."""
 
     @property
     def folder(self) -> Path | None:

@@ -30,6 +30,12 @@ TRAININGS = {
     "fp16": ("precision=fp16", 0.05),
     "bf16": ("precision=bf16", 0.1),
 }
+# These are compared with capture=false on the same devices.
+CAPTURED = {
+    "captured steps": ("engine=stacked algorithm=fedprox schedule=cosine pack_size=4", 0.01),
+    "captured convolutions": ("engine=stacked model=resnet8 local.lr=0.01 data.augment=[flip] pack_size=4", 0.05),
+    "captured lanes": ("engine=lanes model=lenet5 pack_size=4", 0.05),
+}
 
 
 def installation() -> list[str]:

@@ -18,13 +18,13 @@ from simulator.data.federated import FederatedData
 from simulator.engine import packs
 from simulator.engine.batches import Planner
 from simulator.engine.loader import Loader
-from simulator.engine.stacked.trainer import Liberties
 from simulator.errors import ConfigError
 from simulator.models import building
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
+from simulator.stacking import Execution
 from simulator.tasks.task import Task
 
 # Starting another process takes about this long, so it needs more work than that.
@@ -50,8 +50,9 @@ class Job:
     attackers: np.ndarray
     planner: Planner
     packer: packs.Packer
-    liberties: Liberties | None
-    """None for the serial engine."""
+    execution: Execution
+    revision: int
+    """Of the arithmetic that the run began with."""
     has_clients: bool
     cluster_size: int
     cohort_size: int

@@ -30,9 +30,10 @@ from simulator.population.sampling import Sampler
 from simulator.population.trace import read_trace
 from simulator.resuming import Past
 from simulator.runs.checkpointer import model_tensors
+from simulator.runs.checkpoints import REVISION
 from simulator.runtime.devices import Devices
 from simulator.runtime.precision import Precision
-from simulator.stacking import choose_engine
+from simulator.stacking import Candidate, choose_execution
 from simulator.tasks.classification import Classification
 from simulator.tasks.supervised import Supervised
 
@@ -47,7 +48,6 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes.append)
     config.precision.check(devices)
-    on_cpu = devices.kind == "cpu"
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
     config, source = fitting.read_source(resuming.inherit(config, devices.kind, past) if past else config, notes.append)
@@ -100,14 +100,11 @@ def prepare(config: Config, past: Past | None = None) -> Job:
     config = combining.with_ledger(config, drawn, data.population, notes.append)
     if isinstance(config.task, Supervised) and config.task.loss:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
-    room = packs.fitting_clients(cost, config.local, min(batch_size, int(np.diff(data.offsets).max())), on_cpu)
-    size = packs.automatic_size(room, reporting, on_cpu) if config.pack_size == "auto" else config.pack_size
     trainer = StackedTrainer(module, config.task, config.local, Precision(), Loader(data, CPU), Liberties(False, False))
     central = algorithm.central(config.local, module)
-    liberties = (
-        choose_engine(config, devices, min(size, reporting), trainer, x, y, notes) if algorithm.has_clients else None
-    )
-    stacked = liberties is not None
+    batch, revision = min(batch_size, int(np.diff(data.offsets).max())), checkpoint.revision if checkpoint else REVISION
+    candidate = Candidate(module, cost, batch, reporting, lambda: trial.examine(trainer, x, y))
+    execution = choose_execution(config, devices, candidate, revision == 1, notes)
     # Only now, so that the trial's verdict is the same at every start of a run.
     if checkpoint or config.init_weights is not None or config.model.is_pretrained:
         module = rebuilt(config, data, classes, tensors)
@@ -118,10 +115,8 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         else:
             config.model.load_pretrained(module)
         tensors = _saved(module)
-    if not stacked and config.pack_size == "auto":
-        size = 1
-    config = replace(config, engine="stacked" if stacked else "serial", pack_size=size)
-    packer = packs.Packer(size, cost, stacked)
+    config = replace(config, engine=execution.engine, pack_size=execution.pack_size)
+    packer = packs.Packer(execution.pack_size, cost, execution.engine != "serial")
     return Job(
         config=config,
         data=data,
@@ -134,7 +129,8 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         attackers=attackers,
         planner=planner,
         packer=packer,
-        liberties=liberties,
+        execution=execution,
+        revision=revision,
         has_clients=algorithm.has_clients,
         cluster_size=algorithm.cluster_size,
         cohort_size=reporting,

@@ -15,7 +15,7 @@ FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "e
 FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe", "callbacks", "early_stop.patience"}
 FREE |= {"system.trace"}
 # These may too, but they change the rounding.
-ROUNDING = {"threads", "engine", "pack_size", "deterministic", "local.fused"}
+ROUNDING = {"threads", "engine", "pack_size", "capture", "deterministic", "local.fused"}
 ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
 
 

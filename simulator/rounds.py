@@ -132,6 +132,10 @@ class _Training:
             saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
             weights = {name: saved.get(name, own).to(fed.device) for name, own in self._state["model"].items()}
             outcome |= _probed(self._job, fed, weights)
+        logs = fed.group.gather(fed.trainer.capture)
+        if steps := sum(log.steps for log in logs):
+            replayed = sum(log.replayed for log in logs)
+            outcome |= {"capture": replayed > 0, "replayed_steps": replayed / steps}
         return outcome
 
     def _scores_now(self) -> Scores:
@@ -158,7 +162,7 @@ class _Training:
             fed.begin(number)
             with fed.stopwatch.phase("server"):
                 state = self._algorithm.round(fed, self._state)
-                fed.end()
+            fed.end()
             metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
             if scored := number == config.rounds or (config.eval.every and number % config.eval.every == 0):
                 with fed.stopwatch.phase("evaluate", whole=True):
@@ -168,6 +172,7 @@ class _Training:
             elapsed = round(time.monotonic() - self._started, 6)
             self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
             if self._record:
+                self._record.notes(fed.notes)
                 self._record.round(self._metrics)
             if scored:
                 self._standing = config.early_stop.judged(self._standing, self._metrics)
@@ -189,7 +194,7 @@ class _Training:
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        where = {"device": job.devices.kind, "world_size": self._fed.group.size}
+        where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.revision}
         what = {
             "data": fingerprint(job.data, job.sampler.clock),
             "scaling": job.data.plain_scaling(),
@@ -206,7 +211,8 @@ def _introduction(job: Job, devices: list[str]) -> list[str]:
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
         f"{data.clients:,} clients ({config.partition.name}), {cohort}",
         f"model {config.model.name}, {job.packer.cost.weights:,} weights, {config.precision.name}"
-        + f"; engine {config.engine}, pack_size {config.pack_size}" * job.has_clients,
+        + f"; engine {config.engine}, pack_size {config.pack_size}" * job.has_clients
+        + (", steps captured" if job.execution.captures else ""),
         "; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)),
         *job.notes,
     ]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pretend_gpu
+import pretend_streams
 import pytest
 import safetensors.torch
 import yaml
@@ -212,3 +214,22 @@ def some(algorithm):
 
 def custom(name):
     return f"model=custom model._target_=nets.{name}"
+
+
+@pytest.fixture
+def on_gpu(run, ranks):
+    """Like `run`, on the pretend GPU."""
+
+    def on_gpu(*overrides, nprocs=1, fault=None, **where):
+        def install(is_wanted):
+            pretend_gpu.install(is_wanted)
+            ranks[nprocs].submit(nprocs, pretend_gpu.install, is_wanted)()
+
+        install(True)
+        pretend_streams.state.fault = fault
+        try:
+            return run(*overrides, nprocs=nprocs, **where)
+        finally:
+            install(False)
+
+    return on_gpu

@@ -1,5 +1,8 @@
 """An algorithm for tests, with every kind of state that a checkpoint must keep."""
 
+import json
+
+import pretend_streams
 import torch
 
 from simulator.algorithms.algorithm import Algorithm
@@ -34,3 +37,42 @@ class Remembering(Algorithm):
         log = [state["log"][-1] + out["all"].item() / 3]
         fed.metrics["train/visits"] = log[0].item()
         return {**fed.step(state, update), "damping": state["damping"] * 0.999, "visits": visits, "log": log}
+
+
+class Distilling(Algorithm):
+    """Its loss pulls the outputs towards a target that moves in every round from `since` on.
+
+    The loss gets the target as `extras`, or from a `closure`, a `number` or a tensor changed `in_place`.
+    """
+
+    def __init__(self, how, since=1):
+        object.__setattr__(self, "settings", (how, since, {}))
+
+    def round(self, fed, state):
+        how, since, kept = self.settings
+        level = float(max(fed.round, since - 1))
+        if how == "in_place":
+            target = kept.setdefault("target", torch.zeros(3, device=fed.device)).fill_(level)
+        else:
+            target = level if how == "number" else kept.setdefault(level, torch.full((3,), level, device=fed.device))
+
+        def loss(module, batch):
+            output = module(batch.x)
+            return batch.loss(output) + 0.1 * (output - batch.extras.get("target", target)).square().mean(1)
+
+        extras = {"target": target} if how == "extras" else {}
+        out = fed.exchange(
+            fed.sample(), lambda pack: {"update": Update(pack.update(state["model"], loss=loss, extras=extras))}
+        )
+        return fed.step(state, out["update"])
+
+
+class Counter:
+    """A callback that writes down what the pretend device has counted by the end of each round."""
+
+    def on_start(self, config, run_dir):
+        self._file, self._counts = run_dir / "counts.json", []
+
+    def on_round(self, metrics):
+        self._counts.append(dict(pretend_streams.counts))
+        self._file.write_text(json.dumps(self._counts))

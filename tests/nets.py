@@ -347,3 +347,30 @@ class Echo(nn.Module):
 
     def forward(self, x):
         return self.a(x)[:, :3] + 0 * self.idle
+
+
+class Misbehaving(Plain):
+    """Does in training something that no graph can hold."""
+
+    calls = 0
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.steps = how, 0
+
+    def between(self, h):
+        if self.training and self.how == "attribute":
+            self.steps += 1
+        elif self.training and self.how == "global":
+            Misbehaving.calls += 1
+            h = h + 1e-12 * Misbehaving.calls
+        elif self.how == "literal":
+            h = h * torch.tensor([1.0, 2.0] * 4, device=h.device)
+        elif self.how == "list":
+            h.detach().tolist()
+        return torch.tanh(h)
+
+
+class AdaptingInEvaluation(Plain):
+    def between(self, h):
+        return torch.tanh(h if self.training else h - h.mean(0))

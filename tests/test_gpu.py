@@ -11,13 +11,16 @@ from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launching import Spawning
 from simulator.cli.main import configure, main
+from simulator.engine.captured import lane
+from simulator.engine.captured.tracing import Trace
 from simulator.engine.stacked.trainer import StackedTrainer
+from simulator.runs.record import Record
 from simulator.runtime.spawn import LocalRanks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
 
-ENGINES = ["stacked", "serial"]
+ENGINES = ["stacked", "lanes", "serial"]
 SIZES = [3, 4, 9, 14, 5, 8, 16, 7]
 SMALL = "rounds=3 algorithm=fedprox local.batch_size=4 local.momentum=0.5 local.weight_decay=0.01 pack_size=4"
 MODELS = [("Plain", (6,)), ("Normed", (6,)), ("Convolutional", (2, 8, 8))]
@@ -47,6 +50,7 @@ def test_each_engine_and_precision_gives_the_cpus_result(run, gpu, npz, engine, 
     found = gpu(*common, f"precision={precision}")
     assert "rank 0 on cuda:0" in found.log
     torch.testing.assert_close(found.weights, run(*common).weights, atol=tolerance, rtol=0)
+    assert found.summary["capture"] == (engine != "serial"), found.log
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -114,9 +118,55 @@ def test_no_stacked_step_waits_for_the_gpu(gpu, npz, monkeypatch, name, shape, p
 
     monkeypatch.setattr(StackedTrainer, "_slices", strictly)
     try:
-        gpu(npz(**clients_of(SIZES, shape)), custom(name), SMALL, f"deterministic=false precision={precision}")
+        gpu(
+            npz(**clients_of(SIZES, shape)),
+            custom(name),
+            SMALL,
+            f"deterministic=false capture=false precision={precision}",
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("deterministic", ["true", "false"])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "centralized"])
+def test_every_algorithm_is_captured(gpu, name, deterministic):
+    common = f"rounds=4 partition.clients=8 pack_size=8 schedule=cosine deterministic={deterministic} capture=true"
+    assert gpu(some(name), common).summary["replayed_steps"] > 0.5
+
+
+@pytest.mark.parametrize("engine", ["stacked", "lanes"])
+@pytest.mark.parametrize("name", ["NormedWithDropout", "Recurrent"])
+def test_whether_a_step_is_replayed_changes_no_bit(gpu, npz, monkeypatch, engine, name):
+    common = npz(**clients_of(SIZES)), custom(name), SMALL, f"engine={engine} capture=true"
+    replayed = gpu(*common)
+    monkeypatch.setattr(lane, "MOST_GRAPHS", 0)
+    assert replayed.outcome == gpu(*common).outcome
+
+
+@pytest.mark.parametrize("model", ["Branching", *(f"Misbehaving +model.how={how}" for how in ("literal", "list"))])
+def test_what_cannot_be_captured_falls_back(run, gpu, npz, model):
+    found = gpu(*(common := (npz(**clients_of(SIZES)), custom(model), SMALL)))
+    assert "not capturing the local step" in found.log
+    torch.testing.assert_close(found.weights, run(*common).weights, atol=1e-4, rtol=0)
+
+
+def test_a_failed_capture_is_survived(gpu, npz, monkeypatch):
+    """With the trace blind, the device itself must refuse; dropout then needs a generator that still works."""
+    common = npz(**clients_of(SIZES)), custom("NormedWithDropout"), SMALL
+    expected, fill = gpu(*common), lane.Lane._run
+    monkeypatch.setattr(Trace, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(lane.Lane, "_run", lambda *arguments: (fill(*arguments), arguments[-1].losses.sum().item()))
+    found = gpu(*common)
+    assert "failed to capture" in found.log
+    assert found.outcome == expected.outcome
+
+
+def test_device_memory_is_flat(gpu, monkeypatch):
+    held = []
+    monkeypatch.setattr(Record, "round", lambda *_: held.append(torch.cuda.memory_allocated()))
+    gpu("+experiment=fedprox rounds=1000 eval.every=0 deterministic=false")
+    assert max(held[500:]) <= max(held[:500]) + 2**20
 
 
 def test_the_profile_shows_kernels(gpu):

@@ -182,6 +182,46 @@ def test_native_mixed_precision(run, npu, data, precision):
     assert_close(found, full, 3e-3)
 
 
+def counted(npu, npz, clients, overrides):
+    """What the device was asked to do in a late round."""
+    arrays = clients_of([8] * clients)
+    common = "nprocs=1 rounds=5 local.batch_size=2 eval.every=0 callbacks.count._target_=methods.Counter"
+    result = npu(npz(**arrays), common, overrides)
+    before, after = json.loads((result.path / "counts.json").read_text())[-3:-1]
+    return {key: after[key] - before.get(key, 0) for key in after}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "capture=true",
+        "capture=false",
+        "capture=true algorithm=scaffold compression=qsgd",
+        "engine=serial algorithm=fedper aggregator=median",
+        "engine=stacked precision=fp16 privacy=gaussian privacy.noise_multiplier=1",
+    ],
+)
+def test_a_round_waits_once_for_its_exchange_and_once_at_its_end(npu, npz, case):
+    for clients, pack_size in ((4, 4), (24, 24), (24, 4)):
+        assert counted(npu, npz, clients, f"pack_size={pack_size} {case}")["waits"] == 2
+
+
+def test_a_captured_step_is_a_few_calls_however_many_clients_it_has(npu, npz):
+    def calls_a_step(clients, capture):
+        short, long = (counted(npu, npz, clients, f"local.steps={steps} capture={capture}") for steps in (2, 6))
+        assert long.get("replays", 0) == (6 if capture == "true" else 0)
+        return (long["launches"] - short["launches"]) / 4
+
+    assert calls_a_step(4, "true") == calls_a_step(32, "true") < 20 < calls_a_step(32, "false") / 2
+
+
+@pytest.mark.parametrize(("overrides", "size"), [("", 6), ("nprocs=1", 12), ("deterministic=true engine=stacked", 1)])
+def test_each_rank_gets_one_wide_pack_unless_the_bits_must_be_the_same(npu, npz, overrides, size):
+    result = npu(npz(**clients_of([4] * 12)), "rounds=1", overrides)
+    assert (result.summary["engine"], result.summary["pack_size"]) == ("stacked", size)
+    assert result.summary["capture"] is False
+
+
 def test_the_profile_is_the_platforms_own(npu, data):
     result = npu(data, SMALL, "profile=true")
     assert json.loads((result.path / "profile/rank1.json").read_text())["profiler"] == "torch_npu"

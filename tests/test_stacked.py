@@ -14,6 +14,8 @@ from torch import nn
 
 from simulator.data.federated import FederatedData
 from simulator.engine.batches import Planner
+from simulator.engine.captured.lane import Capturing
+from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
 from simulator.engine.loader import Loader
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import trial
@@ -21,7 +23,7 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.narrow import NarrowConvolution
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import Lesson, smallest_batch
+from simulator.engine.trainer import Lesson, smallest_batch, summed
 from simulator.engine.weights import Layout
 from simulator.population.cohort import Cohort
 from simulator.runtime.platforms import PLATFORMS, Platform
@@ -46,9 +48,13 @@ def assert_engines_agree(module, shape, sizes, local, mu, liberties):
     data = data_of(sizes, shape)
     plan = Planner(data, local, smallest_batch(module, CONFIG.task) > 1).plan(Cohort.punctual(np.arange(len(sizes))), 0)
     parts, start = (module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU)), Layout(module).copy()
-    trainers = StackedTrainer(*parts, liberties), SerialTrainer(*parts)
-    found, expected = (vars(trainer.fit(start, plan, Lesson(0.03, mu))) for trainer in trainers)
-    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
+    uncaptured = Capturing(is_on=False, is_required=False, retraces=False)
+    in_fixed_shapes = CapturedTrainer(*parts, liberties, 5, uncaptured), LaneTrainer(*parts, uncaptured)
+    trainers = StackedTrainer(*parts, liberties), *in_fixed_shapes, SerialTrainer(*parts)
+    outcomes = (trainer.fit(start, plan, Lesson(0.03, mu)) for trainer in trainers)
+    *others, expected = ([each.weights, summed(each.losses.numpy(), each.counts), each.taken] for each in outcomes)
+    for found in others:
+        torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
 
 
 # In any order: the trainer must not rely on a pack being sorted.
@@ -141,7 +147,7 @@ def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidir
 
 @given(convolutional_models())
 def test_the_trial_passes_ordinary_models(module):
-    assert liberties_of(module, (2, 7, 6)) == Liberties(pads=True, chains=False)
+    assert liberties_of(module, (2, 7, 6)) == Liberties(pads=True, chains=False, applies=True)
 
 
 class Between(nets.Plain):
@@ -198,7 +204,7 @@ def test_clients_of_a_pack_get_their_own_dropout():
     ("name", "shape"), [("Plain", (6,)), ("NormedWithDropout", (6,)), ("Convolutional", (2, 8, 8))]
 )
 def test_no_step_waits_for_the_device(monkeypatch, name, shape, settings):
-    """The meta device has no values, so reading one fails. Only the losses are read, after the last step."""
+    """The meta device has no values, so reading one fails."""
     monkeypatch.setitem(PLATFORMS, "meta", Platform())
     monkeypatch.setattr("simulator.engine.stacked.trainer.seed_globals", lambda *_: None)
     steps, step = [], StackedOptimizer.step
@@ -206,8 +212,6 @@ def test_no_step_waits_for_the_device(monkeypatch, name, shape, settings):
     data, local = data_of([10, 6], shape), replace(CONFIG.local, batch_size=4, **settings)
     parts = getattr(nets, name)().to("meta"), CONFIG.task, local, CONFIG.precision, Loader(data, torch.device("meta"))
     trainer = StackedTrainer(*parts, Liberties(True, True))
-    with pytest.raises(NotImplementedError, match="Cannot copy out of meta tensor"):
-        trainer.fit(
-            trainer.layout.copy(), Planner(data, local, False).plan(Cohort.punctual(np.arange(2)), 0), Lesson(0.1, 0.1)
-        )
+    plan = Planner(data, local, False).plan(Cohort.punctual(np.arange(2)), 0)
+    assert trainer.fit(trainer.layout.copy(), plan, Lesson(0.1, 0.1)).losses.is_meta
     assert len(steps) == 3

@@ -12,6 +12,7 @@ from simulator.engine.messages import Gather, Inbox, Mean, Sum
 from simulator.engine.packs import deal
 from simulator.engine.sums import NotFinite, OrderlessSum
 from simulator.runtime.group import Group
+from simulator.runtime.transfers import Readback
 
 CPU = torch.device("cpu")
 exponents = st.lists(st.floats(-10, 12), min_size=1, max_size=12)
@@ -71,11 +72,11 @@ def test_a_term_that_is_not_finite_is_refused(value):
 
 
 def test_messages_are_averaged_added_and_gathered():
-    inbox = Inbox(CPU)
+    inbox = Inbox(CPU, Readback(CPU))
     for places, values in (([2, 0], [[4.0], [8.0]]), ([1], [[16.0]])):
         value = torch.tensor(values)
         messages = {"mean": Mean({"w": value}), "sum": Sum(value), "all": Gather(value.long())}
-        inbox.add(np.array(places), np.array([0.25, 0.25, 0.5])[places], messages)
+        inbox.add(np.array(places), torch.tensor([0.25, 0.25, 0.5])[places], messages, pytest.fail)
     out = inbox.total(Group(), [inbox.header])
     assert (out["mean"]["w"].tolist(), out["sum"].tolist(), out["all"].tolist()) == ([8], [28], [[8], [16], [4]])
 

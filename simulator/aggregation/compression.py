@@ -15,6 +15,7 @@ from torch import Tensor
 
 from simulator.choices import Choice
 from simulator.errors import require
+from simulator.runtime.transfers import to_device
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,10 @@ class Qsgd(Compression):
         numbers = updates.shape[1]
         width = min(self.bucket or numbers, numbers)
         buckets = F.pad(updates, (0, -numbers % width)).view(len(updates), -1, width)
-        luck = torch.from_numpy(np.stack([each.random(buckets.shape[1:], np.float32) for each in generators]))
+        luck = to_device(np.stack([each.random(buckets.shape[1:], np.float32) for each in generators]), updates.device)
         unit = buckets.norm(dim=2, keepdim=True) / self.levels
         exact = (buckets.abs() / torch.where(unit > 0, unit, 1)).clamp(max=self.levels)
-        rounded = exact.floor() + (luck.to(updates.device) < exact.frac())
+        rounded = exact.floor() + (luck < exact.frac())
         return (buckets.sign() * rounded * unit).flatten(1)[:, :numbers]
 
     def size(self, numbers: int) -> int:

@@ -71,10 +71,12 @@ class Gaussian(Privacy):
             multiplier = _calibrated(self.epsilon, self.delta, rate, rounds)
         return replace(self, ledger=_ledger(multiplier, rate))
 
-    def clipping(self, updates: dict[str, Tensor]) -> np.ndarray:
+    def clipping(self, updates: dict[str, Tensor]) -> Tensor:
         """The factor [K] that brings each client's update within the bound."""
         norms = torch.stack([torch.linalg.vector_norm(u.reshape(len(u), -1), dim=1) for u in updates.values()])
-        return self.clip / np.maximum(np.linalg.norm(norms.cpu().double().numpy(), axis=0), self.clip)
+        # Not every accelerator has float64.
+        whole = torch.linalg.vector_norm(norms.double() if norms.is_cpu else norms, dim=0)
+        return torch.full_like(whole, self.clip) / whole.clamp(min=self.clip)
 
     def noise(self, shape: torch.Size, rng: np.random.Generator) -> Tensor:
         """For the sum of the updates."""

@@ -80,12 +80,14 @@ class FedDct(Algorithm):
 
         def loss(module: nn.Module, batch: Batch) -> Tensor:
             logits = module(batch.x)
-            return sum((batch.loss(each) for each in logits.unbind(1)), weight * jensen_shannon(logits))
+            return sum((batch.loss(each) for each in logits.unbind(1)), batch.extras["weight"] * jensen_shannon(logits))
 
         def work(*turns: Pack) -> dict[str, Message]:
             weights = model
             for main in turns:
-                weights = main.fit(weights, loss=loss, views=self.split, proximal=self.mu, anchor=model)
+                weights = main.fit(
+                    weights, loss=loss, extras={"weight": weight}, views=self.split, proximal=self.mu, anchor=model
+                )
                 # What one client sends, another receives.
                 traffic = main.samples * ensemble.cut_bytes + (main is not turns[0]) * ensemble.stem_bytes
                 main.count(up=traffic, down=traffic)

@@ -21,6 +21,7 @@ from simulator.engine.feed import Batch, task_loss
 from simulator.engine.messages import Gather, Message, Update
 from simulator.engine.pack import Pack, Pause
 from simulator.errors import require
+from simulator.runtime.transfers import to_device
 from simulator.tasks.contrastive import SimClr
 
 
@@ -46,24 +47,27 @@ class FedGc(Algorithm):
         def train(pack: Pack) -> dict[str, Message]:
             pause = pack.fit_and_pause(model, lambda module, batch: self.local_ratio * task_loss(module, batch))
             paused[int(pack.places[0])] = pause
-            z, real = torch.zeros(len(pack.clients), most, task.width), torch.zeros(len(pack.clients), most)
+            real = torch.zeros(len(pack.clients), most)
+            z = torch.zeros(*real.shape, task.width, device=fed.device)
             for member, both in pack.last_outputs(pause):
-                z[member, : len(both)], real[member, : len(both)] = both[:, 1].cpu(), 1
+                z[member, : len(both)], real[member, : len(both)] = both[:, 1], 1
                 pack.count(up=both.nbytes, down=both.nbytes)
+            pause.offload(pack.readback)
             return {"z": Gather(z, counted=False), "real": Gather(real, counted=False)}
 
         if not (out := fed.exchange(cohort, train)):
             return state
         real = out["real"] > 0
-        others, owners = out["z"][real].to(fed.device), real.nonzero()[:, 0].to(fed.device)
+        kept = real | fed.trainer.has_fixed_shapes
+        others, owners = to_device(out["z"][kept], fed.device), kept.nonzero()[:, 0]
+
+        def loss(module: nn.Module, batch: Batch) -> Tensor:
+            return self.global_ratio * task.contrast(module(batch.x), batch.extras["others"], batch.extras["counted"])
 
         def step(pack: Pack) -> dict[str, Message]:
-            places = torch.from_numpy(pack.places).to(fed.device)
-
-            def loss(module: nn.Module, batch: Batch) -> Tensor:
-                return self.global_ratio * task.contrast(module(batch.x), others, owners != places[batch.member[:1]])
-
-            weights = pack.repeat_last_step(paused.pop(int(pack.places[0])), loss)
+            counted = real[kept] & (owners != torch.from_numpy(pack.places).unsqueeze(1))
+            pause = paused.pop(int(pack.places[0]))
+            weights = pack.repeat_last_step(pause, loss, {"others": others}, {"counted": counted})
             return {"update": Update(fed.trainer.layout.difference(weights, model))}
 
         return fed.step(state, fed.exchange(cohort, step)["update"])

@@ -108,13 +108,13 @@ class FedGkt(Algorithm):
 
         def work(pack: Pack) -> dict[str, Message]:
             taught = pack.state.get("taught", torch.zeros((), device=fed.device))
-
-            def loss(module: nn.Module, batch: Batch) -> Tensor:
-                logits = module(batch.x)
-                kd = batch.mixed(lambda _, rows: distillation(logits, state["logits"][rows], self.temperature))
-                return batch.loss(logits) + self.alpha * taught[batch.member] * kd
-
-            weights = pack.fit(pack.state.get(PERSONAL, state["model"]), loss=loss, optimizer="optimizer")
+            weights = pack.fit(
+                pack.state.get(PERSONAL, state["model"]),
+                loss=self._client_loss,
+                extras={"logits": state["logits"]},
+                client_extras={"taught": taught},
+                optimizer="optimizer",
+            )
             pack.state.set(PERSONAL, weights)
             pack.state.set("taught", torch.ones_like(taught))
             samples = pack.sizes
@@ -143,6 +143,11 @@ class FedGkt(Algorithm):
             replies = uploads.from_all_ranks(lambda: self._reply(fed, self._loaded(fed, central), uploads))
         places = torch.from_numpy(np.concatenate(rows)).to(fed.device)
         return {**state, "central": central, "logits": state["logits"].index_copy(0, places, replies)}
+
+    def _client_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        logits = module(batch.x)
+        kd = batch.mixed(lambda _, rows: distillation(logits, batch.extras["logits"][rows], self.temperature))
+        return batch.loss(logits) + self.alpha * batch.extras["taught"] * kd
 
     @torch.no_grad()
     def export(self, fed: Federation, weights: Weights, rows: list[np.ndarray], uploads: Uploads) -> list[Tensor]:

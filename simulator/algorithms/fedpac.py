@@ -80,13 +80,7 @@ class FedPac(PersonalHead):
             own_means = before["sum"] / before["count"].clamp(min=1).unsqueeze(2)
             targets = torch.where(state["known"], state["centroids"], own_means)
             pack.count(down=targets.nbytes)
-
-            def aligned(module: nn.Module, batch: Batch) -> Tensor:
-                features, output = input_of(module, str(self.head), batch.x)
-                distance = batch.mixed(lambda y, _: (features - targets[batch.member, y]).square().mean(1))
-                return batch.loss(output) + self.alignment * distance
-
-            weights = pack.fit(weights, loss=aligned, only=self.body_names(fed))
+            weights = pack.fit(weights, loss=self._aligned, client_extras={"c": targets}, only=self.body_names(fed))
         else:
             weights = pack.fit(weights, only=self.body_names(fed))
 
@@ -99,15 +93,20 @@ class FedPac(PersonalHead):
             "update": Update(self.keep_personal(fed, state, pack, weights)),
         }
 
+    def _aligned(self, module: nn.Module, batch: Batch) -> Tensor:
+        features, output = input_of(module, str(self.head), batch.x)
+        distance = batch.mixed(lambda y, _: (features - batch.extras["c"][y]).square().mean(1))
+        return batch.loss(output) + self.alignment * distance
+
     def statistics(self, fed: Federation, pack: Pack, weights: Weights) -> dict[str, Tensor]:
         """Each client's `count` [K, C] and `sum` of features [K, C, d] by class, and its `H` [K, C, d] and `V` [K]."""
         classes = torch.arange(len(fed.data.labels), device=fed.device).unsqueeze(1)
 
-        def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            features, members = input_of(module, str(self.head), x)[0], (y == classes).float()
+        def measure(module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> dict[str, Tensor]:
+            features, members = input_of(module, str(self.head), x)[0] * real.unsqueeze(1), (y == classes) * real
             return {"count": members.sum(1), "sum": members @ features, "square": features.square().sum()}
 
-        sums = pack.apply(measure, weights)
+        sums = pack.apply(measure, weights, masked=True)
         n = sums["count"].sum(1)
         h = sums["sum"] / n.view(-1, 1, 1)
         return sums | {"H": h, "V": ((sums["square"] / n - h.square().sum((1, 2))) / n).clamp(min=0)}

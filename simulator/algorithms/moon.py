@@ -48,25 +48,23 @@ class Moon(Algorithm):
         model, layout = state["model"], fed.trainer.layout
 
         def work(pack: Pack) -> dict[str, Message]:
-            previous = pack.state.get("previous", model)
-
-            def loss(module: nn.Module, batch: Batch) -> Tensor:
-                own = {name: stack[batch.member[:1]][0] for name, stack in previous.items()}
-                near, far = (self._features(module, weights, batch.x, layout) for weights in (model, own))
-                z, output = input_of(module, str(self.head), batch.x)
-                lead = F.cosine_similarity(z, near) - F.cosine_similarity(z, far)
-                return batch.loss(output) + self.mu * F.softplus(-lead / self.temperature)
-
-            trained = pack.fit(model, loss=loss)
+            previous = {"previous": pack.state.get("previous", model)}
+            trained = pack.fit(model, loss=self._loss, extras={"global": model}, client_extras=previous)
             pack.state.set("previous", trained)
             return {"update": Update(layout.difference(trained, model))}
 
         out = fed.exchange(fed.sample(), work)
         return fed.step(state, out["update"]) if out else state
 
+    def _loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        near, far = (self._features(module, batch.extras[whose], batch.x) for whose in ("global", "previous"))
+        z, output = input_of(module, str(self.head), batch.x)
+        lead = F.cosine_similarity(z, near) - F.cosine_similarity(z, far)
+        return batch.loss(output) + self.mu * F.softplus(-lead / self.temperature)
+
     @torch.no_grad()
-    def _features(self, module: nn.Module, weights: Weights, x: Tensor, layout: Layout) -> Tensor:
-        with layout.holding(weights):
+    def _features(self, module: nn.Module, weights: Weights, x: Tensor) -> Tensor:
+        with Layout(module, weights).holding(weights):  # Apex trains a copy of the federation's module.
             features = input_of(module.eval(), str(self.head), x.clone())[0]
         module.train()
         return features

@@ -150,7 +150,7 @@ def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path)
     start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
-    facts["source_hash"] = job.source_hash
+    facts |= {"source_hash": job.source_hash, "capture": job.execution.captures}
     if job.config.live:
         marks = {f"{LIVE}model": job.outline[:6], f"{LIVE}data": job.source_hash[:6]}
         facts["objects"] = {name: each.described(marks.get(name)) for name, each in job.config.live.items()}

@@ -10,7 +10,7 @@ from simulator.config import Config
 from simulator.errors import ConfigError, Interrupted, RunError
 from simulator.job import Job
 from simulator.preparing import prepare
-from simulator.runtime.devices import cores
+from simulator.runtime.devices import Devices, cores
 from simulator.runtime.group import Group
 from simulator.runtime.precision import PRECISIONS, Unsupported
 from simulator.runtime.spawn import Work
@@ -32,20 +32,31 @@ def examine(launcher: Launcher, words: list[str], configure: Callable[[list[str]
         job, size = launcher.prepare(config, _on_several_ranks)
         return launcher.submit(size, work, job)()
 
-    def error_of(config: Config) -> float:
-        found = on_devices(config, doctor.movement)
+    def beside_the_cpu(overrides: str) -> tuple[str, float]:
+        found = on_devices(config := config_of(f"{overrides} capture=false"), doctor.movement)
         plain: dict[str, Any] = {"device": "cpu", "device_list": None, "engine": "serial", "nprocs": 1}
         plain |= {"precision": PRECISIONS["fp32"](name="fp32"), "local": replace(config.local, fused=False)}
         reference = replace(config, **plain)
-        return launcher.once(lambda: doctor.relative_error(found, doctor.movement(prepare(reference), Group())))
+        error = launcher.once(lambda: doctor.relative_error(found, doctor.movement(prepare(reference), Group())))
+        return "the CPU in fp32", error
+
+    def beside_uncaptured(overrides: str) -> tuple[str, float]:
+        config = config_of(overrides)
+        devices = launcher.once(lambda: Devices.find(config.device, config.device_list, lambda _: None))
+        if not devices.platform.captures_by_default:
+            raise Unsupported(f"capture=auto captures nothing on the {devices.kind}")
+        found, expected = (on_devices(replace(config, capture=each), doctor.movement) for each in (True, False))
+        return "capture=false", doctor.relative_error(found, expected)
 
     launcher.say(*on_devices(config_of("engine=serial"), doctor.all_reduce), "ok       all-reduce")
+    checks = [(beside_the_cpu, *each) for each in doctor.TRAININGS.items()]
+    checks += [(beside_uncaptured, *each) for each in doctor.CAPTURED.items()]
     failures = 0
-    for name, (overrides, tolerance) in doctor.TRAININGS.items():
+    for compare, name, (overrides, tolerance) in checks:
         try:
-            error = error_of(config_of(overrides))
+            reference, error = compare(overrides)
             verdict = "ok" if error <= tolerance else "FAILED"
-            detail = f"differs from the CPU in fp32 by {error:.1e} of the update; {tolerance:g} is allowed"
+            detail = f"differs from {reference} by {error:.1e} of the update; {tolerance:g} is allowed"
         except Interrupted:
             raise
         except Unsupported as reason:

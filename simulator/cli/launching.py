@@ -119,7 +119,9 @@ class UnderTorchrun(Launcher):
 
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         group = self._group
-        job: Job = self._torchrun.once_a_node(lambda: make(replace(config, nprocs=group.local_size)))
+        job: Job = self._torchrun.once_a_node(
+            lambda: make(replace(config, nprocs=group.local_size, world_size=group.size))
+        )
         if group.size > group.local_size:
             self._check_alike("data and model", job.identity)
         if config.nprocs not in ("auto", group.local_size, group.size):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from simulator.errors import RunError
 from simulator.runtime.group import Group
+from simulator.runtime.transfers import Readback, to_device
 
 Value = TypeVar("Value", Tensor, dict[str, Tensor])
 
@@ -111,13 +112,20 @@ class PackState:
             client: safetensors.torch.load(records.pop(client)) if client in records else {}
             for client in clients.tolist()
         }
-        self._changed = False
+        self._written: dict[str, Tensor] = {}
+        """What has been set [K, ...], which stays on its device until `save`."""
 
     def get(self, name: str, default: Value) -> Value:
         """`default` has no client axis. It stands in for a client that has stored nothing under this name."""
         if isinstance(default, dict):
             return {key: self.get(f"{name}/{key}", tensor) for key, tensor in default.items()}
-        return torch.stack([kept.get(name, default).to(default.device) for kept in self._tensors.values()])
+        if name in self._written:
+            return self._written[name].to(default.device, copy=True)
+        kept = [tensors[name] for tensors in self._tensors.values() if name in tensors]
+        if kept and not default.is_cpu:
+            kept = list(to_device(torch.stack(kept), default.device))
+        rest = iter(kept)
+        return torch.stack([next(rest) if name in tensors else default for tensors in self._tensors.values()])
 
     def set(self, name: str, value: Tensor | dict[str, Tensor]) -> None:
         if isinstance(value, dict):
@@ -126,9 +134,15 @@ class PackState:
             return
         if value.shape[:1] != (len(self._tensors),):
             raise ValueError(f"state {name!r} has shape {tuple(value.shape)} in a pack of {len(self._tensors)}")
-        for kept, tensor in zip(self._tensors.values(), value.detach().cpu(), strict=True):
-            kept[name] = tensor.clone(memory_format=torch.contiguous_format)
-        self._changed = True
+        self._written[name] = value.detach().clone(memory_format=torch.contiguous_format)
 
-    def changes(self) -> Records:
-        return {client: safetensors.torch.save(kept) for client, kept in self._tensors.items()} if self._changed else {}
+    def save(self, readback: Readback, changes: Records) -> None:
+        """If anything has been set, add the clients' new records to `changes`."""
+
+        def serialise(written: dict[str, Tensor]) -> None:
+            for member, (client, kept) in enumerate(self._tensors.items()):
+                changes[client] = safetensors.torch.save(kept | {name: t[member] for name, t in written.items()})
+
+        written, self._written = self._written, {}
+        if written:
+            readback.later(serialise, written)

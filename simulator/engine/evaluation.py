@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -72,6 +72,15 @@ class Scores:
     by_client: ByClient
     model: Weights | None
     """The global model."""
+
+
+class Chunks(NamedTuple):
+    """The scores of one chunk of each of some clients' samples."""
+
+    owners: np.ndarray
+    counts: np.ndarray
+    values: dict[str, np.ndarray]
+    """Each chunk's sum, and under OUTPUT each sample's output."""
 
 
 class Evaluator:
@@ -167,7 +176,14 @@ class Evaluator:
         fed, finetune = self._fed, self._settings.finetune
         samples = max(int(fed.data.sizes(clients).sum()), 1)
 
-        measured: dict[tuple[str, int], dict[str, np.ndarray]] = {}
+        measured: dict[str, list[Chunks]] = {split: [] for split in self._owners}
+
+        def keep(split: str, owners: np.ndarray, counts: np.ndarray, values: dict[str, Tensor]) -> None:
+            found = {}
+            for name, tensor in values.items():
+                real = np.arange(tensor.shape[1]) < counts[:, None]
+                found[name] = tensor.numpy()[real] if name == OUTPUT else _sums(tensor.numpy(), real)
+            measured[split].append(Chunks(owners, counts, found))
 
         def work(pack: Pack) -> dict[str, Message]:
             personal = models.personal(pack) if models.personal else {}
@@ -176,14 +192,9 @@ class Evaluator:
                 lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
                 weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
             for split in self._owners:
-                for client, parts in zip(pack.clients.tolist(), pack.chunks(measure, weights, split), strict=True):
-                    if parts:
-                        whole = {
-                            name: torch.cat([part[name] for part in parts]).float().cpu().numpy() for name in parts[0]
-                        }
-                        measured[split, client] = {
-                            k: v if k == OUTPUT else v.mean(dtype=float) for k, v in whole.items()
-                        }
+                for members, counts, values in pack.chunks(lambda *chunk: measure(*chunk[:3]), weights, split, True):
+                    own = functools.partial(keep, split, pack.clients[members], np.array(counts))
+                    pack.readback.later(own, {name: tensor.float() for name, tensor in values.items()})
             messages: dict[str, Message] = {}
             if models.global_model == "mean":
                 changes = fed.trainer.layout.difference(personal, models.shared)
@@ -193,21 +204,22 @@ class Evaluator:
         model = dict(models.shared)
         for out in in_turns(fed, clients, work):
             model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
-        everyones = {key: values for own in fed.group.gather(measured) for key, values in own.items()}
+        everyones = fed.group.gather(measured)
         by_client: ByClient = {}
         pooled: dict[str, float] = {}
         for split in self._owners:
-            if not (having := [client for client in clients.tolist() if (split, client) in everyones]):
+            if not (chunks := [each for own in everyones for each in own[split]]):
                 continue
-            columns = {
-                name: [everyones[split, client][name] for client in having] for name in everyones[split, having[0]]
-            }
-            if outputs := columns.pop(OUTPUT, None):
-                rows = np.concatenate([fed.splits.rows(split, client) for client in having])
+            owners, counts = (np.concatenate(arrays) for arrays in zip(*(each[:2] for each in chunks), strict=True))
+            columns = {name: np.concatenate([each.values[name] for each in chunks]) for name in chunks[0].values}
+            having, places = np.unique(owners, return_inverse=True)
+            if OUTPUT in columns:
+                outputs = columns.pop(OUTPUT)[np.argsort(owners.repeat(counts), kind="stable")]
+                rows = np.concatenate([fed.splits.rows(split, client) for client in having.tolist()])
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
-                pooled |= self._of_outputs(prefix, np.concatenate(outputs), split, rows)
-            summary = fed.trainer.task.summary({name: np.array(means) for name, means in columns.items()})
-            by_client |= {f"{split}/{name}": (np.array(having), values) for name, values in summary.items()}
+                pooled |= self._of_outputs(prefix, outputs, split, rows)
+            means = {name: np.bincount(places, sums) / np.bincount(places, counts) for name, sums in columns.items()}
+            by_client |= {f"{split}/{name}": (having, v) for name, v in fed.trainer.task.summary(means).items()}
         return by_client, None if models.global_model == "none" else model, pooled
 
 
@@ -216,6 +228,11 @@ def in_turns(fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[s
     size = max(fed.sampler.wanted, 16)
     for start in range(0, len(clients), size):
         yield fed.survey(Cohort.punctual(clients[start : start + size]), work)
+
+
+def _sums(values: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Of each chunk's real samples [G], where a sample with several values [G, B, ...] counts as their mean."""
+    return values.reshape(*real.shape, -1).mean(2, float).sum(1, where=real)
 
 
 def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:

@@ -1,5 +1,6 @@
 """One exchange: a cohort is cut into packs, each rank works on its own, and all get the combined messages."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 
 from simulator.engine.client_state import PackState, Records
-from simulator.engine.messages import BadMessage, Inbox, Message
+from simulator.engine.messages import Inbox, Message
 from simulator.engine.pack import Pack
 from simulator.engine.packs import deal
 from simulator.engine.updates import Merger
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, RunError
 from simulator.population.cohort import Cohort
+from simulator.runtime.transfers import Readback, to_device
 
 if TYPE_CHECKING:
     from simulator.engine.federation import Federation
@@ -41,7 +43,9 @@ class Exchange:
     ) -> None:
         """`weights` say how much each client or cluster counts in a mean."""
         self._fed, self._cohort, self._key, self._merger, self._with_state = fed, cohort, key, merger, with_state
-        self._shares, self._inbox = weights / max(weights.sum(), 1), Inbox(fed.device)
+        self._shares, self._readback = (weights / max(weights.sum(), 1)).astype(np.float32), Readback(fed.device)
+        self._inbox = Inbox(fed.device, self._readback)
+        self._accounts: list[Account] = []
         self._records: Records = {}
         self._changes: Records = {}
 
@@ -55,24 +59,29 @@ class Exchange:
             self._records = fed.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
 
         def run_own_packs() -> tuple[Any, ...]:
-            own = [
-                self._run_pack(work, places) for places, rank in zip(packs, ranks, strict=True) if rank == group.rank
-            ]
-            return self._inbox.header, own, bool(self._changes), merger and merger.names
+            for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
+                try:
+                    self._run_pack(work, places)
+                except torch.OutOfMemoryError:
+                    raise _too_wide(len(places), fed.device) from None
+            self._readback.wait()
+            notes = fed.trainer.capture.notes
+            return self._inbox.header, self._accounts, bool(self._changes), merger and merger.names, notes
 
-        headers, accounts, changed, names = zip(*group.together(run_own_packs), strict=True)
+        headers, accounts, changed, names, notes = zip(*group.together(run_own_packs), strict=True)
+        fed.notes |= dict.fromkeys(line for own in notes for line in own)
         out = self._inbox.total(group, list(headers))
         if any(changed):
             fed.clients.stage(self._changes)
         return merger.finish(out, list(names)) if merger else out, [each for own in accounts for each in own]
 
-    def _run_pack(self, work: Work, places: np.ndarray) -> Account:
-        fed, shares = self._fed, self._shares[places]
+    def _run_pack(self, work: Work, places: np.ndarray) -> None:
+        fed, shares = self._fed, to_device(self._shares[places], self._fed.device)
         received: dict[int, torch.Tensor] = {}
         turns = []
         for turn in self._cohort[places].turns():
             state = PackState(turn.clients, self._records) if self._with_state else None
-            turns.append(Pack(fed, turn, places, self._key, state, received))
+            turns.append(Pack(fed, turn, places, self._key, state, received, self._readback))
         with fed.stopwatch.phase("train"):
             messages = work(*turns)
         if not isinstance(messages, dict):
@@ -81,20 +90,29 @@ class Exchange:
             raise ConfigError(
                 f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
             )
-        try:
-            if self._merger:
-                shares, messages = self._merger.take(turns[-1], shares, messages)
-            turns[-1].count(up=self._inbox.add(places, shares, messages))
-        except BadMessage as error:
-            raise turns[-1].diverged(error.args[0], f"what it sends for {error.args[1]}") from None
-        seconds = np.zeros(len(places))
+        if self._merger:
+            shares, messages = self._merger.take(turns[-1], shares, messages)
+        turns[-1].count(up=self._inbox.add(places, shares, messages, turns[-1].diverged))
+        received.clear()
         for pack in turns if self._merger else ():
-            self._changes |= pack.state.changes()
+            pack.state.save(self._readback, self._changes)
+        self._readback.later(functools.partial(self._account, places, turns))
+
+    def _account(self, places: np.ndarray, turns: list[Pack]) -> None:
+        fed, seconds = self._fed, np.zeros(len(places))
+        for pack in turns if self._merger else ():
             seconds += fed.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, fed.now)
-        return Account(
+        account = Account(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
             sum(pack.skipped_steps for pack in turns),
             sum(pack.bytes_up for pack in turns),
             sum(pack.bytes_down for pack in turns),
             float(seconds.max()),
         )
+        self._accounts.append(account)
+
+
+def _too_wide(clients: int, device: torch.device) -> RunError:
+    if clients == 1:
+        return RunError(f"{device} ran out of memory for one client. Try a lower local.batch_size, or precision=bf16")
+    return RunError(f"{device} ran out of memory for a pack of {clients} clients. Try pack_size={clients // 2}")

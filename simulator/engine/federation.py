@@ -23,6 +23,7 @@ from simulator.engine.local import Local
 from simulator.engine.packs import Packer
 from simulator.engine.schedules import Schedule
 from simulator.engine.splits import Splits
+from simulator.engine.sums import peaks_of
 from simulator.engine.trainer import Trainer
 from simulator.engine.updates import Merger, Route
 from simulator.engine.weights import Weights, moved
@@ -32,6 +33,7 @@ from simulator.population.flights import Arrivals, Flight, next_arrivals
 from simulator.population.sampling import Forecast, Sampler
 from simulator.runtime.group import Group
 from simulator.runtime.profiler import Stopwatch
+from simulator.runtime.transfers import Readback
 
 State = dict[str, Any]
 """The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
@@ -78,11 +80,13 @@ class Federation:
     """The virtual clock, at the start of the round."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """What this round reports."""
+    notes: dict[str, None] = field(default_factory=dict)
+    """Lines for the log that have come up during the run on any rank, in order and each once."""
     _tally: _Tally = field(default_factory=_Tally)
     _central: dict[nn.Module, CentralTrainer] = field(default_factory=dict)
 
     def begin(self, round_number: int) -> None:
-        self.round, self._tally = round_number, _Tally()
+        self.round, self._tally, self._checks = round_number, _Tally(), Readback(self.device)
         self.metrics = {"train/loss": None, "train/clients": 0, "train/lr": self.lr, "bytes/up": 0, "bytes/down": 0}
         if self.trainer.precision.scaling == "dynamic":
             self.metrics["train/skipped_steps"] = 0
@@ -90,6 +94,7 @@ class Federation:
     def end(self) -> None:
         """After the algorithm's round: move the clock, and do the accounts."""
         tally, privacy = self._tally, self.route.privacy
+        self._checks.wait()
         if not self.route.is_plain and self.metrics["train/clients"] and not tally.has_update:
             raise ConfigError(
                 "the algorithm sends no Update, on which aggregator, privacy, compression and attack would act"
@@ -175,9 +180,8 @@ class Federation:
         parameters = {name: update[name] for name in self.trainer.layout.parameters if name in update}
         change, server = self.server.step(parameters, state["server"])
         model = state["model"] | {name: moved(state["model"][name], change.get(name, u)) for name, u in update.items()}
-        ends = [end for name, each in change.items() if each.numel() for end in model[name].aminmax()]
-        if ends and not torch.stack(ends).isfinite().all():
-            raise Diverged(f"round {self.round}: the server step made the weights infinite; lower server.lr")
+        if change:
+            self._checks.later(self._check_step, peaks_of(model[name] for name in change))
         return {**state, "model": model, "server": server}
 
     def train_centrally(
@@ -197,6 +201,10 @@ class Federation:
                 if epoch.skipped_steps:
                     self.metrics["train/skipped_steps"] += epoch.skipped_steps
         return state
+
+    def _check_step(self, peaks: torch.Tensor) -> None:
+        if not peaks.isfinite().all():
+            raise Diverged(f"round {self.round}: the server step made the weights infinite; lower server.lr")
 
     def _weights(self, cohort: Cohort) -> np.ndarray:
         sizes = self.data.sizes(cohort.units).sum(1)

@@ -1,19 +1,24 @@
 """From a plan to batches: gathered, augmented and mixed in the same way for every trainer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from simulator.engine.batches import Plan
 from simulator.engine.loader import Supply
 from simulator.randomness import hashed
+from simulator.runtime.transfers import to_device
 
 # A plan whose samples take less than this is gathered at once, since a call costs more than the copy.
 AT_ONCE = 2**20
+
+Extras = dict[str, Any]
+"""What a loss needs besides the batch: tensors, or dictionaries of them, by name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,13 @@ class Batch:
     criterion: Callable[[Tensor, Tensor], Tensor]
     partner: tuple[Tensor, ...] = ()
     """Under mixup: the share of each sample itself, and the label and row of the one mixed into it."""
+    shared_extras: Extras = field(default_factory=dict)
+    client_extras: Extras = field(default_factory=dict)
+
+    @property
+    def extras(self) -> Extras:
+        """What `pack.fit` was given as `extras`, and this client's part of its `client_extras`."""
+        return self.shared_extras | self.client_extras
 
     def loss(self, output: Tensor) -> Tensor:
         """The task's loss for each sample [B], with label smoothing and mixup."""
@@ -43,8 +55,10 @@ class Batch:
         return share * term(self.y, self.rows) + (1 - share) * term(y, rows)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        x, y, rows, member = (change(tensor.to(self.x.device)) for tensor in (self.x, self.y, self.rows, self.member))
-        return Batch(x, y, rows, member, self.criterion, tuple(map(change, self.partner)))
+        """Change each tensor that leads with the client axis."""
+        x, y, rows, member = (change(to_device(t, self.x.device)) for t in (self.x, self.y, self.rows, self.member))
+        partner, own = tuple(map(change, self.partner)), self.client_extras and tree_map(change, self.client_extras)
+        return Batch(x, y, rows, member, self.criterion, partner, self.shared_extras, own)
 
 
 Loss = Callable[[nn.Module, Batch], Tensor]
@@ -59,71 +73,85 @@ def task_loss(module: nn.Module, batch: Batch) -> Tensor:
 
 
 class Feed:
-    """The plan as a table: a row for each entry, and a column for each of its samples.
+    """The plan as tables: a row for each entry, and a column for each of its samples.
 
     Short rows are padded with their own last sample, which is as finite as the real ones.
     """
 
     def __init__(
-        self, loader: Supply, plan: Plan, batch_size: int, criterion: Callable[[Tensor, Tensor], Tensor], views: int = 0
+        self,
+        loader: Supply,
+        plan: Plan,
+        batch_size: int,
+        criterion: Callable[[Tensor, Tensor], Tensor],
+        views: int = 0,
+        columns: int | None = None,
     ) -> None:
+        """With `columns`, the tables have that many, and which tables there are doesn't depend on the plan."""
         self._loader, self._criterion, self._views = loader, criterion, views
-        places, counts = np.arange(plan.count.max(initial=0)), plan.count[:, None]
+        places, counts = np.arange(columns or plan.count.max(initial=0)), plan.count[:, None]
         self.real = places < counts
         rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
-        self._rows, self._members = loader.index(rows), loader.index(plan.member)[:, None].expand(rows.shape)
-        self._draws = self._partners = self._gathered = None
+        self.tables = {"rows": loader.index(rows), "member": loader.index(plan.member)[:, None].expand(rows.shape)}
 
         augmentation = loader.augmentation
         if not (augmentation.names or augmentation.draws_for_images) or not rows.size:
-            if rows.size * loader.shape.numel() * 4 <= AT_ONCE:
-                self._gathered = loader.fetch(self._rows)
+            if not columns and rows.size * loader.shape.numel() * 4 <= AT_ONCE:
+                self.tables = self.fetched(self.tables)
             return
         for_images, for_pairs, for_shares = (
             hashed(plan.seeds[plan.member], np.array(-purpose), plan.step)[:, None] for purpose in (1, 2, 3)
         )
-        draws = np.zeros((*rows.shape, 0))
+        draws = None
         if augmentation.draws_for_images:
             draws = augmentation.draw(
                 hashed(hashed(for_images, places)[..., None], np.arange(views or 1)), *loader.shape[-2:]
             )
-            self._draws = self._on_device(draws)
+            self.tables["draws"] = self._on_device(draws)
         if "mixup" in augmentation.names:
             batches = np.broadcast_to(places // batch_size, rows.shape)
             pairs = np.arange(len(rows))[:, None], np.lexsort((hashed(for_pairs, places), ~self.real, batches))
             shares = augmentation.coefficients(hashed(for_shares, np.unique(batches)))[:, batches[0]]
-            partner_draws = None if self._draws is None else self._on_device(draws[pairs])
-            self._partners = self._on_device(shares), loader.index(rows[pairs]), partner_draws
+            self.tables |= {"own_share": self._on_device(shares), "partner_rows": loader.index(rows[pairs])}
+            if draws is not None:
+                self.tables["partner_draws"] = self._on_device(draws[pairs])
 
     def batch(self, entries: slice, columns: Any) -> Batch:
         """The tensors lead with an axis over the entries."""
-        at = entries, columns
-        rows = self._rows[at]
-        partner: tuple[Tensor, ...] = ()
-        if self._gathered is None:
-            x, y = self._fetch(rows, self._draws, at)
-        else:
-            x, y = self._gathered[0][at], self._gathered[1][at]
-        if self._partners is not None:
-            shares, other_rows = self._partners[0][at], self._partners[1][at]
-            other_x, other_y = self._fetch(other_rows, self._partners[2], at)
-            x = torch.lerp(other_x, x, shares.view(*shares.shape, *[1] * (x.dim() - 2)))
-            partner = shares, other_y, other_rows.to(x.device)
-        if self._views and self._draws is None:
-            x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
-        return Batch(x, y, rows, self._members[at], self._criterion, partner)
+        return self.assembled({name: table[entries, columns] for name, table in self.tables.items()})
 
-    def _fetch(self, rows: Tensor, draws: Tensor | None, at: tuple[slice, Any]) -> tuple[Tensor, Tensor]:
-        x, y = self._loader.fetch(rows)
+    def fetched(self, cells: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A part of the tables, with the samples that its rows stand for."""
+        cells = dict(cells)
+        for whose in ("", "partner_"):
+            if f"{whose}rows" in cells and f"{whose}x" not in cells:
+                cells[f"{whose}x"], cells[f"{whose}y"] = self._loader.fetch(cells[f"{whose}rows"])
+        return cells
+
+    def assembled(self, cells: dict[str, Tensor]) -> Batch:
+        """The batch for a part of the tables."""
+        cells = self.fetched(cells)
+        x, y = self._augmented(cells, "")
+        partner: tuple[Tensor, ...] = ()
+        if (shares := cells.get("own_share")) is not None:
+            other_x, other_y = self._augmented(cells, "partner_")
+            x = torch.lerp(other_x, x, shares.view(*shares.shape, *[1] * (x.dim() - 2)))
+            partner = shares, other_y, to_device(cells["partner_rows"], x.device)
+        if self._views and "draws" not in cells:
+            x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
+        return Batch(x, y, cells["rows"], cells["member"], self._criterion, partner)
+
+    def _augmented(self, cells: dict[str, Tensor], whose: str) -> tuple[Tensor, Tensor]:
+        x, y, draws = cells[f"{whose}x"], cells[f"{whose}y"], cells.get(f"{whose}draws")
         if draws is None:
             return x, y
         if self._views:
             x = x.unsqueeze(2).expand(-1, -1, self._views, *x.shape[2:])
-        draws = draws[at].flatten(0, 2)
+        draws = draws.flatten(0, 2)
         images, moved = self._loader.augmentation.apply(
             x.reshape(len(draws), -1, *x.shape[-2:]), y.flatten(0, 1), draws
         )
         return images.view(x.shape), moved.view(y.shape)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._loader.device)
+        return to_device(np.ascontiguousarray(array), self._loader.device)

@@ -1,5 +1,6 @@
 """Gathering samples from the data's arrays."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor
 from simulator.data.augmentation import Augmentation
 from simulator.data.federated import FederatedData
 from simulator.data.lazy import Lazy
+from simulator.runtime import signals
 from simulator.runtime.platforms import platform_of
+from simulator.runtime.transfers import to_device
 
 
 class Supply(Protocol):
@@ -33,7 +36,9 @@ class Loader:
         self.augmentation = data.augmentation if split == "train" else Augmentation()
         """What training does to a batch. `fetch` doesn't apply it."""
         x = samples.x if isinstance(samples.x, Lazy) else torch.from_numpy(samples.x)
-        self._home = device if isinstance(x, Tensor) and platform_of(device).keeps(device, x) else torch.device("cpu")
+        self.is_resident = isinstance(x, Tensor) and platform_of(device).keeps(device, x)
+        """Whether `fetch` is the device's work alone."""
+        self._home = device if self.is_resident else torch.device("cpu")
         self._x = x.to(self._home) if isinstance(x, Tensor) else x
         self._y = torch.from_numpy(samples.y if samples.target is None else samples.target).to(self._home)
         self._dtype = torch.int64 if data.keep_integers else torch.float32
@@ -46,7 +51,7 @@ class Loader:
 
     def index(self, rows: np.ndarray) -> Tensor:
         """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""
-        return torch.from_numpy(rows).to(self._home)
+        return to_device(rows, self._home)
 
     def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh tensors of features and labels, whose leading axes are those of `rows`."""
@@ -57,8 +62,8 @@ class Loader:
             else source.index_select(0, flat)
         )
         y = self._y.index_select(0, flat)
-        if self._home is not self.device:
-            x, y = x.to(self.device), y.to(self.device)
+        if not self.is_resident:
+            x, y = to_device(x, self.device), to_device(y, self.device)
         if x.dtype != self._dtype:
             x = x.to(self._dtype)
         if self._shift is not None:
@@ -68,3 +73,9 @@ class Loader:
         if self._has_gaps:
             x = x.nan_to_num(0.0)
         return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])
+
+    def chunks(self, rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Features and labels, not augmented, in the order of `rows`."""
+        for start in range(0, len(rows), size):
+            signals.check()
+            yield self.fetch(self.index(rows[start : start + size]))

@@ -1,6 +1,7 @@
 """What clients send in an exchange, and how one rank folds it in, pack by pack."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.sums import LARGEST, NotFinite, OrderlessSum
+from simulator.engine.sums import LARGEST, NotFinite, OrderlessSum, peaks_of
 from simulator.runtime.group import Group
+from simulator.runtime.transfers import Readback, to_device
 
 
 @dataclass(frozen=True)
@@ -37,45 +39,64 @@ class Gather(Message):
     """Kept for each client, on the host and in the cohort's order. Meant for small values."""
 
 
-class BadMessage(ArithmeticError):
-    """A client's message is not finite. Its arguments are the client's place in the pack, and the tensor's name."""
+Blame = Callable[[int, str], Exception]
+"""The error for a client's message that is not finite, given its place in the pack and what it is."""
+
+
+def refuse_infinite(rows: np.ndarray, label: str, blame: Blame) -> None:
+    if not (sound := np.isfinite(rows.reshape(len(rows), -1)).all(1)).all():
+        raise blame(int(sound.argmin()), f"what it sends for {label}")
 
 
 class Inbox:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """It is complete once its `readback` has waited."""
+
+    def __init__(self, device: torch.device, readback: Readback) -> None:
+        self._device, self._readback = device, readback
         self._sum = OrderlessSum(device)
         self._gathered: dict[Hashable, list[tuple[np.ndarray, np.ndarray]]] = {}
 
-    def add(self, places: np.ndarray, shares: np.ndarray, messages: dict[str, Message]) -> int:
+    def add(self, places: np.ndarray, shares: Tensor, messages: dict[str, Message], blame: Blame) -> int:
         """Fold in one pack, given its clients' places in the cohort and their shares of a mean. Returns its bytes."""
-        mean = torch.from_numpy(shares.astype(np.float32)).to(self._device)
         terms: dict[Hashable, Tensor] = {}
-        sent, size = {}, 0
+        added, size = {}, 0
+
+        def gather(key: str, name: str | None, is_checked: bool, values: Tensor) -> None:
+            if is_checked:
+                refuse_infinite(values.numpy(), name or key, blame)
+            self._gathered.setdefault((key, name), []).append((places, values.numpy().copy()))
+
         for key, message in messages.items():
             tensors = message.value if isinstance(message.value, dict) else {None: message.value}
             for name, tensor in tensors.items():
                 if tensor.shape[:1] != (len(places),):
                     raise ValueError(f"message {key!r} has shape {tuple(tensor.shape)} in a pack of {len(places)}")
-                sent[name or key] = tensor = tensor.detach()
                 size += tensor.nbytes * message.counted
                 if isinstance(message, Gather):
-                    values = tensor.cpu().numpy().copy()
-                    if message.counted and not (sound := np.isfinite(values.reshape(len(places), -1)).all(1)).all():
-                        raise BadMessage(int(sound.argmin()), name or key)
-                    self._gathered.setdefault((key, name), []).append((places, values))
+                    self._readback.later(functools.partial(gather, key, name, message.counted), tensor.detach())
                 else:
-                    factors = mean if isinstance(message, Mean) else torch.ones_like(mean)
-                    terms[key, name] = torch.tensordot(factors, tensor.to(self._device, torch.float32), 1)
-        try:
-            self._sum.add(terms)
-        except NotFinite:
-            for label, tensor in sent.items():
-                small = (tensor.reshape(len(places), -1).abs() < LARGEST / len(places)).all(1)
-                if not small.all():
-                    raise BadMessage(int(small.int().argmin()), label) from None
-            raise
+                    added[name or key] = tensor = to_device(tensor.detach().float(), self._device)
+                    factors = shares if isinstance(message, Mean) else torch.ones_like(shares)
+                    terms[key, name] = torch.tensordot(factors, tensor, 1)
+        if terms:
+            self._add_up(terms, added, blame)
         return size
+
+    def _add_up(self, terms: dict[Hashable, Tensor], sent: dict[str, Tensor], blame: Blame) -> None:
+        """`terms` are the sums over the pack of what its clients have `sent`."""
+
+        def fold(peaks: Tensor, stacks: dict[str, Tensor]) -> None:
+            try:
+                self._sum.add(terms, peaks)
+            except NotFinite:
+                for label, stack in stacks.items():
+                    refuse_infinite(stack.where(stack.abs() < LARGEST / len(stack), torch.inf).numpy(), label, blame)
+                raise
+
+        if not self._readback.is_immediate:
+            # Each client's largest value is enough to find the one at fault, and lets the stacks be freed.
+            sent = {label: t.reshape(len(t), -1).norm(torch.inf, 1) for label, t in sent.items() if t.numel()}
+        self._readback.later(fold, peaks_of(terms.values()), sent, holding=sum(t.nbytes for t in terms.values()))
 
     @property
     def header(self) -> Any:

@@ -2,6 +2,7 @@
 
 Kernels round differently at different stack widths. So packs depend on the cohort, the model, the config and the kind
 of device, and never on the number of ranks, on timings or on free memory. Only the dealing depends on the ranks.
+The exception is an accelerator without `deterministic=true`, where speed comes first and each rank gets one wide pack.
 """
 
 import heapq
@@ -16,19 +17,20 @@ from simulator.engine.local import Local
 from simulator.population.cohort import Cohort
 
 # What one pack's weights and activations may take. On the CPU they should stay in the cache.
-CPU_BYTES, ACCELERATOR_BYTES = 12 * 2**20, 2 * 2**30
+CPU_BYTES, ACCELERATOR_BYTES, WIDE_BYTES = 12 * 2**20, 2 * 2**30, 4 * 2**30
 CPU_PACKS, ACCELERATOR_PACKS = 2, 8
 WIDEST_ON_CPU = 64
+MOST_SAMPLES = 2**14
 
 
-def fitting_clients(cost: Cost, local: Local, batch: int, on_cpu: bool) -> int:
-    """How many clients with batches of `batch` samples fit in one pack."""
-    client = 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
-    return min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else max(1, ACCELERATOR_BYTES // client)
+def client_bytes(cost: Cost, local: Local, batch: int) -> int:
+    """What one client with batches of `batch` samples takes in a pack."""
+    return 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
 
 
-def automatic_size(fitting: int, cohort: int, on_cpu: bool) -> int:
-    """Wide packs, but enough of them to give several ranks work."""
+def automatic_size(client: int, cohort: int, on_cpu: bool) -> int:
+    """Wide packs of clients of so many bytes, but enough packs to give several ranks work."""
+    fitting = min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client
     if not on_cpu or fitting == 1 or not cohort:
         return max(1, min(fitting, cohort // ACCELERATOR_PACKS))
     # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
@@ -36,9 +38,15 @@ def automatic_size(fitting: int, cohort: int, on_cpu: bool) -> int:
     return -(-cohort // count)
 
 
-def chunk_size(cost: Cost, on_cpu: bool) -> int:
-    """The samples in one chunk of a pass over a whole split."""
-    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * cost.activations), 1024))
+def wide_size(client: int, cohort: int, ranks: int) -> int:
+    """One pack for each rank or, if that is too large, as few for each as fit."""
+    share = max(-(-cohort // ranks), 1)
+    return -(-share // -(-share // max(WIDE_BYTES // client, 1)))
+
+
+def samples_a_pass(cost: Cost, on_cpu: bool) -> int:
+    """How many fit in one pass without training."""
+    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * cost.activations), MOST_SAMPLES))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """One model's pass over many samples. The ranks share it in fixed chunks, so their number changes no bit."""
 
+import functools
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from simulator import randomness
 from simulator.engine.federation import Federation
 from simulator.engine.weights import Weights
+from simulator.runtime.transfers import Readback
 from simulator.tasks.task import Measure
 
 
@@ -16,16 +20,26 @@ def measure_pooled(
     module, layout, size = fed.trainer.module.eval(), fed.trainer.layout, fed.splits.chunk
     layout.load(weights)
 
-    @torch.no_grad()
-    def measured(split: str, start: int) -> dict[str, np.ndarray]:
-        randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
-        layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
-        ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
-        return {name: values.float().cpu().numpy() for name, values in measure(module, x, y).items()}
-
     starts = {split: range(0, len(own), size) for split, own in rows.items()}
     mine = [(split, start) for split in rows for start in starts[split]][fed.group.rank :: fed.group.size]
-    parts = fed.group.together(lambda: {chunk: measured(*chunk) for chunk in mine})
+    found: dict[tuple[str, int], dict[str, np.ndarray]] = {}
+
+    def keep(chunk: tuple[str, int], values: dict[str, Tensor]) -> None:
+        found[chunk] = {name: tensor.numpy() for name, tensor in values.items()}
+
+    @torch.no_grad()
+    def measure_own() -> dict[tuple[str, int], dict[str, np.ndarray]]:
+        readback = Readback(fed.device)
+        for split, start in mine:
+            randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
+            layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
+            ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
+            values = {name: tensor.float() for name, tensor in measure(module, x, y).items()}
+            readback.later(functools.partial(keep, (split, start)), values)
+        readback.wait()
+        return found
+
+    parts = fed.group.together(measure_own)
     chunks = {chunk: values for part in parts for chunk, values in part.items()}
     return {
         split: {name: np.concatenate([chunks[split, start][name] for start in own]) for name in chunks[split, 0]}

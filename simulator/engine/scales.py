@@ -26,7 +26,7 @@ class Scales:
     @staticmethod
     def first(scaling: float | str, device: torch.device) -> dict[str, Tensor]:
         """One client's, before its first step."""
-        value = torch.tensor(FIRST_SCALE if scaling == "dynamic" else scaling, dtype=torch.float32, device=device)
+        value = torch.full((), FIRST_SCALE if isinstance(scaling, str) else scaling, dtype=torch.float32, device=device)
         return {"value": value, "clean_steps": torch.zeros_like(value)}
 
     def tensors(self) -> dict[str, Tensor]:

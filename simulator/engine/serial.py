@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from simulator.engine.batches import Plan
-from simulator.engine.feed import Feed, Loss
+from simulator.engine.feed import Feed
 from simulator.engine.learner import Learner
 from simulator.engine.scales import Scales
 from simulator.engine.trainer import Lesson, Outcome, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
 from simulator.runtime import signals
+from simulator.runtime.transfers import to_device
 
 
 class SerialTrainer(Trainer):
@@ -35,14 +36,14 @@ class SerialTrainer(Trainer):
         for member, seed in enumerate(plan.seeds.tolist()):
             seed_globals(seed, device)
             moments = _own(lesson.moments or {}, member)
-            learner.begin(_own(starts, member), lesson.lr, moments)
+            learner.begin(_own(starts, member), float(lesson.lr), moments)
             scales = lesson.scales and _one(lesson.scales, member)
-            proximal = (lesson.proximal, _own(anchors, member)) if lesson.proximal else None
+            proximal = (float(lesson.proximal), _own(anchors, member)) if lesson.proximal else None
             correction = _own(lesson.correction or {}, member)
             for entry in np.flatnonzero(plan.member == member).tolist():
                 signals.check()
                 count = int(plan.count[entry])
-                share = functools.partial(_share, learner, lesson.loss, feed, entry, count)
+                share = functools.partial(_share, learner, lesson, feed, entry, member, count)
                 columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
                 losses[entry], taken[entry] = learner.step(
                     [functools.partial(share, c) for c in columns], scales, proximal, correction=correction
@@ -52,13 +53,13 @@ class SerialTrainer(Trainer):
             for key, tensor in learner.moments().items() if moments else ():
                 moments[key].copy_(tensor)
         self.module.zero_grad()
-        return Outcome(trained, losses.cpu().numpy() * plan.count, taken)
+        return Outcome(trained, losses[:, None], plan.count[:, None], to_device(taken, device))
 
 
-def _share(learner: Learner, loss: Loss, feed: Feed, entry: int, count: int, columns: slice) -> Tensor:
+def _share(learner: Learner, lesson: Lesson, feed: Feed, entry: int, member: int, count: int, columns: slice) -> Tensor:
     """A batch's share of the mean loss over a step's `count` samples."""
-    batch = feed.batch(slice(entry, entry + 1), columns).map(operator.itemgetter(0))
-    return loss(learner.module, batch).float().sum() / count
+    batch = lesson.with_extras(feed.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
+    return lesson.loss(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:

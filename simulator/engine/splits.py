@@ -7,12 +7,14 @@ from torch import Tensor
 
 from simulator.data.federated import FederatedData
 from simulator.engine.loader import Loader
-from simulator.runtime import signals
+
+LARGEST_CHUNK = 1024
 
 
 class Splits:
-    def __init__(self, data: FederatedData, train: Loader, chunk: int) -> None:
-        self.data, self.chunk = data, chunk
+    def __init__(self, data: FederatedData, train: Loader, room: int) -> None:
+        """A pass has `room` for so many samples."""
+        self.data, self.room, self.chunk = data, room, min(room, LARGEST_CHUNK)
         self.loaders = {"train": train} | {name: Loader(data, train.device, name) for name in data.held_out}
         self._by_owner: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -27,8 +29,4 @@ class Splits:
         return order[slice(*np.searchsorted(owners, [client, client + 1]))]
 
     def chunks(self, split: str, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """Features and labels, not augmented, in the order of `rows`."""
-        loader = self.loaders[split]
-        for start in range(0, len(rows), self.chunk):
-            signals.check()
-            yield loader.fetch(loader.index(rows[start : start + self.chunk]))
+        return self.loaders[split].chunks(rows, self.chunk)

@@ -45,6 +45,12 @@ class NotFinite(ArithmeticError):
     pass
 
 
+def peaks_of(terms: Iterable[Tensor]) -> Tensor:
+    """The largest magnitude in each."""
+    ends = [end for term in terms for end in (term.aminmax() if term.numel() else [term.sum()] * 2)]
+    return torch.stack(ends).abs().view(-1, 2).amax(1)
+
+
 class OrderlessSum:
     """One rank's share of the sums of some named tensors."""
 
@@ -53,12 +59,11 @@ class OrderlessSum:
         self._device = device
         self._digits: dict[tuple[Hashable, int], Tensor] = {}
 
-    def add(self, terms: dict[Hashable, Tensor]) -> None:
-        """Add float32 tensors, which are used up."""
+    def add(self, terms: dict[Hashable, Tensor], known_peaks: Tensor | None = None) -> None:
+        """Add float32 tensors, which are used up. It waits for the device, unless it has their `peaks_of`."""
         if not terms:
             return
-        ends = [end for term in terms.values() for end in (term.aminmax() if term.numel() else [term.sum()] * 2)]
-        peaks = torch.stack(ends).abs().view(-1, 2).amax(1).tolist()
+        peaks = (peaks_of(terms.values()) if known_peaks is None else known_peaks).tolist()
         if not all(peak < LARGEST for peak in peaks):
             raise NotFinite
         for (name, term), peak in zip(terms.items(), peaks, strict=True):

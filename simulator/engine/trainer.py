@@ -1,21 +1,25 @@
-"""What the two trainers have in common."""
+"""What the trainers have in common."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from simulator.engine.batches import Plan
-from simulator.engine.feed import Feed, Loss, task_loss
+from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.feed import Batch, Extras, Feed, Loss, task_loss
 from simulator.engine.learner import Moments
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
 from simulator.engine.scales import Scales
 from simulator.engine.weights import Layout, Weights
 from simulator.models.parts import batch_norms
+from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
 
@@ -24,8 +28,9 @@ from simulator.tasks.task import Task
 class Lesson:
     """What each of a pack's K clients is to minimise, and how."""
 
-    lr: float
-    proximal: float = 0.0
+    lr: float | Tensor
+    """A tensor has each client's [K]. A captured step needs tensors, since a number is frozen into its graph."""
+    proximal: float | Tensor = 0.0
     anchor: Weights | None = None
     """The loss gains proximal / 2 * |w - anchor|^2. By default the anchor is the start."""
     loss: Loss = task_loss
@@ -37,30 +42,78 @@ class Lesson:
     scales: Scales | None = None
     correction: Weights | None = None
     """Added to the gradient at every step [K, ...]."""
+    extras: Extras = field(default_factory=dict)
+    client_extras: Extras = field(default_factory=dict)
+    """For the loss: what all clients share, and what leads with a client axis."""
+
+    def with_extras(self, batch: Batch, members: slice) -> Batch:
+        """The batch of some of the pack's members, as the loss is to see it."""
+        if not self.extras and not self.client_extras:
+            return batch
+        own = tree_map(lambda tensor: tensor[members], self.client_extras)
+        return replace(batch, shared_extras=self.extras, client_extras=own)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """Its tensors are on the device, which may still be working on them."""
+
     weights: Weights
     """New tensors [K, ...]."""
-    losses: np.ndarray
-    """The summed loss of each of the plan's entries [S]."""
-    taken: np.ndarray
+    losses: Tensor
+    """For each of the plan's entries, some mean losses [S, C]."""
+    counts: np.ndarray
+    """How many samples each of those stands for [S, C]."""
+    taken: Tensor
     """Whether each entry's step was taken [S], rather than skipped for an overflow."""
 
 
+def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each entry's summed loss [S], from those of an `Outcome`."""
+    return (np.where(counts > 0, losses, 0) * counts).sum(1, np.float64, where=counts > 0)
+
+
+@dataclass
+class CaptureLog:
+    """How many of its clients' steps a rank has taken in fixed shapes, and how many of those by a graph's replay."""
+
+    steps: int = 0
+    replayed: int = 0
+    notes: list[str] = field(default_factory=list)
+    """Why some were not replayed, as lines for the log."""
+
+
 class Trainer(ABC):
+    has_fixed_shapes = False
+    """Whether it is much faster if a loss's extras have the same shapes in every round."""
+
     def __init__(self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
         self.criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
+        self.capture = CaptureLog()
 
-    def feed(self, plan: Plan, views: int) -> Feed:
-        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views)
+    def feed(self, plan: Plan, views: int, columns: int | None = None) -> Feed:
+        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
         """Train each of the plan's K clients from `weights`, which are shared or lead with a client axis."""
+
+    @torch.no_grad()
+    def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
+        """What `measure` returns for each chunk, with the module in evaluation mode on its client's weights.
+
+        A client's chunks come in their order. They are padded only if `may_pad`.
+        """
+        module, stack, found = self.module.eval(), self.layout.expanded(weights, len(chunks.rows)), []
+        for member, rows in enumerate(chunks.rows):
+            self.layout.load({name: tensor[member] for name, tensor in stack.items()})
+            seed_globals(chunks.seed(member), self.loader.device)
+            for x, y in chunks.loader.chunks(rows, chunks.size):
+                values = measure(module, x, y, torch.ones(len(x), device=x.device))
+                found.append(Measured([member], [len(x)], {name: value[None] for name, value in values.items()}))
+        return found
 
 
 def smallest_batch(module: nn.Module, task: Task) -> int:

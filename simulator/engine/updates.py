@@ -13,11 +13,12 @@ from simulator.aggregation.attacks import Attack
 from simulator.aggregation.compression import Compression
 from simulator.aggregation.privacy import Gaussian, Privacy
 from simulator.aggregation.rules import Aggregator, Robust
-from simulator.engine.messages import BadMessage, Mean, Message, Update
+from simulator.engine.messages import Mean, Message, Update, refuse_infinite
 from simulator.engine.pack import Pack
 from simulator.engine.shards import Shards
 from simulator.engine.weights import Weights, times
 from simulator.errors import ConfigError
+from simulator.runtime.transfers import to_device
 
 if TYPE_CHECKING:
     from simulator.engine.federation import Federation
@@ -54,7 +55,7 @@ class Merger:
         self.names: list[str] | None = None
         """The parameters that this rank's clients have sent, if they have sent an update."""
 
-    def take(self, pack: Pack, shares: np.ndarray, sent: dict[str, Message]) -> tuple[np.ndarray, dict[str, Message]]:
+    def take(self, pack: Pack, shares: Tensor, sent: dict[str, Message]) -> tuple[Tensor, dict[str, Message]]:
         """What is left of a pack's messages to be added up, and its clients' shares of a mean."""
         route, update = self._route, sent.get(UPDATE)
         for key, message in sent.items():
@@ -76,14 +77,10 @@ class Merger:
         if route.compression.is_lossy:
             parameters = self._unflattened(self._compressed(pack, _flattened(parameters)))
         if isinstance(route.privacy, Gaussian):
-            if changed := next((name for name, change in buffers.items() if change.any()), None):
-                raise unprotected(changed)
-            shares = route.privacy.clipping(parameters) / self._fed.sampler.wanted
+            pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
+            shares = (route.privacy.clipping(parameters) / self._fed.sampler.wanted).float()
         if isinstance(route.aggregator, Robust):
-            rows = _flattened(parameters).cpu().numpy()
-            if not (sound := np.isfinite(rows).all(1)).all():
-                raise BadMessage(int(sound.argmin()), UPDATE)
-            self._shards.add(pack.places, rows)
+            pack.readback.later(functools.partial(self._keep, pack), _flattened(parameters))
             parameters = {}
         return shares, sent | {UPDATE: Mean(parameters | buffers, counted=False)}
 
@@ -93,14 +90,18 @@ class Merger:
         self.names, update = next(filter(None, everyones), None), out.get(UPDATE, {})
         if isinstance(route.aggregator, Robust) and self.names:
             blocks = functools.partial(self._shards.each_block, sum(layout.shapes[name].numel() for name in self.names))
-            combined = torch.from_numpy(route.aggregator.combine(blocks, self._units)).to(fed.device)
+            combined = to_device(route.aggregator.combine(blocks, self._units), fed.device)
             return out | {UPDATE: {name: t.clone() for name, t in self._unflattened(combined).items()} | update}
         if isinstance(route.privacy, Gaussian):
             # A round that nobody joins gets its noise too, or the model would tell of that.
             rng, names = randomness.generator(fed.seed, "noise", fed.round), self.names or layout.parameters
-            noise = {name: route.privacy.noise(layout.shapes[name], rng).to(fed.device) for name in names}
+            noise = {name: to_device(route.privacy.noise(layout.shapes[name], rng), fed.device) for name in names}
             return {UPDATE: {name: update.get(name, 0) + each / fed.sampler.wanted for name, each in noise.items()}}
         return out
+
+    def _keep(self, pack: Pack, rows: Tensor) -> None:
+        refuse_infinite(rows.numpy(), UPDATE, pack.diverged)
+        self._shards.add(pack.places, rows.numpy())
 
     def _compressed(self, pack: Pack, updates: Tensor) -> Tensor:
         fed, compression = self._fed, self._route.compression
@@ -123,6 +124,11 @@ def unprotected(buffer: str) -> ConfigError:
         f"privacy: training changes the buffer {buffer}, as BatchNorm does its statistics, and buffers get no noise. "
         "Use a model without any, such as one with model.norm=group"
     )
+
+
+def _refuse_changes(has_changed: dict[str, Tensor]) -> None:
+    if changed := next((name for name, flag in has_changed.items() if flag), None):
+        raise unprotected(changed)
 
 
 def _flattened(parameters: Weights) -> Tensor:

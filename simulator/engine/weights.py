@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.runtime.transfers import to_device
+
 Weights = dict[str, Tensor]
 
 
@@ -49,7 +51,7 @@ class Layout:
     def holding(self, weights: Weights) -> Iterator[None]:
         """In this block the module has other weights. Its buffers are copies, which it may change."""
         own, buffers = self.held(), set(self.buffers)
-        self.put({name: w.to(own[name].dtype, copy=name in buffers) for name, w in weights.items()})
+        self.put({name: w.detach().to(own[name].dtype, copy=name in buffers) for name, w in weights.items()})
         try:
             yield
         finally:
@@ -74,6 +76,11 @@ class Layout:
         """Views with a client axis, of weights that may or may not have one."""
         return {name: weights[name].expand(clients, *shape) for name, shape in self.shapes.items()}
 
+    def stacked(self, weights: Weights, clients: int) -> Weights:
+        """New tensors with a client axis."""
+        expanded = self.expanded(weights, clients)
+        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in expanded.items()}
+
     def difference(self, trained: Weights, start: Weights) -> Weights:
         """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`."""
         buffers = set(self.buffers)
@@ -97,11 +104,16 @@ def each(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
+def add_scaled(stack: Tensor, term: Tensor, factor: float | Tensor) -> Tensor:
+    """stack += factor * term, where the factor is one number or each client's [K]."""
+    return stack.addcmul_(term, each(factor, stack)) if isinstance(factor, Tensor) else stack.add_(term, alpha=factor)
+
+
 def times(stacks: Weights, factors: np.ndarray) -> Weights:
     """Each client's tensors [K, ...] times its factor [K]."""
     if not stacks:
         return {}
-    values = torch.from_numpy(factors.astype(np.float32)).to(next(iter(stacks.values())).device)
+    values = to_device(factors.astype(np.float32), next(iter(stacks.values())).device)
     return {name: stack * each(values, stack) for name, stack in stacks.items()}
 
 

@@ -16,7 +16,7 @@ SEEDS = ("seed", "partition.seed", "data.seed")
 # Where and how a run went. These change its result by rounding at most.
 INCIDENTAL = {"experiment", "run_dir", "resume", "code_dir", "state_memory", "checkpoint", "callbacks", "timeout"}
 INCIDENTAL |= {"device", "device_list", "nprocs", "threads", "engine", "pack_size", "deterministic", "profile"}
-INCIDENTAL |= {"eval.every", "eval.metrics", "local.fused"}
+INCIDENTAL |= {"eval.every", "eval.metrics", "local.fused", "capture"}
 # These usually follow from other settings, and then need no column.
 FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
 LABEL_KEYS = 3

@@ -15,6 +15,8 @@ from simulator.errors import ConfigError
 from simulator.runs.files import replace_file, sync, writing
 
 FORMAT = 1
+# Of the arithmetic. A run keeps the one that it began with, and so its bits. 2 stacks `pack.apply` and captures steps.
+REVISION = 2
 MANIFEST, SERVER, SHARED = "checkpoint.json", "server.safetensors", "shared"
 
 
@@ -30,6 +32,10 @@ class Checkpoint:
     @property
     def round(self) -> int:
         return int(self.manifest["round"])
+
+    @property
+    def revision(self) -> int:
+        return int(self.manifest.get("revision", 1))
 
     def file(self, name: str) -> Path:
         """A file that the manifest lists: its own, or one that it shares with other checkpoints."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Record(contextlib.ExitStack):
         self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
         self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
         self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD, done)))
+        self._noted: set[str] = set()
         for line in introduction:
             self._note(line)
         self._progress = self.enter_context(contextlib.closing(Progress(rounds, done)))
@@ -44,7 +46,14 @@ class Record(contextlib.ExitStack):
             self._has_warned = True
             self._note(f"warning: no client has reported for {self._empty} rounds; see the system.* settings")
 
+    def notes(self, lines: Iterable[str]) -> None:
+        """Log those that are new."""
+        for line in lines:
+            if line not in self._noted:
+                self._note(line)
+
     def _note(self, line: str) -> None:
+        self._noted.add(line)
         say(line)
         self._log.write(f"{line}\n".encode(errors="backslashreplace"))
 

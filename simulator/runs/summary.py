@@ -56,6 +56,7 @@ class RunFolder:
         if best := metrics.get("best"):
             result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
             result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best)}"
+        self._facts["capture"] = metrics.get("capture", False)  # It was only planned until now.
         self._end(metrics["status"], metrics)
         self._log(result)
         self._report()

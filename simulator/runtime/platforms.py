@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from simulator.errors import ConfigError, one_line
+from simulator.runtime.streams import DeviceStream, Stream
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 PACKAGES = ("torch-npu", "apex")
@@ -32,6 +34,11 @@ class Platform:
     """Whether some device of this kind `saturates`."""
     maps = True
     """Whether `torch.vmap` is known to work."""
+    is_asynchronous = False
+    """Whether an operator returns before its work is done."""
+    graph_class = ""
+    """The name of its class of captured graphs, if it has one."""
+    captures_by_default = False
 
     def count(self) -> int:
         """The visible devices. Raises ConfigError if the platform's software is there but broken."""
@@ -54,6 +61,25 @@ class Platform:
 
     def synchronize(self, device: torch.device) -> None:
         """Wait for the work that is queued on the device."""
+
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A host's tensor on the device, without waiting."""
+        return tensor.to(device)
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the host, which may be read only after `synchronize`."""
+        return tensor.detach().to("cpu", non_blocking=True, copy=True)
+
+    def stream(self, device: torch.device) -> Stream:
+        """A new one."""
+        return Stream()
+
+    def mark_time(self) -> Any:
+        """The moment at which the device gets here."""
+        return time.perf_counter()
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return float(second - first)
 
     def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
         """Whether a data set's features should stay on the device."""
@@ -91,6 +117,8 @@ class Platform:
 
 
 class Accelerator(Platform):
+    is_asynchronous = True
+
     @property
     def _api(self) -> Any:
         return torch.get_device_module(self.kind)
@@ -105,6 +133,22 @@ class Accelerator(Platform):
     def synchronize(self, device: torch.device) -> None:
         self._api.synchronize(device)
 
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+    def stream(self, device: torch.device) -> Stream:
+        return DeviceStream(self._api, getattr(self._api, self.graph_class), device)
+
+    def mark_time(self) -> Any:
+        event = self._api.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        if not second.query():
+            second.synchronize()
+        return float(first.elapsed_time(second)) / 1000
+
     def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
         return bool(data.nbytes < self._api.mem_get_info(device.index)[0] / 3)
 
@@ -112,6 +156,7 @@ class Accelerator(Platform):
 class Cuda(Accelerator):
     kind, backend, variable = "cuda", "nccl", "CUDA_VISIBLE_DEVICES"
     settings = ("CUDA_VISIBLE", "NCCL_", "CUBLAS_")
+    graph_class, captures_by_default = "CUDAGraph", True
 
     def software(self) -> str:
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
@@ -150,6 +195,7 @@ class Npu(Accelerator):
     settings = ("ASCEND_RT_", "HCCL_", "INF_NAN_MODE", "TORCH_NPU_")
     may_saturate = True
     maps = False  # torch-npu's documents disagree with each other on it.
+    graph_class = "NPUGraph"  # It is documented for inference only.
 
     def software(self) -> str:
         return (

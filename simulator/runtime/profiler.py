@@ -1,10 +1,11 @@
 """Where a round's time goes."""
 
 import contextlib
-import time
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,26 +13,31 @@ from simulator.runtime.platforms import platform_of
 
 
 class Stopwatch:
-    """Seconds by phase. Time in a phase that is inside another counts for the inner one only."""
+    """Seconds by phase. Time in a phase that is inside another counts for the inner one only.
+
+    On an accelerator a phase ends when the device gets there, which its own events tell without a wait.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._platform = device, platform_of(device)
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._platform = platform_of(device)
+        self._marks: list[tuple[Any, str | None]] = []
+        """Each moment at which the phase has changed, and the phase that began."""
         self._open: list[tuple[str, bool]] = []
-        self._since = 0.0
         self._tracing = False
 
     @contextlib.contextmanager
     def phase(self, name: str, whole: bool = False) -> Iterator[None]:
         """A `whole` phase also keeps the time of the phases inside it."""
-        self._charge()
         self._open.append(self._open[-1] if self._open and self._open[-1][1] else (name, whole))
+        self._mark()
         try:
             with torch.profiler.record_function(name) if self._tracing else contextlib.nullcontext():
                 yield
-                self._charge()
-        finally:
-            self._open.pop()
+        except BaseException:
+            self._open.pop()  # With no mark, since the device may be what has failed.
+            raise
+        self._open.pop()
+        self._mark()
 
     @contextlib.contextmanager
     def tracing(self, file: Path) -> Iterator[None]:
@@ -47,13 +53,14 @@ class Stopwatch:
 
     def lap(self) -> dict[str, float]:
         """The times since the last lap."""
-        seconds = {f"time/{name}": round(value, 6) for name, value in self._seconds.items()}
-        self._seconds.clear()
-        return seconds
+        seconds: dict[str, float] = defaultdict(float)
+        for (start, name), (end, _) in itertools.pairwise(self._marks):
+            if name is not None:
+                seconds[f"time/{name}"] += self._platform.seconds_between(start, end)
+        self._marks.clear()
+        return {key: round(value, 6) for key, value in seconds.items()}
 
-    def _charge(self) -> None:
-        self._platform.synchronize(self._device)
-        now = time.perf_counter()
-        if self._open:
-            self._seconds[self._open[-1][0]] += now - self._since
-        self._since = now
+    def _mark(self) -> None:
+        name = self._open[-1][0] if self._open else None
+        if not self._marks or self._marks[-1][1] != name:
+            self._marks.append((self._platform.mark_time(), name))

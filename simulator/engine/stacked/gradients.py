@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from simulator.engine.weights import add_scaled, each
+
 
 @dataclass
 class Gradient:
@@ -22,11 +24,14 @@ class Gradient:
         else:
             self.dense.append(torch.bmm(left, right.to(left.dtype)).float())
 
-    def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
+    def add_to(self, target: Tensor, factor: float | Tensor = 1.0) -> None:
         for term in self.dense:
-            target.add_(term, alpha=alpha)
+            add_scaled(target, term, factor)
         for left, right in self.products:
-            target.baddbmm_(left, right, alpha=alpha)
+            if isinstance(factor, Tensor):
+                target.baddbmm_(left * each(factor, left), right)
+            else:
+                target.baddbmm_(left, right, alpha=factor)
 
     def tensor(self) -> Tensor:
         """The gradient itself. It may share memory with another, so don't change it in place."""

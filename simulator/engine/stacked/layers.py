@@ -20,7 +20,7 @@ from simulator.engine.stacked.narrow import NarrowConvolution, is_narrow
 class StackedLayers(TorchFunctionMode):
     """One forward pass of a pack."""
 
-    def __init__(self, axis: ClientAxis, parameters: dict[int, str], real: Tensor | None, tap: Tensor) -> None:
+    def __init__(self, axis: ClientAxis, parameters: dict[int, str], real: Tensor | None, tap: Tensor | None) -> None:
         super().__init__()
         self.axis = axis
         self.parameters = parameters
@@ -28,7 +28,7 @@ class StackedLayers(TorchFunctionMode):
         self.real = real
         """[K, B]: 1 for a real sample and 0 for padding. None if there is no padding."""
         self.tap = tap
-        """A zero that requires a gradient."""
+        """A zero that requires a gradient. None in a pass without training."""
         self.linear_calls: list[tuple[str, Tensor, GradientEdge]] = []
         """A weight's name, its layer's input [K, N, in], and where the gradient of the output arrives."""
 
@@ -63,7 +63,7 @@ def _linear(pack: StackedLayers, input: Tensor, weight: Tensor, bias: Tensor | N
     # Autograd is kept from the weight; its gradient is formed later, from the input and the output's gradient.
     matrix = show(weight).detach().mT
     y = torch.bmm(rows, matrix) if bias is None else torch.baddbmm(show(bias).unsqueeze(1), rows, matrix)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and pack.tap is not None:
         y = y if y.requires_grad else y + pack.tap
         pack.linear_calls.append((name, rows.detach(), get_gradient_edge(y)))
     # Not a view: an in-place change to a view would bypass the edge.
@@ -99,7 +99,10 @@ def _conv2d(
 
 def _pooling(function: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(pack: StackedLayers, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return pack.unfold(function(pack.fold(input), *args, **kwargs)) if input.dim() == 4 else NotImplemented
+        # After a shared layer the clients are outermost, and vmap needs no copy where folding would.
+        if input.dim() != 4 or (pack.tap is None and pack.axis.show(input).is_contiguous()):
+            return NotImplemented
+        return pack.unfold(function(pack.fold(input), *args, **kwargs))
 
     return rule
 
@@ -217,6 +220,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.lstm: _lstm,
     F.cross_entropy: _cross_entropy,
     Tensor.view: _view,
+    # On CUDA a recurrent layer would move its weights into one buffer, unless their addresses are alike.
+    Tensor.data_ptr: lambda pack, x: 0,
     Tensor.view_as: lambda pack, x, other: x.reshape_as(other),
     F.max_pool2d: _pooling(F.max_pool2d),
     F.avg_pool2d: _pooling(F.avg_pool2d),

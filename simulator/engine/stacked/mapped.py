@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.engine.chunks import MaskedMeasure
 from simulator.engine.feed import Batch
 from simulator.engine.stacked.axis import ClientAxis
 from simulator.engine.stacked.gradients import Gradients
@@ -58,3 +59,23 @@ class MappedModule:
         for name, value in replaced.items():
             weights[name].copy_(value.detach())
         return losses.detach()
+
+    @torch.no_grad()
+    def measure(
+        self, measure: MaskedMeasure, shared: Weights, own: Weights, tensors: tuple[Tensor, ...], padded: bool
+    ) -> dict[str, Tensor]:
+        """Each client's measure [K, ...] of its features, targets and mask in `tensors`, in evaluation mode.
+
+        `own` weights lead with a client axis. A layer whose weights are `shared` takes all samples as one batch.
+        """
+        layout, held = self._layout, self._layout.held()
+        with ClientAxis(len(tensors[0]), "error") as axis:
+            mapped = {name: axis.hide(tensor) for name, tensor in own.items()}
+            layout.put(shared | mapped)
+            try:
+                names = {id(tensor): name for name, tensor in mapped.items()}
+                with StackedLayers(axis, names, tensors[2] if padded else None, None):
+                    values = measure(self._module.eval(), *map(axis.hide, tensors))
+            finally:
+                layout.put(held)
+            return {name: axis.show(value) for name, value in values.items()}

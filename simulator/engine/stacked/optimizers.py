@@ -1,30 +1,44 @@
 """SGD, Adam and AdamW on stacked parameters, with the maths of `torch.optim` for each client."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from simulator.engine.learner import Moments
 from simulator.engine.local import Local
 from simulator.engine.scales import Scales
 from simulator.engine.stacked.gradients import Gradient, Gradients
 from simulator.engine.trainer import Lesson
-from simulator.engine.weights import Weights, each
+from simulator.engine.weights import Weights, add_scaled, each
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
+def fresh_moments(local: Local, parameters: Weights) -> Moments:
+    """The state of K optimisers before their first step, for parameters [K, ...]."""
+    moments = {f"{kind}/{name}": w.new_zeros(w.shape) for kind in local.moments for name, w in parameters.items()}
+    if local.optimizer != "sgd":
+        moments |= {f"step/{name}": w.new_zeros(len(w)) for name, w in parameters.items()}
+    return moments
+
+
 class StackedOptimizer:
-    """For one fit of one pack. The proximal term pulls the parameters [K, ...] towards `anchors`."""
+    """For one fit of one pack. The proximal term pulls the parameters [K, ...] towards `anchors`.
+
+    If the learning rate is a tensor, every step must be one of all K clients.
+    """
 
     def __init__(self, local: Local, lesson: Lesson, parameters: Weights, anchors: Weights) -> None:
         self._local, self._lr, self._proximal, self._anchors = local, lesson.lr, lesson.proximal, anchors
+        self._descent, self._is_pulled = -lesson.lr, isinstance(lesson.proximal, Tensor) or lesson.proximal != 0
         self._correction = lesson.correction or {}
-        kept, self._moments = lesson.moments, {}
+        kept, self._moments = lesson.moments or fresh_moments(local, parameters), {}
         for name, w in parameters.items():
-            self._moments[name] = [kept[f"{kind}/{name}"] if kept else torch.zeros_like(w) for kind in local.moments]
+            self._moments[name] = [kept[f"{kind}/{name}"] for kind in local.moments]
             if local.optimizer != "sgd":
-                self._moments[name].insert(0, each(kept[f"step/{name}"] if kept else w.new_zeros(len(w)), w))
+                self._moments[name].insert(0, each(kept[f"step/{name}"], w))
 
     def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: Scales) -> Tensor | bool:
         """A step on gradients that carry the loss scales. Returns whether each member took it, without waiting."""
@@ -53,7 +67,7 @@ class StackedOptimizer:
                 self._fused_sgd(name, members, weights[name], gradient)
             return
         dense = {name: gradient.tensor() for name, gradient in gradients.items()}
-        if self._proximal:
+        if self._is_pulled:
             for name, g in dense.items():
                 dense[name] = (weights[name] - self._anchors[name][members]).mul_(self._proximal).add_(g)
         if local.clip is not None:
@@ -63,7 +77,7 @@ class StackedOptimizer:
         for name, g in dense.items():
             w, decay = weights[name], local.decay(name)
             if local.optimizer == "adamw":
-                w.mul_(1 - self._lr * decay)
+                w.mul_(_against(1 - self._lr * decay, w))
             elif decay:
                 g = g.add(w, alpha=decay)
             (self._sgd if local.optimizer == "sgd" else self._adam)(name, members, w, g)
@@ -74,26 +88,26 @@ class StackedOptimizer:
         if self._local.momentum:
             velocity = self._moments[name][0][members].mul_(self._local.momentum)
             gradient.add_to(velocity)
-            if proximal:
-                velocity.add_(w - self._anchors[name][members], alpha=proximal)
+            if self._is_pulled:
+                add_scaled(velocity, w - self._anchors[name][members], proximal)
             if decay:
                 velocity.add_(w, alpha=decay)
-            w.add_(velocity, alpha=-lr)
+            add_scaled(w, velocity, self._descent)
             return
-        if proximal:
+        if self._is_pulled:
             anchor = self._anchors[name][members]
-            w.lerp_(anchor, lr * (proximal + decay))
+            w.lerp_(anchor, _against(lr * (proximal + decay), w))
             if decay:
-                w.add_(anchor, alpha=-lr * decay)
+                add_scaled(w, anchor, self._descent * decay)
         elif decay:
-            w.add_(w, alpha=-lr * decay)
-        gradient.add_to(w, -lr)
+            add_scaled(w, w, self._descent * decay)
+        gradient.add_to(w, self._descent)
 
     def _sgd(self, name: str, members: slice, w: Tensor, g: Tensor) -> None:
         if momentum := self._local.momentum:
             velocity = self._moments[name][0][members].mul_(momentum).add_(g)
             g = g.add(velocity, alpha=momentum) if self._local.nesterov else velocity
-        w.add_(g, alpha=-self._lr)
+        add_scaled(w, g, self._descent)
 
     def _adam(self, name: str, members: slice, w: Tensor, g: Tensor) -> None:
         steps, first, second, *largest = (moment[members] for moment in self._moments[name])
@@ -105,4 +119,11 @@ class StackedOptimizer:
         # 1 - beta ** steps, without the cancellation that float32 would suffer.
         correction1, correction2 = (-torch.expm1(steps * math.log(beta)) for beta in (BETA1, BETA2))
         denominator = second.sqrt().div_(correction2.sqrt()).add_(EPSILON).mul_(correction1)
-        w.addcdiv_(first, denominator, value=-self._lr)
+        if isinstance(self._descent, Tensor):
+            add_scaled(w, first / denominator, self._descent)
+        else:
+            w.addcdiv_(first, denominator, value=self._descent)
+
+
+def _against(factor: float | Tensor, stack: Tensor) -> Any:
+    return each(factor, stack) if isinstance(factor, Tensor) else factor

@@ -1,7 +1,9 @@
 """Training a pack as one computation, on weights that lead with a client axis."""
 
 import contextlib
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.engine.batches import Plan
+from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.feed import Batch, task_loss
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
@@ -16,11 +19,14 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
+from simulator.engine.stacked.step import StepBatch, Stepper
 from simulator.engine.trainer import Lesson, Outcome, Trainer
 from simulator.engine.weights import Weights
-from simulator.randomness import seed_globals
+from simulator.errors import RunError
+from simulator.randomness import global_states, seed_globals
 from simulator.runtime import signals
 from simulator.runtime.precision import Precision
+from simulator.runtime.transfers import index_of, to_device
 from simulator.tasks.task import Task
 
 
@@ -32,6 +38,8 @@ class Liberties:
     """Short batches are padded with samples of weight zero. Otherwise only equal batches are taken together."""
     chains: bool
     """The model may run as a `Chain`."""
+    applies: bool = False
+    """Passes in evaluation mode are stacked too."""
 
 
 class StackedTrainer(Trainer):
@@ -45,50 +53,67 @@ class StackedTrainer(Trainer):
         self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
 
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        device, batch_size, scales = self.loader.device, self.local.batch_size, lesson.scales
-        starts = self.layout.expanded(weights, len(plan.seeds))
-        stack = {name: start.clone(memory_format=torch.contiguous_format) for name, start in starts.items()}
+        device, batch_size, clients = self.loader.device, self.local.batch_size, len(plan.seeds)
+        stack, feed = self.layout.stacked(weights, clients), self.feed(plan, lesson.views)
+        shares = to_device((feed.real / plan.count[:, None]).astype(np.float32), device)
+        losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
         if not len(plan.step):
-            return Outcome(stack, np.zeros(0), np.ones(0, bool))
+            return Outcome(stack, losses, feed.real, taken)
         parameters = {name: stack[name] for name in lesson.only or self.layout.parameters}
-        anchors = self.layout.expanded(lesson.anchor, len(plan.seeds)) if lesson.anchor else starts
+        anchors = self.layout.expanded(lesson.anchor or weights, clients)
         optimizer = StackedOptimizer(self.local, lesson, parameters, anchors)
 
-        feed = self.feed(plan, lesson.views)
-        shares = torch.from_numpy((feed.real / plan.count[:, None]).astype(np.float32)).to(device)
-        losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
+        def batches(entries: slice, fewest: int, most: int) -> Iterator[StepBatch]:
+            for start in range(0, most, batch_size):
+                at = entries, slice(start, min(start + batch_size, most))
+                yield StepBatch(feed.batch(*at), shares[at], fewest < at[1].stop, losses[at])
 
         seed_globals(int(plan.seeds[0]), device)
         self.module.train()
         chain = None
-        if self._liberties.chains and lesson.loss is task_loss and not lesson.views:
+        if self.may_chain(lesson):
             chain = Chain.find(self.module, self.layout, feed.batch(slice(1), slice(batch_size)).x[0].clone())
+        stepper = Stepper(functools.partial(self.backward, chain), lesson, optimizer, frozenset(parameters))
         sliced, current = None, stack
         with torch.inference_mode() if chain else contextlib.nullcontext():
             for entries, members, fewest, most in self._slices(plan):
                 signals.check()
                 if members != sliced:
                     sliced, current = members, {name: tensor[members] for name, tensor in stack.items()}
-                gradients = Gradients()
-                for start in range(0, most, batch_size):
-                    columns = slice(start, min(start + batch_size, most))
-                    if start:
-                        gradients.collapse()
-                    batch, factors = feed.batch(entries, columns), shares[entries, columns]
-                    if scales:
-                        factors = factors * scales.value[members, None]
-                    padded = fewest < columns.stop
-                    losses[entries, columns] = self.backward(chain, current, batch, lesson, factors, padded, gradients)
-                for name in gradients.keys() - parameters:
-                    del gradients[name]
-                for name in lesson.correction or ():
-                    if name in parameters and name not in gradients:
-                        gradients[name].dense.append(torch.zeros_like(current[name]))
-                if scales:
-                    taken[entries] = optimizer.scaled_step(members, current, gradients, scales)
-                else:
-                    optimizer.step(members, current, gradients)
-        return Outcome(stack, losses.cpu().numpy().sum(1, np.float64, where=feed.real), taken.cpu().numpy())
+                if (took := stepper.step(members, current, batches(entries, fewest, most))) is not True:
+                    taken[entries] = took
+        return Outcome(stack, losses, feed.real, taken)
+
+    def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
+        """A measure that vmap can't run, or that draws random numbers, goes through the clients in turn."""
+        if self._liberties.applies:
+            before = global_states(with_torch=False)
+            try:
+                found = list(self._apply_stacked(measure, weights, chunks, may_pad and self._liberties.pads))
+                if global_states(with_torch=False) == before:
+                    return found
+            except (RunError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                pass  # If the fault is the measure's own, it comes again below.
+        return super().apply(measure, weights, chunks, may_pad)
+
+    def _apply_stacked(
+        self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool
+    ) -> Iterator[Measured]:
+        device, shapes = self.loader.device, self.layout.shapes
+        stacks = self.layout.expanded(weights, len(chunks.rows))
+        shared = {name: weights[name] for name, shape in shapes.items() if weights[name].shape == shape}
+        for members, counts, rows in chunks.stacks(may_pad):
+            signals.check()
+            places, real = index_of(members, device), np.arange(rows.shape[1]) < counts[:, None]
+            own = {name: stack[places] for name, stack in stacks.items() if name not in shared}
+            tensors = *chunks.loader.fetch(chunks.loader.index(rows)), to_device(real.astype(np.float32), device)
+            values = self.mapped.measure(measure, shared, own, tensors, not real.all())
+            yield Measured(members.tolist(), counts.tolist(), values)
+
+    def may_chain(self, lesson: Lesson) -> bool:
+        return self._liberties.chains and lesson.loss is task_loss and not lesson.views
 
     def backward(
         self,

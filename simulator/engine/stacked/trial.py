@@ -1,10 +1,9 @@
 """The check at start-up that stacking, and padding, change nothing for this model."""
 
 import contextlib
-import random
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from simulator.engine.stacked.trainer import Liberties, StackedTrainer
 from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
-from simulator.randomness import seed_globals
+from simulator.randomness import global_states, seed_globals
 
 CLIENTS, REAL, PADDING = 2, 4, 2
 SAMPLES = CLIENTS * (REAL + 2 * PADDING)
@@ -43,6 +42,31 @@ def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise Unstackable(f"{name} has a gradient hook")
     x, y = x.unflatten(0, (CLIENTS, -1)), y.unflatten(0, (CLIENTS, -1))
+    liberties = _in_training(trainer, x, y)
+    with contextlib.suppress(Exception):
+        return replace(liberties, applies=_evaluates_alike(trainer, x, y, REAL + PADDING * liberties.pads))
+    return liberties
+
+
+def _evaluates_alike(trainer: StackedTrainer, x: Tensor, y: Tensor, columns: int) -> bool:
+    """Whether a stacked pass in evaluation mode gives the plain outputs, and changes and draws nothing."""
+    _reseed()
+    weights, layout, before = _disturbed(trainer), trainer.layout, global_states(with_torch=True)
+    tensors = x[:, :columns].clone(), y[:, :columns], (torch.arange(columns) < REAL).float().expand(CLIENTS, -1)
+    stack = layout.stacked(weights, CLIENTS)
+    found = trainer.mapped.measure(lambda module, x, *_: {"": module(x)}, {}, stack, tensors, columns > REAL)[""]
+    for client in range(CLIENTS):
+        layout.load({name: w[client] for name, w in weights.items()})
+        with torch.no_grad():
+            expected = trainer.module.eval()(x[client, :REAL].clone())
+        if not (found[client, :REAL] - expected).norm() <= STRICT * expected.norm():
+            return False
+        if not all(torch.equal(layout.held()[name], weights[name][client]) for name in layout.buffers):
+            return False
+    return global_states(with_torch=True) == before
+
+
+def _in_training(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
     with contextlib.suppress(Unstackable):
         if (liberties := _compare(trainer, x, y, STRICT)).pads:
             return liberties
@@ -78,9 +102,9 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
                 layer.dropout = 0.0
         with _NoDropout():
             _reseed()
-            before = _random_states()
+            before = global_states(with_torch=True)
             expected = _plain(trainer, weights, x[:, real], y[:, real])
-            draws = _random_states() != before
+            draws = global_states(with_torch=True) != before
             if (what := fault(stacked(real))) is not None:
                 raise Unstackable(f"{what} differs from a plain pass")
             if draws:
@@ -152,11 +176,6 @@ def _first_difference(found: Weights, expected: Weights, tolerance: float) -> st
         if (found[key] - expected[key]).norm() > relative * expected[key].norm() + absolute:
             return key
     return None
-
-
-def _random_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return torch.get_rng_state().tolist(), random.getstate(), numpy_state[1].tolist(), numpy_state[2]
 
 
 class _NoDropout(TorchFunctionMode):

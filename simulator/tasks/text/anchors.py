@@ -4,6 +4,7 @@ Anchors are [rows, columns, heights]. A box is cut into strips that fill their c
 anchor of its column is that of their vertical extents.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,13 @@ def centres(count: int, device: torch.device) -> Tensor:
 
 def anchors(rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Their centres [rows, 1, 1] and heights [heights]."""
-    return centres(rows, device).view(-1, 1, 1), torch.tensor(HEIGHTS, dtype=torch.float32).to(device)
+    return centres(rows, device).view(-1, 1, 1), _heights(device)
+
+
+@functools.cache
+def _heights(device: torch.device) -> Tensor:
+    """Copied to the device once, since a captured step can't."""
+    return torch.tensor(HEIGHTS, dtype=torch.float32).to(device)
 
 
 def encode(top: Tensor, bottom: Tensor, centre: Tensor, height: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Tensors on the pretend device, and what they refuse."""
 
+import pretend_streams
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -10,6 +11,7 @@ aten = torch.ops.aten
 _setup_privateuseone_for_python_backend("npu", backend_module=npu)
 # Autograd has a thread for the first device only.
 torch.autograd.set_multithreading_enabled(False)
+torch.Tensor.pin_memory = torch.Tensor.clone
 
 MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_}
 # torch-npu's tables mark these as possibly falling back to the CPU.
@@ -48,6 +50,7 @@ class NpuTensor(torch.Tensor):
         self.host = value.host
 
     def tolist(self):
+        pretend_streams.synchronize()
         return self.host.tolist()
 
     @classmethod
@@ -69,6 +72,16 @@ def run(func, *args, **kwargs):
         raise RuntimeError(f"{func}: a cpu generator on the npu")
     if torch.channels_last in (kwargs.get("memory_format"),):
         raise RuntimeError(f"{func}: channels_last on the npu")
+
+    is_transfer = (target is not None and target.type == "cpu") or (
+        operator is aten.copy_ and isinstance(args[0], NpuTensor) != isinstance(args[1], NpuTensor) and args[1].dim()
+    )
+    is_queued = kwargs.get("non_blocking") or (operator is aten.copy_ and any(args[2:]))
+    if pretend_streams.is_reading(func, args) or (is_transfer and not is_queued):
+        pretend_streams.synchronize()
+    pretend_streams.counts["launches"] += not pretend_streams.state.is_replaying
+    if is_transfer and is_queued and operator is aten._to_copy:
+        return pretend_streams.download(args[0].host)
 
     given = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors}
     if target is not None:

@@ -4,7 +4,9 @@ import os
 import re
 import types
 
+import pretend_streams
 import torch
+from pretend_streams import Event, NPUGraph, Stream, current_stream, default_generators, stream  # noqa: F401
 
 CHIP, INSTALLED = os.environ.get("PRETEND_CHIP", "910B"), 4
 state = types.SimpleNamespace(current=None, overflowed=False)
@@ -62,6 +64,7 @@ def mem_get_info(index):
 
 def synchronize(device=None):
     assert device is None or device.index == current_device()
+    pretend_streams.synchronize()
 
 
 def manual_seed(seed):

@@ -1,0 +1,89 @@
+"""One call of `fit`, laid out for steps of fixed shapes."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from simulator.engine.batches import Plan
+from simulator.engine.stacked.optimizers import fresh_moments
+from simulator.engine.trainer import Lesson, Outcome, Trainer
+from simulator.engine.weights import Weights
+from simulator.runtime.transfers import index_of, to_device
+
+
+def rounded_up(count: int, most: int) -> int:
+    """The smallest of most, most / 2, most / 4 and so on that holds `count`, so that shapes are few."""
+    while most > 1 and -(-most // 2) >= count:
+        most = -(-most // 2)
+    return most
+
+
+class Fit:
+    def __init__(self, trainer: Trainer, weights: Weights, plan: Plan, lesson: Lesson, may_pad: bool) -> None:
+        layout, device, clients = trainer.layout, trainer.loader.device, len(plan.seeds)
+        self.plan, self.lesson, self._loader = plan, lesson, trainer.loader
+        self.trained = tuple(lesson.only or layout.parameters)
+        batch = rounded_up(int(plan.count.max(initial=1)), trainer.local.batch_size) if may_pad else 1
+        self._columns = -(-plan.count // batch) * batch
+        """Each entry's samples, with the padding."""
+        self._steps = np.bincount(plan.member, minlength=clients)
+        self._by_member = np.argsort(plan.member, kind="stable")
+        self.feed = trainer.feed(plan, lesson.views, int(self._columns.max(initial=1)))
+        self._shares = to_device((self.feed.real / plan.count[:, None]).astype(np.float32), device)
+
+        stack = layout.stacked(weights, clients)
+        taken = torch.ones(len(plan.step), dtype=torch.bool, device=device)
+        self.outcome = Outcome(stack, torch.zeros_like(self._shares), self.feed.real, taken)
+        moments = lesson.moments or fresh_moments(trainer.local, {name: stack[name] for name in self.trained})
+        scales = lesson.scales.tensors() if lesson.scales else {}
+        is_dynamic = bool(lesson.scales and lesson.scales.dynamic)
+        self.changing: dict[str, Any] = {"moments": moments, "scales": scales if is_dynamic else {}}
+        """What a step changes for each client [K, ...], besides its weights."""
+        self.constant: dict[str, Any] = {
+            "scales": {} if is_dynamic else scales,
+            "anchor": layout.expanded(lesson.anchor or weights, clients) if lesson.proximal else {},
+            "correction": lesson.correction or {},
+            "extras": lesson.client_extras,
+        }
+        """What a step only reads of each client [K, ...]."""
+
+    @property
+    def loss_code(self) -> Hashable:
+        """The same for a loss that is defined anew in each round."""
+        function: Any = getattr(self.lesson.loss, "func", self.lesson.loss)
+        return function.__code__ if hasattr(function, "__code__") else function.__class__
+
+    def kind(self) -> Hashable:
+        """Equal for two fits whose steps can share their tensors and graphs."""
+        own, shared = (tree_flatten_with_path(tree)[0] for tree in ([self.changing, self.constant], self.lesson.extras))
+        shapes = [(path, t.shape[1:], t.dtype) for path, t in own] + [(path, t.shape, t.dtype) for path, t in shared]
+        return self.loss_code, self.trained, self.lesson.views, *shapes
+
+    def steps(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+        """The steps of some members, as those who go together, their entries of the plan, and their columns.
+
+        Clients needn't keep in step. The widest batches go first, so short last batches wait for others of their size.
+        """
+        ends = np.cumsum(self._steps)[members]
+        places = ends - self._steps[members]
+        while len(training := np.flatnonzero(places < ends)):
+            entries = self._by_member[places[training]]
+            columns = self._columns[entries]
+            going = columns == (widest := int(columns.max()))
+            places[training[going]] += 1
+            yield members[training[going]], entries[going], widest
+
+    def inputs(self, entries: np.ndarray, columns: int) -> tuple[slice | Tensor, dict[str, Tensor]]:
+        """The index of some entries on the device, and all that their step needs there to make its batches."""
+        device = self._loader.device
+        index = index_of(entries, device)
+        if self._loader.is_resident:
+            cells = {name: table[index, :columns] for name, table in self.feed.tables.items()}
+        else:
+            cells = {name: table[index_of(entries, table.device), :columns] for name, table in self.feed.tables.items()}
+            cells = {name: to_device(tensor, device) for name, tensor in self.feed.fetched(cells).items()}
+        return index, cells | {"shares": self._shares[index, :columns]}

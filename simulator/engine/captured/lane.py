@@ -1,0 +1,163 @@
+"""A lane: one stream of the device, with its own slots and graphs.
+
+A step computes the same whether it is called or replayed. So which shapes have a graph, and since when, changes no bit.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulator.engine.captured.fit import Fit, rounded_up
+from simulator.engine.captured.graph import CaptureFailed, Graph, NotCapturable, Step
+from simulator.engine.captured.slots import Slots
+from simulator.engine.stacked.optimizers import StackedOptimizer
+from simulator.engine.stacked.step import Backward, StepBatch, Stepper
+from simulator.engine.trainer import Trainer
+from simulator.engine.weights import Weights
+from simulator.errors import ConfigError
+from simulator.randomness import seed_globals
+from simulator.runtime import signals
+from simulator.runtime.platforms import platform_of
+
+# A lane keeps the tensors of its latest kinds of fit, and captures only so many graphs in a whole run.
+MOST_KINDS, MOST_GRAPHS = 6, 64
+
+
+@dataclass
+class Capturing:
+    """What a rank's lanes may capture."""
+
+    is_on: bool
+    is_required: bool
+    """Whether what can't be captured is an error."""
+    retraces: bool
+    """Whether the user's code runs between fits or in the loss, where it might change what a graph has frozen."""
+    refused: set[Hashable] = field(default_factory=set)
+    """The losses whose steps can't be."""
+
+
+class Shape(NamedTuple):
+    width: int
+    columns: int
+    padded: bool
+
+
+class _Buffers:
+    """What a step of one shape reads its batches from, and writes its losses to."""
+
+    def __init__(self, inputs: dict[str, Tensor], width: int) -> None:
+        self.inputs = {name: tensor.new_empty(width, *tensor.shape[1:]) for name, tensor in inputs.items()}
+        self.losses = torch.zeros_like(self.inputs["shares"])
+        self.taken = torch.ones(width, dtype=torch.bool, device=self.losses.device)
+        self.graph: Graph | None = None
+        self._fit = 0
+
+    def fill(self, inputs: dict[str, Tensor], fit: int) -> None:
+        """The spare rows only need to be some that this fit could have."""
+        for name, tensor in inputs.items():
+            if fit != self._fit:
+                self.inputs[name].copy_(tensor[:1])
+            self.inputs[name][: len(tensor)] = tensor
+        self._fit = fit
+
+
+@dataclass
+class _Workspace:
+    """For one kind of fit."""
+
+    slots: Slots
+    uses: Counter[Shape] = field(default_factory=Counter)
+    captured: dict[Shape, _Buffers] = field(default_factory=dict)
+
+
+class Lane:
+    def __init__(self, trainer: Trainer, weights: Weights, capturing: Capturing) -> None:
+        """`weights` [capacity, ...] are its own memory for the clients that it trains at once."""
+        self._trainer, self._weights, self._capturing = trainer, weights, capturing
+        self.stream = platform_of(trainer.loader.device).stream(trainer.loader.device)
+        self._workspaces: dict[Hashable, _Workspace] = {}
+        self._fits = self._graphs = 0
+
+    def train(self, fit: Fit, kind: Hashable, backward: Backward, groups: Iterator[np.ndarray]) -> Iterator[None]:
+        """Train groups of the fit's members until none is left, with a pause after each step."""
+        workspace = self._workspaces.pop(kind) if kind in self._workspaces else _Workspace(Slots(self._weights, fit))
+        self._workspaces[kind] = workspace
+        if len(self._workspaces) > MOST_KINDS:
+            del self._workspaces[next(iter(self._workspaces))]
+        self._fits += 1
+        workspace.slots.begin(fit)
+        for group in groups:
+            seed_globals(int(fit.plan.seeds[group[0]]), self._trainer.loader.device)
+            for members, entries, columns in fit.steps(group):
+                signals.check()
+                width = rounded_up(len(members), workspace.slots.capacity)
+                workspace.slots.hold(fit, members, width)
+                shape = Shape(width, columns, bool(fit.plan.count[entries].min() < columns))
+                self._step(fit, backward, workspace, shape, entries)
+                yield
+        workspace.slots.hold(fit, np.zeros(0, int), 0)
+
+    def _step(self, fit: Fit, backward: Backward, workspace: _Workspace, shape: Shape, entries: np.ndarray) -> None:
+        trainer, (index, inputs) = self._trainer, fit.inputs(entries, shape.columns)
+        buffers = workspace.captured.get(shape) or _Buffers(inputs, shape.width)
+        buffers.fill(inputs, self._fits)
+
+        def changes() -> list[list[Tensor]]:
+            # A module may work on its input in place.
+            return [*workspace.slots.changing(shape.width), [buffers.losses, buffers.taken], [*buffers.inputs.values()]]
+
+        run = functools.partial(self._run, fit, backward, workspace.slots, shape, buffers)
+        trainer.capture.steps += len(entries)
+        if self._replayed(fit, workspace, shape, buffers, Step(run, changes, trainer.module, trainer.loader.device)):
+            trainer.capture.replayed += len(entries)
+        else:
+            run()
+        fit.outcome.losses[index, : shape.columns] = buffers.losses[: len(entries)]
+        if fit.lesson.scales:
+            fit.outcome.taken[index] = buffers.taken[: len(entries)]
+
+    def _run(self, fit: Fit, backward: Backward, slots: Slots, shape: Shape, buffers: _Buffers) -> None:
+        """The step itself. It reads and writes only tensors that last."""
+        local, (weights, lesson) = self._trainer.local, slots.narrowed(fit.lesson, shape.width)
+
+        def batches() -> Iterator[StepBatch]:
+            for start in range(0, shape.columns, local.batch_size):
+                columns = slice(start, start + local.batch_size)
+                cells = {name: tensor[:, columns] for name, tensor in buffers.inputs.items()}
+                padded = shape.padded and columns.stop >= shape.columns
+                yield StepBatch(fit.feed.assembled(cells), cells["shares"], padded, buffers.losses[:, columns])
+
+        optimizer = StackedOptimizer(local, lesson, {name: weights[name] for name in fit.trained}, lesson.anchor or {})
+        taken = Stepper(backward, lesson, optimizer, frozenset(fit.trained)).step(slice(None), weights, batches())
+        if isinstance(taken, Tensor):
+            buffers.taken.copy_(taken)
+
+    def _replayed(self, fit: Fit, workspace: _Workspace, shape: Shape, buffers: _Buffers, step: Step) -> bool:
+        """Take the step by a replay if its shape has a graph or now deserves one."""
+        capturing = self._capturing
+        if not capturing.is_on or fit.loss_code in capturing.refused:
+            return False
+        try:
+            if buffers.graph is None:
+                # The first use warms the libraries up. The more graphs there are, the more uses another must promise.
+                workspace.uses[shape] += 1
+                if workspace.uses[shape] < 2 + self._graphs // 8 or self._graphs == MOST_GRAPHS:
+                    return False
+                self._graphs += 1
+                buffers.graph, workspace.captured[shape] = Graph(step, self.stream), buffers
+            numbers = float(fit.lesson.lr), float(fit.lesson.proximal)
+            buffers.graph.replay(step, self._fits, numbers, capturing.retraces)
+        except NotCapturable as reason:
+            if capturing.is_required:
+                raise ConfigError(f"capture=true: can't capture the local step: {reason}. Use capture=auto") from None
+            self._trainer.capture.notes.append(f"not capturing the local step, since {reason}")
+            capturing.refused.add(fit.loss_code)
+            capturing.is_on = not isinstance(reason, CaptureFailed)
+            return False
+        return True

@@ -1,0 +1,52 @@
+"""The samples of a pack's clients, cut up for a pass without training."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from simulator.engine.loader import Loader
+
+MaskedMeasure = Callable[[nn.Module, Tensor, Tensor, Tensor], dict[str, Tensor]]
+"""Something about one client's chunk, given the module, features, targets, and 1 for a sample or 0 for padding [B]."""
+
+
+class Measured(NamedTuple):
+    """One chunk of each of G clients."""
+
+    members: list[int]
+    counts: list[int]
+    """Of real samples."""
+    values: dict[str, Tensor]
+    """[G, ...]"""
+
+
+@dataclass(frozen=True)
+class ClientChunks:
+    loader: Loader
+    rows: list[np.ndarray]
+    """Each member's."""
+    size: int
+    """The most samples in a chunk."""
+    stack_size: int
+    """The most in all the chunks that are stacked."""
+    seed: Callable[[int], int]
+    """For a member's random layers."""
+
+    def stacks(self, may_pad: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Chunks that can go together: their members [G], their sizes [G], and their rows, padded [G, B]."""
+        sizes = np.array([len(own) for own in self.rows])
+        rows, firsts = np.concatenate(self.rows), np.cumsum(sizes) - sizes
+        for start in range(0, sizes.max(), self.size):
+            counts = np.minimum(sizes - start, self.size)
+            waiting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 0)]
+            while len(waiting):
+                longest = counts[waiting[0]]
+                # No chunk is more than half padding, unless it is so short that a pass costs more.
+                shortest = (longest // 2 if longest > 32 else 0) if may_pad else longest
+                width = min(np.count_nonzero(counts[waiting] >= shortest), max(self.stack_size // longest, 1))
+                members, waiting = waiting[:width], waiting[width:]
+                places = np.minimum(np.arange(longest), counts[members, None] - 1)
+                yield members, counts[members], rows[firsts[members, None] + start + places]

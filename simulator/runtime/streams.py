@@ -1,0 +1,95 @@
+"""Queues of work on a device, and capturing a queue's work in a graph that one call launches again."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Destroying a graph whose capture has failed can abort the process.
+_failed_graphs: list[Any] = []
+
+
+class Stream:
+    """The CPU's, on which work is done at once and nothing can be captured."""
+
+    def fork(self) -> None:
+        """Its work from here on follows what the current stream has been given."""
+
+    def join(self) -> None:
+        """The current stream's work from here on follows what this one has been given."""
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """In this block, operators go to this stream and draw from its generator."""
+        return contextlib.nullcontext()
+
+    def random_state(self) -> Tensor:
+        raise NotImplementedError
+
+    def set_random_state(self, state: Tensor) -> None:
+        raise NotImplementedError
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record the operators of `work` without running them, and give their replay. The stream must be current.
+
+        A stream's graphs share their memory, so whatever outlives a replay must be copied into an older tensor.
+        """
+        raise NotImplementedError
+
+
+class DeviceStream(Stream):
+    """`api` is a module such as `torch.cuda`, and `new_graph` its class of graphs."""
+
+    def __init__(self, api: Any, new_graph: Callable[[], Any], device: torch.device) -> None:
+        self._api, self._new_graph, self._stream = api, new_graph, api.Stream()
+        self._generator = api.default_generators[device.index]
+        # A replay reads its seed from tensors of the generator's state, which two streams would race to overwrite.
+        self._draws = self._generator.clone_state()
+        self._first_graph: Any = None
+        """It keeps the pool of memory alive."""
+
+    def fork(self) -> None:
+        self._stream.wait_stream(self._api.current_stream())
+
+    def join(self) -> None:
+        self._api.current_stream().wait_stream(self._stream)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        outer = self._generator.graphsafe_get_state()
+        self._generator.graphsafe_set_state(self._draws)
+        try:
+            with self._api.stream(self._stream):
+                yield
+        finally:
+            self._generator.graphsafe_set_state(outer)
+
+    def random_state(self) -> Tensor:
+        return self._generator.get_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        self._generator.set_state(state)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph, draws, collects = self._new_graph(), self._generator.clone_state(), gc.isenabled()
+        gc.disable()  # Collecting an old graph would spoil the capture.
+        try:
+            # A collective's watchdog thread may call the driver meanwhile.
+            graph.capture_begin(pool=self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        except Exception:
+            _failed_graphs.append(graph)
+            # The old state still expects the capture to go on, and would refuse to draw.
+            self._generator.graphsafe_set_state(draws)
+            self._draws = draws
+            raise
+        finally:
+            if collects:
+                gc.enable()
+        self._first_graph = self._first_graph or graph
+        return graph.replay
