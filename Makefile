@@ -25,6 +25,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)
 	$(BIN)/python benchmarks/stacking.py
+	$(BIN)/python benchmarks/personal.py
 	$(BIN)/python benchmarks/scale.py
 
 reproduce: $(VENV)/.installed

@@ -51,11 +51,11 @@ def global_states(with_torch: bool) -> tuple[Any, ...]:
     """Of the host's global generators. Two are equal if nothing has drawn between them."""
     numpy_state: Any = np.random.get_state()
     torch_state = torch.get_rng_state().numpy().tobytes() if with_torch else b""
-    return random.getstate(), (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]), torch_state
+    return random.getstate(), (numpy_state[1].tobytes(), *numpy_state[2:]), torch_state
 
 
 def restore_globals(states: tuple[Any, ...]) -> None:
     random.setstate(states[0])
-    np.random.set_state(states[1])
+    np.random.set_state(("MT19937", np.frombuffer(states[1][0], np.uint32), *states[1][1:]))
     if states[2]:
         torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))

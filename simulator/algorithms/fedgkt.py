@@ -126,7 +126,7 @@ class FedGkt(Algorithm):
 
         if not (out := fed.exchange(cohort, work)):
             return state
-        rows = [fed.splits.rows("train", client) for client in cohort.clients.tolist()]
+        rows = fed.splits.rows_of_each("train", cohort.clients)
         with Uploads(sum(map(len, rows)), server.shape, fed.group, fed.device, fed.clients.megabytes) as uploads:
             teacher = uploads.from_all_ranks(lambda: self.export(fed, out["weights"], rows, uploads))
 

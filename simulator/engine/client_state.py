@@ -1,9 +1,11 @@
 """What clients keep between rounds. Each rank hosts a slice of them; state travels to the rank that needs it."""
 
 import contextlib
+import functools
+import json
 import sqlite3
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -46,8 +48,9 @@ class ClientStore:
     def fetch(self, clients: np.ndarray, ranks: np.ndarray) -> Records:
         """Send each client's state to its rank in `ranks`, and return what comes here. Every rank must call it."""
         parcels: list[Records] = [{} for _ in range(self._group.size)]
+        committed = self._committed([client for client in clients.tolist() if self.hosts(client)])
         for client, rank in zip(clients.tolist(), ranks.tolist(), strict=True):
-            if self.hosts(client) and (record := self._staged.get(client) or self._committed(client)):
+            if record := self._staged.get(client) or committed.get(client):
                 parcels[rank][client] = record
         return self._swap(parcels)
 
@@ -84,10 +87,10 @@ class ClientStore:
     def close(self) -> None:
         self._database.close()
 
-    def _committed(self, client: int) -> bytes | None:
+    def _committed(self, clients: list[int]) -> Records:
+        listed = ",".join(map(str, clients))
         with _spilling():
-            row = self._database.execute("SELECT record FROM state WHERE client = ?", [client]).fetchone()
-        return row[0] if row else None
+            return dict(self._database.execute(f"SELECT client, record FROM state WHERE client IN ({listed})"))
 
     def _swap(self, parcels: list[Records]) -> Records:
         return {client: record for parcel in self._group.swap(parcels) for client, record in parcel.items()}
@@ -108,10 +111,9 @@ class PackState:
     """The state of a pack's clients, by name. A value is a tensor or a dictionary of them, with a client axis."""
 
     def __init__(self, clients: np.ndarray, records: Records) -> None:
-        self._tensors = {
-            client: safetensors.torch.load(records.pop(client)) if client in records else {}
-            for client in clients.tolist()
-        }
+        self._clients = clients.tolist()
+        # Bytes, since making a tensor for each client would cost more than scoring a small model.
+        self._stored = [dict(safetensors.deserialize(records.pop(k))) if k in records else {} for k in self._clients]
         self._written: dict[str, Tensor] = {}
         """What has been set [K, ...], which stays on its device until `save`."""
 
@@ -121,28 +123,47 @@ class PackState:
             return {key: self.get(f"{name}/{key}", tensor) for key, tensor in default.items()}
         if name in self._written:
             return self._written[name].to(default.device, copy=True)
-        kept = [tensors[name] for tensors in self._tensors.values() if name in tensors]
-        if kept and not default.is_cpu:
-            kept = list(to_device(torch.stack(kept), default.device))
-        rest = iter(kept)
-        return torch.stack([next(rest) if name in tensors else default for tensors in self._tensors.values()])
+        kept = [stored[name] for stored in self._stored if name in stored]
+        if len({(field["dtype"], *field["shape"]) for field in kept}) == 1:
+            stack = to_device(_joined(kept), default.device)
+            if len(kept) == len(self._clients):
+                return stack
+            rest = iter(stack)
+        else:
+            rest = (to_device(_joined([field])[0], default.device) for field in kept)
+        return torch.stack([next(rest) if name in stored else default for stored in self._stored])
 
     def set(self, name: str, value: Tensor | dict[str, Tensor]) -> None:
         if isinstance(value, dict):
             for key, tensor in value.items():
                 self.set(f"{name}/{key}", tensor)
             return
-        if value.shape[:1] != (len(self._tensors),):
-            raise ValueError(f"state {name!r} has shape {tuple(value.shape)} in a pack of {len(self._tensors)}")
+        if value.shape[:1] != (len(self._clients),):
+            raise ValueError(f"state {name!r} has shape {tuple(value.shape)} in a pack of {len(self._clients)}")
         self._written[name] = value.detach().clone(memory_format=torch.contiguous_format)
 
     def save(self, readback: Readback, changes: Records) -> None:
         """If anything has been set, add the clients' new records to `changes`."""
 
         def serialise(written: dict[str, Tensor]) -> None:
-            for member, (client, kept) in enumerate(self._tensors.items()):
+            for member, (client, stored) in enumerate(zip(self._clients, self._stored, strict=True)):
+                kept = {name: _joined([field])[0] for name, field in stored.items() if name not in written}
                 changes[client] = safetensors.torch.save(kept | {name: t[member] for name, t in written.items()})
 
         written, self._written = self._written, {}
         if written:
             readback.later(serialise, written)
+
+
+def _joined(fields: list[dict[str, Any]]) -> Tensor:
+    """The stack of some like tensors, as `safetensors.deserialize` describes them."""
+    dtype, data = _dtype(fields[0]["dtype"]), bytearray().join(field["data"] for field in fields)
+    values = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return values.view(len(fields), *fields[0]["shape"])
+
+
+@functools.cache
+def _dtype(code: str) -> torch.dtype:
+    """What safetensors means by a code such as F32, learnt from a file with one empty tensor."""
+    header = json.dumps({"": {"dtype": code, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(len(header).to_bytes(8, "little") + header)[""].dtype

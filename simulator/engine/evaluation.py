@@ -15,6 +15,7 @@ from simulator.engine.dissimilarity import dissimilarity
 from simulator.engine.federation import Federation
 from simulator.engine.messages import Message, Sum
 from simulator.engine.pack import Pack
+from simulator.engine.packs import ENOUGH_PACKS
 from simulator.engine.pooled import measure_pooled
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, require
@@ -202,7 +203,7 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        for out in in_turns(fed, clients, work):
+        for out in in_turns(fed, clients, work, trains=finetune.epochs > 0):
             model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
@@ -215,7 +216,7 @@ class Evaluator:
             having, places = np.unique(owners, return_inverse=True)
             if OUTPUT in columns:
                 outputs = columns.pop(OUTPUT)[np.argsort(owners.repeat(counts), kind="stable")]
-                rows = np.concatenate([fed.splits.rows(split, client) for client in having.tolist()])
+                rows = np.concatenate(fed.splits.rows_of_each(split, having))
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
                 pooled |= self._of_outputs(prefix, outputs, split, rows)
             means = {name: np.bincount(places, sums) / np.bincount(places, counts) for name, sums in columns.items()}
@@ -223,11 +224,14 @@ class Evaluator:
         return by_client, None if models.global_model == "none" else model, pooled
 
 
-def in_turns(fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]]) -> Iterator[Any]:
+def in_turns(
+    fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]], trains: bool = False
+) -> Iterator[Any]:
     """Survey any number of clients, with about as much of their state in memory at a time as a round has."""
-    size = max(fed.sampler.wanted, 16)
+    packer = fed.packer if trains or not fed.trainer.stacks_passes else fed.packer.for_scoring(len(clients))
+    size = max(fed.sampler.wanted, 16, ENOUGH_PACKS * packer.size if packer.size > fed.packer.size else 0)
     for start in range(0, len(clients), size):
-        yield fed.survey(Cohort.punctual(clients[start : start + size]), work)
+        yield fed.survey(Cohort.punctual(clients[start : start + size]), work, packer=packer)
 
 
 def _sums(values: np.ndarray, real: np.ndarray) -> np.ndarray:

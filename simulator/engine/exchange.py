@@ -10,7 +10,7 @@ import torch
 from simulator.engine.client_state import PackState, Records
 from simulator.engine.messages import Inbox, Message
 from simulator.engine.pack import Pack
-from simulator.engine.packs import deal
+from simulator.engine.packs import Packer, deal
 from simulator.engine.updates import Merger
 from simulator.errors import ConfigError, RunError
 from simulator.population.cohort import Cohort
@@ -49,10 +49,10 @@ class Exchange:
         self._records: Records = {}
         self._changes: Records = {}
 
-    def run(self, work: Work) -> tuple[dict[str, Any], list[Account]]:
+    def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[Account]]:
         """The combined messages, and every pack's account."""
         fed, cohort, group, merger = self._fed, self._cohort, self._fed.group, self._merger
-        packs, seconds = fed.packer.cut(fed.planner, cohort)
+        packs, seconds = packer.cut(fed.planner, cohort)
         ranks = deal(seconds, group.size)
         if self._with_state and fed.clients.in_use and packs:
             destinations = np.repeat(ranks, [cohort.clients[places].size for places in packs])

@@ -158,18 +158,20 @@ class Federation:
         tally.exchanges += 1
         with self.stopwatch.phase("aggregate"):
             weights = np.ones(len(cohort)) if evenly else self._weights(cohort)
-            combined, accounts = Exchange(self, cohort, weights, key, merger, True).run(work)
+            combined, accounts = Exchange(self, cohort, weights, key, merger, True).run(work, self.packer)
             self._report(accounts, self.data.sizes(cohort.clients.ravel()))
         tally.has_update |= merger.names is not None
         return combined
 
-    def survey(self, cohort: Cohort, work: Work, with_state: bool = True) -> dict[str, Any]:
+    def survey(
+        self, cohort: Cohort, work: Work, with_state: bool = True, packer: Packer | None = None
+    ) -> dict[str, Any]:
         """An exchange that only the experimenter makes: it changes no client's state, and counts in no metric.
 
         Work that doesn't use `pack.state` can spare it the journey.
         """
         key, sizes = randomness.key(self.seed, "survey", self.round), self.data.sizes(cohort.clients)
-        return Exchange(self, cohort, sizes, key, None, with_state).run(work)[0]
+        return Exchange(self, cohort, sizes, key, None, with_state).run(work, packer or self.packer)[0]
 
     def share(self, cohort: Cohort) -> float:
         """How much of all clients that train a cohort is, as a mean weighs them."""

@@ -192,7 +192,7 @@ class Pack:
         fed, clients = self._fed, self.clients.tolist()
         chunks = ClientChunks(
             fed.splits.loaders[split],
-            [fed.splits.rows(split, client) for client in clients],
+            fed.splits.rows_of_each(split, self.clients),
             fed.splits.chunk,
             fed.splits.room,
             lambda member: randomness.key(fed.seed, f"apply {split}", fed.round, clients[member]),

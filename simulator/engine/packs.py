@@ -7,7 +7,7 @@ The exception is an accelerator without `deterministic=true`, where speed comes 
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from simulator.population.cohort import Cohort
 
 # What one pack's weights and activations may take. On the CPU they should stay in the cache.
 CPU_BYTES, ACCELERATOR_BYTES, WIDE_BYTES = 12 * 2**20, 2 * 2**30, 4 * 2**30
-CPU_PACKS, ACCELERATOR_PACKS = 2, 8
+CPU_PACKS, ENOUGH_PACKS = 2, 8
 WIDEST_ON_CPU = 64
 MOST_SAMPLES = 2**14
+# For a pack that is only scored: its clients' weights, and how many they may be.
+SCORING_BYTES, WIDEST_FOR_SCORING = 32 * 2**20, 256
 
 
 def client_bytes(cost: Cost, local: Local, batch: int) -> int:
@@ -32,7 +34,7 @@ def automatic_size(client: int, cohort: int, on_cpu: bool) -> int:
     """Wide packs of clients of so many bytes, but enough packs to give several ranks work."""
     fitting = min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client
     if not on_cpu or fitting == 1 or not cohort:
-        return max(1, min(fitting, cohort // ACCELERATOR_PACKS))
+        return max(1, min(fitting, cohort // ENOUGH_PACKS))
     # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
     count = 2 ** round(math.log2(max(cohort / fitting, CPU_PACKS)))
     return -(-cohort // count)
@@ -54,6 +56,11 @@ class Packer:
     size: int
     cost: Cost
     stacked: bool
+
+    def for_scoring(self, clients: int) -> "Packer":
+        """Scoring so many clients keeps no activations or moments, so its packs can be wider."""
+        fitting = min(SCORING_BYTES // (4 * self.cost.weights), WIDEST_FOR_SCORING, -(-clients // ENOUGH_PACKS))
+        return replace(self, size=max(self.size, fitting))
 
     def cut(self, planner: Planner, cohort: Cohort) -> tuple[list[np.ndarray], list[float]]:
         """Each pack's places in the cohort, and its estimated seconds.

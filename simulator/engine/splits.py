@@ -19,14 +19,19 @@ class Splits:
         self._by_owner: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def rows(self, split: str, client: int) -> np.ndarray:
+        return self.rows_of_each(split, np.array([client]))[0]
+
+    def rows_of_each(self, split: str, clients: np.ndarray) -> list[np.ndarray]:
         data = self.data
         if split == "train":
-            return data.rows[data.offsets[client] : data.offsets[client + 1]]
-        if split not in self._by_owner:
-            order = np.argsort(data.held_out[split].owner, kind="stable")
-            self._by_owner[split] = order, data.held_out[split].owner[order]
-        order, owners = self._by_owner[split]
-        return order[slice(*np.searchsorted(owners, [client, client + 1]))]
+            rows, starts, ends = data.rows, data.offsets[clients], data.offsets[clients + 1]
+        else:
+            if split not in self._by_owner:
+                order = np.argsort(data.held_out[split].owner, kind="stable")
+                self._by_owner[split] = order, data.held_out[split].owner[order]
+            rows, owners = self._by_owner[split]
+            starts, ends = np.searchsorted(owners, [clients, clients + 1])
+        return [rows[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
     def chunks(self, split: str, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         return self.loaders[split].chunks(rows, self.chunk)

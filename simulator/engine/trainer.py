@@ -86,6 +86,8 @@ class CaptureLog:
 class Trainer(ABC):
     has_fixed_shapes = False
     """Whether it is much faster if a loss's extras have the same shapes in every round."""
+    stacks_passes = False
+    """Whether `apply` takes many clients at once."""
 
     def __init__(self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader

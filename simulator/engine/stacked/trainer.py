@@ -49,7 +49,7 @@ class StackedTrainer(Trainer):
         self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader, liberties: Liberties
     ) -> None:
         super().__init__(module, task, local, precision, loader)
-        self._liberties = liberties
+        self._liberties, self.stacks_passes = liberties, liberties.applies
         self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
 
     def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
@@ -86,7 +86,7 @@ class StackedTrainer(Trainer):
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
         """A measure that vmap can't run, or that draws random numbers, goes through the clients in turn."""
-        if self._liberties.applies:
+        if self.stacks_passes:
             before = global_states(with_torch=False)
             try:
                 found = list(self._apply_stacked(measure, weights, chunks, may_pad and self._liberties.pads))
