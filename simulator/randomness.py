@@ -56,6 +56,7 @@ def global_states(with_torch: bool) -> tuple[Any, ...]:
 
 def restore_globals(states: tuple[Any, ...]) -> None:
     random.setstate(states[0])
-    np.random.set_state(("MT19937", np.frombuffer(states[1][0], np.uint32), *states[1][1:]))
+    keys, place, has_spare, spare = states[1]
+    np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), place, has_spare, spare))
     if states[2]:
         torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))

@@ -123,14 +123,14 @@ class PackState:
             return {key: self.get(f"{name}/{key}", tensor) for key, tensor in default.items()}
         if name in self._written:
             return self._written[name].to(default.device, copy=True)
-        kept = [stored[name] for stored in self._stored if name in stored]
-        if len({(field["dtype"], *field["shape"]) for field in kept}) == 1:
+        kept: list[dict[str, Any]] = [stored[name] for stored in self._stored if name in stored]
+        if len({(each["dtype"], *each["shape"]) for each in kept}) == 1:
             stack = to_device(_joined(kept), default.device)
             if len(kept) == len(self._clients):
                 return stack
             rest = iter(stack)
         else:
-            rest = (to_device(_joined([field])[0], default.device) for field in kept)
+            rest = (to_device(_joined([each])[0], default.device) for each in kept)
         return torch.stack([next(rest) if name in stored else default for stored in self._stored])
 
     def set(self, name: str, value: Tensor | dict[str, Tensor]) -> None:
