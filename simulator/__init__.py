@@ -12,8 +12,8 @@ from simulator.errors import ConfigError, RunError
 if TYPE_CHECKING:
     from simulator.algorithms.algorithm import Algorithm
     from simulator.api import Result, run
-    from simulator.engine.evaluation import Models
-    from simulator.engine.messages import Gather, Mean, Sum, Update
+    from simulator.evaluation.evaluator import Models
+    from simulator.federation.messages import Gather, Mean, Sum, Update
     from simulator.runs.callbacks import Callback
 
 __version__ = "0.1.0"
@@ -31,9 +31,9 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "engine.evaluation"}
+_HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "evaluation.evaluator"}
 _HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
-    ["Gather", "Mean", "Sum", "Update"], "engine.messages"
+    ["Gather", "Mean", "Sum", "Update"], "federation.messages"
 )
 
 if not TYPE_CHECKING:

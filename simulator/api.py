@@ -16,11 +16,12 @@ from torch import nn
 
 from simulator import randomness
 from simulator.choices import LIVE, Live, import_from
-from simulator.cli import catalog, commands
-from simulator.cli.launching import launcher_here
+from simulator.cli import commands
+from simulator.cli.launchers import launcher_here
 from simulator.cli.main import configure
+from simulator.config import catalog
 from simulator.errors import ConfigError, Interrupted
-from simulator.job import Job, fitted_algorithm
+from simulator.job.job import Job, fitted_algorithm
 from simulator.models import building
 from simulator.models.weight_files import read_weights
 from simulator.runs import folder

@@ -13,16 +13,16 @@ import safetensors.torch
 import yaml
 from hypothesis import settings
 
-from simulator import fitting
 from simulator.algorithms import ALGORITHMS
-from simulator.assembly import federation
 from simulator.cli.commands import train
-from simulator.cli.launching import Spawning
+from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
 from simulator.data.federated import FederatedData
+from simulator.job import data as fitting
+from simulator.job.prepare import prepare
+from simulator.job.runner import federation
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
-from simulator.preparing import prepare
 from simulator.runtime.group import Group
 from simulator.runtime.spawn import LocalRanks
 

@@ -6,7 +6,7 @@ import pretend_streams
 import torch
 
 from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.messages import Gather, Sum, Update
+from simulator.federation.messages import Gather, Sum, Update
 
 
 class Remembering(Algorithm):

@@ -5,7 +5,7 @@ import json
 import sys
 
 from simulator.cli.commands import train
-from simulator.cli.launching import Spawning
+from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
 from simulator.errors import RunError
 from simulator.runtime.spawn import LocalRanks

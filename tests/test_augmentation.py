@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
-from simulator.data.augmentation import Augmentation
+from simulator.data.augment.augmentation import Augmentation
 from simulator.randomness import hashed
 
 KEYS = hashed(np.zeros(1, np.uint64), np.arange(4000))

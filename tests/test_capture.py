@@ -10,13 +10,13 @@ import torch
 from conftest import PARTS, clients_of, custom, some
 from test_algorithms import DIGITS, UNDER_DDP, with_random_layers
 
-from simulator import doctor
 from simulator.algorithms import ALGORITHMS
+from simulator.cli import doctor_checks as doctor
 from simulator.cli.main import main
-from simulator.engine import packs
 from simulator.engine.captured import lane, slots
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.errors import ConfigError, Diverged, RunError
+from simulator.federation import packing
 from simulator.runtime.platforms import PLATFORMS
 
 WITH_CLIENTS = [name for name in ALGORITHMS if name != "centralized"]
@@ -275,7 +275,7 @@ def test_running_out_of_memory_names_what_to_lower(run, data, monkeypatch, size,
     [(1, 10, 1, 10), (1, 100, 8, 13), (1, 3, 8, 1), (100, 100, 1, 34), (100, 100, 2, 25), (9000, 10, 1, 1)],
 )
 def test_a_wide_pack_is_a_ranks_share_within_the_budget(megabytes, cohort, ranks, size):
-    assert packs.wide_size(megabytes * 2**20, cohort, ranks) == size
+    assert packing.wide_size(megabytes * 2**20, cohort, ranks) == size
 
 
 def test_doctor_compares_captured_steps_with_uncaptured_ones(monkeypatch, capsys):

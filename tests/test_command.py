@@ -13,9 +13,9 @@ from commands import LAUNCH, Command, torchrun
 from conftest import Run, clients_of, config_of, custom
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from simulator import job
 from simulator.errors import ConfigError, Diverged
-from simulator.preparing import prepare
+from simulator.job import job
+from simulator.job.prepare import prepare
 
 SHORT = "+experiment=fedprox rounds=3 local.epochs=2 pack_size=3"
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 from conftest import clients_of, config_of, custom
 
-from simulator.cli import catalog
 from simulator.cli.main import configure, main
-from simulator.config import GROUPS, plain
+from simulator.config import catalog
+from simulator.config.config import GROUPS, plain
 
 PRESETS = catalog.options("experiment")
 NEEDS = {

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.cli.commands import probe
-from simulator.cli.launching import Spawning
+from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
-from simulator.engine.probe import Probe
 from simulator.errors import ConfigError
-from simulator.preparing import prepare
+from simulator.evaluation.probe import Probe
+from simulator.job.prepare import prepare
 
 SMALL = "model.hidden=[8] task.width=4 probe.epochs=0"
 PLAIN = f"{SMALL} task.augment=none local.shuffle=false local.batch_size=4 local.lr=0.02 rounds=1"

@@ -13,7 +13,7 @@ from conftest import config_of
 from test_config import NEEDS, PRESETS
 
 from simulator.cli.main import configure, main
-from simulator.config import GROUPS, plain
+from simulator.config.config import GROUPS, plain
 from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ from conftest import clients_of, config_of, custom, rounds_of
 
 from simulator.algorithms import fedgkt
 from simulator.algorithms.fedgkt import distillation
-from simulator.engine.uploads import Uploads
+from simulator.federation.server_training import Uploads
 from simulator.models.servers import server_model
 
 GKT = f"algorithm=fedgkt {custom('Plain')} algorithm.cut=a algorithm.server_target=nets.Behind local.batch_size=4"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from simulator.aggregation.simplex import minimise_on_simplex
 from simulator.algorithms.fedpac import combination
-from simulator.engine.messages import Gather
+from simulator.federation.messages import Gather
 
 ENGINES = ["stacked", "serial"]
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, custom, position, sampler_of, slopes
 
-from simulator.assembly import federation
+from simulator.job.prepare import prepare
+from simulator.job.runner import federation
 from simulator.population.cohort import Cohort
-from simulator.preparing import prepare
 from simulator.runtime.group import Group
 
 pytestmark = pytest.mark.filterwarnings("error")

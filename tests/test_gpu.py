@@ -9,7 +9,7 @@ from conftest import PARTS, STATEFUL, Run, clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
-from simulator.cli.launching import Spawning
+from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure, main
 from simulator.engine.captured import lane
 from simulator.engine.captured.tracing import Trace

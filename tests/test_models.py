@@ -7,8 +7,8 @@ import torch
 from conftest import clients_of, config_of, custom
 
 from simulator.errors import ConfigError
+from simulator.job.prepare import prepare
 from simulator.models import MODELS
-from simulator.preparing import prepare
 
 
 @pytest.mark.parametrize(

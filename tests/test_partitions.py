@@ -8,12 +8,12 @@ from conftest import config_of
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from simulator.data.dominant import Dominant
-from simulator.data.partitions import Dirichlet, Iid, Quantity, Shards
-from simulator.data.reader import Samples, Source
+from simulator.data.partitions.dominant import Dominant
+from simulator.data.partitions.partition import Dirichlet, Iid, Quantity, Shards
+from simulator.data.sources.reader import Samples, Source
 from simulator.data.splitting import federate
 from simulator.errors import ConfigError
-from simulator.preparing import prepare
+from simulator.job.prepare import prepare
 
 READER = config_of().data
 clients, alphas, minimums = st.integers(1, 40), st.sampled_from([1e-3, 0.01, 0.5, 100]), st.integers(0, 5)

@@ -5,12 +5,12 @@ import pytest
 import torch
 from conftest import clients_of, config_of, custom
 
-from simulator.assembly import federation
-from simulator.engine import scales
-from simulator.engine.messages import Gather
-from simulator.engine.scales import Scales
+from simulator.engine import loss_scales as scales
+from simulator.engine.loss_scales import Scales
 from simulator.errors import Diverged
-from simulator.preparing import prepare
+from simulator.federation.messages import Gather
+from simulator.job.prepare import prepare
+from simulator.job.runner import federation
 from simulator.runtime.group import Group
 
 ENGINES = ["stacked", "serial"]

@@ -19,10 +19,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
-from simulator.data import cifar, mnist
+from simulator.data.sources import cifar, mnist
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
-from simulator.preparing import prepare
+from simulator.job.prepare import prepare
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 RNG = np.random.default_rng(0)

@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simulator
-from simulator.cli import catalog
 from simulator.cli.main import main
-from simulator.config import plain
+from simulator.config import catalog
+from simulator.config.config import plain
 from simulator.errors import Diverged
 from simulator.reports import svg
 from simulator.reports.charts import Chart, Series

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simulator.cli.main import main
-from simulator.engine.client_state import ClientStore
 from simulator.engine.stacked import trial
 from simulator.errors import ConfigError, RunError
+from simulator.federation.client_state import ClientStore
 from simulator.runs import checkpointer, checkpoints, folder, trees
 from simulator.runtime.group import Group
 

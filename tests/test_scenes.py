@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from simulator.cli.main import main
-from simulator.data import scenes
-from simulator.data.icdar import read_boxes
+from simulator.data.sources import scenes
+from simulator.data.sources.icdar import read_boxes
 from simulator.errors import ConfigError
-from simulator.preparing import prepare
+from simulator.job.prepare import prepare
 from simulator.randomness import hashed
 from simulator.tasks.text import deteval
 

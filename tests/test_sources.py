@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from simulator.cli.main import main
-from simulator.data import image_folder, spool
 from simulator.data.lazy import Lazy
+from simulator.data.sources import image_folder
 from simulator.errors import ConfigError
 
 

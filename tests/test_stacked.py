@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from simulator.data.federated import FederatedData
-from simulator.engine.batches import Planner
 from simulator.engine.captured.lane import Capturing
 from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
 from simulator.engine.loader import Loader
+from simulator.engine.plan import Planner
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import trial
 from simulator.engine.stacked.chain import Chain

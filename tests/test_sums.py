@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulator.engine.messages import Gather, Inbox, Mean, Sum
-from simulator.engine.packs import deal
-from simulator.engine.sums import NotFinite, OrderlessSum
+from simulator.federation.messages import Gather, Inbox, Mean, Sum
+from simulator.federation.packing import deal
 from simulator.runtime.group import Group
+from simulator.runtime.sums import NotFinite, OrderlessSum
 from simulator.runtime.transfers import Readback
 
 CPU = torch.device("cpu")

@@ -13,9 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.cli.main import configure, main
-from simulator.data import spool
+from simulator.data.files.tables import formats as files
 from simulator.data.lazy import Lazy
-from simulator.data.tables import files
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
 

@@ -11,7 +11,7 @@ from conftest import clients_of, config_of, custom
 from sklearn import metrics
 
 from simulator.errors import ConfigError
-from simulator.preparing import prepare
+from simulator.job.prepare import prepare
 
 ONE_STEP = "rounds=1 local.batch_size=99 local.lr=0.1"
 

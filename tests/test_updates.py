@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simulator
-from simulator.engine import shards
 from simulator.errors import ConfigError
+from simulator.federation import update_store as shards
 from simulator.runtime.group import Group
 
 GAUSSIAN = "privacy=gaussian privacy.noise_multiplier"

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from simulator.choices import Choice, Custom
 from simulator.data.federated import FederatedData
-from simulator.engine.evaluation import Evaluation, Models
-from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, require
+from simulator.evaluation.evaluator import Evaluation, Models
+from simulator.federation.federation import Federation, State
 from simulator.models.architecture import Architecture
 from simulator.population.system import System
 from simulator.tasks.task import Task

@@ -9,9 +9,9 @@ from torch import nn
 
 from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.central import Pool
-from simulator.engine.federation import Federation, State
 from simulator.engine.local import Local
 from simulator.engine.weights import Weights
+from simulator.federation.federation import Federation, State
 
 
 @dataclass(frozen=True)

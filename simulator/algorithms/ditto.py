@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from simulator.algorithms.fedavg import FedAvg
 from simulator.algorithms.personalised import PERSONAL
-from simulator.engine.errand import Errand
-from simulator.engine.evaluation import Models
-from simulator.engine.federation import Federation, State
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
+from simulator.evaluation.evaluator import Models
+from simulator.federation.federation import Federation, State
+from simulator.federation.pack import Pack
+from simulator.federation.workload import Errand
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.errand import Errand
-from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Update
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Update
+from simulator.federation.pack import Pack
+from simulator.federation.workload import Errand
 
 
 @dataclass(frozen=True)

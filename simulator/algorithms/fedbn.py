@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.algorithms.personalised import Personalised
-from simulator.engine.federation import Federation
 from simulator.errors import ConfigError
+from simulator.federation.federation import Federation
 from simulator.models.parts import batch_norms
 
 

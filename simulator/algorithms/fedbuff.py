@@ -15,11 +15,11 @@ from typing import Literal
 import torch
 
 from simulator.algorithms.algorithm import Algorithm, Setting
-from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Message, Update
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights, times
 from simulator.errors import require
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Message, Update
+from simulator.federation.pack import Pack
 from simulator.population.system import System
 
 USUAL_BUFFER = 10  # The paper's.

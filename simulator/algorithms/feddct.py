@@ -21,12 +21,12 @@ import torch
 from torch import Tensor, nn
 
 from simulator.algorithms.algorithm import Algorithm, Setting
-from simulator.engine.evaluation import Models
-from simulator.engine.federation import Federation, State
-from simulator.engine.feed import Batch
-from simulator.engine.messages import Message, Update
-from simulator.engine.pack import Pack
+from simulator.engine.batches import Batch
 from simulator.errors import require
+from simulator.evaluation.evaluator import Models
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Message, Update
+from simulator.federation.pack import Pack
 from simulator.models.architecture import Architecture
 from simulator.models.ensemble import Combination, Divided, Ensemble
 

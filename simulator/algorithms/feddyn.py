@@ -12,11 +12,11 @@ Departure: means are by samples held, unless aggregator.weighting=uniform.
 from dataclasses import dataclass
 
 from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Message, Update
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Message, Update
+from simulator.federation.pack import Pack
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator.algorithms.algorithm import UNFORESEEN, Algorithm
-from simulator.engine.federation import Federation, State
-from simulator.engine.feed import Batch, task_loss
-from simulator.engine.messages import Gather, Message, Update
-from simulator.engine.pack import Pack, Pause
+from simulator.engine.batches import Batch, task_loss
 from simulator.errors import require
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Gather, Message, Update
+from simulator.federation.pack import Pack, Pause
 from simulator.runtime.transfers import to_device
 from simulator.tasks.contrastive import SimClr
 

@@ -19,16 +19,16 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
 from simulator.algorithms.personalised import PERSONAL
+from simulator.engine.batches import Batch
 from simulator.engine.central import Pool, most_ranks
-from simulator.engine.evaluation import Models
-from simulator.engine.federation import Federation, State
-from simulator.engine.feed import Batch
 from simulator.engine.local import Local
-from simulator.engine.messages import Gather, Message
-from simulator.engine.pack import Pack
-from simulator.engine.uploads import Uploads
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError, require
+from simulator.evaluation.evaluator import Models
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Gather, Message
+from simulator.federation.pack import Pack
+from simulator.federation.server_training import Uploads
 from simulator.models.parts import find_cut, output_of
 from simulator.models.servers import server_model
 

@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from simulator.aggregation.simplex import minimise_on_simplex
 from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
-from simulator.engine.federation import Federation, State
-from simulator.engine.feed import Batch
-from simulator.engine.messages import Gather, Message, Sum, Update
-from simulator.engine.pack import Pack
+from simulator.engine.batches import Batch
 from simulator.engine.weights import Weights
 from simulator.errors import require
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Gather, Message, Sum, Update
+from simulator.federation.pack import Pack
 from simulator.models.parts import find_feature_head, input_of
 
 CUT_OFF = 1e-3

@@ -9,9 +9,9 @@ Departures: with one local epoch, a straggler finishes a random number of steps 
 from dataclasses import dataclass
 
 from simulator.algorithms.fedavg import FedAvg
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
+from simulator.federation.pack import Pack
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ Departure: the mean is by samples held.
 from dataclasses import dataclass
 
 from simulator.algorithms.personalised import PersonalHead
-from simulator.engine.errand import Errand
-from simulator.engine.federation import Federation
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
 from simulator.errors import require
+from simulator.federation.federation import Federation
+from simulator.federation.pack import Pack
+from simulator.federation.workload import Errand
 
 
 @dataclass(frozen=True)

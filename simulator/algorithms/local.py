@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from simulator.algorithms.algorithm import Algorithm, Setting
 from simulator.algorithms.personalised import Personalised
-from simulator.engine.evaluation import Models
-from simulator.engine.federation import Federation, State
+from simulator.evaluation.evaluator import Models
+from simulator.federation.federation import Federation, State
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from simulator.algorithms.algorithm import Algorithm, Setting
-from simulator.engine.federation import Federation, State
-from simulator.engine.feed import Batch
-from simulator.engine.messages import Message, Update
-from simulator.engine.pack import Pack
+from simulator.engine.batches import Batch
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import require
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Message, Update
+from simulator.federation.pack import Pack
 from simulator.models.parts import find_feature_head, input_of
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from simulator.algorithms.algorithm import Algorithm, Setting
-from simulator.engine.errand import Errand
-from simulator.engine.evaluation import Models
-from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Message, Update
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights
+from simulator.evaluation.evaluator import Models
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Message, Update
+from simulator.federation.pack import Pack
+from simulator.federation.workload import Errand
 from simulator.models.parts import find_head
 
 PERSONAL = "personal"

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from simulator.algorithms.algorithm import Algorithm, Setting
-from simulator.engine.errand import Errand
-from simulator.engine.federation import Federation, State
-from simulator.engine.messages import Mean, Message, Update
-from simulator.engine.pack import Pack
 from simulator.engine.weights import Weights, times
+from simulator.federation.federation import Federation, State
+from simulator.federation.messages import Mean, Message, Update
+from simulator.federation.pack import Pack
+from simulator.federation.workload import Errand
 
 
 @dataclass(frozen=True)

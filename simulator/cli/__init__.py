@@ -1,1 +1,1 @@
-"""The command line: Hydra in, checked configs out."""
+"""The commands."""

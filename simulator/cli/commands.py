@@ -7,21 +7,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from simulator import detecting, fitting
 from simulator.aggregation.privacy import Gaussian
 from simulator.choices import LIVE, import_from
-from simulator.cli import saved
-from simulator.cli.compose import upgraded
-from simulator.cli.launching import Launcher
-from simulator.config import Config, plain
+from simulator.cli import detect as detecting
+from simulator.cli.launchers import Launcher
+from simulator.config import saved
+from simulator.config.compose import upgraded
+from simulator.config.config import Config, plain
 from simulator.errors import ConfigError, Interrupted, RunError, warn
-from simulator.job import Job
-from simulator.preparing import prepare
+from simulator.job import data as fitting
+from simulator.job.job import Job
+from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
+from simulator.job.prepare import prepare
+from simulator.job.resume import Past, find_past, is_done
 from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
 from simulator.reports.split import show_split
-from simulator.resuming import Past, find_past, is_done
-from simulator.rounds import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.runs import checkpoints, folder
 from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator import __version__
-from simulator.cli import catalog
+from simulator.config import catalog
 from simulator.errors import RunError, show
 from simulator.runtime.autoload import defer_plugins
 
 if TYPE_CHECKING:
-    from simulator.config import Config
+    from simulator.config.config import Config
 
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
@@ -65,7 +65,7 @@ def _report(arguments: list[str]) -> int:
     parser.add_argument("--over", **several, metavar="KEY,...", help="the settings to choose by it, such as local.lr")
     options = parser.parse_intermixed_args(arguments)
     defer_plugins()
-    from simulator.cli.reporting import report
+    from simulator.cli.report import report
 
     report(options)
     return 0
@@ -93,13 +93,13 @@ def _command(arguments: list[str]) -> int:
     words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
     defer_plugins()
     # Imported late, so that --help doesn't wait for torch.
-    from simulator.cli import commands, doctoring
-    from simulator.cli.launching import Launcher, launch
+    from simulator.cli import commands, doctor
+    from simulator.cli.launchers import Launcher, launch
     from simulator.runtime import signals
 
     def command(launcher: Launcher) -> int:
         if name == "doctor":
-            return doctoring.examine(launcher, words[1:], configure)
+            return doctor.examine(launcher, words[1:], configure)
         jobs = launcher.configure(words, lambda words: configure(words, sweep))
         if sweep:
             return commands.sweep(launcher, jobs)
@@ -124,13 +124,13 @@ def _command(arguments: list[str]) -> int:
 
 def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
     """Each job's checked config, by the job's name."""
-    from simulator.cli import schema
+    from simulator.config import schema
 
     return {name: schema.build(values) for name, values in _compose(words, sweep).items()}
 
 
 def _compose(words: list[str], sweep: bool) -> dict[str, dict[str, Any]]:
-    from simulator.cli import overrides, saved
+    from simulator.config import overrides, saved
 
     if words[:1] == ["data"]:
         words = ["repeat", *words[1:]] if words[1:] and "=" not in words[1] and words[1][0] != "~" else words[1:]
@@ -149,7 +149,7 @@ def _path(word: str) -> Path:
 def _print_config(words: list[str], sweep: bool) -> int:
     from omegaconf import OmegaConf
 
-    from simulator.cli import schema
+    from simulator.config import schema
 
     configs = _compose(words, sweep).values()
     for values in configs:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from simulator.data.reader import Samples, Source
+from simulator.data.sources.reader import Samples, Source
 from simulator.errors import ConfigError
 
 # Whole numbers are taken for classes unless there are more than so many, with fewer than so many samples each.

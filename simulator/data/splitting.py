@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.data.dominant import Dominant
 from simulator.data.federated import FederatedData, Split
-from simulator.data.partition_file import FromFile
-from simulator.data.partitions import Drawn, Natural, Partition, shuffled_by
-from simulator.data.reader import Reader, Samples, Source
+from simulator.data.partitions.dominant import Dominant
+from simulator.data.partitions.file import FromFile
+from simulator.data.partitions.partition import Drawn, Natural, Partition, shuffled_by
 from simulator.data.scaling import scaling_of
+from simulator.data.sources.reader import Reader, Samples, Source
 from simulator.errors import ConfigError
 from simulator.randomness import generator
 

@@ -1,108 +1,157 @@
-"""Which samples each client takes at each local step. Both trainers follow the same plan.
+"""From a plan to batches: gathered, augmented and mixed in the same way for every trainer."""
 
-A step takes `batch_size * accumulate` samples, or what is left of the epoch. A client without samples takes no step.
-"""
-
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from simulator.data.federated import FederatedData
-from simulator.engine.local import Local
-from simulator.population.cohort import Cohort
+from simulator.engine.loader import Supply
+from simulator.engine.plan import Plan
 from simulator.randomness import hashed
+from simulator.runtime.transfers import to_device
+
+# A plan whose samples take less than this is gathered at once, since a call costs more than the copy.
+AT_ONCE = 2**20
+
+Extras = dict[str, Any]
+"""What a loss needs besides the batch: tensors, or dictionaries of them, by name."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The steps of K clients, ordered by step and then by client: S in all."""
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One client's B samples, as a loss sees them. In the engine, each tensor also leads with a client axis."""
 
-    rows: np.ndarray
-    """Rows of the data. Entry s takes `rows[first[s] : first[s] + count[s]]`."""
-    first: np.ndarray
-    count: np.ndarray
-    step: np.ndarray
-    member: np.ndarray
-    """The client's place in the pack, 0 to K - 1."""
-    seeds: np.ndarray
-    """For each client's random layers [K]."""
+    x: Tensor
+    """[B, ...], or [B, V, ...] if V views were asked for."""
+    y: Tensor
+    rows: Tensor
+    """The samples' rows in the data, by which anything known about each can be looked up."""
+    member: Tensor
+    """For each sample, its client's place in the pack, by which anything known about it can be looked up."""
+    criterion: Callable[[Tensor, Tensor], Tensor]
+    partner: tuple[Tensor, ...] = ()
+    """Under mixup: the share of each sample itself, and the label and row of the one mixed into it."""
+    shared_extras: Extras = field(default_factory=dict)
+    client_extras: Extras = field(default_factory=dict)
 
-    def last_steps(self) -> "Plan":
-        """Each client's last step alone."""
-        last = np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1])
-        return Plan(self.rows, self.first[last], self.count[last], self.step[last], self.member[last], self.seeds)
+    @property
+    def extras(self) -> Extras:
+        """What `pack.fit` was given as `extras`, and this client's part of its `client_extras`."""
+        return self.shared_extras | self.client_extras
 
-    def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
-        """Each client's mean loss a sample [K], from those entries' summed losses [S] that are finite; else NaN."""
-        total, samples = (
-            np.bincount(self.member, np.where(np.isfinite(losses), values, 0), len(self.seeds))
-            for values in (losses, self.count)
+    def loss(self, output: Tensor) -> Tensor:
+        """The task's loss for each sample [B], with label smoothing and mixup."""
+        return self.mixed(lambda y, _: self.criterion(output, y))
+
+    def mixed(self, term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`term(y, rows)` [B]. Under mixup, it is weighted between a sample and its partner."""
+        if not self.partner:
+            return term(self.y, self.rows)
+        share, y, rows = self.partner
+        return share * term(self.y, self.rows) + (1 - share) * term(y, rows)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Change each tensor that leads with the client axis."""
+        x, y, rows, member = (change(to_device(t, self.x.device)) for t in (self.x, self.y, self.rows, self.member))
+        partner, own = tuple(map(change, self.partner)), self.client_extras and tree_map(change, self.client_extras)
+        return Batch(x, y, rows, member, self.criterion, partner, self.shared_extras, own)
+
+
+Loss = Callable[[nn.Module, Batch], Tensor]
+"""Each sample's loss [B], for one client.
+
+The other samples may be padding, so it may depend on them only if the task's own loss does, which rules padding out.
+"""
+
+
+def task_loss(module: nn.Module, batch: Batch) -> Tensor:
+    return batch.loss(module(batch.x))
+
+
+class Feed:
+    """The plan as tables: a row for each entry, and a column for each of its samples.
+
+    Short rows are padded with their own last sample, which is as finite as the real ones.
+    """
+
+    def __init__(
+        self,
+        loader: Supply,
+        plan: Plan,
+        batch_size: int,
+        criterion: Callable[[Tensor, Tensor], Tensor],
+        views: int = 0,
+        columns: int | None = None,
+    ) -> None:
+        """With `columns`, the tables have that many, and which tables there are doesn't depend on the plan."""
+        self._loader, self._criterion, self._views = loader, criterion, views
+        places, counts = np.arange(columns or plan.count.max(initial=0)), plan.count[:, None]
+        self.real = places < counts
+        rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
+        self.tables = {"rows": loader.index(rows), "member": loader.index(plan.member)[:, None].expand(rows.shape)}
+
+        augmentation = loader.augmentation
+        if not (augmentation.names or augmentation.draws_for_images) or not rows.size:
+            if not columns and rows.size * loader.shape.numel() * 4 <= AT_ONCE:
+                self.tables = self.fetched(self.tables)
+            return
+        for_images, for_pairs, for_shares = (
+            hashed(plan.seeds[plan.member], np.array(-purpose), plan.step)[:, None] for purpose in (1, 2, 3)
         )
-        return total / np.where(samples > 0, samples, np.nan)
+        draws = None
+        if augmentation.draws_for_images:
+            draws = augmentation.draw(
+                hashed(hashed(for_images, places)[..., None], np.arange(views or 1)), *loader.shape[-2:]
+            )
+            self.tables["draws"] = self._on_device(draws)
+        if "mixup" in augmentation.names:
+            batches = np.broadcast_to(places // batch_size, rows.shape)
+            pairs = np.arange(len(rows))[:, None], np.lexsort((hashed(for_pairs, places), ~self.real, batches))
+            shares = augmentation.coefficients(hashed(for_shares, np.unique(batches)))[:, batches[0]]
+            self.tables |= {"own_share": self._on_device(shares), "partner_rows": loader.index(rows[pairs])}
+            if draws is not None:
+                self.tables["partner_draws"] = self._on_device(draws[pairs])
 
+    def batch(self, entries: slice, columns: Any) -> Batch:
+        """The tensors lead with an axis over the entries."""
+        return self.assembled({name: table[entries, columns] for name, table in self.tables.items()})
 
-@dataclass(frozen=True)
-class Planner:
-    data: FederatedData
-    local: Local
-    skips_single: bool
-    """Whether a last batch of one sample is left out, as BatchNorm needs."""
+    def fetched(self, cells: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A part of the tables, with the samples that its rows stand for."""
+        cells = dict(cells)
+        for whose in ("", "partner_"):
+            if f"{whose}rows" in cells and f"{whose}x" not in cells:
+                cells[f"{whose}x"], cells[f"{whose}y"] = self._loader.fetch(cells[f"{whose}rows"])
+        return cells
 
-    def with_epochs(self, epochs: int | None) -> "Planner":
-        """None leaves the `local.*` settings as they are."""
-        return self if epochs is None else replace(self, local=replace(self.local, epochs=epochs, steps=None))
+    def assembled(self, cells: dict[str, Tensor]) -> Batch:
+        """The batch for a part of the tables."""
+        cells = self.fetched(cells)
+        x, y = self._augmented(cells, "")
+        partner: tuple[Tensor, ...] = ()
+        if (shares := cells.get("own_share")) is not None:
+            other_x, other_y = self._augmented(cells, "partner_")
+            x = torch.lerp(other_x, x, shares.view(*shares.shape, *[1] * (x.dim() - 2)))
+            partner = shares, other_y, to_device(cells["partner_rows"], x.device)
+        if self._views and "draws" not in cells:
+            x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
+        return Batch(x, y, cells["rows"], cells["member"], self._criterion, partner)
 
-    def samples(self, cohort: Cohort) -> np.ndarray:
-        """How many each client trains on, over all its steps."""
-        (steps, epoch), width = self.workload(cohort), self.local.samples_a_step
-        epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
-        return epochs * epoch + rest * width
+    def _augmented(self, cells: dict[str, Tensor], whose: str) -> tuple[Tensor, Tensor]:
+        x, y, draws = cells[f"{whose}x"], cells[f"{whose}y"], cells.get(f"{whose}draws")
+        if draws is None:
+            return x, y
+        if self._views:
+            x = x.unsqueeze(2).expand(-1, -1, self._views, *x.shape[2:])
+        draws = draws.flatten(0, 2)
+        images, moved = self._loader.augmentation.apply(
+            x.reshape(len(draws), -1, *x.shape[-2:]), y.flatten(0, 1), draws
+        )
+        return images.view(x.shape), moved.view(y.shape)
 
-    def workload(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
-        """Each client's steps, and the samples in one of its epochs."""
-        local = self.local
-        epoch = self.data.sizes(cohort.clients)
-        if self.skips_single:
-            epoch = epoch - (epoch % local.batch_size == 1)
-        steps_an_epoch = -(-epoch // local.samples_a_step)
-        # A straggler finishes 1 to E - 1 whole epochs. Without epochs to spare, it is 1 to S - 1 steps.
-        if local.steps is None and local.epochs > 1:
-            units, steps_a_unit = np.full(len(epoch), local.epochs), steps_an_epoch
-        else:
-            units, steps_a_unit = steps_an_epoch if local.steps is None else np.full(len(epoch), local.steps), epoch > 0
-        return (1 + (cohort.effort * (units - 1)).astype(np.int64)) * steps_a_unit, epoch
-
-    def plan(self, cohort: Cohort, key: int) -> Plan:
-        """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
-        steps, epoch = self.workload(cohort)
-        width = self.local.samples_a_step
-        sizes = self.data.sizes(cohort.clients)
-        steps_an_epoch = np.maximum(-(-epoch // width), 1)
-        epochs = -(-steps // steps_an_epoch)
-        seeds = hashed(np.array([key], np.uint64), cohort.clients)
-
-        # One pass over a client's samples for each of its epochs, laid end to end.
-        passer, pass_number = _spread(epochs)
-        in_pass, place = _spread(sizes[passer])
-        rows = self.data.rows[self.data.offsets[cohort.clients][passer][in_pass] + place]
-        if self.local.shuffle:
-            # The pass fills the high half of the sort key, and a random number the low half.
-            order = hashed(seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
-            rows = rows[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
-
-        member, step = _spread(steps)
-        by_step = np.argsort(step, kind="stable")
-        member, step = member[by_step], step[by_step]
-        epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
-        first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
-        return Plan(rows, first, np.minimum(width, epoch[member] - step_in_epoch * width), step, member, seeds)
-
-
-def _starts(lengths: np.ndarray) -> np.ndarray:
-    return np.cumsum(lengths) - lengths
-
-
-def _spread(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For lengths [2, 3]: the owners [0, 0, 1, 1, 1] and the places [0, 1, 0, 1, 2]."""
-    owners = np.arange(len(lengths)).repeat(lengths)
-    return owners, np.arange(len(owners)) - _starts(lengths)[owners]
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return to_device(np.ascontiguousarray(array), self._loader.device)

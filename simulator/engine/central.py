@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.engine.batches import Plan
-from simulator.engine.feed import Feed, Loss
+from simulator.engine.batches import Feed, Loss
 from simulator.engine.learner import Learner
 from simulator.engine.loader import Supply
 from simulator.engine.local import Local
-from simulator.engine.scales import SMALLEST, Scales
-from simulator.engine.sums import NotFinite, OrderlessSum
+from simulator.engine.loss_scales import SMALLEST, Scales
+from simulator.engine.plan import Plan
 from simulator.engine.trainer import smallest_batch
 from simulator.engine.weights import Layout, Weights, buffer_change, moved
 from simulator.errors import Diverged
 from simulator.runtime import signals
 from simulator.runtime.group import Group
 from simulator.runtime.precision import Precision
+from simulator.runtime.sums import NotFinite, OrderlessSum
 from simulator.tasks.task import Task
 
 

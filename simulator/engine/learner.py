@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.engine.local import Local
-from simulator.engine.scales import Scales
+from simulator.engine.loss_scales import Scales
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.precision import Precision

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.data.augmentation import Augmentation
+from simulator.data.augment.augmentation import Augmentation
 from simulator.data.federated import FederatedData
 from simulator.data.lazy import Lazy
 from simulator.runtime import signals

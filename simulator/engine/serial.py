@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Plan
-from simulator.engine.feed import Feed
+from simulator.engine.batches import Feed
 from simulator.engine.learner import Learner
-from simulator.engine.scales import Scales
+from simulator.engine.loss_scales import Scales
+from simulator.engine.plan import Plan
 from simulator.engine.trainer import Lesson, Outcome, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from simulator.engine.batches import Plan
+from simulator.engine.batches import Batch, Extras, Feed, Loss, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.feed import Batch, Extras, Feed, Loss, task_loss
 from simulator.engine.learner import Moments
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
-from simulator.engine.scales import Scales
+from simulator.engine.loss_scales import Scales
+from simulator.engine.plan import Plan
 from simulator.engine.weights import Layout, Weights
 from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals

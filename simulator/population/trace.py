@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from simulator.data.federated import FederatedData, hash_of
-from simulator.data.tables.files import open_table
-from simulator.data.tables.table import Table, plain_name
+from simulator.data.files.tables.formats import open_table
+from simulator.data.files.tables.table import Table, plain_name
 from simulator.errors import ConfigError, nearest
 
 KEY = "system.trace"
@@ -81,8 +81,8 @@ def _columns(table: Table, names: list[str]) -> tuple[list[int], list[str], dict
     """Each row's line and client, and the named columns."""
     import pyarrow as pa
 
-    from simulator.data.tables import numbers
-    from simulator.data.tables.profile import OTHER, Profile
+    from simulator.data.files.tables import numbers
+    from simulator.data.files.tables.profile import OTHER, Profile
 
     wanted = [table.find(name, KEY) for name in ("client", *names)]
     if not (chunks := list(table.chunks(wanted))):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from simulator.engine.federation import CLOCK
 from simulator.errors import ConfigError, nearest
+from simulator.federation.federation import CLOCK
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import Group, short_labels
 from simulator.reports.reading import BYTES, Run, number

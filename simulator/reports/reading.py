@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from simulator.engine.federation import CLOCK
 from simulator.errors import ConfigError
+from simulator.federation.federation import CLOCK
 from simulator.runs import folder
 from simulator.runs.summary import FORMAT, read_metrics
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from simulator.data import partition_file
 from simulator.data.federated import FederatedData
+from simulator.data.partitions import file as partition_file
 from simulator.errors import ConfigError
 from simulator.reports.counts import Counts, class_counts
 from simulator.reports.figures import drawn

@@ -13,9 +13,9 @@ from typing import Any, Literal
 import safetensors.torch
 from torch import Tensor
 
-from simulator.engine.client_state import ClientStore
-from simulator.engine.federation import Federation, State
 from simulator.errors import RunError, require
+from simulator.federation.client_state import ClientStore
+from simulator.federation.federation import Federation, State
 from simulator.runs import checkpoints, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals

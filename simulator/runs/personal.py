@@ -6,10 +6,10 @@ from urllib.parse import quote
 import numpy as np
 import safetensors.torch
 
-from simulator.engine.evaluation import Models, in_turns
-from simulator.engine.federation import Federation
-from simulator.engine.messages import Message
-from simulator.engine.pack import Pack
+from simulator.evaluation.evaluator import Models, in_turns
+from simulator.federation.federation import Federation
+from simulator.federation.messages import Message
+from simulator.federation.pack import Pack
 from simulator.runs.files import replace_file, writing
 
 

@@ -12,8 +12,8 @@ import safetensors.torch
 from torch import nn
 
 from simulator.data.federated import FederatedData
-from simulator.engine.evaluation import ByClient
-from simulator.engine.federation import CLOCK
+from simulator.evaluation.evaluator import ByClient
+from simulator.federation.federation import CLOCK
 from simulator.reports.text import as_csv
 from simulator.runs import folder
 from simulator.runs.events import Events

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.data.augmentation import Steps, listed
+from simulator.data.augment.augmentation import Steps, listed
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture

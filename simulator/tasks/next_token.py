@@ -9,7 +9,7 @@ from torch import Tensor
 
 from simulator.choices import derived
 from simulator.data.federated import FederatedData
-from simulator.data.tokens import NO_TOKEN
+from simulator.data.sources.tokens import NO_TOKEN
 from simulator.errors import ConfigError
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import Task

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.feed import Batch
+from simulator.engine.batches import Batch
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Layout, Weights

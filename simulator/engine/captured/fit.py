@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
-from simulator.engine.batches import Plan
+from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import Lesson, Outcome, Trainer
 from simulator.engine.weights import Weights

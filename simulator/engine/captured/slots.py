@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.engine.captured.fit import Fit
-from simulator.engine.scales import Scales
+from simulator.engine.loss_scales import Scales
 from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of

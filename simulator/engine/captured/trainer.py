@@ -7,12 +7,12 @@ from collections.abc import Hashable
 import numpy as np
 from torch import nn
 
-from simulator.engine.batches import Plan
 from simulator.engine.captured.bare import BareModule
 from simulator.engine.captured.fit import Fit
 from simulator.engine.captured.lane import Capturing, Lane
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
+from simulator.engine.plan import Plan
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.step import Backward
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer

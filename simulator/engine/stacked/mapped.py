@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.engine.batches import Batch
 from simulator.engine.chunks import MaskedMeasure
-from simulator.engine.feed import Batch
 from simulator.engine.stacked.axis import ClientAxis
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import StackedLayers

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from simulator.engine.learner import Moments
 from simulator.engine.local import Local
-from simulator.engine.scales import Scales
+from simulator.engine.loss_scales import Scales
 from simulator.engine.stacked.gradients import Gradient, Gradients
 from simulator.engine.trainer import Lesson
 from simulator.engine.weights import Weights, add_scaled, each

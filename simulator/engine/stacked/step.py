@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from simulator.engine.feed import Batch
+from simulator.engine.batches import Batch
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.trainer import Lesson

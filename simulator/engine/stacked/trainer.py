@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.batches import Plan
+from simulator.engine.batches import Batch, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.feed import Batch, task_loss
 from simulator.engine.loader import Loader
 from simulator.engine.local import Local
+from simulator.engine.plan import Plan
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from simulator.engine.feed import Batch
+from simulator.engine.batches import Batch
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.trainer import Liberties, StackedTrainer

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from simulator.data.scenes import IGNORED, STRIDE, TEXT
+from simulator.data.sources.scenes import IGNORED, STRIDE, TEXT
 from simulator.models.ctpn import HEIGHTS
 
 POSITIVE_IOU, SIDE_REACH = 0.7, 32

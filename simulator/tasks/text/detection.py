@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.data import scenes
-from simulator.data.scenes import STRIDE
+from simulator.data.sources import scenes
+from simulator.data.sources.scenes import STRIDE
 from simulator.errors import ConfigError, require
 from simulator.models.ctpn import HEIGHTS, OUTPUTS
 from simulator.tasks.task import Task

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.data.scenes import STRIDE
+from simulator.data.sources.scenes import STRIDE
 from simulator.tasks.text import anchors
 
 PROPOSAL_SCORE, NMS_IOU, NARROWEST = 0.7, 0.3, 32

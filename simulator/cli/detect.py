@@ -1,0 +1,83 @@
+"""A trained text detector, run on pictures of the user's. It needs the run folder, and not the training data."""
+
+import itertools
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from simulator.choices import import_from
+from simulator.config.config import Config
+from simulator.data.files.folders import files_under
+from simulator.data.files.pictures import converted, is_picture, opened
+from simulator.data.sources.scenes import SceneReader
+from simulator.errors import ConfigError
+from simulator.models import building
+from simulator.runs.checkpointer import model_tensors
+from simulator.runs.checkpoints import Checkpoint
+from simulator.runs.files import replace_file, writing
+from simulator.runs.progress import say
+from simulator.runtime.devices import Devices
+from simulator.tasks.text.detection import TextDetection
+
+
+def detect(config: Config, checkpoint: Checkpoint, paths: list[Path], out: Path | None, run: Path) -> None:
+    """Write res_NAME.txt and res_NAME.png for each picture. A folder stands for the pictures in it."""
+    from PIL import ImageDraw, ImageOps
+
+    task, reader = config.task, config.data
+    if not isinstance(task, TextDetection) or not isinstance(reader, SceneReader):
+        raise ConfigError(f"{run}: was trained for {task.name}, not for text detection")
+    if config.algorithm.build().is_personal:
+        raise ConfigError(f"{run}: algorithm={config.algorithm.name} has a detector for each client, not one for all")
+    pictures = _pictures(paths)
+    folders = (run / f"detections{f'_{number}' * (number > 1)}" for number in itertools.count(1))
+    out = out or next(folder for folder in folders if not folder.exists())
+    results = [[out / f"res_{picture.stem}.{suffix}" for suffix in ("txt", "png")] for picture in pictures]
+    if taken := next(filter(Path.exists, itertools.chain(*results)), None):
+        raise ConfigError(f"{taken}: exists, and is never overwritten. Name another folder with --out")
+
+    import_from(config.code_dir, config.live)
+    device = Devices.find(config.device, config.device_list, say).claim(0)
+    module = building.build(config.model, tuple(checkpoint.manifest["data"]["sample shape"]), 1, config.seed)
+    building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
+    module.to(device).eval()
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    for path, (listing, drawing) in zip(pictures, results, strict=True):
+        with opened(path) as stored:
+            picture = converted(ImageOps.exif_transpose(stored), "RGB")
+        frame = reader.frame(*picture.size)
+        with torch.no_grad():
+            output = module(torch.from_numpy(frame.pixels(picture)).to(device)[None] / 255)
+        boxes = task.detect(output[0], frame.size, frame.own)
+        boxes = boxes[np.lexsort(boxes.T[:2])].tolist()
+        for box in boxes:
+            for colour, thickness in (("black", 2), ("lime", 1)):
+                ImageDraw.Draw(picture).rectangle(box, outline=colour, width=thickness * max(min(frame.own) // 300, 1))
+        replace_file(listing, "".join(",".join(map(str, box)) + "\r\n" for box in boxes).encode())
+        with writing(drawing):
+            picture.save(drawing)
+        say(f"{path}: {len(boxes)} line{'s' * (len(boxes) != 1)} of text")
+    say(f"results are in {out}")
+
+
+def _pictures(paths: list[Path]) -> list[Path]:
+    """All are decoded once, so that a bad one is found before anything is written."""
+    pictures: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise ConfigError(f"{path}: no such file")
+        if not (found := list(filter(is_picture, files_under(path))) if path.is_dir() else [path]):
+            raise ConfigError(f"{path}: holds no picture")
+        pictures += found
+    pictures = list(dict.fromkeys(pictures))
+    name, count = Counter(picture.stem for picture in pictures).most_common(1)[0]
+    if count > 1:
+        same = [str(picture) for picture in pictures if picture.stem == name]
+        raise ConfigError(f"{same[0]} and {same[1]}: would both be written as res_{name}.txt")
+    for path in pictures:
+        with opened(path) as picture:
+            converted(picture, "RGB")
+    return pictures

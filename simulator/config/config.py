@@ -1,0 +1,152 @@
+"""A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from simulator.aggregation.attacks import ATTACKS, Attack
+from simulator.aggregation.compression import COMPRESSIONS, Compression
+from simulator.aggregation.privacy import PRIVACIES, Privacy
+from simulator.aggregation.rules import AGGREGATORS, Aggregator
+from simulator.aggregation.server import SERVERS, Server
+from simulator.algorithms import ALGORITHMS
+from simulator.algorithms.algorithm import Algorithm
+from simulator.choices import Custom, Live, derived, settings_of
+from simulator.data.partitions import PARTITIONS
+from simulator.data.partitions.partition import Partition
+from simulator.data.sources import READERS
+from simulator.data.sources.reader import Reader
+from simulator.engine.local import Local
+from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
+from simulator.errors import require
+from simulator.evaluation.evaluator import Evaluation
+from simulator.evaluation.probe import Probe
+from simulator.models import MODELS
+from simulator.models.architecture import Architecture
+from simulator.population.system import System
+from simulator.runs.checkpointer import Checkpointing
+from simulator.runs.early_stop import EarlyStop
+from simulator.runtime.precision import PRECISIONS, Precision
+from simulator.tasks import TASKS
+from simulator.tasks.task import Task
+
+GROUPS: dict[str, Mapping[str, Any]] = {
+    "algorithm": ALGORITHMS,
+    "data": READERS,
+    "partition": PARTITIONS,
+    "model": MODELS,
+    "task": TASKS,
+    "schedule": SCHEDULES,
+    "server": SERVERS,
+    "aggregator": AGGREGATORS,
+    "privacy": PRIVACIES,
+    "compression": COMPRESSIONS,
+    "attack": ATTACKS,
+    "precision": PRECISIONS,
+}
+# The keys that may name a file, relative to the working directory of a run's first start.
+PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path", "system.trace")
+
+
+@dataclass(frozen=True)
+class Config:
+    experiment: str | None
+    seed: int
+    rounds: int
+    clients_per_round: int | None
+    algorithm: Algorithm
+    data: Reader
+    partition: Partition
+    model: Architecture
+    init_weights: str | None
+    task: Task
+    local: Local
+    schedule: Schedule
+    server: Server
+    aggregator: Aggregator
+    privacy: Privacy
+    compression: Compression
+    attack: Attack
+    system: System
+    eval: Evaluation
+    probe: Probe
+    early_stop: EarlyStop
+    callbacks: dict[str, Any]
+
+    checkpoint: Checkpointing
+    run_dir: str | None
+    resume: bool | Literal["auto"]
+    code_dir: str | None
+    state_memory: float
+    device: Literal["auto", "cpu", "cuda", "npu"]
+    device_list: tuple[int, ...] | None
+    nprocs: int | Literal["auto"]
+    threads: int
+    engine: Literal["auto", "stacked", "lanes", "serial"]
+    pack_size: int | Literal["auto"]
+    capture: bool | Literal["auto"]
+    precision: Precision
+    timeout: float
+    deterministic: bool
+    profile: bool
+    live: dict[str, Live] | None = derived()
+    """The objects that were given to `simulator.run`."""
+    world_size: int | None = derived()
+    """How many ranks torchrun has started."""
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.run_dir is None else Path(self.run_dir).expanduser()
+
+    def __post_init__(self) -> None:
+        require(
+            not self.resume or self.run_dir,
+            "resume",
+            str(self.resume).lower(),
+            "given with run_dir, the folder to continue",
+        )
+        for key in ("seed", "rounds", "state_memory"):
+            require(getattr(self, key) >= 0, key, getattr(self, key), "at least 0")
+        for key in ("clients_per_round", "nprocs", "threads", "pack_size", "timeout"):
+            value = getattr(self, key)
+            require(value in (None, "auto") or value >= 1, key, value, "at least 1")
+        if (ids := self.device_list) is not None:
+            require(
+                ids and min(ids) >= 0 and len(set(ids)) == len(ids), "device_list", list(ids), "distinct ids from 0"
+            )
+        if isinstance(self.schedule, Cosine):
+            floor, lr = self.schedule.floor, self.local.lr
+            require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a rate, not a share")
+
+
+def plain(value: Any) -> Any:
+    """A config as the dictionaries and lists that config.yaml holds."""
+    if not is_dataclass(value):
+        return list(value) if isinstance(value, tuple) else value
+    values = {field.name: plain(getattr(value, field.name)) for field in settings_of(value)}
+    if isinstance(value, Custom):
+        values |= values.pop("arguments")
+    return values
+
+
+def place(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The section of a plain config that holds a key, and the key's name there."""
+    section, _, last = key.rpartition(".")
+    return values[section] if section else values, last
+
+
+def differences(
+    one: dict[str, Any], other: dict[str, Any], ignored: Collection[str] = (), prefix: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each key whose value differs between two plain configs, and both values. Another choice is one difference."""
+    for key in {**one, **other}:
+        first, second = one.get(key, "unset"), other.get(key, "unset")
+        if f"{prefix}{key}" in ignored or first == second:
+            continue
+        if not (isinstance(first, dict) and isinstance(second, dict)):
+            yield f"{prefix}{key}", first, second
+        elif first.get("name") != second.get("name"):
+            yield f"{prefix}{key}", first.get("name"), second.get("name")
+        else:
+            yield from differences(first, second, ignored, f"{prefix}{key}.")

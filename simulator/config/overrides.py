@@ -1,0 +1,91 @@
+"""Reading overrides and sweeps in Hydra's grammar, with paths and names taken as typed."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import HydraException
+
+from simulator.config import catalog, schema
+from simulator.errors import ConfigError
+
+QUOTED = "'[^']*'|\"[^\"]*\""
+NAMES = rf"\[(?:{QUOTED}|[^\[\]])*\]"
+
+
+@dataclass(frozen=True)
+class Setting:
+    prefix: str
+    """Hydra's: + or ++ to add a key, ~ to remove one."""
+    key: str
+    value: Any
+    text: str
+    """The value as it would be typed."""
+
+
+def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Setting]]]:
+    """Each job's name, made of its swept values, and its settings."""
+    axes = [_alternatives(argument, sweep) for argument in arguments]
+    # The last value of a key wins, so an earlier one must not multiply the jobs.
+    axes = [
+        axis[:1] if any(later[0].key == axis[0].key for later in axes[place + 1 :]) else axis
+        for place, axis in enumerate(axes)
+    ]
+    jobs = {}
+    for settings in itertools.product(*axes):
+        swept = [f"{s.key}={s.text}" for s, axis in zip(settings, axes, strict=True) if len(axis) > 1]
+        name = re.sub(r"[^\w.,=+\[\]-]", "_", ",".join(swept)) or "job"
+        if name in jobs:
+            raise ConfigError(f"the sweep has two jobs named {name}")
+        jobs[name] = list(settings)
+    return list(jobs.items())
+
+
+def _alternatives(argument: str, sweep: bool) -> list[Setting]:
+    match = re.fullmatch(r"(\+\+|\+|~|)([\w.]+)(?:=(.*))?", argument, re.DOTALL)
+    if match is None or (match[3] is None and match[1] != "~"):
+        raise ConfigError(f"{argument}: expected KEY=VALUE; see --help")
+    prefix, key, text = match.groups()
+    if key.partition(".")[0] == "hydra":
+        raise ConfigError(f"{key}: Hydra's own settings have no effect here; run_dir says where results go")
+    if prefix == "~":
+        return [Setting(prefix, key, None, "")]
+    if schema.is_names(key) and re.fullmatch(rf"{NAMES}(,{NAMES})*" if sweep else NAMES, text):
+        return [Setting(prefix, key, _names(each), each) for each in re.findall(NAMES, text)]
+    if schema.is_text(key) and not text.startswith(("'", '"')):
+        texts = text.split(",") if sweep and key != "run_dir" else [text]
+        return [Setting(prefix, key, None if each == "null" else each, each) for each in texts]
+
+    override = _parsed(key, text)
+    if not override.is_sweep_override():
+        return [Setting(prefix, key, override.value(), text)]
+    if not sweep:
+        brackets = f"{key}=[{text}]"
+        advice = (
+            f"write {brackets}" if key == "device_list" else f"add -m to sweep over them, or write a list: {brackets}"
+        )
+        raise ConfigError(f"{argument}: these are several values; {advice}")
+    if override.is_interval_sweep():
+        raise ConfigError(f"{argument}: list the values to sweep over, or use range()")
+    glob = override.value()
+    texts = glob.filter(catalog.options(key)) if isinstance(glob, Glob) else list(override.sweep_string_iterator())
+    if not texts:
+        raise ConfigError(f"{argument}: there is no value to sweep over")
+    return [Setting(prefix, key, _parsed(key, each).value(), each) for each in texts]
+
+
+def _names(brackets: str) -> list[str]:
+    names = [name.strip() for name in re.findall(rf"(?:{QUOTED}|[^,])+", brackets[1:-1])]
+    return [name[1:-1] if re.fullmatch(QUOTED, name) else name for name in names if name]
+
+
+def _parsed(key: str, text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(f"{key}={text}")
+    except HydraException as error:
+        raise ConfigError(
+            f"{key}={text}: can't be read ({str(error).splitlines()[0]}). Quote text like this: \"{key}='...'\""
+        ) from None

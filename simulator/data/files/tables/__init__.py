@@ -1,0 +1,1 @@
+"""The cells of a CSV, TSV or Parquet file, column by column."""

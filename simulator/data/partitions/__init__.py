@@ -1,0 +1,15 @@
+"""Ways to divide the samples among clients."""
+
+from simulator.data.partitions.dominant import Dominant
+from simulator.data.partitions.file import FromFile
+from simulator.data.partitions.partition import Dirichlet, Iid, Natural, Quantity, Shards
+
+PARTITIONS = {
+    "iid": Iid,
+    "dirichlet": Dirichlet,
+    "shards": Shards,
+    "quantity": Quantity,
+    "dominant": Dominant,
+    "natural": Natural,
+    "file": FromFile,
+}

@@ -1,0 +1,243 @@
+"""From a table's cells to samples: numbers as they are, categories one-hot, and a flag for each missing number."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from simulator.data.files.cache import joined
+from simulator.data.files.tables import numbers
+from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile
+from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table
+from simulator.data.lazy import Features
+from simulator.data.sources.reader import SPLITS, Samples, Source
+from simulator.errors import ConfigError, nearest
+
+if TYPE_CHECKING:
+    from simulator.data.sources.csv import Columns
+
+MOST_FEATURES = 200_000
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|key|index|idx|no|nr|row|mrn)($|[\W_]))|[a-z]I[dD]$")
+# Fewer rows may all differ by chance.
+ROWS_TO_TELL, FEW_ROWS = 20, 5
+
+
+class _Feature(NamedTuple):
+    profile: Profile
+    decimal: Decimal | None
+    """None for categories."""
+
+    @property
+    def names(self) -> list[str]:
+        name = self.profile.name
+        if self.decimal is None:
+            return [f"{name}={value}" for value in sorted(self.profile.values)]
+        return [name, f"{name} is missing"][: 1 + bool(self.profile.missing)]
+
+    def encode(self, places: np.ndarray, cells: Any, out: np.ndarray) -> None:
+        if self.decimal is None:
+            out[np.arange(len(out)), np.asarray(pc.index_in(cells, pa.array(sorted(self.profile.values))))] = 1
+            return
+        out[:, 0] = values = _finite(self.profile, places, cells, self.decimal)
+        out[:, 1:] = np.isnan(values)[:, None]
+
+
+def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Source:
+    """The table's samples. If they come with features `x` of their own, only the columns with a role are read."""
+    keys = {"label": columns.label, "client": columns.client, "group": columns.group, "split": columns.split}
+    roles = {key: table.find(name, f"data.{key}") for key, name in keys.items() if name is not None}
+    candidates = _candidates(table, columns, roles) if x is None else []
+    wanted = list(dict.fromkeys([*candidates, *roles.values()]))
+    profiles, kept = {column: Profile(table, column) for column in wanted}, list[Chunk]()
+    of_roles: list[Chunk] = []
+    for chunk in table.chunks(wanted):
+        for column, cells in zip(wanted, chunk.columns, strict=True):
+            profiles[column].add(chunk.places, cells)
+        of_roles.append(Chunk(chunk.places, [chunk.columns[wanted.index(column)] for column in roles.values()]))
+        kept = [] if len(of_roles) > 1 else [chunk]  # A small table is read once.
+    if not of_roles:
+        raise ConfigError(f"{table.source}: has no row below its header")
+    places, notes = np.concatenate([chunk.places for chunk in of_roles]), list(table.notes)
+    texts = {key: _joined([chunk.columns[k] for chunk in of_roles]) for k, key in enumerate(roles)}
+
+    numeric = _numeric(
+        table, columns, [profiles[k] for k in [*candidates, *([roles["label"]] if "label" in roles else [])]], notes
+    )
+    in_file = {mark for column in numeric for mark in OTHER if mark in profiles[column].first}
+    typed = table.decimal or (None if columns.decimal == "auto" else columns.decimal)
+    marks = {column: profiles[column].decimal(typed, in_file, "Say data.decimal=point or comma") for column in numeric}
+    values = {
+        key: _role(key, profiles[column], places, texts[key], marks.get(column), notes) for key, column in roles.items()
+    }
+
+    facts, is_number = {}, None
+    if x is None:
+        features = [_Feature(profiles[column], marks.get(column)) for column in candidates]
+        features = [each for each in features if _is_useful(each, bool(columns.features), notes)]
+        names = [name for feature in features for name in feature.names]
+        if not 0 < len(names) <= MOST_FEATURES:
+            raise ConfigError(f"{table.source}: gives {len(names):,} features, and it takes 1 to {MOST_FEATURES:,}")
+        x = joined(_encoded(iter(kept) if kept else table.chunks(wanted), wanted, features))
+        is_number = np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))])
+        facts = {"features": names}
+        notes.append(_described(features))
+    samples = Samples(x, values.get("label", np.zeros(len(x), int)), values.get("client"), group=values.get("group"))
+    splits = _by_split(table, samples, values["split"], places) if "split" in values else {"train": samples}
+    positive = columns.positive
+    return Source(
+        splits, None, columns.test_fraction, notes=tuple(notes), encoding=facts, numeric=is_number, positive=positive
+    )
+
+
+def _joined(parts: list[Any]) -> Any:
+    return pa.concat_arrays([part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in parts])
+
+
+def _candidates(table: Table, columns: "Columns", roles: dict[str, int]) -> list[int]:
+    """The columns that may give features, in the order of `data.features` or else of the file."""
+    ignored = {table.find(name, "data.ignore") for name in columns.named("ignore")}
+    chosen = [table.find(name, "data.features") for name in columns.named("features")]
+    if "label" in roles and (clash := [key for key, column in roles.items() if column == roles["label"]][1:]):
+        raise ConfigError(f"data.{clash[0]}: is the label's column too")
+    if roles.get("label") in chosen:
+        raise ConfigError(f"data.features: includes the label, {columns.label}")
+    others = [column for column in range(len(table.names)) if column not in roles.values()]
+    return [column for column in dict.fromkeys(chosen or others) if column not in ignored]
+
+
+def _numeric(table: Table, columns: "Columns", profiles: list[Profile], notes: list[str]) -> list[int]:
+    """The columns that hold numbers."""
+    categorical, forced = (
+        {table.find(name, f"data.{key}") for name in columns.named(key)} for key in ("categorical", "numeric")
+    )
+    if both := categorical & forced:
+        raise ConfigError(f"data.numeric: {table.names[min(both)]} is in data.categorical too")
+    found = []
+    for profile in (profile for profile in profiles if profile.column not in categorical):
+        if profile.column in forced and "text" in profile.first:
+            raise profile.fault("text", "is not a number, and the column is in data.numeric")
+        if profile.column in forced or profile.is_numeric("name the column in data.categorical"):
+            found.append(profile.column)
+        elif profile.has_mostly_numbers():
+            fault = profile.fault("text" if "text" in profile.first else "code", "makes the column categories")
+            notes.append(
+                f"warning: {fault}, though most of its values are numbers. Say data.categorical or data.numeric"
+            )
+    return found
+
+
+def _finite(profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal) -> np.ndarray:
+    values = numbers.parsed(cells, decimal)
+    if (large := np.abs(values) > np.finfo(np.float32).max).any():
+        row = int(large.argmax())
+        raise profile.table.fault(places[row], profile.column, f"{cells[row].as_py()!r} is too large for float32")
+    return values
+
+
+def _role(
+    key: str, profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal | None, notes: list[str]
+) -> np.ndarray:
+    """A column's labels, ids or splits."""
+    if key == "label" and decimal:
+        if profile.missing:
+            raise profile.fault("missing", "is no label. Give the row one, or remove it")
+        values = _finite(profile, places, cells, decimal)
+        if len(np.unique(values)) < len(pc.unique(cells)) and np.abs(values).max() > 2**53:
+            raise ConfigError(f"{profile.table.source}: labels this long must be named in data.categorical")
+        return values
+    encoded = pc.dictionary_encode(cells)
+    names, codes = np.array(encoded.dictionary.to_pylist()), np.asarray(encoded.indices)
+    if key == "split":
+        names = np.array([SPLITS.get(name.lower(), "") for name in names])
+    if (empty := (names == "")[codes]).any():
+        text = cells[int(empty.argmax())].as_py()
+        cause = f"{text!r} is not a split. {nearest(text, ['train', 'val', 'test'])}" if text else f"has no {key}"
+        raise profile.table.fault(places[empty.argmax()], profile.column, cause)
+    if key != "split":
+        if profile.missing:
+            notes.append(f"warning: {profile.fault('missing', f'is taken for a {key} of that name')}")
+        spellings: dict[str, str] = {}
+        if twice := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
+            notes.append(f"warning: {spellings[twice.casefold()]} and {twice} are two {key}s in column {profile.name}")
+        if key != "group" and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
+            fault = profile.table.fault(places[-1], profile.column, f"is the only row of the {key} {names[codes[-1]]}")
+            notes.append(f"warning: {fault}. If it holds totals, remove it")
+    if key == "label":
+        counts = sorted(zip(names, np.bincount(codes), strict=True))
+        notes.append(f"classes: {_some([f'{name} ({count:,})' for name, count in counts])}")
+    if key != "label" and not profile.first.keys() & {"not whole", "code", "either"} and max(map(len, names)) < 19:
+        names = np.array([int(re.split("[.,]", name)[0]) for name in names])
+    return names[codes]
+
+
+def _is_useful(feature: _Feature, chosen: bool, notes: list[str]) -> bool:
+    """Whether to keep a column. Each that is left out, or that looks like an id, gets a warning."""
+    profile, reason = feature.profile, None
+    differs = profile.rows >= ROWS_TO_TELL and profile.distinct >= 0.95 * profile.rows
+    if profile.missing == profile.rows and (feature.decimal or not profile.name):
+        if profile.name:
+            notes.append(f"warning: column {profile.name} is empty, so it is left out")
+        return False
+    if not profile.name:
+        reason = f"column {profile.column + 1} has no name"
+    elif feature.decimal is None and differs and not chosen:
+        reason = f"column {profile.name} is text that differs in nearly every row, like an id"
+    elif feature.decimal is None and len(profile.values) > MOST_CATEGORIES:
+        raise ConfigError(
+            f"{profile.table.source}, column {profile.name}: has over {MOST_CATEGORIES:,} categories, the limit. "
+            "Add it to data.ignore, or if it names a patient or the like, say data.group"
+        )
+    elif ID_NAME.search(profile.name) or (differs and "not whole" not in profile.first and _is_dense(profile)):
+        notes.append(
+            f"warning: column {profile.name} looks like an id. If it is one, name it in data.ignore or data.group"
+        )
+    if reason:
+        notes.append(f"warning: {reason}, so it is left out")
+    return reason is None
+
+
+def _is_dense(profile: Profile) -> bool:
+    """Whether its whole numbers fill their range, as a counter's do."""
+    return np.ptp([float(re.split("[.,]", value)[0]) for value in profile.values]) < 2 * profile.rows
+
+
+def _encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[_Feature]) -> Iterator[np.ndarray]:
+    ends, at = np.cumsum([len(feature.names) for feature in features]), {column: k for k, column in enumerate(wanted)}
+    size = 16 * CELLS_A_CHUNK // ends[-1] + 1
+    for chunk in chunks:
+        for start in range(0, len(chunk.places), size):
+            places = chunk.places[start : start + size]
+            x = np.zeros((len(places), ends[-1]), np.float32)
+            for feature, out in zip(features, np.split(x, ends[:-1], 1), strict=True):
+                feature.encode(places, chunk.columns[at[feature.profile.column]][start : start + size], out)
+            yield x
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def _described(features: list[_Feature]) -> str:
+    kinds = {
+        "numbers": [each.profile.name for each in features if each.decimal],
+        "categories": [f"{each.profile.name} ({len(each.names)})" for each in features if not each.decimal],
+        "missing numbers": [
+            f"{f.profile.name} ({f.profile.missing:,})" for f in features if f.decimal and f.profile.missing
+        ],
+    }
+    return "; ".join(f"{kind}: {_some(names)}" for kind, names in kinds.items() if names)
+
+
+def _by_split(table: Table, samples: Samples, splits: np.ndarray, places: np.ndarray) -> dict[str, Samples]:
+    if samples.group is not None:
+        _, first, groups = np.unique(samples.group, return_index=True, return_inverse=True)
+        if (astray := splits != splits[first][groups]).any():
+            row = astray.argmax()
+            raise ConfigError(
+                f"{table.source}, {table.unit} {places[row]}: group {samples.group[row]} is in the {splits[row]} split "
+                f"here, and in {splits[first][groups][row]} above"
+            )
+    return {str(name): samples[splits == name] for name in np.unique(splits)}

@@ -1,0 +1,146 @@
+"""A data set of Hugging Face's `datasets`, by name or from a folder: pictures, arrays, text or a table."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from simulator.data.files.cache import joined
+from simulator.data.files.pictures import Decoding, failures_named
+from simulator.data.files.tables.table import Table, of_arrow
+from simulator.data.lazy import Features
+from simulator.data.sources import arrays
+from simulator.data.sources.csv import Columns
+from simulator.data.sources.reader import SPLITS, Source
+from simulator.data.sources.tokens import tokenized, windows
+from simulator.errors import ConfigError, needs_extra, one_line, require
+
+SPLIT, BATCH = "(split)", 4096
+
+
+@dataclass(frozen=True)
+class HuggingFace(Columns):
+    subset: str | None
+    size: int | tuple[int, ...] | Literal["auto"]
+    channels: Literal["auto", 1, 3]
+    text: str | None
+    length: int
+    tokenizer: str | None
+
+    def read(self) -> Source:
+        from simulator.data.sources.encoding import tabulate
+
+        require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
+        require(self.length >= 1, "data.length", self.length, "at least 1")
+        notes: list[str] = []
+        dataset = self._loaded(notes)
+        table, columns = _table(dataset, self.path), replace(self, split=self.split or SPLIT)
+        if self.text:
+            source = self._of_text(dataset, table, columns)
+        else:
+            source = tabulate(table, columns, self._tensors(dataset, table, notes))
+        return replace(source, notes=(*notes, *source.notes))
+
+    def _loaded(self, notes: list[str]) -> Any:
+        """All splits in one, with a column that names them."""
+        with needs_extra("huggingface", "data=huggingface"):
+            import datasets
+        folder = Path(self.path).expanduser()
+        try:
+            if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+                loaded = datasets.load_from_disk(str(folder))
+            else:
+                loaded = datasets.load_dataset(str(folder) if folder.exists() else self.path, self.subset)
+            parts = loaded if isinstance(loaded, dict) else {"train": loaded}
+            parts = {"train": next(iter(parts.values()))} if len(parts) == 1 else dict(parts)
+            for name, part in list(parts.items()):
+                is_classes = isinstance(part.features.get(self.label), datasets.ClassLabel)
+                if name not in SPLITS or (is_classes and part.unique(self.label) == [-1]):
+                    reason = "has no labels" if name in SPLITS else "is not train, validation or test"
+                    notes.append(f"warning: the split {name} {reason}, so it is left out")
+                    del parts[name]
+                elif not self.split:
+                    parts[name] = part.add_column(SPLIT, [name] * len(part))
+            return datasets.concatenate_datasets(list(parts.values()))
+        except Exception as error:  # The kinds differ between versions.
+            raise ConfigError(f"data.path={self.path}: can't be loaded as a data set ({one_line(error)})") from None
+
+    def _tensors(self, dataset: Any, table: Table, notes: list[str]) -> Features | None:
+        """The features, if they are one column of pictures or of arrays rather than a table's."""
+        import datasets
+
+        ignored = [table.find(name, "data.ignore") for name in self.named("ignore")]
+        chosen = [table.find(name, "data.features") for name in self.named("features")] or range(len(table.names))
+        names = [table.names[column] for column in chosen if column not in ignored]
+        large = [name for name in names if not isinstance(dataset.features[name], datasets.Value | datasets.ClassLabel)]
+        if not large:
+            return None
+        if len(large) > 1 or len(self.named("features")) > 1:
+            raise ConfigError(f"data.features: must name one column alone, among {', '.join(large)}")
+        name, own = large[0], dataset.select_columns(large)
+        notes.append(f"the features are the column {name} alone")
+        if not isinstance(dataset.features[name], datasets.Image):
+            return joined(_rows(own, name, self.path))
+
+        @contextlib.contextmanager
+        def picture(row: int) -> Iterator[Any]:
+            with failures_named(f"{self.path}, row {row + 1}"):
+                yield own[row][name]
+
+        decoding, more = Decoding.choose(self.size, self.channels, len(own), picture)
+        notes += more
+        return joined(decoding.chunks(len(own), picture))
+
+    def _of_text(self, dataset: Any, table: Table, columns: Columns) -> Source:
+        from simulator.data.sources.encoding import tabulate
+
+        column = table.find(str(self.text), "data.text")
+        texts = list(dataset[table.names[column]])
+        if (row := next((k for k, text in enumerate(texts) if not isinstance(text, str)), None)) is not None:
+            raise table.fault(row + 1, column, "is not text")
+        tokens = tokenized(texts, self.tokenizer, special=bool(self.label))
+        if self.label:
+            x = np.full((len(texts), self.length), tokens.padding, np.int32)
+            for own, ids in zip(x, tokens.ids, strict=True):
+                own[: len(ids)] = ids[: self.length]
+            cut = sum(len(ids) > self.length for ids in tokens.ids)
+            source = replace(tabulate(table, columns, x), encoding=tokens.encoding)
+            return replace(source, notes=source.notes + (f"warning: data.length cuts {cut:,} texts short",) * bool(cut))
+        source, (everything, rows) = tabulate(table, columns, np.arange(len(texts))), windows(tokens, self.length)
+        splits = {}
+        for name, of_rows in source.splits.items():
+            inside = np.isin(rows, of_rows.x)
+            owners, part = of_rows[np.searchsorted(np.asarray(of_rows.x), rows[inside])], everything[inside]
+            splits[name] = replace(part, client=owners.client, group=owners.group)
+        return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
+
+
+def _table(dataset: Any, source: str) -> Table:
+    import pyarrow as pa
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        for batch in dataset.select_columns(columns).with_format("arrow").iter(BATCH):
+            cells = {name: batch[name].combine_chunks() for name in columns}
+            for name in columns:
+                if classes := getattr(dataset.features[name], "names", None):
+                    numbers = np.asarray(cells[name].fill_null(-1))
+                    cells[name] = pa.array(np.array([*classes, ""], object)[numbers], pa.string())
+            yield pa.record_batch(cells)
+
+    return of_arrow(dataset.column_names, batches, source)
+
+
+def _rows(dataset: Any, name: str, source: str) -> Iterator[np.ndarray]:
+    first = None
+    for number, batch in enumerate(dataset.with_format("numpy").iter(BATCH)):
+        where = f"{source}, column {name}, rows from {number * BATCH + 1}"
+        try:
+            x = arrays.features(np.asarray(batch[name]), name)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+        if arrays.describe(x) != (first := first or arrays.describe(x)):
+            raise ConfigError(f"{where}: holds {arrays.describe(x)}, and those before {first}")
+        yield x

@@ -1,0 +1,49 @@
+"""Synthetic(alpha, beta) of Li et al., "Federated Optimization in Heterogeneous Networks" (arXiv 1812.06127).
+
+Each client labels its own Gaussian features with its own linear model. As in the authors' generator, alpha and beta
+are standard deviations, and alpha shifts all ten logits alike, so that it changes no label.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.data.sources.reader import Reader, Samples, Source
+from simulator.errors import require
+from simulator.randomness import generator
+
+FEATURES, CLASSES = 60, 10
+
+
+@dataclass(frozen=True)
+class Synthetic(Reader):
+    alpha: float
+    beta: float
+    iid: bool
+    clients: int
+    test_fraction: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.alpha >= 0, "data.alpha", self.alpha, "at least 0")
+        require(self.beta >= 0, "data.beta", self.beta, "at least 0")
+        require(self.clients >= 1, "data.clients", self.clients, "at least 1")
+
+    def read(self) -> Source:
+        features, labels = zip(*map(self._client, range(self.clients)), strict=True)
+        sizes = [len(y) for y in labels]
+        everything = Samples(np.concatenate(features), np.concatenate(labels), np.arange(self.clients).repeat(sizes))
+        trains = np.concatenate([np.arange(n) < int((1 - self.test_fraction) * n) for n in sizes])
+        return Source({"train": everything[trains], "test": everything[~trains]}, classes=CLASSES)
+
+    def _client(self, client: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = generator(self.seed, "synthetic", client)
+        size = 50 + int(rng.lognormal(4, 2))
+        if self.iid:
+            model = generator(self.seed, "synthetic model").normal(size=(FEATURES + 1, CLASSES))
+            centre = np.zeros(FEATURES)
+        else:
+            model = rng.normal(rng.normal(0, self.alpha), 1, (FEATURES + 1, CLASSES))
+            centre = rng.normal(rng.normal(0, self.beta), 1, FEATURES)
+        x = rng.normal(centre, np.arange(1, FEATURES + 1) ** -0.6, (size, FEATURES))
+        return x.astype(np.float32), (x @ model[:-1] + model[-1]).argmax(1)

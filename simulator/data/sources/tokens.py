@@ -1,0 +1,53 @@
+"""Text as token ids, by characters or by a Hugging Face tokenizer, and cut into windows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simulator.data.sources.reader import Samples
+from simulator.errors import ConfigError, needs_extra, one_line
+
+NO_TOKEN = -100
+"""A target that is not predicted."""
+
+
+class Tokens(NamedTuple):
+    ids: list[np.ndarray]
+    """For each text."""
+    vocabulary: int
+    padding: int
+    encoding: dict[str, Any]
+
+
+def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False) -> Tokens:
+    """Without a tokenizer, the ids number the characters that occur, in sorted order."""
+    if tokenizer is None:
+        points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+        present = np.zeros(0x110000, bool)
+        present[points] = True
+        ids = (np.cumsum(present, dtype=np.int32) - 1)[points]
+        characters = list(map(chr, np.flatnonzero(present)))
+        return Tokens(
+            np.split(ids, np.cumsum(list(map(len, texts)))[:-1]), len(characters), 0, {"characters": characters}
+        )
+    with needs_extra("huggingface", f"data.tokenizer={tokenizer}"):
+        from transformers import AutoTokenizer
+    try:
+        loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    except Exception as error:  # The kinds differ between versions.
+        raise ConfigError(f"data.tokenizer={tokenizer}: can't be loaded ({one_line(error)})") from None
+    found = loaded(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
+    padding = loaded.pad_token_id or 0
+    return Tokens(
+        [np.array(own, np.int32) for own in found], len(loaded), padding, {"tokens": len(loaded), "padding": padding}
+    )
+
+
+def windows(tokens: Tokens, length: int) -> tuple[Samples, np.ndarray]:
+    """Every token but a text's first is a target once. Also gives the text of each window; a text's last is padded."""
+    counts = np.array([-(-(len(own) - 1) // length) for own in tokens.ids]).clip(min=0)
+    x, target = (np.full((counts.sum(), length), filler, np.int32) for filler in (tokens.padding, NO_TOKEN))
+    for own, start in zip(tokens.ids, (np.cumsum(counts) - counts) * length, strict=True):
+        x.reshape(-1)[start:][: len(own[1:])], target.reshape(-1)[start:][: len(own[1:])] = own[:-1], own[1:]
+    return Samples(x, np.zeros(len(x), np.int64), target=target), np.arange(len(counts)).repeat(counts)

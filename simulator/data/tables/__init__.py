@@ -1,1 +1,0 @@
-"""Tables: from the cells of a CSV, TSV or Parquet file to samples."""

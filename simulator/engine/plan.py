@@ -1,0 +1,108 @@
+"""Which samples each client takes at each local step. Both trainers follow the same plan.
+
+A step takes `batch_size * accumulate` samples, or what is left of the epoch. A client without samples takes no step.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simulator.data.federated import FederatedData
+from simulator.engine.local import Local
+from simulator.population.cohort import Cohort
+from simulator.randomness import hashed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps of K clients, ordered by step and then by client: S in all."""
+
+    rows: np.ndarray
+    """Rows of the data. Entry s takes `rows[first[s] : first[s] + count[s]]`."""
+    first: np.ndarray
+    count: np.ndarray
+    step: np.ndarray
+    member: np.ndarray
+    """The client's place in the pack, 0 to K - 1."""
+    seeds: np.ndarray
+    """For each client's random layers [K]."""
+
+    def last_steps(self) -> "Plan":
+        """Each client's last step alone."""
+        last = np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1])
+        return Plan(self.rows, self.first[last], self.count[last], self.step[last], self.member[last], self.seeds)
+
+    def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
+        """Each client's mean loss a sample [K], from those entries' summed losses [S] that are finite; else NaN."""
+        total, samples = (
+            np.bincount(self.member, np.where(np.isfinite(losses), values, 0), len(self.seeds))
+            for values in (losses, self.count)
+        )
+        return total / np.where(samples > 0, samples, np.nan)
+
+
+@dataclass(frozen=True)
+class Planner:
+    data: FederatedData
+    local: Local
+    skips_single: bool
+    """Whether a last batch of one sample is left out, as BatchNorm needs."""
+
+    def with_epochs(self, epochs: int | None) -> "Planner":
+        """None leaves the `local.*` settings as they are."""
+        return self if epochs is None else replace(self, local=replace(self.local, epochs=epochs, steps=None))
+
+    def samples(self, cohort: Cohort) -> np.ndarray:
+        """How many each client trains on, over all its steps."""
+        (steps, epoch), width = self.workload(cohort), self.local.samples_a_step
+        epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
+        return epochs * epoch + rest * width
+
+    def workload(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+        """Each client's steps, and the samples in one of its epochs."""
+        local = self.local
+        epoch = self.data.sizes(cohort.clients)
+        if self.skips_single:
+            epoch = epoch - (epoch % local.batch_size == 1)
+        steps_an_epoch = -(-epoch // local.samples_a_step)
+        # A straggler finishes 1 to E - 1 whole epochs. Without epochs to spare, it is 1 to S - 1 steps.
+        if local.steps is None and local.epochs > 1:
+            units, steps_a_unit = np.full(len(epoch), local.epochs), steps_an_epoch
+        else:
+            units, steps_a_unit = steps_an_epoch if local.steps is None else np.full(len(epoch), local.steps), epoch > 0
+        return (1 + (cohort.effort * (units - 1)).astype(np.int64)) * steps_a_unit, epoch
+
+    def plan(self, cohort: Cohort, key: int) -> Plan:
+        """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
+        steps, epoch = self.workload(cohort)
+        width = self.local.samples_a_step
+        sizes = self.data.sizes(cohort.clients)
+        steps_an_epoch = np.maximum(-(-epoch // width), 1)
+        epochs = -(-steps // steps_an_epoch)
+        seeds = hashed(np.array([key], np.uint64), cohort.clients)
+
+        # One pass over a client's samples for each of its epochs, laid end to end.
+        passer, pass_number = _spread(epochs)
+        in_pass, place = _spread(sizes[passer])
+        rows = self.data.rows[self.data.offsets[cohort.clients][passer][in_pass] + place]
+        if self.local.shuffle:
+            # The pass fills the high half of the sort key, and a random number the low half.
+            order = hashed(seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
+            rows = rows[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
+
+        member, step = _spread(steps)
+        by_step = np.argsort(step, kind="stable")
+        member, step = member[by_step], step[by_step]
+        epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
+        first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
+        return Plan(rows, first, np.minimum(width, epoch[member] - step_in_epoch * width), step, member, seeds)
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths) - lengths
+
+
+def _spread(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For lengths [2, 3]: the owners [0, 0, 1, 1, 1] and the places [0, 1, 0, 1, 2]."""
+    owners = np.arange(len(lengths)).repeat(lengths)
+    return owners, np.arange(len(owners)) - _starts(lengths)[owners]

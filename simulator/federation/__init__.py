@@ -1,0 +1,1 @@
+"""What an algorithm sees, and what passes between the clients and the server."""

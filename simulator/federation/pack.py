@@ -1,0 +1,303 @@
+"""The pack that an algorithm's work runs on."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from simulator import randomness
+from simulator.engine.batches import Extras, Loss, task_loss
+from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.learner import Moments
+from simulator.engine.loss_scales import SMALLEST, Scales
+from simulator.engine.plan import Plan
+from simulator.engine.stacked.optimizers import fresh_moments
+from simulator.engine.trainer import Lesson, summed
+from simulator.engine.weights import Weights
+from simulator.errors import Diverged
+from simulator.federation.client_state import PackState
+from simulator.population.cohort import Cohort
+from simulator.runtime.transfers import Readback, index_of, to_device
+
+if TYPE_CHECKING:
+    from simulator.federation.federation import Federation
+
+LOSS_SCALE = "loss_scale"
+
+
+@dataclass
+class Pause:
+    """Where a pack's training stands after its last step."""
+
+    weights: Weights
+    moments: Moments
+    plan: Plan
+
+    def offload(self, readback: Readback) -> None:
+        """Keep it off the device until it is needed again."""
+
+        def keep(weights: Weights, moments: Moments) -> None:
+            self.weights, self.moments = weights, moments
+
+        readback.later(keep, self.weights, self.moments, holding=sum(w.nbytes for w in self.weights.values()))
+
+
+class Pack:
+    """K of a cohort's clients. Tensors about them lead with a client axis. Weights without one are shared by all."""
+
+    def __init__(
+        self,
+        fed: "Federation",
+        cohort: Cohort,
+        places: np.ndarray,
+        key: int,
+        state: PackState | None,
+        received: dict[int, Tensor],
+        readback: Readback,
+    ) -> None:
+        self.clients, self.sizes = cohort.clients, fed.data.sizes(cohort.clients)
+        self.places = places
+        """Where they stand in the cohort, and so in whatever is gathered from it."""
+        if state is not None:
+            self.state = state
+            """Kept across rounds, and checkpointed."""
+        self.readback = readback
+        """The exchange's one wait for the device."""
+        self.losses: np.ndarray | None = None
+        """After that wait: each client's mean loss in its latest reported `fit`; NaN if it took no step."""
+        self._steps = np.zeros(len(places), int)
+        self.samples, self.traffic = np.zeros(len(places), int), np.zeros(len(places))
+        """What each client has trained on in all its fits, and the bytes that it has sent and received."""
+        self.skipped_steps = self.bytes_up = self.bytes_down = 0
+        """Totals over all its clients and fits."""
+        self._fed, self._cohort, self._key = fed, cohort, key
+        self._received = received
+        """The shared weights that have been counted, by id. The members of a cluster receive them once."""
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The steps that each client took in its latest `fit`."""
+        if self._fed.trainer.precision.scaling == "dynamic":
+            self.readback.wait()  # Only the device knows which were skipped.
+        return self._steps
+
+    def fit(
+        self,
+        weights: Weights,
+        *,
+        loss: Loss = task_loss,
+        extras: Extras | None = None,
+        client_extras: Extras | None = None,
+        only: Collection[str] | None = None,
+        proximal: float = 0.0,
+        anchor: Weights | None = None,
+        correct: Weights | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        views: int = 0,
+        optimizer: str | None = None,
+        reported: bool = True,
+        checked: bool = True,
+    ) -> Weights:
+        """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
+
+        The loss finds `extras`, and its own client's part of `client_extras` [K, ...], in `batch.extras`.
+        `only` names the weights that may change, and the `anchor` is by default `weights`. `correct` is added to the
+        gradient at every step. `epochs` and `lr` replace the `local.*` settings, and the rate is then not scheduled.
+        With `views`, each sample is augmented that many times. The optimiser's state is fresh, unless `optimizer`
+        names a place in the clients' state to keep it.
+        The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
+        """
+        layout = self._fed.trainer.layout
+        names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
+        moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
+        lesson = Lesson(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        lesson = self._with_extras(lesson, extras, client_extras)
+        if correct:
+            stacks = {name: term.expand(len(self.clients), *layout.shapes[name]) for name, term in correct.items()}
+            lesson = replace(lesson, correction=stacks)
+        trained = self._follow(weights, self._plan(epochs), lesson, reported, checked)
+        if optimizer and moments:
+            self.state.set(optimizer, moments)
+        for name in layout.buffers:
+            if only is not None and name not in only:
+                trained[name].copy_(weights[name])
+        return trained
+
+    def fit_and_pause(self, weights: Weights, loss: Loss) -> Pause:
+        """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
+        trainer, plan = self._fed.trainer, self._plan(None)
+        moments = fresh_moments(trainer.local, self._parameters(trainer.layout.parameters, len(self.clients)))
+        trained = self._follow(weights, plan, Lesson(self._fed.lr, loss=loss, moments=moments), True, True)
+        return Pause(trained, moments, plan.last_steps())
+
+    def last_outputs(self, pause: Pause) -> Iterator[tuple[int, Tensor]]:
+        """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
+        trainer, plan, size = self._fed.trainer, pause.plan, self._fed.trainer.local.batch_size
+        feed, module = trainer.feed(plan, 0), trainer.module.train()
+        for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
+            trainer.layout.load({name: stack[member] for name, stack in pause.weights.items()})
+            randomness.seed_globals(int(plan.seeds[member]), self._fed.device)
+            with torch.no_grad():
+                outputs = [module(x) for x in feed.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
+            yield member, torch.cat(outputs)
+
+    def repeat_last_step(self, pause: Pause, loss: Loss, extras: Extras, client_extras: Extras) -> Weights:
+        """Each client's weights after one more step on the samples of its last, on another loss."""
+        weights, moments = tree_map(lambda t: to_device(t, self._fed.device), (pause.weights, pause.moments))
+        lesson = self._with_extras(Lesson(self._fed.lr, loss=loss, moments=moments), extras, client_extras)
+        return self._follow(weights, pause.plan, lesson, False, False)
+
+    def update(self, weights: Weights, **how: Any) -> Weights:
+        """What `fit` changes, given the same arguments: each client's trained weights minus `weights`."""
+        return self._fed.trainer.layout.difference(self.fit(weights, checked=False, **how), weights)
+
+    @torch.no_grad()
+    def apply(
+        self, measure: Callable[..., dict[str, Tensor]], weights: Weights, split: str = "train", masked: bool = False
+    ) -> dict[str, Tensor]:
+        """What `measure(module, x, y)` returns, added up over the chunks of each client's samples [K, ...].
+
+        The module is in evaluation mode with the client's weights, and the samples are not augmented. Chunks of equal
+        size are stacked. A `masked` measure also gets `real` [B], which is 0 for padding, so that all chunks can be.
+        """
+
+        def of_chunk(module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> dict[str, Tensor]:
+            return measure(module, x, y, real) if masked else measure(module, x, y)
+
+        fed, found = self._fed, self.chunks(of_chunk, weights, split, masked)
+        if not found:
+            # No client has samples, so one is borrowed to learn the shapes of the zeros.
+            x, y = next(fed.splits.chunks(split, np.zeros(1, int)))
+            shapes = of_chunk(fed.trainer.module.eval(), x, y, torch.ones(1, device=fed.device))
+            return {name: tensor.new_zeros(len(self.clients), *tensor.shape) for name, tensor in shapes.items()}
+        owners = np.concatenate([each.members for each in found])
+        counts, order = np.bincount(owners, minlength=len(self.clients)), np.argsort(owners, kind="stable")
+        totals: dict[str, Tensor] = {}
+        for count in np.unique(counts[counts > 0]).tolist():
+            members = index_of(np.flatnonzero(counts == count), fed.device)
+            chunks = index_of(order[counts[owners[order]] == count], fed.device)
+            for name in found[0].values:
+                sums = torch.cat([each.values[name] for each in found])[chunks].unflatten(0, (-1, count)).sum(1)
+                totals.setdefault(name, sums.new_zeros(len(counts), *sums.shape[1:]))[members] = sums
+        return totals
+
+    def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:
+        """What `measure` returns for each chunk of each client's samples."""
+        fed, clients = self._fed, self.clients.tolist()
+        chunks = ClientChunks(
+            fed.splits.loaders[split],
+            fed.splits.rows_of_each(split, self.clients),
+            fed.splits.chunk,
+            fed.splits.room,
+            lambda member: randomness.key(fed.seed, f"apply {split}", fed.round, clients[member]),
+        )
+        return fed.trainer.apply(measure, weights, chunks, may_pad)
+
+    def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
+        """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`.
+
+        An array has each client's, and a number their total.
+        """
+        self.bytes_up += int(np.sum(up))
+        self.bytes_down += int(np.sum(down))
+        self.traffic += sum(size if np.ndim(size) else size / len(self.clients) for size in (up, down))
+
+    def diverged(self, member: int, what: str) -> Diverged:
+        static = isinstance(self._fed.trainer.precision.scaling, float)
+        return Diverged(
+            f"round {self._fed.round}: client {self._fed.data.names[self.clients[member]]} diverged: "
+            f"{what} is not finite. "
+            f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
+        )
+
+    def _plan(self, epochs: int | None) -> Plan:
+        key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
+        return self._fed.planner.with_epochs(epochs).plan(self._cohort, key)
+
+    def _with_extras(self, lesson: Lesson, extras: Extras | None, client_extras: Extras | None) -> Lesson:
+        def tensor(value: Any) -> Tensor:
+            return to_device(torch.as_tensor(value), self._fed.device)
+
+        if not extras and not client_extras:
+            return lesson
+        shared, own = tree_map(tensor, (extras or {}, client_extras or {}))
+        if both := shared.keys() & own.keys():
+            raise ValueError(f"{both.pop()!r} is among both extras and client_extras")
+        for name, value in own.items():
+            if misfits := [t for t in tree_leaves(value) if t.shape[:1] != (len(self.clients),)]:
+                shape = tuple(misfits[0].shape)
+                raise ValueError(f"client_extras {name!r} has shape {shape} in a pack of {len(self.clients)}")
+        return replace(lesson, extras=shared, client_extras=own)
+
+    def _follow(self, weights: Weights, plan: Plan, lesson: Lesson, reported: bool, checked: bool) -> Weights:
+        trainer, scales, clients = self._fed.trainer, self._scales(), len(self.clients)
+        self._receive(weights, lesson.anchor or {})
+        outcome = trainer.fit(weights, plan, replace(lesson, scales=scales) if scales else lesson)
+        self._steps = steps = np.bincount(plan.member, minlength=clients)
+        self.samples += np.bincount(plan.member, plan.count, clients).astype(int)
+
+        def note_steps(counts: np.ndarray, losses: Tensor, taken: Tensor) -> None:
+            sums, skipped = summed(losses.numpy(), counts), ~taken.numpy()
+            if not (sound := np.isfinite(sums) | skipped).all():
+                raise self.diverged(int(plan.member[sound.argmin()]), "its loss")
+            if reported:
+                self.losses = plan.mean_by_member(sums)
+            steps[:] -= np.bincount(plan.member[skipped], minlength=clients)
+            self.skipped_steps += int(skipped.sum())
+
+        self.readback.later(functools.partial(note_steps, outcome.counts), outcome.losses, outcome.taken)
+        if checked:
+            self._check(outcome.weights, lesson.only or trainer.layout.parameters)
+        if scales and scales.dynamic:
+            self.readback.later(self._check_scales, scales.value)
+            self.state.set(LOSS_SCALE, scales.tensors())
+        return outcome.weights
+
+    def _check(self, trained: Weights, names: Collection[str]) -> None:
+        # A buffer may hold infinities, as a mask does.
+        buffers = [name for name in self._fed.trainer.layout.buffers if trained[name].is_floating_point()]
+        checked = [*names, *buffers]
+
+        def check(sums: Tensor) -> None:
+            faults = torch.cat([~sums[: len(names)].isfinite(), sums[len(names) :].isnan()]).nonzero()
+            if len(faults):
+                raise self.diverged(int(faults[0, 1]), f"its {checked[faults[0, 0]]}")
+
+        self.readback.later(check, torch.stack([trained[n].unsqueeze(1).flatten(1).sum(1).float() for n in checked]))
+
+    def _check_scales(self, values: Tensor) -> None:
+        if (exhausted := values < SMALLEST).any():
+            raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
+
+    def _receive(self, *given: Weights) -> None:
+        shapes, size = self._fed.trainer.layout.shapes, 0
+        for weights in given:
+            for name, tensor in weights.items():
+                if tensor.shape == shapes[name] and id(tensor) not in self._received:
+                    self._received[id(tensor)] = tensor
+                    size += tensor.nbytes
+        self.count(down=size * len(self.clients))
+
+    def _fresh_moments(self, names: Collection[str]) -> Moments:
+        """One client's."""
+        return {key: t[0] for key, t in fresh_moments(self._fed.trainer.local, self._parameters(names, 1)).items()}
+
+    def _parameters(self, names: Collection[str], clients: int) -> Weights:
+        """Tensors with the shapes of these parameters' stacks."""
+        layout = self._fed.trainer.layout
+        stacks = layout.expanded(layout.held(), clients)
+        return {name: stacks[name] for name in names}
+
+    def _scales(self) -> Scales | None:
+        if (scaling := self._fed.trainer.precision.scaling) is None:
+            return None
+        first = Scales.first(scaling, self._fed.device)
+        if scaling == "dynamic":
+            return Scales(**self.state.get(LOSS_SCALE, first), dynamic=True)
+        return Scales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)

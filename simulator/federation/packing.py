@@ -1,0 +1,88 @@
+"""Cutting a cohort into packs, and dealing the packs to ranks.
+
+Kernels round differently at different stack widths. So packs depend on the cohort, the model, the config and the kind
+of device, and never on the number of ranks, on timings or on free memory. Only the dealing depends on the ranks.
+The exception is an accelerator without `deterministic=true`, where speed comes first and each rank gets one wide pack.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simulator.engine.cost import Cost
+from simulator.engine.local import Local
+from simulator.engine.plan import Planner
+from simulator.population.cohort import Cohort
+
+# What one pack's weights and activations may take. On the CPU they should stay in the cache.
+CPU_BYTES, ACCELERATOR_BYTES, WIDE_BYTES = 12 * 2**20, 2 * 2**30, 4 * 2**30
+CPU_PACKS, ENOUGH_PACKS = 2, 8
+WIDEST_ON_CPU = 64
+MOST_SAMPLES = 2**14
+# For a pack that is only scored: its clients' weights, and how many they may be.
+SCORING_BYTES, WIDEST_FOR_SCORING = 32 * 2**20, 256
+
+
+def client_bytes(cost: Cost, local: Local, batch: int) -> int:
+    """What one client with batches of `batch` samples takes in a pack."""
+    return 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
+
+
+def automatic_size(client: int, cohort: int, on_cpu: bool) -> int:
+    """Wide packs of clients of so many bytes, but enough packs to give several ranks work."""
+    fitting = min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client
+    if not on_cpu or fitting == 1 or not cohort:
+        return max(1, min(fitting, cohort // ENOUGH_PACKS))
+    # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
+    count = 2 ** round(math.log2(max(cohort / fitting, CPU_PACKS)))
+    return -(-cohort // count)
+
+
+def wide_size(client: int, cohort: int, ranks: int) -> int:
+    """One pack for each rank or, if that is too large, as few for each as fit."""
+    share = max(-(-cohort // ranks), 1)
+    return -(-share // -(-share // max(WIDE_BYTES // client, 1)))
+
+
+def samples_a_pass(cost: Cost, on_cpu: bool) -> int:
+    """How many fit in one pass without training."""
+    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * cost.activations), MOST_SAMPLES))
+
+
+@dataclass(frozen=True)
+class Packer:
+    size: int
+    cost: Cost
+    stacked: bool
+
+    def for_scoring(self, clients: int) -> "Packer":
+        """Scoring so many clients keeps no activations or moments, so its packs can be wider."""
+        fitting = min(SCORING_BYTES // (4 * self.cost.weights), WIDEST_FOR_SCORING, -(-clients // ENOUGH_PACKS))
+        return replace(self, size=max(self.size, fitting))
+
+    def cut(self, planner: Planner, cohort: Cohort) -> tuple[list[np.ndarray], list[float]]:
+        """Each pack's places in the cohort, and its estimated seconds.
+
+        The longest-running clients come first, so a pack holds similar ones and they finish from its end.
+        """
+        if not len(cohort):
+            return [], []
+        steps, epoch = (each.reshape(len(cohort), -1) for each in planner.workload(cohort.flat()))
+        steps, batch = steps.sum(1), np.minimum(epoch.max(1), planner.local.samples_a_step)
+        packs = np.array_split(np.lexsort((-batch, -steps)), -(-len(steps) // self.size))
+        arithmetic = self.cost.seconds(steps, batch)
+        in_turn = np.max if self.stacked else np.sum
+        return packs, [arithmetic[pack].sum() + in_turn(steps[pack]) * self.cost.seconds_a_step for pack in packs]
+
+
+def deal(seconds: list[float], ranks: int) -> list[int]:
+    """The rank of each pack: the dearest pack that is left goes to the rank with the least work."""
+    loads = [(0.0, -rank) for rank in reversed(range(ranks))]  # Rank 0 also writes the run folder, so it comes last.
+    dealt = [0] * len(seconds)
+    for pack in sorted(range(len(seconds)), key=lambda pack: -seconds[pack]):
+        load, negated = loads[0]
+        dealt[pack] = -negated
+        heapq.heapreplace(loads, (load + seconds[pack], negated))
+    return dealt

@@ -1,0 +1,71 @@
+"""Features that clients upload for a server to train on. Each rank keeps its share, on disk if it is large."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulator.data.augment.augmentation import Augmentation
+from simulator.errors import RunError
+from simulator.runtime import signals
+from simulator.runtime.group import Group
+
+
+class Uploads(contextlib.ExitStack):
+    """N samples, of which rank r holds numbers r, r + ranks and so on. It stands in for a `Loader` in a `Pool`."""
+
+    def __init__(self, total: int, shape: torch.Size, group: Group, device: torch.device, megabytes: float) -> None:
+        super().__init__()
+        self.device, self.shape, self.augmentation = device, shape, Augmentation()
+        self.numbers = np.arange(group.rank, total, group.size)
+        self._group, self._total, self._filled = group, total, 0
+        slots = max(-(-total // group.size), 1)
+        self._y = np.zeros(slots, np.int64)
+        size = 4 * slots * shape.numel()
+        self.spilled = size > megabytes * 2**20
+        if not self.spilled:
+            self._x = np.zeros((slots, *shape), np.float32)
+            return
+        try:
+            file = self.enter_context(tempfile.TemporaryFile(prefix="fedstack-"))  # noqa: SIM115
+            # Claim the room now: a write to a mapped file on a full disk is a bus error.
+            os.posix_fallocate(file.fileno(), 0, size) if hasattr(os, "posix_fallocate") else file.truncate(size)
+        except OSError as error:
+            raise RunError(
+                f"can't keep {size / 2**20:,.0f} MB of features in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room, or raise state_memory"
+            ) from None
+        self._x = np.memmap(file, np.float32, "r+", shape=(slots, *shape))
+
+    def append(self, x: Tensor, y: Tensor) -> None:
+        """The next of this rank's `numbers`."""
+        slots = slice(self._filled, self._filled + len(x))
+        self._x[slots], self._y[slots], self._filled = x.float().cpu().numpy(), y.cpu().numpy(), slots.stop
+
+    def chunks(self, size: int) -> Iterator[Tensor]:
+        """This rank's features, in order."""
+        for start in range(0, len(self.numbers), size):
+            signals.check()
+            yield self.fetch(self.index(self.numbers[start : start + size]))[0]
+
+    def from_all_ranks(self, compute: Callable[[], list[Tensor]]) -> Tensor:
+        """A value for each of the N samples, where `compute` gives each rank's, in chunks."""
+        shares = self._group.together(lambda: [chunk.float().cpu().numpy() for chunk in compute()])
+        values = np.empty((self._total, *shares[0][0].shape[1:]), np.float32)
+        for rank, chunks in enumerate(shares):
+            if chunks:
+                values[rank :: len(shares)] = np.concatenate(chunks)
+        return torch.from_numpy(values).to(self.device)
+
+    def index(self, numbers: np.ndarray) -> Tensor:
+        return torch.from_numpy(numbers)
+
+    def fetch(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Another rank's number gives some sample of this one's."""
+        slots = numbers.numpy() // self._group.size
+        x, y = (torch.from_numpy(np.asarray(array[slots])).to(self.device) for array in (self._x, self._y))
+        return x, y

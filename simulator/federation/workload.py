@@ -1,0 +1,39 @@
+"""What a client is to do in a round, from which the server foresees when it will report."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.aggregation.compression import Compression
+from simulator.engine.plan import Planner
+from simulator.engine.weights import Layout
+from simulator.population.cohort import Cohort
+
+
+@dataclass(frozen=True)
+class Errand:
+    """By default FedAvg's: receive the model, train it once and send an update."""
+
+    shared: Collection[str] | None = None
+    """The weights that it receives and updates."""
+    more_bytes: int = 0
+    """Whatever else it sends and receives."""
+    fits: tuple[int | None, ...] = (None,)
+    """The `epochs` of each of its calls to `pack.fit`."""
+
+    def download(self, layout: Layout) -> int:
+        return sum(size for name, size in layout.sizes.items() if self._shares(name))
+
+    def traffic(self, layout: Layout, compression: Compression) -> int:
+        parameters, buffers = (
+            sum(layout.shapes[name].numel() for name in names if self._shares(name))
+            for names in (layout.parameters, layout.buffers)
+        )
+        return self.download(layout) + compression.size(parameters) + 4 * buffers + self.more_bytes
+
+    def samples(self, planner: Planner, cohort: Cohort) -> np.ndarray:
+        return np.sum([planner.with_epochs(epochs).samples(cohort) for epochs in self.fits], 0)
+
+    def _shares(self, name: str) -> bool:
+        return self.shared is None or name in self.shared

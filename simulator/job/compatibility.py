@@ -1,0 +1,100 @@
+"""Which parts go together. What makes no sense is refused with its reason, and never ignored."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from simulator.aggregation.attacks import LabelFlip, Scale
+from simulator.aggregation.privacy import Gaussian
+from simulator.aggregation.rules import Robust
+from simulator.aggregation.server import Sgd
+from simulator.algorithms.algorithm import Algorithm
+from simulator.config.config import Config
+from simulator.errors import ConfigError, require
+from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
+
+ON_UPDATES = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
+NOT_PRIVATE = {
+    "aggregator": "the accountant assumes a sum of the clipped updates",
+    "over_selection": "the accountant assumes that no client's place depends on another's",
+}
+
+
+def parts_in_use(config: Config, clock: Clock) -> dict[str, str]:
+    """By the part's name, the setting that asks for it."""
+    system, aggregator, attack = config.system, config.aggregator, config.attack
+    absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
+    parts = {
+        "server": (config.server != Sgd(1, 0, name="sgd"), "server"),
+        "aggregator": (isinstance(aggregator, Robust), f"aggregator={aggregator.name}"),
+        "weighting": (not aggregator.by_samples, "aggregator.weighting"),
+        "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),
+        "compression": (config.compression.is_lossy, f"compression={config.compression.name}"),
+        "attack": (isinstance(attack, Scale), f"attack={attack.name}"),
+        "label_flip": (isinstance(attack, LabelFlip), f"attack={attack.name}"),
+        "absence": (system.client_dropout or clock.has_absences, f"system.{absence}"),
+        "deadline": (system.deadline, "system.deadline"),
+        "over_selection": (system.over_selection, "system.over_selection"),
+    }
+    return {part: setting for part, (is_set, setting) in parts.items() if is_set}
+
+
+def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable[[str], None]) -> None:
+    """Refuse a part that the algorithm or another part has no place for, and note a setting that can have no effect."""
+    clock, drawn, population = sampler.clock, sampler.wanted, sampler.data.population
+    name, parts, system, local = config.algorithm.name, parts_in_use(config, clock), config.system, config.local
+    refused = dict(algorithm.refuses)
+    if not algorithm.has_server_step:
+        refused |= dict.fromkeys(ON_UPDATES, "takes no server step")
+    for part, setting in parts.items():
+        if part in refused:
+            raise ConfigError(f"{setting}: can't be combined with algorithm={name}, which {refused[part]}")
+        if part in NOT_PRIVATE and "privacy" in parts:
+            raise ConfigError(f"{setting}: can't be combined with {parts['privacy']}, since {NOT_PRIVATE[part]}")
+    if "privacy" in parts and config.task.views:
+        raise ConfigError(
+            f"{parts['privacy']}: can't be combined with task={config.task.name}, which has BatchNorm in its projector"
+        )
+    if "privacy" in parts and clock.has_absences and not system.deadline:
+        raise ConfigError(
+            f"{parts['privacy']}: if clients may be offline, it needs system.deadline as every round's length. "
+            "Otherwise one client's data would move the clock, and so decide who else takes part"
+        )
+    if "label_flip" in parts and (config.task.takes != "classification" or config.task.views):
+        raise ConfigError(
+            f"attack=label_flip: can't be combined with task={config.task.name}, which trains on no classes"
+        )
+    if algorithm.has_clients:
+        fits = drawn < population or not system.over_selection
+        require(fits, "system.over_selection", system.over_selection, "given with clients_per_round below all clients")
+        config.aggregator.check(algorithm.cohort_size(drawn, system))
+        return
+    # A baseline is run by adding its name to a federated command, so these are not refused.
+    settings = {"clients_per_round": config.clients_per_round, "system.stragglers": system.stragglers}
+    settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps}
+    settings |= {"engine": config.engine in ("stacked", "lanes")}
+    settings |= {f"system.{key}": getattr(system, key) for key in ("speed_spread", "bandwidth_spread", "trace")}
+    settings |= {setting: True for part, setting in parts.items() if part != "label_flip"}
+    if idle := [key for key, is_set in settings.items() if is_set]:
+        note(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
+
+
+def with_ledger(config: Config, drawn: int, population: int, note: Callable[[str], None]) -> Config:
+    """Work out the noise, and say what epsilon does and doesn't cover."""
+    planned = config.schedule.rounds or 1
+    if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
+        return config
+    if (epsilon := privacy.spent(config.rounds)) is None:
+        note("warning: without noise there is no privacy, so epsilon is null")
+    else:
+        note(
+            f"privacy: noise multiplier {privacy.ledger.multiplier:g} at sampling rate {drawn / population:.4g} "
+            f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
+        )
+    if privacy.epsilon and config.rounds > planned:
+        note(f"warning: the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
+    pooled = {"data.normalize": config.data.normalize, "early_stop.metric": config.early_stop.metric}
+    pooled["task.class_weights"] = getattr(config.task, "class_weights", None) == "balanced"
+    if public := [key for key, is_set in pooled.items() if is_set]:
+        note(f"warning: epsilon takes for public what {' and '.join(public)} read from the clients' pooled data")
+    return replace(config, privacy=privacy)

@@ -1,0 +1,225 @@
+"""A job, as every rank runs it: round after round, with rank 0 keeping the record."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from simulator.config.config import plain
+from simulator.engine.weights import Weights
+from simulator.errors import Diverged, Interrupted, RunError, Stranded
+from simulator.evaluation.evaluator import Evaluator, Models, Scores
+from simulator.federation.federation import CLOCK, Federation
+from simulator.job.job import Job, fingerprint
+from simulator.job.runner import federation
+from simulator.models.parts import find_head, input_of
+from simulator.models.weight_files import read_weights
+from simulator.runs.callbacks import Callbacks
+from simulator.runs.checkpointer import Checkpointer, restore
+from simulator.runs.early_stop import Standing
+from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
+from simulator.runs.personal import save_personal
+from simulator.runs.record import Metrics, Record
+from simulator.runtime import signals
+from simulator.runtime.devices import describe
+from simulator.runtime.group import Group
+
+PROFILED_ROUNDS = 3
+TOTALS = ("bytes/up", "bytes/down")  # Reported for all rounds so far.
+
+
+def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
+    """Train, writing to a run folder that the caller has claimed. Returns the last round's metrics."""
+    job, folder = assignment
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.watchdog(job.config.timeout, group.rank))
+        return _Training(job, folder, group, stack).run()
+
+
+def score_checkpoint(job: Job, group: Group) -> Metrics:
+    """Score the job's checkpoint, and write nothing."""
+    with _at_checkpoint(job, group) as (fed, models):
+        return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
+
+
+def probe_checkpoint(job: Job, group: Group) -> Metrics:
+    """Train a linear probe on the job's checkpoint, and write nothing."""
+    with _at_checkpoint(job, group) as (fed, models):
+        return {"round": fed.round, **_probed(job, fed, models.shared)}
+
+
+@contextlib.contextmanager
+def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
+    assert job.checkpoint is not None
+    with signals.watchdog(job.config.timeout, group.rank):
+        fed, algorithm = federation(job, group)
+        fed.begin(job.checkpoint.round)
+        with contextlib.closing(fed.clients):
+            yield fed, algorithm.models(fed, restore(job.checkpoint, fed))
+
+
+def _probed(job: Job, fed: Federation, weights: Weights) -> Metrics:
+    if job.config.task.views:
+        return job.config.probe.score(fed, weights, lambda module, x: module(x))
+    head = find_head(fed.trainer.module, next(fed.splits.chunks("train", job.data.rows[:2]))[0], None, "model")
+    return job.config.probe.score(fed, weights, lambda module, x: input_of(module, head, x)[0])
+
+
+class _Training:
+    def __init__(self, job: Job, folder: Path, group: Group, stack: contextlib.ExitStack) -> None:
+        start = job.checkpoint
+        self._job, self._folder, self._config = job, folder, job.config
+        # The last complete round, and the state after it.
+        self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
+        self._started = time.monotonic() - self._metrics["elapsed"]
+        fed, self._algorithm = federation(job, group)
+        self._fed, fed.now = fed, self._metrics.get(CLOCK, 0.0)
+        stack.callback(fed.clients.close)
+        self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
+        self._evaluator = Evaluator(fed, job.config.eval)
+        lines = _introduction(job, group.together(lambda: describe(fed.trainer.loader.device), interruptible=False))
+        self._checkpointer = Checkpointer(
+            folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
+        )
+        self._standing = Standing(**start.manifest["standing"]) if start and "standing" in start.manifest else None
+        self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
+        self._record = None
+        if group.rank == 0:
+            self._record = stack.enter_context(Record(folder, job.config.rounds, self._metrics["round"], lines))
+
+    def run(self) -> Metrics:
+        """Train and save. Gives the last round's metrics, with the `status`."""
+        self._callbacks.call("on_start", plain(self._config) | {"run_dir": str(self._folder)}, self._folder)
+        try:
+            outcome = self._trained()
+        except RunError as error:
+            self._callbacks.call("on_end", {"status": error.status, **self._metrics, "error": str(error)})
+            raise
+        self._callbacks.call("on_end", outcome)
+        return outcome
+
+    def _trained(self) -> Metrics:
+        config, fed = self._config, self._fed
+        remaining = range(self._metrics["round"] + 1, config.rounds + 1)
+        try:
+            if self._standing and self._standing.best["round"] == self._metrics["round"]:
+                self._save_results(self._scores_now())  # The run may have been killed before it could.
+            # The first round is not typical, so the profile starts after it.
+            skipped = min(1, len(remaining) - 1) if config.profile else len(remaining)
+            scores = self._rounds(remaining[:skipped], None)
+            if profiled := remaining[skipped:][:PROFILED_ROUNDS]:
+                with fed.stopwatch.tracing(self._folder / PROFILE / f"rank{fed.group.rank}.json"):
+                    scores = self._rounds(profiled, scores)
+            if (scores := self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)) is None:
+                scores = self._scores_now()
+                self._metrics = {**self._metrics, **scores.metrics}
+        except (Interrupted, Diverged, Stranded):
+            self._checkpoint()
+            raise
+        self._checkpoint()
+        outcome = {
+            "status": "finished" if self._metrics["round"] == config.rounds else "stopped_early",
+            **self._metrics,
+        }
+        if self._standing:
+            outcome["best"] = self._standing.best
+        else:
+            self._save_results(scores)
+        if config.task.views and config.probe.epochs and fed.data.held_out:
+            # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
+            saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
+            weights = {name: saved.get(name, own).to(fed.device) for name, own in self._state["model"].items()}
+            outcome |= _probed(self._job, fed, weights)
+        logs = fed.group.gather(fed.trainer.capture)
+        if steps := sum(log.steps for log in logs):
+            replayed = sum(log.replayed for log in logs)
+            outcome |= {"capture": replayed > 0, "replayed_steps": replayed / steps}
+        return outcome
+
+    def _scores_now(self) -> Scores:
+        self._fed.begin(self._metrics["round"])
+        return self._evaluator.score(self._algorithm.models(self._fed, self._state))
+
+    def _save_results(self, scores: Scores) -> None:
+        fed, record = self._fed, self._record
+        models = self._algorithm.models(fed, self._state)
+        save_personal(self._folder / PERSONAL, fed, models)
+        module = models.server
+        if scores.model is not None:
+            fed.trainer.layout.load(scores.model)
+            module = fed.trainer.module
+        results = module, fed.data, scores.by_client, fed.route.attackers
+        fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
+
+    def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
+        """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
+        config, fed = self._config, self._fed
+        for number in numbers:
+            if config.early_stop.has_stopped(self._standing):
+                break
+            fed.begin(number)
+            with fed.stopwatch.phase("server"):
+                state = self._algorithm.round(fed, self._state)
+            fed.end()
+            metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
+            if scored := number == config.rounds or (config.eval.every and number % config.eval.every == 0):
+                with fed.stopwatch.phase("evaluate", whole=True):
+                    scores = self._evaluator.score(self._algorithm.models(fed, state))
+                metrics |= scores.metrics
+            fed.clients.commit(number)
+            elapsed = round(time.monotonic() - self._started, 6)
+            self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
+            if self._record:
+                self._record.notes(fed.notes)
+                self._record.round(self._metrics)
+            if scored:
+                self._standing = config.early_stop.judged(self._standing, self._metrics)
+            is_best = self._standing is not None and self._standing.best is self._metrics
+            if is_best or self._checkpointer.is_due(number):
+                self._checkpoint()
+            if is_best and scores:
+                self._save_results(scores)
+            self._callbacks.call("on_round", self._metrics)
+        return scores
+
+    def _checkpoint(self) -> None:
+        with self._fed.stopwatch.phase("checkpoint"):
+            more = {"standing": vars(self._standing)} if self._standing else {}
+            self._checkpointer.save(
+                self._state, self._metrics, more, lambda: self._record.sync() if self._record else None
+            )
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        job = self._job
+        where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.revision}
+        what = {
+            "data": fingerprint(job.data, job.sampler.clock),
+            "scaling": job.data.plain_scaling(),
+            "model": job.outline,
+        }
+        return {"config": plain(job.config), **where, **what}
+
+
+def _introduction(job: Job, devices: list[str]) -> list[str]:
+    config, data = job.config, job.data
+    held_out = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
+    cohort = f"{job.sampler.wanted:,} a round" if job.has_clients else "pooled"
+    lines = [
+        f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
+        f"{data.clients:,} clients ({config.partition.name}), {cohort}",
+        f"model {config.model.name}, {job.packer.cost.weights:,} weights, {config.precision.name}"
+        + f"; engine {config.engine}, pack_size {config.pack_size}" * job.has_clients
+        + (", steps captured" if job.execution.captures else ""),
+        "; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)),
+        *job.notes,
+    ]
+    if config.rounds and job.has_clients and 0 < (count := -(-job.cohort_size // job.packer.size)) < len(devices):
+        filling = job.cohort_size // len(devices)
+        advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
+        lines.append(
+            f"warning: {len(devices)} ranks share {count} pack{'s' * (count > 1)} a round, so some idle; {advice}"
+        )
+    return lines
