@@ -38,7 +38,7 @@ class Diverged(RunError):
     agreed = True
 
 
-class Stranded(RunError):
+class NoClientsOnline(RunError):
     """No client will ever be online again."""
 
     agreed = True

@@ -43,7 +43,7 @@ def applied(overrides, measure, **how):
         own = state["model"]["b.bias"] + torch.from_numpy(pack.clients).float().unsqueeze(1) * torch.tensor([1, 0, -1])
         return {"": Gather(pack.apply(measure, state["model"] | {"b.bias": own}, **how))}
 
-    return fed.survey(Cohort.punctual(np.arange(8)), work)[""]
+    return fed.survey(Cohort.without_stragglers(np.arange(8)), work)[""]
 
 
 def of_chunk(module, x, y):

@@ -82,7 +82,7 @@ def test_colours_change_alike_whatever_the_scaling(npz):
     views = []
     for normalize in ("false", "true"):
         fed = next(rounds_of(f"{data} data.augment=[jitter,grey] data.normalize={normalize}"))[0]
-        x = fed.trainer.feed(fed.planner.plan(fed.sample(), 0), 0).batch(slice(1), slice(8)).x.numpy()
+        x = fed.trainer.batches(fed.planner.plan(fed.sample(), 0), 0).batch(slice(1), slice(8)).x.numpy()
         views.append(x * fed.data.scaling[1] + fed.data.scaling[0])
     np.testing.assert_allclose(*views, atol=1e-2)
 

@@ -155,9 +155,9 @@ def falls_back(on_gpu, common, reason, **how):
 def test_a_rate_frozen_as_a_python_number_is_caught(run, on_gpu, data, monkeypatch):
     narrowed = slots.Slots.narrowed
 
-    def frozen(self, lesson, width):
-        weights, found = narrowed(self, lesson, width)
-        return weights, replace(found, lr=lesson.lr)
+    def frozen(self, options, width):
+        weights, found = narrowed(self, options, width)
+        return weights, replace(found, lr=options.lr)
 
     monkeypatch.setattr(slots.Slots, "narrowed", frozen)
     # The rate changes late and little, when the first replays have long been trusted.

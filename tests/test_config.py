@@ -8,7 +8,7 @@ from conftest import clients_of, config_of, custom
 
 from simulator.cli.main import configure, main
 from simulator.config import catalog
-from simulator.config.config import GROUPS, plain
+from simulator.config.config import GROUPS, to_dict
 
 PRESETS = catalog.options("experiment")
 NEEDS = {
@@ -57,7 +57,7 @@ def test_the_offline_presets_end_above_80_per_cent(run, preset):
 
 def test_a_presets_values_belong_to_its_choice():
     assert config_of("+experiment=fedprox_synthetic algorithm=fedprox").algorithm.mu == 1
-    assert plain(config_of("+experiment=fedprox algorithm=fedavg").algorithm) == {"name": "fedavg"}
+    assert to_dict(config_of("+experiment=fedprox algorithm=fedavg").algorithm) == {"name": "fedavg"}
     quantity = config_of("+experiment=fedprox partition=quantity").partition
     assert (quantity.clients, quantity.alpha) == (50, 0.5)
     assert config_of("+experiment=fedprox_synthetic partition=iid").partition.clients == 100

@@ -48,7 +48,7 @@ def test_the_hand_worked_offsets_and_rates():
     assert offsets == pytest.approx((0.181818, 0.192372), abs=1e-6)
     assert anchors.decode(*offsets, *anchor) == pytest.approx((10, 50))
     config = config_of("+experiment=ctpn_icdar2013 data.path=x schedule.rounds=200")
-    assert [config.schedule.rate(config.local.lr, epoch + 1) for epoch in (0, 5)] == pytest.approx([5e-5, 3e-4])
+    assert [config.schedule.lr_at(config.local.lr, epoch + 1) for epoch in (0, 5)] == pytest.approx([5e-5, 3e-4])
     assert smooth_l1(torch.tensor([0.1, -1.0]), 1 / 9).tolist() == pytest.approx([0.045, 1 - 1 / 18])
 
 

@@ -13,7 +13,7 @@ from conftest import config_of
 from test_config import NEEDS, PRESETS
 
 from simulator.cli.main import configure, main
-from simulator.config.config import GROUPS, plain
+from simulator.config.config import GROUPS, to_dict
 from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +28,7 @@ def defaults():
     found = {}
     choices = [f"{group}={name}" for group, options in GROUPS.items() for name in options]
     for choice in [*choices, "privacy=gaussian privacy.noise_multiplier=1"]:
-        for key, value in flattened(plain(config_of(f"{choice} {NEEDS.get(choice, '')}"))):
+        for key, value in flattened(to_dict(config_of(f"{choice} {NEEDS.get(choice, '')}"))):
             found.setdefault(key, []).append(value)
     return found
 

@@ -126,7 +126,7 @@ def test_if_nobody_reports_the_model_stays(run):
 )
 def test_a_straggler_finishes_a_uniform_part(npz, local, expected):
     planner = prepare(config_of(f"{npz(**clients_of([18]))} local.batch_size=4 local.{local}")).planner
-    steps, _ = planner.workload(Cohort(np.zeros(1200, int), (np.arange(1200) + 0.5) / 1200))
+    steps, _ = planner.step_counts(Cohort(np.zeros(1200, int), (np.arange(1200) + 0.5) / 1200))
     values, counts = np.unique(steps, return_counts=True)
     assert set(values) == expected
     assert len(set(counts)) == 1
@@ -146,7 +146,7 @@ def test_each_epoch_is_a_new_shuffle_that_ignores_the_pack(npz):
     planner = prepare(config_of(f"{npz(**clients_of([30, 11]))} local.batch_size=4 local.epochs=3")).planner
 
     def order(clients, member, key=7):
-        plan = planner.plan(Cohort.punctual(np.array(clients)), key)
+        plan = planner.plan(Cohort.without_stragglers(np.array(clients)), key)
         mine = plan.member == member
         return np.concatenate([plan.rows[a : a + n] for a, n in zip(plan.first[mine], plan.count[mine], strict=True)])
 

@@ -14,7 +14,7 @@ from simulator.cli.main import configure, main
 from simulator.engine.captured import lane
 from simulator.engine.captured.tracing import Trace
 from simulator.engine.stacked.trainer import StackedTrainer
-from simulator.runs.record import Record
+from simulator.runs.writer import RunWriter
 from simulator.runtime.spawn import LocalRanks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -164,7 +164,7 @@ def test_a_failed_capture_is_survived(gpu, npz, monkeypatch):
 
 def test_device_memory_is_flat(gpu, monkeypatch):
     held = []
-    monkeypatch.setattr(Record, "round", lambda *_: held.append(torch.cuda.memory_allocated()))
+    monkeypatch.setattr(RunWriter, "round", lambda *_: held.append(torch.cuda.memory_allocated()))
     gpu("+experiment=fedprox rounds=1000 eval.every=0 deterministic=false")
     assert max(held[500:]) <= max(held[:500]) + 2**20
 

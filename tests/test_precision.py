@@ -6,7 +6,7 @@ import torch
 from conftest import clients_of, config_of, custom
 
 from simulator.engine import loss_scales as scales
-from simulator.engine.loss_scales import Scales
+from simulator.engine.loss_scales import LossScales
 from simulator.errors import Diverged
 from simulator.federation.messages import Gather
 from simulator.job.prepare import prepare
@@ -96,7 +96,7 @@ def test_a_client_keeps_its_scale_and_a_skipped_step_leaves_no_trace_in_the_opti
 
 def test_a_dynamic_scale_halves_and_doubles(monkeypatch):
     monkeypatch.setattr(scales, "GROWTH_STEPS", 2)
-    each = Scales(torch.tensor([8.0, 8, 8, 2**24]), torch.zeros(4), dynamic=True)
+    each = LossScales(torch.tensor([8.0, 8, 8, 2**24]), torch.zeros(4), dynamic=True)
     for finite in ([1, 1, 0, 1], [1, 0, 1, 1], [1, 1, 1, 1]):
         each.update(slice(None), torch.tensor(finite).bool())
     assert (each.value.tolist(), each.clean_steps.tolist()) == ([16, 4, 8, 2**24], [1, 1, 0, 1])

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import simulator
 from simulator.cli.main import main
 from simulator.config import catalog
-from simulator.config.config import plain
+from simulator.config.config import to_dict
 from simulator.errors import Diverged
 from simulator.reports import svg
 from simulator.reports.charts import Chart, Series
@@ -30,7 +30,7 @@ class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.tags, self.attributes, self.words = [], set(), []
-        self.feed(text)
+        self.batches(text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -96,7 +96,7 @@ def written(tmp_path):
         summary = {"format": 1, "status": status, "split_hash": split, "versions": {"fedstack": "0"}, **rows[-1]}
         (path / "summary.json").write_text(json.dumps(summary | {key.replace("_", "/"): v for key, v in last.items()}))
         (path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        (path / "config.yaml").write_text(yaml.safe_dump(plain(config_of(overrides))))
+        (path / "config.yaml").write_text(yaml.safe_dump(to_dict(config_of(overrides))))
         return path
 
     return written

@@ -290,7 +290,7 @@ def test_a_run_folder_of_format_1_resumes(run, tmp_path):
 
 
 def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
-    seen, examine = [], trial.examine
+    seen, examine = [], trial.check_stackable
     monkeypatch.setattr(trial, "examine", lambda t, *data: (seen.append(t.layout.copy()), examine(t, *data))[1])
     run("resume=true rounds=2", folder=run(SMALL, "rounds=1").path)
     torch.testing.assert_close(*seen, atol=0, rtol=0)

@@ -22,8 +22,8 @@ from simulator.engine.stacked import trial
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.narrow import NarrowConvolution
 from simulator.engine.stacked.optimizers import StackedOptimizer
-from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import Lesson, smallest_batch, summed
+from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
+from simulator.engine.trainer import FitOptions, smallest_batch, summed
 from simulator.engine.weights import Layout
 from simulator.population.cohort import Cohort
 from simulator.runtime.platforms import PLATFORMS, Platform
@@ -38,20 +38,22 @@ def data_of(sizes, shape):
     return FederatedData(x, y, np.arange(total), np.cumsum([0, *sizes]), {}, np.arange(3), np.arange(len(sizes)), None)
 
 
-def liberties_of(module, shape):
+def stacking_of(module, shape):
     loader = Loader(data_of([trial.SAMPLES], shape), CPU)
-    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, CONFIG.precision, loader, Liberties(False, False))
-    return trial.examine(trainer, *loader.fetch(torch.arange(trial.SAMPLES)))
+    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, CONFIG.precision, loader, StackingOptions(False, False))
+    return trial.check_stackable(trainer, *loader.fetch(torch.arange(trial.SAMPLES)))
 
 
-def assert_engines_agree(module, shape, sizes, local, mu, liberties):
+def assert_engines_agree(module, shape, sizes, local, mu, stacking):
     data = data_of(sizes, shape)
-    plan = Planner(data, local, smallest_batch(module, CONFIG.task) > 1).plan(Cohort.punctual(np.arange(len(sizes))), 0)
+    plan = Planner(data, local, smallest_batch(module, CONFIG.task) > 1).plan(
+        Cohort.without_stragglers(np.arange(len(sizes))), 0
+    )
     parts, start = (module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU)), Layout(module).copy()
     uncaptured = Capturing(is_on=False, is_required=False, retraces=False)
-    in_fixed_shapes = CapturedTrainer(*parts, liberties, 5, uncaptured), LaneTrainer(*parts, uncaptured)
-    trainers = StackedTrainer(*parts, liberties), *in_fixed_shapes, SerialTrainer(*parts)
-    outcomes = (trainer.fit(start, plan, Lesson(0.03, mu)) for trainer in trainers)
+    in_fixed_shapes = CapturedTrainer(*parts, stacking, 5, uncaptured), LaneTrainer(*parts, uncaptured)
+    trainers = StackedTrainer(*parts, stacking), *in_fixed_shapes, SerialTrainer(*parts)
+    outcomes = (trainer.fit(start, plan, FitOptions(0.03, mu)) for trainer in trainers)
     *others, expected = ([each.weights, summed(each.losses.numpy(), each.counts), each.taken] for each in outcomes)
     for found in others:
         torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
@@ -103,14 +105,14 @@ def convolutional_models(draw):
 
 
 @given(dense_models(), sizes, locals_, mus, st.booleans())
-def test_dense_models_agree_with_the_serial_trainer_on_both_routes(module, sizes, local, mu, chains):
+def test_dense_models_agree_with_the_serial_trainer_on_both_routes(module, sizes, local, mu, allow_chain):
     assert Chain.find(module, Layout(module), torch.zeros(2, 2, 3)) is not None
-    assert_engines_agree(module, (2, 3), sizes, local, mu, Liberties(pads=True, chains=chains))
+    assert_engines_agree(module, (2, 3), sizes, local, mu, StackingOptions(allow_padding=True, allow_chain=allow_chain))
 
 
 @given(convolutional_models(), sizes, locals_, mus, st.booleans())
-def test_convolutional_models_agree_with_the_serial_trainer(module, sizes, local, mu, pads):
-    assert_engines_agree(module, (2, 7, 6), sizes, local, mu, Liberties(pads, chains=False))
+def test_convolutional_models_agree_with_the_serial_trainer(module, sizes, local, mu, allow_padding):
+    assert_engines_agree(module, (2, 7, 6), sizes, local, mu, StackingOptions(allow_padding, allow_chain=False))
 
 
 @given(st.integers(1, 7), st.sampled_from([1, 6, 8, 16]), st.integers(2, 5), st.integers(0, 2), st.booleans())
@@ -128,7 +130,9 @@ def test_a_narrow_convolution_is_conv2d(inputs, outputs, size, padding, biased):
 def test_a_strided_shortcut_with_few_channels_agrees_with_the_serial_trainer(channels):
     module = nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
     local = replace(CONFIG.local, batch_size=4)
-    assert_engines_agree(module, (channels, 16, 24), [12, 4], local, 0, Liberties(pads=True, chains=False))
+    assert_engines_agree(
+        module, (channels, 16, 24), [12, 4], local, 0, StackingOptions(allow_padding=True, allow_chain=False)
+    )
 
 
 @given(st.integers(1, 2), st.booleans(), st.booleans(), st.booleans(), sizes)
@@ -142,12 +146,12 @@ def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidir
             output, (hidden, cell) = self.lstm(x if batch_first else x.transpose(0, 1))
             return output.sum(int(batch_first))[:, -3:] + hidden[0] + cell[-1]
 
-    assert_engines_agree(Net(), (3, 2), sizes, CONFIG.local, 0, Liberties(pads=True, chains=False))
+    assert_engines_agree(Net(), (3, 2), sizes, CONFIG.local, 0, StackingOptions(allow_padding=True, allow_chain=False))
 
 
 @given(convolutional_models())
 def test_the_trial_passes_ordinary_models(module):
-    assert liberties_of(module, (2, 7, 6)) == Liberties(pads=True, chains=False, applies=True)
+    assert stacking_of(module, (2, 7, 6)) == StackingOptions(allow_padding=True, allow_chain=False, allow_apply=True)
 
 
 class Between(nets.Plain):
@@ -182,17 +186,19 @@ def without_gradient(module, h):
         (without_gradient, False),
     ],
 )
-def test_only_a_forward_that_does_nothing_else_runs_as_a_chain(between, chains):
-    assert liberties_of(Between(between), (6,)).chains == chains
+def test_only_a_forward_that_does_nothing_else_runs_as_a_chain(between, allow_chain):
+    assert stacking_of(Between(between), (6,)).allow_chain == allow_chain
 
 
 def test_clients_of_a_pack_get_their_own_dropout():
     module, local = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)), replace(CONFIG.local, shuffle=False)
     data = data_of([1], (64,))
-    plan = Planner(data, local, False).plan(Cohort.punctual(np.zeros(2, int)), 0)
-    trainer = StackedTrainer(module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU), Liberties(True, False))
+    plan = Planner(data, local, False).plan(Cohort.without_stragglers(np.zeros(2, int)), 0)
+    trainer = StackedTrainer(
+        module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU), StackingOptions(True, False)
+    )
     start = trainer.layout.copy()
-    dropped = (trainer.fit(start, plan, Lesson(0.1)).weights["1.weight"] == start["1.weight"]).all(1)
+    dropped = (trainer.fit(start, plan, FitOptions(0.1)).weights["1.weight"] == start["1.weight"]).all(1)
     assert 16 < dropped[0].sum() < 48
     assert not torch.equal(*dropped)
 
@@ -211,7 +217,7 @@ def test_no_step_waits_for_the_device(monkeypatch, name, shape, settings):
     monkeypatch.setattr(StackedOptimizer, "step", lambda *arguments: steps.append(step(*arguments)))
     data, local = data_of([10, 6], shape), replace(CONFIG.local, batch_size=4, **settings)
     parts = getattr(nets, name)().to("meta"), CONFIG.task, local, CONFIG.precision, Loader(data, torch.device("meta"))
-    trainer = StackedTrainer(*parts, Liberties(True, True))
-    plan = Planner(data, local, False).plan(Cohort.punctual(np.arange(2)), 0)
-    assert trainer.fit(trainer.layout.copy(), plan, Lesson(0.1, 0.1)).losses.is_meta
+    trainer = StackedTrainer(*parts, StackingOptions(True, True))
+    plan = Planner(data, local, False).plan(Cohort.without_stragglers(np.arange(2)), 0)
+    assert trainer.fit(trainer.layout.copy(), plan, FitOptions(0.1, 0.1)).losses.is_meta
     assert len(steps) == 3

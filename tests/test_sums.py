@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulator.federation.messages import Gather, Inbox, Mean, Sum
+from simulator.federation.messages import Gather, Mean, MessageReducer, Sum
 from simulator.federation.packing import deal
 from simulator.runtime.group import Group
 from simulator.runtime.sums import NotFinite, OrderlessSum
@@ -72,12 +72,12 @@ def test_a_term_that_is_not_finite_is_refused(value):
 
 
 def test_messages_are_averaged_added_and_gathered():
-    inbox = Inbox(CPU, Readback(CPU))
+    reducer = MessageReducer(CPU, Readback(CPU))
     for places, values in (([2, 0], [[4.0], [8.0]]), ([1], [[16.0]])):
         value = torch.tensor(values)
         messages = {"mean": Mean({"w": value}), "sum": Sum(value), "all": Gather(value.long())}
-        inbox.add(np.array(places), torch.tensor([0.25, 0.25, 0.5])[places], messages, pytest.fail)
-    out = inbox.total(Group(), [inbox.header])
+        reducer.add(np.array(places), torch.tensor([0.25, 0.25, 0.5])[places], messages, pytest.fail)
+    out = reducer.total(Group(), [reducer.header])
     assert (out["mean"]["w"].tolist(), out["sum"].tolist(), out["all"].tolist()) == ([8], [28], [[8], [16], [4]])
 
 

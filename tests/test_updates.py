@@ -96,7 +96,7 @@ def test_flipping_labels_is_training_on_flipped_labels(run, npz):
     arrays = clients_of([6, 5, 7, 4])
     tests = {"x_test": arrays["x"], "y_test": arrays["y"]}
     attacked = run(npz(**arrays, **tests), "rounds=2 attack=label_flip attack.fraction=0.5")
-    false = next(rounds_of(f"{npz(**arrays)} attack=label_flip attack.fraction=0.5"))[0].route.attackers
+    false = next(rounds_of(f"{npz(**arrays)} attack=label_flip attack.fraction=0.5"))[0].pipeline.attackers
     flipped = arrays | {"y": np.where(np.isin(arrays["client"], false), 2 - arrays["y"], arrays["y"])}
     honest = run(npz(**flipped, **tests), "rounds=2")
     assert (attacked.model_bytes, attacked.summary["test/loss"]) == (honest.model_bytes, honest.summary["test/loss"])

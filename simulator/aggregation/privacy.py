@@ -22,7 +22,7 @@ from simulator.errors import ConfigError, require
 DECIMALS = 3  # A calibrated multiplier is rounded up to these, so that it can be quoted and typed.
 
 
-class Ledger(NamedTuple):
+class Accountant(NamedTuple):
     """The noise multiplier, and one round's Renyi divergence at each order."""
 
     multiplier: float
@@ -45,7 +45,7 @@ class Gaussian(Privacy):
     noise_multiplier: float | None
     epsilon: float | None
     delta: float
-    ledger: Ledger = derived()
+    accountant: Accountant = derived()
 
     rivals = ("noise_multiplier", "epsilon")
 
@@ -69,7 +69,7 @@ class Gaussian(Privacy):
         multiplier = self.noise_multiplier
         if multiplier is None:
             multiplier = _calibrated(self.epsilon, self.delta, rate, rounds)
-        return replace(self, ledger=_ledger(multiplier, rate))
+        return replace(self, accountant=_accountant(multiplier, rate))
 
     def clipping(self, updates: dict[str, Tensor]) -> Tensor:
         """The factor [K] that brings each client's update within the bound."""
@@ -80,12 +80,14 @@ class Gaussian(Privacy):
 
     def noise(self, shape: torch.Size, rng: np.random.Generator) -> Tensor:
         """For the sum of the updates."""
-        return torch.as_tensor(rng.standard_normal(shape, np.float32)) * (self.ledger.multiplier * self.clip)
+        return torch.as_tensor(rng.standard_normal(shape, np.float32)) * (self.accountant.multiplier * self.clip)
 
     def spent(self, rounds: int) -> float | None:
         """Epsilon after so many rounds; None where it is infinite."""
         with _accounting() as dp:
-            epsilon = dp.rdp.compute_epsilon(self.ledger.orders, rounds * self.ledger.divergences, self.delta)[0]
+            epsilon = dp.rdp.compute_epsilon(self.accountant.orders, rounds * self.accountant.divergences, self.delta)[
+                0
+            ]
         return float(epsilon) if math.isfinite(epsilon) else None
 
 
@@ -104,10 +106,10 @@ def _accounting() -> Iterator[Any]:
 
 
 @functools.cache
-def _ledger(multiplier: float, rate: float) -> Ledger:
+def _accountant(multiplier: float, rate: float) -> Accountant:
     with _accounting() as dp:
-        accountant = dp.rdp.RdpAccountant().compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)))
-    return Ledger(multiplier, accountant.orders, accountant.rdp)
+        rdp = dp.rdp.RdpAccountant().compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)))
+    return Accountant(multiplier, rdp.orders, rdp.rdp)
 
 
 @functools.cache

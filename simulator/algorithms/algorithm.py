@@ -9,24 +9,24 @@ from torch import Tensor, nn
 
 from simulator.choices import Choice, Custom
 from simulator.data.federated import FederatedData
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, require
-from simulator.evaluation.evaluator import Evaluation, Models
+from simulator.evaluation.evaluator import EvalConfig, Models
 from simulator.federation.federation import Federation, State
 from simulator.models.architecture import Architecture
-from simulator.population.system import System
+from simulator.population.system import SystemConfig
 from simulator.tasks.task import Task
 
-UNFORESEEN = dict.fromkeys(
+MULTI_PHASE_REFUSALS = dict.fromkeys(
     ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
 )
 """For `refuses`, in a method whose round has several phases."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class SetupContext:
     """What an algorithm is about to run on."""
 
     module: nn.Module
@@ -38,9 +38,9 @@ class Setting:
     data: FederatedData
     clients_per_round: int
     schedule: Schedule
-    local: Local
-    system: System
-    evaluation: Evaluation
+    local: LocalConfig
+    system: SystemConfig
+    evaluation: EvalConfig
     seed: int
     note: Callable[[str], None]
     """Adds a line to the log."""
@@ -84,7 +84,7 @@ class Algorithm(Choice, ABC):
         """What the clients train, given the config's `model`."""
         return chosen
 
-    def fitted(self, setting: Setting) -> "Algorithm":
+    def fitted(self, context: SetupContext) -> "Algorithm":
         """The algorithm that will run, with whatever it must look up. An unfit setting is a ConfigError."""
         return self
 
@@ -93,11 +93,11 @@ class Algorithm(Choice, ABC):
         """How many clients train as one unit."""
         return 1
 
-    def cohort_size(self, drawn: int, system: System) -> int:
+    def cohort_size(self, drawn: int, system: SystemConfig) -> int:
         """How many updates a round usually merges."""
         return system.reporting(drawn) // self.cluster_size
 
-    def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module] | None:
+    def central(self, local: LocalConfig, module: nn.Module) -> tuple[LocalConfig, nn.Module] | None:
         """The settings and the model of whatever it trains under DDP, given the clients'."""
         return None
 

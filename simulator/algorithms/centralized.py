@@ -9,7 +9,7 @@ from torch import nn
 
 from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.central import Pool
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Weights
 from simulator.federation.federation import Federation, State
 
@@ -18,7 +18,7 @@ from simulator.federation.federation import Federation, State
 class Centralized(Algorithm):
     has_clients = has_server_step = False
 
-    def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module]:
+    def central(self, local: LocalConfig, module: nn.Module) -> tuple[LocalConfig, nn.Module]:
         return replace(local, epochs=1), module
 
     def init(self, fed: Federation, model: Weights) -> State:

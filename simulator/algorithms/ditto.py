@@ -14,7 +14,7 @@ from simulator.errors import require
 from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation, State
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Ditto(FedAvg):
         epochs = self.personal_epochs
         require(epochs is None or epochs >= 1, "algorithm.personal_epochs", epochs, "null or at least 1")
 
-    def errand(self) -> Errand:
-        return Errand(fits=(None, self.personal_epochs))
+    def workload(self) -> Workload:
+        return Workload(fits=(None, self.personal_epochs))
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         update, own = pack.update(model), pack.state.get(PERSONAL, model)

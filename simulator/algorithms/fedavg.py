@@ -14,7 +14,7 @@ from simulator.engine.weights import Weights
 from simulator.federation.federation import Federation, State
 from simulator.federation.messages import Update
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class FedAvg(Algorithm):
     has_own_loss = False
 
     def round(self, fed: Federation, state: State) -> State:
-        cohort = fed.sample(self.errand())
+        cohort = fed.sample(self.workload())
         out = fed.exchange(cohort, lambda pack: {"update": Update(self.update(pack, state["model"]))})
         return fed.step(state, out["update"]) if out else state
 
-    def errand(self) -> Errand:
-        return Errand()
+    def workload(self) -> Workload:
+        return Workload()
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         return pack.update(model)

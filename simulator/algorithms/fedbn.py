@@ -7,7 +7,7 @@ Departure: the mean is by samples held.
 
 from dataclasses import dataclass
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.algorithms.personalised import Personalised
 from simulator.errors import ConfigError
 from simulator.federation.federation import Federation
@@ -16,8 +16,8 @@ from simulator.models.parts import batch_norms
 
 @dataclass(frozen=True)
 class FedBn(Personalised):
-    def fitted(self, setting: Setting) -> Algorithm:
-        if not batch_norms(setting.module):
+    def fitted(self, context: SetupContext) -> Algorithm:
+        if not batch_norms(context.module):
             raise ConfigError("algorithm=fedbn: the model has no BatchNorm layer to keep; try model=resnet20")
         return self
 

@@ -14,13 +14,13 @@ from typing import Literal
 
 import torch
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights, times
 from simulator.errors import require
 from simulator.federation.federation import Federation, State
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
-from simulator.population.system import System
+from simulator.population.system import SystemConfig
 
 USUAL_BUFFER = 10  # The paper's.
 
@@ -38,12 +38,12 @@ class FedBuff(Algorithm):
         require(self.buffer == "auto" or self.buffer >= 1, "algorithm.buffer", self.buffer, "at least 1")
         require(self.staleness >= 0, "algorithm.staleness", self.staleness, "at least 0")
 
-    def cohort_size(self, drawn: int, system: System) -> int:
+    def cohort_size(self, drawn: int, system: SystemConfig) -> int:
         return min(USUAL_BUFFER, drawn) if self.buffer == "auto" else self.buffer
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        system, clients = setting.system, len(setting.data.trainers)
-        buffer = self.cohort_size(min(setting.clients_per_round, clients), system)
+    def fitted(self, context: SetupContext) -> Algorithm:
+        system, clients = context.system, len(context.data.trainers)
+        buffer = self.cohort_size(min(context.clients_per_round, clients), system)
         require(buffer <= clients, "algorithm.buffer", buffer, f"at most the {clients} clients that train")
         losses = {
             "client_dropout": system.client_dropout,

@@ -20,7 +20,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.batches import Batch
 from simulator.errors import require
 from simulator.evaluation.evaluator import Models
@@ -59,15 +59,15 @@ class FedDct(Algorithm):
     def architecture(self, chosen: Architecture) -> Architecture:
         return Divided(chosen.divided(self.split), self.split, self.combine, name=chosen.name)
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        drawn, system = setting.clients_per_round, setting.system
+    def fitted(self, context: SetupContext) -> Algorithm:
+        drawn, system = context.clients_per_round, context.system
         require(self.split <= drawn, "algorithm.split", self.split, f"at most the {drawn} clients of a round")
         kept = system.partial_work == "keep" or not system.stragglers
         require(kept, "system.partial_work", "drop", "keep for feddct, whose clusters need every member")
         if spare := drawn % self.split:
-            setting.note(f"warning: {drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
-        if self.clusters == "fixed" and (spare := setting.data.population % self.split):
-            setting.note(f"warning: the last {spare} clients are in no fixed cluster, and never train")
+            context.note(f"warning: {drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
+        if self.clusters == "fixed" and (spare := context.data.population % self.split):
+            context.note(f"warning: the last {spare} clients are in no fixed cluster, and never train")
         return self
 
     def weight(self, rounds_done: int) -> float:

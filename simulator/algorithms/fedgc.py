@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import UNFORESEEN, Algorithm
+from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm
 from simulator.engine.batches import Batch, task_loss
 from simulator.errors import require
 from simulator.federation.federation import Federation, State
@@ -31,7 +31,7 @@ class FedGc(Algorithm):
     global_ratio: float
 
     task = "simclr"
-    refuses = UNFORESEEN | dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
+    refuses = MULTI_PHASE_REFUSALS | dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
 
     def __post_init__(self) -> None:
         for key in ("local_ratio", "global_ratio"):

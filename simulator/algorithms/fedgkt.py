@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
+from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm, SetupContext
 from simulator.algorithms.personalised import PERSONAL
 from simulator.engine.batches import Batch
 from simulator.engine.central import Pool, most_ranks
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError, require
 from simulator.evaluation.evaluator import Models
@@ -41,7 +41,7 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 
 class _Server(NamedTuple):
     module: nn.Module
-    local: Local
+    local: LocalConfig
     shape: torch.Size
     """Of one sample's features."""
     outputs: int
@@ -66,7 +66,7 @@ class FedGkt(Algorithm):
     server_weight_decay: float
 
     has_server_step, is_personal, task = False, True, "classification"
-    refuses = UNFORESEEN
+    refuses = MULTI_PHASE_REFUSALS
     _server: ClassVar[_Server]
     """Set by `fitted`."""
 
@@ -75,26 +75,26 @@ class FedGkt(Algorithm):
         for key, least in {"alpha": 0, "server_alpha": 0, "server_blocks": 1}.items():
             require(getattr(self, key) >= least, f"algorithm.{key}", getattr(self, key), f"at least {least}")
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        epochs = setting.evaluation.finetune.epochs
+    def fitted(self, context: SetupContext) -> Algorithm:
+        epochs = context.evaluation.finetune.epochs
         require(not epochs, "eval.finetune.epochs", epochs, "0 for fedgkt, whose server relies on the clients' stems")
-        setting.without_global_model(self.name)
-        floor = getattr(setting.schedule, "floor", 0)
+        context.without_global_model(self.name)
+        floor = getattr(context.schedule, "floor", 0)
         require(floor <= self.server_lr, "schedule.floor", floor, f"at most algorithm.server_lr={self.server_lr} too")
-        own = {key: getattr(self, f"server_{key}") for key in vars(setting.local) if hasattr(self, f"server_{key}")}
+        own = {key: getattr(self, f"server_{key}") for key in vars(context.local) if hasattr(self, f"server_{key}")}
         try:
-            local = replace(setting.local, **own, steps=None, accumulate=1)
+            local = replace(context.local, **own, steps=None, accumulate=1)
         except ConfigError as error:
             raise ConfigError(str(error).replace("local.", "algorithm.server_")) from None
-        cut, features, logits = find_cut(setting.module, setting.x, self.cut or setting.architecture.stem)
-        server = server_model(self.server_target, self.server_blocks, features, logits.shape[1], setting.seed)
-        fits = most_ranks(local, server, setting.task)
+        cut, features, logits = find_cut(context.module, context.x, self.cut or context.architecture.stem)
+        server = server_model(self.server_target, self.server_blocks, features, logits.shape[1], context.seed)
+        fits = most_ranks(local, server, context.task)
         require(fits, "algorithm.server_batch_size", 1, "at least 2 for a server with BatchNorm")
         fitted = replace(self, cut=cut)
         object.__setattr__(fitted, "_server", _Server(server, local, features.shape[1:], logits.shape[1]))
         return fitted
 
-    def central(self, local: Local, module: nn.Module) -> tuple[Local, nn.Module]:
+    def central(self, local: LocalConfig, module: nn.Module) -> tuple[LocalConfig, nn.Module]:
         return self._server.local, self._server.module
 
     def init(self, fed: Federation, model: Weights) -> State:

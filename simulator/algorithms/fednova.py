@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import torch
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import times
 from simulator.federation.federation import Federation, State
 from simulator.federation.messages import Mean, Message, Update
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class FedNova(Algorithm):
     has_own_loss = False
     refuses = dict.fromkeys(("privacy",), "sends step counts, which bypass it")
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        setting.needs_sgd(self.name)
+    def fitted(self, context: SetupContext) -> Algorithm:
+        context.needs_sgd(self.name)
         return self
 
     def round(self, fed: Federation, state: State) -> State:
@@ -33,10 +33,10 @@ class FedNova(Algorithm):
 
         def work(pack: Pack) -> dict[str, Message]:
             update = pack.update(state["model"])
-            reach = fed.trainer.local.reach(pack.steps)
+            reach = fed.trainer.local.effective_steps(pack.steps)
             update |= times({name: update[name] for name in parameters}, 1 / reach.clip(min=1))
             return {"update": Update(update), "reach": Mean(torch.from_numpy(reach).float())}
 
-        if not (out := fed.exchange(fed.sample(Errand(more_bytes=4)), work)):
+        if not (out := fed.exchange(fed.sample(Workload(more_bytes=4)), work)):
             return state
         return fed.step(state, out["update"] | {name: out["reach"] * out["update"][name] for name in parameters})

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.aggregation.simplex import minimise_on_simplex
-from simulator.algorithms.algorithm import UNFORESEEN, Algorithm, Setting
+from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm, SetupContext
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.engine.batches import Batch
 from simulator.engine.weights import Weights
@@ -39,14 +39,16 @@ class FedPac(PersonalHead):
     head_lr: float
 
     has_own_loss, task = True, "classification"
-    refuses = UNFORESEEN | dict.fromkeys(("aggregator", "privacy"), "sends heads and class statistics, which bypass it")
+    refuses = MULTI_PHASE_REFUSALS | dict.fromkeys(
+        ("aggregator", "privacy"), "sends heads and class statistics, which bypass it"
+    )
 
     def __post_init__(self) -> None:
         require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
         require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        return replace(self, head=find_feature_head(setting.module, setting.x, self.head))
+    def fitted(self, context: SetupContext) -> Algorithm:
+        return replace(self, head=find_feature_head(context.module, context.x, self.head))
 
     def round(self, fed: Federation, state: State) -> State:
         cohort = fed.sample()

@@ -13,7 +13,7 @@ from simulator.engine.weights import Weights
 from simulator.errors import require
 from simulator.federation.federation import Federation
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class FedRep(PersonalHead):
     def __post_init__(self) -> None:
         require(self.head_epochs >= 1, "algorithm.head_epochs", self.head_epochs, "at least 1")
 
-    def errand(self, fed: Federation) -> Errand:
-        return Errand(self.body_names(fed), fits=(self.head_epochs, None))
+    def workload(self, fed: Federation) -> Workload:
+        return Workload(self.body_names(fed), fits=(self.head_epochs, None))
 
     def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
         weights = pack.fit(weights, only=self.personal_names(fed), epochs=self.head_epochs)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.algorithms.personalised import Personalised
 from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation, State
@@ -12,8 +12,8 @@ from simulator.federation.federation import Federation, State
 class LocalOnly(Personalised):
     has_server_step = False
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        setting.without_global_model(self.name)
+    def fitted(self, context: SetupContext) -> Algorithm:
+        context.without_global_model(self.name)
         return self
 
     def personal_names(self, fed: Federation) -> list[str]:

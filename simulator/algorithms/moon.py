@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.batches import Batch
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import require
@@ -37,12 +37,12 @@ class Moon(Algorithm):
         require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
         require(self.temperature > 0, "algorithm.temperature", self.temperature, "above 0")
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        task = setting.task
+    def fitted(self, context: SetupContext) -> Algorithm:
+        task = context.task
         require(
             not task.views, "task", task.name, "one with labels for moon, which takes the features from under the head"
         )
-        return replace(self, head=find_feature_head(setting.module, setting.x, self.head))
+        return replace(self, head=find_feature_head(context.module, context.x, self.head))
 
     def round(self, fed: Federation, state: State) -> State:
         model, layout = state["model"], fed.trainer.layout

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights
 from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation, State
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 from simulator.models.parts import find_head
 
 PERSONAL = "personal"
@@ -32,8 +32,8 @@ class Personalised(Algorithm):
     def body_names(self, fed: Federation) -> set[str]:
         return set(fed.trainer.layout.shapes) - set(self.personal_names(fed))
 
-    def errand(self, fed: Federation) -> Errand:
-        return Errand(self.body_names(fed))
+    def workload(self, fed: Federation) -> Workload:
+        return Workload(self.body_names(fed))
 
     def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
         return pack.fit(weights)
@@ -43,7 +43,7 @@ class Personalised(Algorithm):
             trained = self.train(fed, pack, state["model"] | self.personal(fed, state, pack))
             return {"update": Update(self.keep_personal(fed, state, pack, trained))}
 
-        out = fed.exchange(fed.sample(self.errand(fed)), work)
+        out = fed.exchange(fed.sample(self.workload(fed)), work)
         return fed.step(state, out["update"]) if out else state
 
     def personal(self, fed: Federation, state: State, pack: Pack) -> Weights:
@@ -66,8 +66,8 @@ class PersonalHead(Personalised):
 
     shared = ("head",)
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        return replace(self, head=find_head(setting.module, setting.x, self.head))
+    def fitted(self, context: SetupContext) -> Algorithm:
+        return replace(self, head=find_head(context.module, context.x, self.head))
 
     def personal_names(self, fed: Federation) -> list[str]:
         return fed.trainer.layout.names_in([fed.trainer.module.get_submodule(str(self.head))])

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights, times
 from simulator.federation.federation import Federation, State
 from simulator.federation.messages import Mean, Message, Update
 from simulator.federation.pack import Pack
-from simulator.federation.workload import Errand
+from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Scaffold(Algorithm):
     has_own_loss = False
     refuses = dict.fromkeys(("aggregator", "privacy"), "sends control variates, which bypass it")
 
-    def fitted(self, setting: Setting) -> Algorithm:
-        setting.needs_sgd(self.name)
+    def fitted(self, context: SetupContext) -> Algorithm:
+        context.needs_sgd(self.name)
         return self
 
     def init(self, fed: Federation, model: Weights) -> State:
@@ -40,7 +40,7 @@ class Scaffold(Algorithm):
         def work(pack: Pack) -> dict[str, Message]:
             own = pack.state.get("control", zeros)
             update = pack.update(state["model"], correct={name: c - own[name] for name, c in control.items()})
-            reach = fed.lr * fed.trainer.local.reach(pack.steps)
+            reach = fed.lr * fed.trainer.local.effective_steps(pack.steps)
             change = times({name: update[name] for name in control}, -1 / np.where(reach > 0, reach, np.inf))
             for name, c in control.items():
                 change[name] -= c
@@ -51,7 +51,7 @@ class Scaffold(Algorithm):
             pack.count(down=size * len(pack.clients))
             return {"update": Update(update), "change": Mean(change)}
 
-        cohort = fed.sample(Errand(more_bytes=2 * size))
+        cohort = fed.sample(Workload(more_bytes=2 * size))
         if not (out := fed.exchange(cohort, work)):
             return state
         control = {name: c.add(out["change"][name], alpha=fed.share(cohort)) for name, c in control.items()}

@@ -12,14 +12,14 @@ from simulator.choices import LIVE, import_from
 from simulator.cli import detect as detecting
 from simulator.cli.launchers import Launcher
 from simulator.config import saved
-from simulator.config.compose import upgraded
-from simulator.config.config import Config, plain
+from simulator.config.compose import with_new_defaults
+from simulator.config.config import Config, to_dict
 from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job import data as fitting
 from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.job.prepare import prepare
-from simulator.job.resume import Past, find_past, is_done
+from simulator.job.resume import PreviousRun, find_previous, is_done
 from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
 from simulator.reports.split import show_split
@@ -33,17 +33,22 @@ def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = 
     """Run one job, record how it ended, and give its folder. `prepared` gets the job before it starts."""
     with contextlib.ExitStack() as locks:
 
-        def look_back() -> Past | None:
+        def look_back() -> PreviousRun | None:
             if config.resume and config.folder and folder.holds_run(config.folder):
                 locks.enter_context(folder.locked(config.folder))
-            return find_past(config, upgraded)
+            return find_previous(config, with_new_defaults)
 
-        past = launcher.once(look_back)
-        job, size = launcher.prepare(config, lambda config: prepare(config, past))
+        previous = launcher.once(look_back)
+        job, size = launcher.prepare(config, lambda config: prepare(config, previous))
         job.check_ranks(size)
         prepared(job)
-        run = _describe(job, size, config, past, launcher.once(lambda: past.path if past else _claim(config, locks)))
-        values, done = plain(replace(job.config, run_dir=str(run.path))), job.checkpoint.round if job.checkpoint else 0
+        run = _describe(
+            job, size, config, previous, launcher.once(lambda: previous.path if previous else _claim(config, locks))
+        )
+        values, done = (
+            to_dict(replace(job.config, run_dir=str(run.path))),
+            job.checkpoint.round if job.checkpoint else 0,
+        )
         launcher.once(lambda: run.begin(values, done), interruptible=False)
         try:
             result = launcher.submit(size, run_rounds, (job, run.path))
@@ -64,11 +69,15 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
         done = set()
         for name, config in jobs.items():
             try:
-                past = None if typed is None else find_past(replace(config, run_dir=str(typed / name)), upgraded)
-                job = prepare(config, past)
+                previous = (
+                    None
+                    if typed is None
+                    else find_previous(replace(config, run_dir=str(typed / name)), with_new_defaults)
+                )
+                job = prepare(config, previous)
             except ConfigError as error:
                 raise ConfigError(f"job {name}: {error}") from None
-            if past and is_done(job.config, past, upgraded):
+            if previous and is_done(job.config, previous, with_new_defaults):
                 done.add(name)
         others = (
             [each.name for each in sorted(typed.glob("*")) if each.name not in jobs and folder.holds_run(each)]
@@ -102,7 +111,7 @@ def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
 def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:
     """Print the scores of a run's latest checkpoint, as JSON."""
     checkpoint = launcher.once(lambda: _latest(path))
-    job, size = launcher.prepare(config, lambda config: prepare(config, Past(path, None, checkpoint, [])))
+    job, size = launcher.prepare(config, lambda config: prepare(config, PreviousRun(path, None, checkpoint, [])))
     if not job.data.held_out and not config.eval.metrics:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
     if warnings := [note for note in job.notes if note.startswith("warning")]:
@@ -147,14 +156,14 @@ def _claim(config: Config, locks: contextlib.ExitStack) -> Path:
     return path
 
 
-def _describe(job: Job, size: int, typed: Config, past: Past | None, path: Path) -> RunFolder:
-    start = (folder.start_of(path) if past else {}) or folder.start_here(path, saved.left_open(plain(typed)))
+def _describe(job: Job, size: int, typed: Config, previous: PreviousRun | None, path: Path) -> RunFolder:
+    start = (folder.start_of(path) if previous else {}) or folder.start_here(path, saved.left_open(to_dict(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
     facts |= {"source_hash": job.source_hash, "capture": job.execution.captures}
     if job.config.live:
-        marks = {f"{LIVE}model": job.outline[:6], f"{LIVE}data": job.source_hash[:6]}
+        marks = {f"{LIVE}model": job.model_hash[:6], f"{LIVE}data": job.source_hash[:6]}
         facts["objects"] = {name: each.described(marks.get(name)) for name, each in job.config.live.items()}
     if isinstance(job.config.privacy, Gaussian):
-        facts["noise_multiplier"] = job.config.privacy.ledger.multiplier
+        facts["noise_multiplier"] = job.config.privacy.accountant.multiplier
     return RunFolder(path, {**facts, "start": start}, functools.partial(write_page, path, Counts.of(job.data)))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from simulator import __version__
-from simulator.config.config import Config, differences, plain
+from simulator.config.config import Config, differences, to_dict
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, show
 from simulator.job.job import Job
 from simulator.runs.progress import say
@@ -106,7 +106,7 @@ class UnderTorchrun(Launcher):
         jobs = group.together(lambda: read(words))[group.rank]
         self._check_alike("jobs", lambda: {"jobs": list(jobs)})
         for config in jobs.values():
-            self._check_alike("config", functools.partial(plain, config))
+            self._check_alike("config", functools.partial(to_dict, config))
         return jobs
 
     def _check_alike(self, what: str, describe: Callable[[], dict[str, Any]]) -> None:

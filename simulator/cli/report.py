@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from simulator.config.compose import upgraded
+from simulator.config.compose import with_new_defaults
 from simulator.errors import ConfigError, warn
 from simulator.reports import grouping, saving
 from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
@@ -22,7 +22,7 @@ def report(options: argparse.Namespace) -> None:
     def sign(metric: str) -> int:
         return -1 if lower_is_better(metric) or any(metric.endswith(name) for name in options.lower) else 1
 
-    runs = [Run.read(path, upgraded) for path in find_runs(options.folders)]
+    runs = [Run.read(path, with_new_defaults) for path in find_runs(options.folders)]
     warnings: list[str] = []
     groups = grouping.grouped(runs, warnings.append)
     grouping.check_comparable(groups, warnings.append)

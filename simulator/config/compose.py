@@ -17,20 +17,20 @@ from omegaconf.errors import OmegaConfBaseException
 from simulator.choices import Custom
 from simulator.config import catalog, schema
 from simulator.config.config import GROUPS
-from simulator.config.overrides import Setting
+from simulator.config.overrides import Override
 from simulator.errors import ConfigError, nearest
 
 Values = dict[str, Any]
 
 
-def compose(settings: list[Setting], base: Values | None = None) -> Values:
+def compose(overrides: list[Override], base: Values | None = None) -> Values:
     """A saved config as `base` takes the place of the preset that it was made from. Another preset replaces it."""
-    selections = {s.key: _option(s) for s in settings if _selects(s)}
+    selections = {s.key: _option(s) for s in overrides if _selects(s)}
     preset, open_partition = selections.pop("experiment", None), False
     if base is None or preset not in (None, base["experiment"]):
         base = _preset(preset) | {"experiment": preset}
         if base["partition"] == _built_in(None)["partition"] and "partition" not in selections:
-            open_partition = not any(setting.key == "partition.clients" for setting in settings)
+            open_partition = not any(override.key == "partition.clients" for override in overrides)
     values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
@@ -38,11 +38,13 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
         _imply_task(values)
     for group, options in GROUPS.items():
         rivals = options[values[group]["name"]].rivals
-        if any(setting.key == f"{group}.{key}" and setting.value is not None for setting in settings for key in rivals):
+        if any(
+            override.key == f"{group}.{key}" and override.value is not None for override in overrides for key in rivals
+        ):
             values[group] |= dict.fromkeys(rivals)
-    for setting in settings:
-        if not _selects(setting):
-            _apply(values, setting)
+    for override in overrides:
+        if not _selects(override):
+            _apply(values, override)
     if open_partition and (GROUPS["data"][values["data"]["name"]].has_clients or values["data"].get("client")):
         _choose(values, "partition", "natural")
     if "${" not in repr(values):
@@ -54,7 +56,7 @@ def compose(settings: list[Setting], base: Values | None = None) -> Values:
     return resolved
 
 
-def upgraded(saved: Values) -> Values:
+def with_new_defaults(saved: Values) -> Values:
     """A saved config, with today's default for each key that has been added since."""
     values = copy.deepcopy(_built_in(None))
     for key, value in saved.items():
@@ -119,15 +121,15 @@ def _reading(file: Path) -> Iterator[None]:
         raise ConfigError(f"{file}: {' '.join(str(error).split())[:300]}") from None
 
 
-def _selects(setting: Setting) -> bool:
-    return setting.key == "experiment" or (setting.key in GROUPS and not isinstance(setting.value, dict))
+def _selects(override: Override) -> bool:
+    return override.key == "experiment" or (override.key in GROUPS and not isinstance(override.value, dict))
 
 
-def _option(setting: Setting) -> str:
-    options = catalog.options(setting.key)
-    if setting.value not in options:
-        raise ConfigError(f"{setting.key}={setting.text}: unknown {setting.key}. {nearest(setting.text, options)}")
-    return str(setting.value)
+def _option(override: Override) -> str:
+    options = catalog.options(override.key)
+    if override.value not in options:
+        raise ConfigError(f"{override.key}={override.text}: unknown {override.key}. {nearest(override.text, options)}")
+    return str(override.value)
 
 
 def _choose(values: Values, group: str, name: str) -> None:
@@ -148,29 +150,33 @@ def _imply_task(values: Values) -> None:
         _choose(values, "task", task)
 
 
-def _apply(values: Values, setting: Setting) -> None:
-    *parents, last = setting.key.split(".")
+def _apply(values: Values, override: Override) -> None:
+    *parents, last = override.key.split(".")
     group = (*parents, last)[0]
     is_open = bool(parents) and group in GROUPS and issubclass(GROUPS[group][values[group]["name"]], Custom)
     if parents == [group] and group in GROUPS and last == "name":
-        advice = "a custom class can't take an argument called name" if is_open else f"write {group}={setting.text}"
-        raise ConfigError(f"{setting.key}: can't be set; {advice}")
-    may_add = (is_open and setting.prefix.startswith("+")) or (group == "callbacks" and bool(parents))
+        advice = "a custom class can't take an argument called name" if is_open else f"write {group}={override.text}"
+        raise ConfigError(f"{override.key}: can't be set; {advice}")
+    may_add = (is_open and override.prefix.startswith("+")) or (group == "callbacks" and bool(parents))
     section: Any = values
     for parent in parents:
         if may_add and isinstance(section, dict):
             section.setdefault(parent, {})
         section = section.get(parent) if isinstance(section, dict) else None
     if not isinstance(section, dict) or (last not in section and not may_add):
-        if is_open and not setting.prefix:
-            raise ConfigError(f"{setting.key}: unknown key. To pass an argument, write +{setting.key}={setting.text}")
-        raise schema.unknown_key(setting.key, values)
-    if setting.prefix == "~":
+        if is_open and not override.prefix:
+            raise ConfigError(
+                f"{override.key}: unknown key. To pass an argument, write +{override.key}={override.text}"
+            )
+        raise schema.unknown_key(override.key, values)
+    if override.prefix == "~":
         del section[last]
-    elif isinstance(setting.value, dict) and isinstance(section.get(last), dict):
-        for key, value in setting.value.items():
-            _apply(values, Setting(setting.prefix if section[last] else "+", f"{setting.key}.{key}", value, str(value)))
+    elif isinstance(override.value, dict) and isinstance(section.get(last), dict):
+        for key, value in override.value.items():
+            _apply(
+                values, Override(override.prefix if section[last] else "+", f"{override.key}.{key}", value, str(value))
+            )
     elif not parents and isinstance(section[last], dict):
-        raise ConfigError(f"{last}={setting.text}: is a section, whose keys are {', '.join(section[last])}")
+        raise ConfigError(f"{last}={override.text}: is a section, whose keys are {', '.join(section[last])}")
     else:
-        section[last] = setting.value
+        section[last] = override.value

@@ -17,15 +17,15 @@ from simulator.data.partitions import PARTITIONS
 from simulator.data.partitions.partition import Partition
 from simulator.data.sources import READERS
 from simulator.data.sources.reader import Reader
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
 from simulator.errors import require
-from simulator.evaluation.evaluator import Evaluation
+from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
-from simulator.population.system import System
-from simulator.runs.checkpointer import Checkpointing
+from simulator.population.system import SystemConfig
+from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import PRECISIONS, Precision
 from simulator.tasks import TASKS
@@ -61,20 +61,20 @@ class Config:
     model: Architecture
     init_weights: str | None
     task: Task
-    local: Local
+    local: LocalConfig
     schedule: Schedule
     server: Server
     aggregator: Aggregator
     privacy: Privacy
     compression: Compression
     attack: Attack
-    system: System
-    eval: Evaluation
+    system: SystemConfig
+    eval: EvalConfig
     probe: Probe
     early_stop: EarlyStop
     callbacks: dict[str, Any]
 
-    checkpoint: Checkpointing
+    checkpoint: CheckpointConfig
     run_dir: str | None
     resume: bool | Literal["auto"]
     code_dir: str | None
@@ -120,11 +120,11 @@ class Config:
             require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a rate, not a share")
 
 
-def plain(value: Any) -> Any:
+def to_dict(value: Any) -> Any:
     """A config as the dictionaries and lists that config.yaml holds."""
     if not is_dataclass(value):
         return list(value) if isinstance(value, tuple) else value
-    values = {field.name: plain(getattr(value, field.name)) for field in settings_of(value)}
+    values = {field.name: to_dict(getattr(value, field.name)) for field in settings_of(value)}
     if isinstance(value, Custom):
         values |= values.pop("arguments")
     return values

@@ -17,7 +17,7 @@ NAMES = rf"\[(?:{QUOTED}|[^\[\]])*\]"
 
 
 @dataclass(frozen=True)
-class Setting:
+class Override:
     prefix: str
     """Hydra's: + or ++ to add a key, ~ to remove one."""
     key: str
@@ -26,7 +26,7 @@ class Setting:
     """The value as it would be typed."""
 
 
-def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Setting]]]:
+def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Override]]]:
     """Each job's name, made of its swept values, and its settings."""
     axes = [_alternatives(argument, sweep) for argument in arguments]
     # The last value of a key wins, so an earlier one must not multiply the jobs.
@@ -35,16 +35,16 @@ def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Setting]]]:
         for place, axis in enumerate(axes)
     ]
     jobs = {}
-    for settings in itertools.product(*axes):
-        swept = [f"{s.key}={s.text}" for s, axis in zip(settings, axes, strict=True) if len(axis) > 1]
+    for overrides in itertools.product(*axes):
+        swept = [f"{s.key}={s.text}" for s, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
         name = re.sub(r"[^\w.,=+\[\]-]", "_", ",".join(swept)) or "job"
         if name in jobs:
             raise ConfigError(f"the sweep has two jobs named {name}")
-        jobs[name] = list(settings)
+        jobs[name] = list(overrides)
     return list(jobs.items())
 
 
-def _alternatives(argument: str, sweep: bool) -> list[Setting]:
+def _alternatives(argument: str, sweep: bool) -> list[Override]:
     match = re.fullmatch(r"(\+\+|\+|~|)([\w.]+)(?:=(.*))?", argument, re.DOTALL)
     if match is None or (match[3] is None and match[1] != "~"):
         raise ConfigError(f"{argument}: expected KEY=VALUE; see --help")
@@ -52,16 +52,16 @@ def _alternatives(argument: str, sweep: bool) -> list[Setting]:
     if key.partition(".")[0] == "hydra":
         raise ConfigError(f"{key}: Hydra's own settings have no effect here; run_dir says where results go")
     if prefix == "~":
-        return [Setting(prefix, key, None, "")]
+        return [Override(prefix, key, None, "")]
     if schema.is_names(key) and re.fullmatch(rf"{NAMES}(,{NAMES})*" if sweep else NAMES, text):
-        return [Setting(prefix, key, _names(each), each) for each in re.findall(NAMES, text)]
+        return [Override(prefix, key, _names(each), each) for each in re.findall(NAMES, text)]
     if schema.is_text(key) and not text.startswith(("'", '"')):
         texts = text.split(",") if sweep and key != "run_dir" else [text]
-        return [Setting(prefix, key, None if each == "null" else each, each) for each in texts]
+        return [Override(prefix, key, None if each == "null" else each, each) for each in texts]
 
     override = _parsed(key, text)
     if not override.is_sweep_override():
-        return [Setting(prefix, key, override.value(), text)]
+        return [Override(prefix, key, override.value(), text)]
     if not sweep:
         brackets = f"{key}=[{text}]"
         advice = (
@@ -74,7 +74,7 @@ def _alternatives(argument: str, sweep: bool) -> list[Setting]:
     texts = glob.filter(catalog.options(key)) if isinstance(glob, Glob) else list(override.sweep_string_iterator())
     if not texts:
         raise ConfigError(f"{argument}: there is no value to sweep over")
-    return [Setting(prefix, key, _parsed(key, each).value(), each) for each in texts]
+    return [Override(prefix, key, _parsed(key, each).value(), each) for each in texts]
 
 
 def _names(brackets: str) -> list[str]:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from simulator.config.compose import Values, compose, upgraded
+from simulator.config.compose import Values, compose, with_new_defaults
 from simulator.config.config import PATHS, place
-from simulator.config.overrides import Setting
+from simulator.config.overrides import Override
 from simulator.errors import ConfigError
 from simulator.runs import folder
 
@@ -12,34 +12,36 @@ from simulator.runs import folder
 OPEN = {"engine": "auto", "pack_size": "auto", "system.partial_work": "auto", "schedule.rounds": None}
 
 
-def for_training(settings: list[Setting], job: str | None) -> Values:
+def for_training(overrides: list[Override], job: str | None) -> Values:
     """The settings on top of the defaults, or of the run that they resume. `job` is its name in a sweep."""
-    typed = {setting.key: setting.value for setting in settings}
+    typed = {override.key: override.value for override in overrides}
     if typed.get("resume") in (True, "auto") and isinstance(run_dir := typed.get("run_dir"), str):
-        path = Path(compose(settings)["run_dir"] if "${" in run_dir else run_dir).expanduser() / (job or "")
+        path = Path(compose(overrides)["run_dir"] if "${" in run_dir else run_dir).expanduser() / (job or "")
         if folder.holds_run(path) and (base := _base(path)):
-            return compose(settings, base)
+            return compose(overrides, base)
         if typed["resume"] is True:
             raise folder.no_run(path)
-    return compose(settings)
+    return compose(overrides)
 
 
-def for_scoring(settings: list[Setting], path: Path) -> Values:
-    for setting in settings:
-        if setting.key in ("run_dir", "resume", "rounds", "init_weights", "algorithm"):
-            raise ConfigError(f"{setting.key}: has no meaning for a command that takes the latest checkpoint of {path}")
-    return compose(settings, _required(path) | {"rounds": 0, "nprocs": "auto", "callbacks": {}})
+def for_scoring(overrides: list[Override], path: Path) -> Values:
+    for override in overrides:
+        if override.key in ("run_dir", "resume", "rounds", "init_weights", "algorithm"):
+            raise ConfigError(
+                f"{override.key}: has no meaning for a command that takes the latest checkpoint of {path}"
+            )
+    return compose(overrides, _required(path) | {"rounds": 0, "nprocs": "auto", "callbacks": {}})
 
 
-def for_repeating(settings: list[Setting], path: Path) -> Values:
+def for_repeating(overrides: list[Override], path: Path) -> Values:
     """What the run decided for itself is decided again if the overrides could bear on it."""
     base = _required(path)
-    typed = {setting.key for setting in settings} - {"run_dir", "nprocs", "resume"}
+    typed = {override.key for override in overrides} - {"run_dir", "nprocs", "resume"}
     for key in folder.start_of(path).get("automatic", []):
         if "rounds" in typed if key == "schedule.rounds" else typed:
             section, last = place(base, key)
             section[last] = OPEN[key]
-    return compose(settings, base)
+    return compose(overrides, base)
 
 
 def left_open(values: Values) -> list[str]:
@@ -56,7 +58,7 @@ def _base(path: Path) -> Values | None:
     """The saved config, with its relative paths and its modules still found from another working directory."""
     if (saved := folder.saved_config(path)) is None:
         return None
-    values = upgraded(saved) | {"run_dir": None, "resume": False}
+    values = with_new_defaults(saved) | {"run_dir": None, "resume": False}
     origin = folder.origin(path)
     if origin != Path.cwd().resolve():
         values["code_dir"] = values["code_dir"] or str(origin)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from simulator.engine.loader import Supply
+from simulator.engine.loader import SampleLoader
 from simulator.engine.plan import Plan
 from simulator.randomness import hashed
 from simulator.runtime.transfers import to_device
@@ -72,7 +72,7 @@ def task_loss(module: nn.Module, batch: Batch) -> Tensor:
     return batch.loss(module(batch.x))
 
 
-class Feed:
+class Batches:
     """The plan as tables: a row for each entry, and a column for each of its samples.
 
     Short rows are padded with their own last sample, which is as finite as the real ones.
@@ -80,7 +80,7 @@ class Feed:
 
     def __init__(
         self,
-        loader: Supply,
+        loader: SampleLoader,
         plan: Plan,
         batch_size: int,
         criterion: Callable[[Tensor, Tensor], Tensor],

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.engine.batches import Feed, Loss
+from simulator.engine.batches import Batches, Loss
 from simulator.engine.learner import Learner
-from simulator.engine.loader import Supply
-from simulator.engine.local import Local
-from simulator.engine.loss_scales import SMALLEST, Scales
+from simulator.engine.loader import SampleLoader
+from simulator.engine.local import LocalConfig
+from simulator.engine.loss_scales import SMALLEST, LossScales
 from simulator.engine.plan import Plan
 from simulator.engine.trainer import smallest_batch
 from simulator.engine.weights import Layout, Weights, buffer_change, moved
@@ -35,7 +35,7 @@ from simulator.tasks.task import Task
 class Pool:
     """The samples to train on."""
 
-    loader: Supply
+    loader: SampleLoader
     rows: np.ndarray
     sharded: bool = False
     """Whether rank r can fetch only `rows[r::ranks]`. Each rank then shuffles its own."""
@@ -50,7 +50,7 @@ class Epoch:
     skipped_steps: int
 
 
-def most_ranks(local: Local, module: nn.Module, task: Task) -> int:
+def most_ranks(local: LocalConfig, module: nn.Module, task: Task) -> int:
     """How many ranks can share a batch."""
     return local.batch_size // smallest_batch(module, task)
 
@@ -59,7 +59,13 @@ class CentralTrainer:
     """Every rank has one, and makes the same calls on it. `local.batch_size` is that of all ranks together."""
 
     def __init__(
-        self, module: nn.Module, task: Task, local: Local, precision: Precision, group: Group, device: torch.device
+        self,
+        module: nn.Module,
+        task: Task,
+        local: LocalConfig,
+        precision: Precision,
+        group: Group,
+        device: torch.device,
     ) -> None:
         self.module, self.layout = module, Layout(module)
         self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
@@ -72,7 +78,7 @@ class CentralTrainer:
         """One pass over the pool, from `state["model"]`. `key` draws their order; `label` begins errors."""
         group, learner, local, started = self._group, self._learner, self._local, time.perf_counter()
         plan = self._plan(pool, key)
-        feed, counts = Feed(pool.loader, plan, local.batch_size, self._criterion, self._views), plan.count
+        batches, counts = Batches(pool.loader, plan, local.batch_size, self._criterion, self._views), plan.count
         randomness.seed_globals(randomness.key(key, "layers", group.rank), self._device)
         learner.begin(state["model"], lr, state.get("moments"))
         scales = self._scales(state)
@@ -81,12 +87,12 @@ class CentralTrainer:
         pace = _Pace(group)
         for step, count in enumerate(counts.tolist()):
             pace.check()
-            batches = [
-                functools.partial(self._share, loss, feed, step, start, count)
+            step_batches = [
+                functools.partial(self._share, loss, batches, step, start, count)
                 for start in range(0, count, local.batch_size)
             ]
             with group.watching():
-                losses[step], taken[step] = learner.step(batches, scales, agree=lambda own: any(group.gather(own)))
+                losses[step], taken[step] = learner.step(step_batches, scales, agree=lambda own: any(group.gather(own)))
 
         means = np.array(group.gather(losses.cpu().numpy()), float).sum(0) / group.size
         counted = taken | np.isfinite(means)
@@ -108,7 +114,7 @@ class CentralTrainer:
         counts = np.minimum(used - first, local.samples_a_step)
         return Plan(rows, first, counts, np.arange(len(first)), np.zeros_like(first), np.array([key], np.uint64))
 
-    def _share(self, loss: Loss, feed: Feed, step: int, start: int, count: int) -> Tensor:
+    def _share(self, loss: Loss, batches: Batches, step: int, start: int, count: int) -> Tensor:
         """This rank's part of one batch, scaled so that DDP's mean over ranks is the mean over a step's samples."""
         group, stop = self._group, min(start + self._local.batch_size, count)
         own = range(start + (group.rank - step * self._local.samples_a_step - start) % group.size, stop, group.size)
@@ -116,17 +122,17 @@ class CentralTrainer:
         if len(own) < self._fewest:
             # A short last batch leaves this rank too few. It must take part all the same, with some that don't count.
             columns = [*own, *(column for column in range(start, stop) if column not in own)][: self._fewest]
-        batch = feed.batch(slice(step, step + 1), columns).map(lambda tensor: tensor[0].contiguous())
+        batch = batches.batch(slice(step, step + 1), columns).map(lambda tensor: tensor[0].contiguous())
         self._parallel.require_backward_grad_sync = stop == count  # What DDP's no_sync() sets.
         return loss(self._parallel, batch)[: len(own)].float().sum() * (group.size / count)
 
-    def _scales(self, state: dict[str, Any]) -> Scales | None:
+    def _scales(self, state: dict[str, Any]) -> LossScales | None:
         if self._scaling is None:
             return None
         dynamic = self._scaling == "dynamic"
         tensors = state.get("loss_scale") if dynamic else None
-        tensors = tensors or Scales.first(self._scaling, self._device)
-        return Scales(**{name: tensor.reshape(1).clone() for name, tensor in tensors.items()}, dynamic=dynamic)
+        tensors = tensors or LossScales.first(self._scaling, self._device)
+        return LossScales(**{name: tensor.reshape(1).clone() for name, tensor in tensors.items()}, dynamic=dynamic)
 
     def _averaged(self, trained: Weights, start: Weights) -> Weights | None:
         """A copy with the ranks' mean buffers, or None if anything is not finite on any rank."""

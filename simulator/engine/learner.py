@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.local import Local
-from simulator.engine.loss_scales import Scales
+from simulator.engine.local import LocalConfig
+from simulator.engine.loss_scales import LossScales
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.precision import Precision
 
-Moments = dict[str, Tensor]
+OptimizerState = dict[str, Tensor]
 """An optimiser's state, as KIND/PARAMETER, where a kind is one of `Local.moments` or `step`."""
 
 
@@ -20,17 +20,17 @@ class Learner:
     """It trains the parameters `names`. Call `module`, which need not be the one given, for the forward pass."""
 
     def __init__(
-        self, module: nn.Module, names: Sequence[str], local: Local, precision: Precision, device: torch.device
+        self, module: nn.Module, names: Sequence[str], local: LocalConfig, precision: Precision, device: torch.device
     ) -> None:
         self._dtypes = {name: tensor.dtype for name, tensor in Layout(module).held().items()}
-        self._driver = precision.driver(module, local.recipe(names), device)
+        self._driver = precision.driver(module, local.optimizer_spec(names), device)
         self.module, self._local, self._device = self._driver.module, local, device
         self._layout = Layout(self.module, Layout(module).parameters)
         self._platform = platform_of(device)
         self._saturates = self._platform.saturates()
 
     @torch.no_grad()
-    def begin(self, weights: Weights, lr: float, moments: Moments | None = None) -> None:
+    def begin(self, weights: Weights, lr: float, moments: OptimizerState | None = None) -> None:
         """Start from these weights, with fresh optimiser state unless it is given."""
         self._layout.load(weights)
         self._start, held, masters = weights, self._layout.held(), self._driver.masters
@@ -48,7 +48,7 @@ class Learner:
     def step(
         self,
         batches: Sequence[Callable[[], Tensor]],
-        scales: Scales | None = None,
+        scales: LossScales | None = None,
         proximal: tuple[float, Weights] | None = None,
         agree: Callable[[bool], bool] = bool,
         correction: Weights | None = None,
@@ -103,7 +103,7 @@ class Learner:
                 weights[name] = torch.where(tensor == start.to(tensor.dtype), start, tensor.to(start.dtype))
         return weights
 
-    def moments(self) -> Moments:
+    def moments(self) -> OptimizerState:
         state = self._optimizer.state
         return {
             f"{kind}/{name}": torch.as_tensor(value).to_dense().to(self._device, torch.float32, copy=True)

@@ -15,8 +15,8 @@ from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
 
 
-class Supply(Protocol):
-    """What a `Feed` needs of a loader."""
+class SampleLoader(Protocol):
+    """What a `Batches` needs of a loader."""
 
     device: torch.device
     shape: torch.Size

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 
 from simulator.errors import require
-from simulator.runtime.drivers import Recipe
+from simulator.runtime.drivers import OptimizerSpec
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalConfig:
     epochs: int
     steps: int | None
     batch_size: int
@@ -61,7 +61,7 @@ class Local:
             return ["momentum_buffer"] * (self.momentum > 0)
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
 
-    def reach(self, steps: np.ndarray) -> np.ndarray:
+    def effective_steps(self, steps: np.ndarray) -> np.ndarray:
         """How far so many steps of SGD go at rate 1 on a constant gradient of 1: `steps`, or more with momentum."""
         rho = self.momentum
         heavy_ball = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
@@ -71,8 +71,8 @@ class Local:
         """A parameter's weight decay."""
         return self.weight_decay if self.decay_biases or "bias" not in name.rpartition(".")[2] else 0.0
 
-    def recipe(self, names: Sequence[str]) -> Recipe:
+    def optimizer_spec(self, names: Sequence[str]) -> OptimizerSpec:
         """For a torch optimiser of these parameters."""
         keys = ("lr", "momentum", "nesterov") if self.optimizer == "sgd" else ("lr", "amsgrad")
         groups = [([name for name in names if self.decay(name) == d], d) for d in dict.fromkeys(map(self.decay, names))]
-        return Recipe(self.optimizer, self.fused, {key: getattr(self, key) for key in keys}, groups)
+        return OptimizerSpec(self.optimizer, self.fused, {key: getattr(self, key) for key in keys}, groups)

@@ -13,7 +13,7 @@ SMALLEST = 2.0**-8
 
 
 @dataclass(frozen=True)
-class Scales:
+class LossScales:
     """A dynamic scale halves on overflow, which skips the step, and doubles after GROWTH_STEPS without one.
 
     A static scale never skips. The tensors are [K], and change in place.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from simulator.data.federated import FederatedData
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.population.cohort import Cohort
 from simulator.randomness import hashed
 
@@ -44,7 +44,7 @@ class Plan:
 @dataclass(frozen=True)
 class Planner:
     data: FederatedData
-    local: Local
+    local: LocalConfig
     skips_single: bool
     """Whether a last batch of one sample is left out, as BatchNorm needs."""
 
@@ -54,11 +54,11 @@ class Planner:
 
     def samples(self, cohort: Cohort) -> np.ndarray:
         """How many each client trains on, over all its steps."""
-        (steps, epoch), width = self.workload(cohort), self.local.samples_a_step
+        (steps, epoch), width = self.step_counts(cohort), self.local.samples_a_step
         epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
         return epochs * epoch + rest * width
 
-    def workload(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+    def step_counts(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """Each client's steps, and the samples in one of its epochs."""
         local = self.local
         epoch = self.data.sizes(cohort.clients)
@@ -74,7 +74,7 @@ class Planner:
 
     def plan(self, cohort: Cohort, key: int) -> Plan:
         """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
-        steps, epoch = self.workload(cohort)
+        steps, epoch = self.step_counts(cohort)
         width = self.local.samples_a_step
         sizes = self.data.sizes(cohort.clients)
         steps_an_epoch = np.maximum(-(-epoch // width), 1)

@@ -20,7 +20,7 @@ class Schedule(Choice):
         require(self.warmup >= 0, "schedule.warmup", self.warmup, "at least 0")
         require(self.rounds is None or self.rounds >= 1, "schedule.rounds", self.rounds, "null or at least 1")
 
-    def rate(self, lr: float, round_number: int) -> float:
+    def lr_at(self, lr: float, round_number: int) -> float:
         """Rounds count from 1."""
         if round_number <= self.warmup:
             return lr * round_number / (self.warmup + 1)

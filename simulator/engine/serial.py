@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Feed
+from simulator.engine.batches import Batches
 from simulator.engine.learner import Learner
-from simulator.engine.loss_scales import Scales
+from simulator.engine.loss_scales import LossScales
 from simulator.engine.plan import Plan
-from simulator.engine.trainer import Lesson, Outcome, Trainer
+from simulator.engine.trainer import FitOptions, FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
 from simulator.runtime import signals
@@ -24,26 +24,26 @@ class SerialTrainer(Trainer):
         """By the parameters that they train."""
         return {}
 
-    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        device, names = self.loader.device, tuple(lesson.only or self.layout.parameters)
+    def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
+        device, names = self.loader.device, tuple(options.only or self.layout.parameters)
         if names not in self._learners:
             self._learners[names] = Learner(self.module, names, self.local, self.precision, device)
         learner, batch_size = self._learners[names], self.local.batch_size
-        starts, anchors = (self.layout.expanded(w, len(plan.seeds)) for w in (weights, lesson.anchor or weights))
+        starts, anchors = (self.layout.expanded(w, len(plan.seeds)) for w in (weights, options.anchor or weights))
         trained = {name: start.new_empty(start.shape) for name, start in starts.items()}
-        feed = self.feed(plan, lesson.views)
+        batches = self.batches(plan, options.views)
         losses, taken = torch.zeros(len(plan.step), device=device), np.ones(len(plan.step), bool)
         for member, seed in enumerate(plan.seeds.tolist()):
             seed_globals(seed, device)
-            moments = _own(lesson.moments or {}, member)
-            learner.begin(_own(starts, member), float(lesson.lr), moments)
-            scales = lesson.scales and _one(lesson.scales, member)
-            proximal = (float(lesson.proximal), _own(anchors, member)) if lesson.proximal else None
-            correction = _own(lesson.correction or {}, member)
+            moments = _own(options.moments or {}, member)
+            learner.begin(_own(starts, member), float(options.lr), moments)
+            scales = options.scales and _one(options.scales, member)
+            proximal = (float(options.proximal), _own(anchors, member)) if options.proximal else None
+            correction = _own(options.correction or {}, member)
             for entry in np.flatnonzero(plan.member == member).tolist():
                 signals.check()
                 count = int(plan.count[entry])
-                share = functools.partial(_share, learner, lesson, feed, entry, member, count)
+                share = functools.partial(_share, learner, options, batches, entry, member, count)
                 columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
                 losses[entry], taken[entry] = learner.step(
                     [functools.partial(share, c) for c in columns], scales, proximal, correction=correction
@@ -53,18 +53,20 @@ class SerialTrainer(Trainer):
             for key, tensor in learner.moments().items() if moments else ():
                 moments[key].copy_(tensor)
         self.module.zero_grad()
-        return Outcome(trained, losses[:, None], plan.count[:, None], to_device(taken, device))
+        return FitResult(trained, losses[:, None], plan.count[:, None], to_device(taken, device))
 
 
-def _share(learner: Learner, lesson: Lesson, feed: Feed, entry: int, member: int, count: int, columns: slice) -> Tensor:
+def _share(
+    learner: Learner, options: FitOptions, batches: Batches, entry: int, member: int, count: int, columns: slice
+) -> Tensor:
     """A batch's share of the mean loss over a step's `count` samples."""
-    batch = lesson.with_extras(feed.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
-    return lesson.loss(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
+    batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
+    return options.loss(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:
     return {name: stack[member] for name, stack in stacks.items()}
 
 
-def _one(scales: Scales, member: int) -> Scales:
-    return Scales(scales.value[member : member + 1], scales.clean_steps[member : member + 1], scales.dynamic)
+def _one(scales: LossScales, member: int) -> LossScales:
+    return LossScales(scales.value[member : member + 1], scales.clean_steps[member : member + 1], scales.dynamic)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from simulator.engine.batches import Batch, Extras, Feed, Loss, task_loss
+from simulator.engine.batches import Batch, Batches, Extras, Loss, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.learner import Moments
+from simulator.engine.learner import OptimizerState
 from simulator.engine.loader import Loader
-from simulator.engine.local import Local
-from simulator.engine.loss_scales import Scales
+from simulator.engine.local import LocalConfig
+from simulator.engine.loss_scales import LossScales
 from simulator.engine.plan import Plan
 from simulator.engine.weights import Layout, Weights
 from simulator.models.parts import batch_norms
@@ -25,7 +25,7 @@ from simulator.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FitOptions:
     """What each of a pack's K clients is to minimise, and how."""
 
     lr: float | Tensor
@@ -37,9 +37,9 @@ class Lesson:
     only: Sequence[str] | None = None
     """The parameters to train; by default all."""
     views: int = 0
-    moments: Moments | None = None
+    moments: OptimizerState | None = None
     """The optimisers' state [K, ...], which is changed in place. By default it is fresh."""
-    scales: Scales | None = None
+    scales: LossScales | None = None
     correction: Weights | None = None
     """Added to the gradient at every step [K, ...]."""
     extras: Extras = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FitResult:
     """Its tensors are on the device, which may still be working on them."""
 
     weights: Weights
@@ -69,7 +69,7 @@ class Outcome:
 
 
 def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each entry's summed loss [S], from those of an `Outcome`."""
+    """Each entry's summed loss [S], from those of an `FitResult`."""
     return (np.where(counts > 0, losses, 0) * counts).sum(1, np.float64, where=counts > 0)
 
 
@@ -89,17 +89,17 @@ class Trainer(ABC):
     stacks_passes = False
     """Whether `apply` takes many clients at once."""
 
-    def __init__(self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader) -> None:
+    def __init__(self, module: nn.Module, task: Task, local: LocalConfig, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
         self.criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
         self.capture = CaptureLog()
 
-    def feed(self, plan: Plan, views: int, columns: int | None = None) -> Feed:
-        return Feed(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
+    def batches(self, plan: Plan, views: int, columns: int | None = None) -> Batches:
+        return Batches(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
 
     @abstractmethod
-    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
+    def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         """Train each of the plan's K clients from `weights`, which are shared or lead with a client axis."""
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ from simulator.runtime.platforms import platform_of
 
 def dissimilarity(fed: Federation) -> float:
     """For the weights that the module holds, in the mode that it is in."""
-    everyone = Cohort.punctual(fed.data.trainers)
+    everyone = Cohort.without_stragglers(fed.data.trainers)
 
     def gradients(pack: Pack) -> Tensor:
         with platform_of(fed.device).gradients_in_evaluation():

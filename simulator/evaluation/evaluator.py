@@ -39,7 +39,7 @@ class Finetune:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalConfig:
     every: int
     metrics: tuple[str, ...]
     finetune: Finetune
@@ -85,7 +85,7 @@ class Chunks(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, fed: Federation, settings: Evaluation) -> None:
+    def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
         self._pooled = pooled_scores(settings.pooled, fed.trainer.task.name, fed.data, lambda _: None)
         self._owners = {
@@ -203,7 +203,7 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        for out in in_turns(fed, clients, work, trains=finetune.epochs > 0):
+        for out in survey_in_chunks(fed, clients, work, trains=finetune.epochs > 0):
             model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
@@ -224,14 +224,14 @@ class Evaluator:
         return by_client, None if models.global_model == "none" else model, pooled
 
 
-def in_turns(
+def survey_in_chunks(
     fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]], trains: bool = False
 ) -> Iterator[Any]:
     """Survey any number of clients, with about as much of their state in memory at a time as a round has."""
     packer = fed.packer if trains or not fed.trainer.stacks_passes else fed.packer.for_scoring(len(clients))
-    size = max(fed.sampler.wanted, 16, ENOUGH_PACKS * packer.size if packer.size > fed.packer.size else 0)
+    size = max(fed.sampler.clients_per_round, 16, ENOUGH_PACKS * packer.size if packer.size > fed.packer.size else 0)
     for start in range(0, len(clients), size):
-        yield fed.survey(Cohort.punctual(clients[start : start + size]), work, packer=packer)
+        yield fed.survey(Cohort.without_stragglers(clients[start : start + size]), work, packer=packer)
 
 
 def _sums(values: np.ndarray, real: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from simulator.data.federated import FederatedData
 from simulator.engine.batches import Batch
 from simulator.engine.central import CentralTrainer, Pool
 from simulator.engine.loader import Loader
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Cosine
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import Diverged, require
@@ -84,7 +84,7 @@ class Probe:
     ) -> Weights:
         layer = nn.Linear(width, len(fed.data.labels)).to(fed.device)
         batch_size = math.ceil(self.batch_size / group.size) * group.size
-        local = Local.plain_sgd(batch_size, self.lr, self.momentum)
+        local = LocalConfig.plain_sgd(batch_size, self.lr, self.momentum)
         trainer = CentralTrainer(layer, Classification(None, "none"), local, Precision(), group, fed.device)
 
         def loss(module: nn.Module, batch: Batch) -> Tensor:
@@ -97,7 +97,7 @@ class Probe:
         try:
             for epoch in range(1, self.epochs + 1):
                 key = randomness.key(fed.seed, "probe", epoch)
-                state = trainer.epoch(state, pool, loss, schedule.rate(self.lr, epoch), key, "").state
+                state = trainer.epoch(state, pool, loss, schedule.lr_at(self.lr, epoch), key, "").state
         except Diverged:
             raise Diverged("the linear probe diverged. Try a lower probe.lr, or probe.standardize=true") from None
         return {name: tensor.cpu() for name, tensor in state["model"].items()}

@@ -9,10 +9,10 @@ import torch
 
 from simulator.errors import ConfigError, RunError
 from simulator.federation.client_state import PackState, Records
-from simulator.federation.messages import Inbox, Message
+from simulator.federation.messages import Message, MessageReducer
 from simulator.federation.pack import Pack
 from simulator.federation.packing import Packer, deal
-from simulator.federation.pipeline import Merger
+from simulator.federation.pipeline import UpdateReducer
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
@@ -23,7 +23,7 @@ Work = Callable[..., dict[str, Message]]
 """Takes a pack. For a cohort of clusters, it takes one for each place in a cluster, and speaks for the clusters."""
 
 
-class Account(NamedTuple):
+class PackStats(NamedTuple):
     """What a pack has done."""
 
     losses: list[tuple[np.ndarray, np.ndarray]]
@@ -36,22 +36,28 @@ class Account(NamedTuple):
 
 
 class Exchange:
-    """Every rank makes one, and runs it once. Without a `merger` it is a survey, in which no client is changed."""
+    """Every rank makes one, and runs it once. Without a `reducer` it is a survey, in which no client is changed."""
 
     def __init__(
-        self, fed: "Federation", cohort: Cohort, weights: np.ndarray, key: int, merger: Merger | None, with_state: bool
+        self,
+        fed: "Federation",
+        cohort: Cohort,
+        weights: np.ndarray,
+        key: int,
+        reducer: UpdateReducer | None,
+        with_state: bool,
     ) -> None:
         """`weights` say how much each client or cluster counts in a mean."""
-        self._fed, self._cohort, self._key, self._merger, self._with_state = fed, cohort, key, merger, with_state
+        self._fed, self._cohort, self._key, self._updates, self._with_state = fed, cohort, key, reducer, with_state
         self._shares, self._readback = (weights / max(weights.sum(), 1)).astype(np.float32), Readback(fed.device)
-        self._inbox = Inbox(fed.device, self._readback)
-        self._accounts: list[Account] = []
+        self._messages = MessageReducer(fed.device, self._readback)
+        self._accounts: list[PackStats] = []
         self._records: Records = {}
         self._changes: Records = {}
 
-    def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[Account]]:
+    def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[PackStats]]:
         """The combined messages, and every pack's account."""
-        fed, cohort, group, merger = self._fed, self._cohort, self._fed.group, self._merger
+        fed, cohort, group, reducer = self._fed, self._cohort, self._fed.group, self._updates
         packs, seconds = packer.cut(fed.planner, cohort)
         ranks = deal(seconds, group.size)
         if self._with_state and fed.clients.in_use and packs:
@@ -66,14 +72,14 @@ class Exchange:
                     raise _too_wide(len(places), fed.device) from None
             self._readback.wait()
             notes = fed.trainer.capture.notes
-            return self._inbox.header, self._accounts, bool(self._changes), merger and merger.names, notes
+            return self._messages.header, self._accounts, bool(self._changes), reducer and reducer.names, notes
 
         headers, accounts, changed, names, notes = zip(*group.together(run_own_packs), strict=True)
         fed.notes |= dict.fromkeys(line for own in notes for line in own)
-        out = self._inbox.total(group, list(headers))
+        out = self._messages.total(group, list(headers))
         if any(changed):
             fed.clients.stage(self._changes)
-        return merger.finish(out, list(names)) if merger else out, [each for own in accounts for each in own]
+        return reducer.finish(out, list(names)) if reducer else out, [each for own in accounts for each in own]
 
     def _run_pack(self, work: Work, places: np.ndarray) -> None:
         fed, shares = self._fed, to_device(self._shares[places], self._fed.device)
@@ -90,19 +96,19 @@ class Exchange:
             raise ConfigError(
                 f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
             )
-        if self._merger:
-            shares, messages = self._merger.take(turns[-1], shares, messages)
-        turns[-1].count(up=self._inbox.add(places, shares, messages, turns[-1].diverged))
+        if self._updates:
+            shares, messages = self._updates.take(turns[-1], shares, messages)
+        turns[-1].count(up=self._messages.add(places, shares, messages, turns[-1].diverged))
         received.clear()
-        for pack in turns if self._merger else ():
+        for pack in turns if self._updates else ():
             pack.state.save(self._readback, self._changes)
         self._readback.later(functools.partial(self._account, places, turns))
 
     def _account(self, places: np.ndarray, turns: list[Pack]) -> None:
         fed, seconds = self._fed, np.zeros(len(places))
-        for pack in turns if self._merger else ():
+        for pack in turns if self._updates else ():
             seconds += fed.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, fed.now)
-        account = Account(
+        account = PackStats(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
             sum(pack.skipped_steps for pack in turns),
             sum(pack.bytes_up for pack in turns),

@@ -15,7 +15,7 @@ from simulator.aggregation.server import Server
 from simulator.data.federated import FederatedData
 from simulator.engine.batches import Loss, task_loss
 from simulator.engine.central import CentralTrainer, Pool
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.plan import Planner
 from simulator.engine.schedules import Schedule
 from simulator.engine.splits import Splits
@@ -23,10 +23,10 @@ from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights, moved
 from simulator.errors import ConfigError, Diverged, RunError
 from simulator.federation.client_state import ClientStore
-from simulator.federation.exchange import Account, Exchange, Work
+from simulator.federation.exchange import Exchange, PackStats, Work
 from simulator.federation.packing import Packer
-from simulator.federation.pipeline import Merger, Route
-from simulator.federation.workload import Errand
+from simulator.federation.pipeline import UpdatePipeline, UpdateReducer
+from simulator.federation.workload import Workload
 from simulator.population.cohort import Cohort
 from simulator.population.flights import Arrivals, Flight, next_arrivals
 from simulator.population.sampling import Forecast, Sampler
@@ -66,7 +66,7 @@ class Federation:
     sampler: Sampler
     schedule: Schedule
     server: Server
-    route: Route
+    pipeline: UpdatePipeline
     planner: Planner
     packer: Packer
     trainer: Trainer
@@ -93,9 +93,9 @@ class Federation:
 
     def end(self) -> None:
         """After the algorithm's round: move the clock, and do the accounts."""
-        tally, privacy = self._tally, self.route.privacy
+        tally, privacy = self._tally, self.pipeline.privacy
         self._checks.wait()
-        if not self.route.is_plain and self.metrics["train/clients"] and not tally.has_update:
+        if not self.pipeline.is_plain and self.metrics["train/clients"] and not tally.has_update:
             raise ConfigError(
                 "the algorithm sends no Update, on which aggregator, privacy, compression and attack would act"
             ).by_all()
@@ -113,7 +113,7 @@ class Federation:
 
     @property
     def lr(self) -> float:
-        return self.schedule.rate(self.trainer.local.lr, self.round)
+        return self.schedule.lr_at(self.trainer.local.lr, self.round)
 
     @property
     def data(self) -> FederatedData:
@@ -123,14 +123,14 @@ class Federation:
     def device(self) -> torch.device:
         return self.trainer.loader.device
 
-    def sample(self, errand: Errand | None = None) -> Cohort:
+    def sample(self, workload: Workload | None = None) -> Cohort:
         """This round's clients, less those without samples and those whose work would not reach the server in time."""
-        tally, errand = self._tally, errand or Errand()
+        tally, workload = self._tally, workload or Workload()
         cohort, tally.silent, self.now, tally.earliest_end = self.sampler.draw(
-            self.round, self.now, self._forecast(errand)
+            self.round, self.now, self._forecast(workload)
         )
-        tally.is_timed = not (self.route.is_private and self.sampler.system.deadline)
-        tally.download = errand.download(self.trainer.layout)
+        tally.is_timed = not (self.pipeline.is_private and self.sampler.system.deadline)
+        tally.download = workload.download(self.trainer.layout)
         return cohort
 
     def sample_clusters(self, size: int, fixed: bool) -> Cohort:
@@ -139,9 +139,9 @@ class Federation:
 
     def next_arrivals(self, flights: list[Flight], count: int) -> Arrivals:
         """In place of `sample`: move the clock on until `count` asynchronous clients have reported."""
-        arrivals = next_arrivals(self.sampler, flights, count, self.round, self.now, self._forecast(Errand()))
+        arrivals = next_arrivals(self.sampler, flights, count, self.round, self.now, self._forecast(Workload()))
         self.now, self._tally.is_timed = arrivals.now, False
-        self.metrics["bytes/down"] += arrivals.dispatched * Errand().download(self.trainer.layout)
+        self.metrics["bytes/down"] += arrivals.dispatched * Workload().download(self.trainer.layout)
         return arrivals
 
     def exchange(self, cohort: Cohort, work: Work, evenly: bool = False) -> dict[str, Any]:
@@ -149,8 +149,8 @@ class Federation:
 
         An empty cohort gives an empty dictionary, or under privacy an update of noise. `evenly` weighs all alike.
         """
-        tally, merger = self._tally, Merger(self, len(cohort))
-        if tally.exchanges and self.route.is_private:
+        tally, reducer = self._tally, UpdateReducer(self, len(cohort))
+        if tally.exchanges and self.pipeline.is_private:
             raise ConfigError(
                 "privacy: the algorithm has a second exchange in a round, and one is accounted for"
             ).by_all()
@@ -158,9 +158,9 @@ class Federation:
         tally.exchanges += 1
         with self.stopwatch.phase("aggregate"):
             weights = np.ones(len(cohort)) if evenly else self._weights(cohort)
-            combined, accounts = Exchange(self, cohort, weights, key, merger, True).run(work, self.packer)
+            combined, accounts = Exchange(self, cohort, weights, key, reducer, True).run(work, self.packer)
             self._report(accounts, self.data.sizes(cohort.clients.ravel()))
-        tally.has_update |= merger.names is not None
+        tally.has_update |= reducer.names is not None
         return combined
 
     def survey(
@@ -187,13 +187,13 @@ class Federation:
         return {**state, "model": model, "server": server}
 
     def train_centrally(
-        self, module: nn.Module, local: Local, state: State, pool: Pool, loss: Loss = task_loss
+        self, module: nn.Module, local: LocalConfig, state: State, pool: Pool, loss: Loss = task_loss
     ) -> State:
         """`local.epochs` passes over pooled samples under DDP, from `state["model"]`. Returns the next state."""
         if module not in self._central:
             parts = self.trainer.task, local, self.trainer.precision, self.group, self.device
             self._central[module] = CentralTrainer(module, *parts)
-        lr, name = self.schedule.rate(local.lr, self.round), "train" if module is self.trainer.module else "server"
+        lr, name = self.schedule.lr_at(local.lr, self.round), "train" if module is self.trainer.module else "server"
         with self.stopwatch.phase("train"):
             for number in range(local.epochs):
                 key = randomness.key(self.seed, "central", self.round, number)
@@ -210,19 +210,19 @@ class Federation:
 
     def _weights(self, cohort: Cohort) -> np.ndarray:
         sizes = self.data.sizes(cohort.units).sum(1)
-        return sizes if self.route.aggregator.by_samples else np.minimum(sizes, 1)
+        return sizes if self.pipeline.aggregator.by_samples else np.minimum(sizes, 1)
 
     @functools.cached_property
     def _whole_weight(self) -> int:
-        return int(self._weights(Cohort.punctual(self.data.trainers)).sum())
+        return int(self._weights(Cohort.without_stragglers(self.data.trainers)).sum())
 
-    def _forecast(self, errand: Errand) -> Forecast:
-        traffic = errand.traffic(self.trainer.layout, self.route.compression)
+    def _forecast(self, workload: Workload) -> Forecast:
+        traffic = workload.traffic(self.trainer.layout, self.pipeline.compression)
         return lambda cohort, now: self.sampler.clock.seconds(
-            cohort.clients, errand.samples(self.planner, cohort), traffic, now
+            cohort.clients, workload.samples(self.planner, cohort), traffic, now
         )
 
-    def _report(self, accounts: list[Account], sizes: np.ndarray) -> None:
+    def _report(self, accounts: list[PackStats], sizes: np.ndarray) -> None:
         metrics, tally, down = self.metrics, self._tally, sum(account.bytes_down for account in accounts)
         metrics["bytes/up"] += sum(account.bytes_up for account in accounts)
         metrics["bytes/down"] += down + (

@@ -28,7 +28,7 @@ class Mean(Message):
 
 
 class Update(Mean):
-    """The change to the global weights, under the key `update`. The parts of a `Route` act on it."""
+    """The change to the global weights, under the key `update`. The parts of a `UpdatePipeline` act on it."""
 
 
 class Sum(Message):
@@ -48,7 +48,7 @@ def refuse_infinite(rows: np.ndarray, label: str, blame: Blame) -> None:
         raise blame(int(sound.argmin()), f"what it sends for {label}")
 
 
-class Inbox:
+class MessageReducer:
     """It is complete once its `readback` has waited."""
 
     def __init__(self, device: torch.device, readback: Readback) -> None:

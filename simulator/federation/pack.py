@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from simulator import randomness
 from simulator.engine.batches import Extras, Loss, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.learner import Moments
-from simulator.engine.loss_scales import SMALLEST, Scales
+from simulator.engine.learner import OptimizerState
+from simulator.engine.loss_scales import SMALLEST, LossScales
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
-from simulator.engine.trainer import Lesson, summed
+from simulator.engine.trainer import FitOptions, summed
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged
 from simulator.federation.client_state import PackState
@@ -35,13 +35,13 @@ class Pause:
     """Where a pack's training stands after its last step."""
 
     weights: Weights
-    moments: Moments
+    moments: OptimizerState
     plan: Plan
 
     def offload(self, readback: Readback) -> None:
         """Keep it off the device until it is needed again."""
 
-        def keep(weights: Weights, moments: Moments) -> None:
+        def keep(weights: Weights, moments: OptimizerState) -> None:
             self.weights, self.moments = weights, moments
 
         readback.later(keep, self.weights, self.moments, holding=sum(w.nbytes for w in self.weights.values()))
@@ -116,12 +116,12 @@ class Pack:
         layout = self._fed.trainer.layout
         names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
         moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
-        lesson = Lesson(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
-        lesson = self._with_extras(lesson, extras, client_extras)
+        options = FitOptions(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        options = self._with_extras(options, extras, client_extras)
         if correct:
             stacks = {name: term.expand(len(self.clients), *layout.shapes[name]) for name, term in correct.items()}
-            lesson = replace(lesson, correction=stacks)
-        trained = self._follow(weights, self._plan(epochs), lesson, reported, checked)
+            options = replace(options, correction=stacks)
+        trained = self._follow(weights, self._plan(epochs), options, reported, checked)
         if optimizer and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:
@@ -133,25 +133,25 @@ class Pack:
         """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
         trainer, plan = self._fed.trainer, self._plan(None)
         moments = fresh_moments(trainer.local, self._parameters(trainer.layout.parameters, len(self.clients)))
-        trained = self._follow(weights, plan, Lesson(self._fed.lr, loss=loss, moments=moments), True, True)
+        trained = self._follow(weights, plan, FitOptions(self._fed.lr, loss=loss, moments=moments), True, True)
         return Pause(trained, moments, plan.last_steps())
 
     def last_outputs(self, pause: Pause) -> Iterator[tuple[int, Tensor]]:
         """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
         trainer, plan, size = self._fed.trainer, pause.plan, self._fed.trainer.local.batch_size
-        feed, module = trainer.feed(plan, 0), trainer.module.train()
+        batches, module = trainer.batches(plan, 0), trainer.module.train()
         for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
             trainer.layout.load({name: stack[member] for name, stack in pause.weights.items()})
             randomness.seed_globals(int(plan.seeds[member]), self._fed.device)
             with torch.no_grad():
-                outputs = [module(x) for x in feed.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
+                outputs = [module(x) for x in batches.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
             yield member, torch.cat(outputs)
 
     def repeat_last_step(self, pause: Pause, loss: Loss, extras: Extras, client_extras: Extras) -> Weights:
         """Each client's weights after one more step on the samples of its last, on another loss."""
         weights, moments = tree_map(lambda t: to_device(t, self._fed.device), (pause.weights, pause.moments))
-        lesson = self._with_extras(Lesson(self._fed.lr, loss=loss, moments=moments), extras, client_extras)
-        return self._follow(weights, pause.plan, lesson, False, False)
+        options = self._with_extras(FitOptions(self._fed.lr, loss=loss, moments=moments), extras, client_extras)
+        return self._follow(weights, pause.plan, options, False, False)
 
     def update(self, weights: Weights, **how: Any) -> Weights:
         """What `fit` changes, given the same arguments: each client's trained weights minus `weights`."""
@@ -220,12 +220,12 @@ class Pack:
         key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
         return self._fed.planner.with_epochs(epochs).plan(self._cohort, key)
 
-    def _with_extras(self, lesson: Lesson, extras: Extras | None, client_extras: Extras | None) -> Lesson:
+    def _with_extras(self, options: FitOptions, extras: Extras | None, client_extras: Extras | None) -> FitOptions:
         def tensor(value: Any) -> Tensor:
             return to_device(torch.as_tensor(value), self._fed.device)
 
         if not extras and not client_extras:
-            return lesson
+            return options
         shared, own = tree_map(tensor, (extras or {}, client_extras or {}))
         if both := shared.keys() & own.keys():
             raise ValueError(f"{both.pop()!r} is among both extras and client_extras")
@@ -233,12 +233,12 @@ class Pack:
             if misfits := [t for t in tree_leaves(value) if t.shape[:1] != (len(self.clients),)]:
                 shape = tuple(misfits[0].shape)
                 raise ValueError(f"client_extras {name!r} has shape {shape} in a pack of {len(self.clients)}")
-        return replace(lesson, extras=shared, client_extras=own)
+        return replace(options, extras=shared, client_extras=own)
 
-    def _follow(self, weights: Weights, plan: Plan, lesson: Lesson, reported: bool, checked: bool) -> Weights:
+    def _follow(self, weights: Weights, plan: Plan, options: FitOptions, reported: bool, checked: bool) -> Weights:
         trainer, scales, clients = self._fed.trainer, self._scales(), len(self.clients)
-        self._receive(weights, lesson.anchor or {})
-        outcome = trainer.fit(weights, plan, replace(lesson, scales=scales) if scales else lesson)
+        self._receive(weights, options.anchor or {})
+        result = trainer.fit(weights, plan, replace(options, scales=scales) if scales else options)
         self._steps = steps = np.bincount(plan.member, minlength=clients)
         self.samples += np.bincount(plan.member, plan.count, clients).astype(int)
 
@@ -251,13 +251,13 @@ class Pack:
             steps[:] -= np.bincount(plan.member[skipped], minlength=clients)
             self.skipped_steps += int(skipped.sum())
 
-        self.readback.later(functools.partial(note_steps, outcome.counts), outcome.losses, outcome.taken)
+        self.readback.later(functools.partial(note_steps, result.counts), result.losses, result.taken)
         if checked:
-            self._check(outcome.weights, lesson.only or trainer.layout.parameters)
+            self._check(result.weights, options.only or trainer.layout.parameters)
         if scales and scales.dynamic:
             self.readback.later(self._check_scales, scales.value)
             self.state.set(LOSS_SCALE, scales.tensors())
-        return outcome.weights
+        return result.weights
 
     def _check(self, trained: Weights, names: Collection[str]) -> None:
         # A buffer may hold infinities, as a mask does.
@@ -284,7 +284,7 @@ class Pack:
                     size += tensor.nbytes
         self.count(down=size * len(self.clients))
 
-    def _fresh_moments(self, names: Collection[str]) -> Moments:
+    def _fresh_moments(self, names: Collection[str]) -> OptimizerState:
         """One client's."""
         return {key: t[0] for key, t in fresh_moments(self._fed.trainer.local, self._parameters(names, 1)).items()}
 
@@ -294,10 +294,10 @@ class Pack:
         stacks = layout.expanded(layout.held(), clients)
         return {name: stacks[name] for name in names}
 
-    def _scales(self) -> Scales | None:
+    def _scales(self) -> LossScales | None:
         if (scaling := self._fed.trainer.precision.scaling) is None:
             return None
-        first = Scales.first(scaling, self._fed.device)
+        first = LossScales.first(scaling, self._fed.device)
         if scaling == "dynamic":
-            return Scales(**self.state.get(LOSS_SCALE, first), dynamic=True)
-        return Scales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)
+            return LossScales(**self.state.get(LOSS_SCALE, first), dynamic=True)
+        return LossScales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from simulator.engine.cost import Cost
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.plan import Planner
 from simulator.population.cohort import Cohort
 
@@ -25,7 +25,7 @@ MOST_SAMPLES = 2**14
 SCORING_BYTES, WIDEST_FOR_SCORING = 32 * 2**20, 256
 
 
-def client_bytes(cost: Cost, local: Local, batch: int) -> int:
+def client_bytes(cost: Cost, local: LocalConfig, batch: int) -> int:
     """What one client with batches of `batch` samples takes in a pack."""
     return 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
 
@@ -69,7 +69,7 @@ class Packer:
         """
         if not len(cohort):
             return [], []
-        steps, epoch = (each.reshape(len(cohort), -1) for each in planner.workload(cohort.flat()))
+        steps, epoch = (each.reshape(len(cohort), -1) for each in planner.step_counts(cohort.flat()))
         steps, batch = steps.sum(1), np.minimum(epoch.max(1), planner.local.samples_a_step)
         packs = np.array_split(np.lexsort((-batch, -steps)), -(-len(steps) // self.size))
         arithmetic = self.cost.seconds(steps, batch)

@@ -17,7 +17,7 @@ from simulator.engine.weights import Weights, times
 from simulator.errors import ConfigError
 from simulator.federation.messages import Mean, Message, Update, refuse_infinite
 from simulator.federation.pack import Pack
-from simulator.federation.update_store import Shards
+from simulator.federation.update_store import UpdateStore
 from simulator.runtime.transfers import to_device
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ UPDATE, UNSENT = "update", "unsent"
 
 
 @dataclass(frozen=True)
-class Route:
+class UpdatePipeline:
     """The parts that act on updates. They leave buffers alone, which are only averaged."""
 
     attack: Attack
@@ -46,65 +46,69 @@ class Route:
         return not (self.attack.factor != 1 or self.compression.is_lossy or self.is_private or is_robust)
 
 
-class Merger:
+class UpdateReducer:
     """The updates of one exchange. Every rank has one, gives it its own packs, and then has it finish."""
 
     def __init__(self, fed: "Federation", units: int) -> None:
-        self._fed, self._route, self._units = fed, fed.route, units
-        self._shards = Shards(fed.group)
+        self._fed, self._pipeline, self._units = fed, fed.pipeline, units
+        self._store = UpdateStore(fed.group)
         self.names: list[str] | None = None
         """The parameters that this rank's clients have sent, if they have sent an update."""
 
     def take(self, pack: Pack, shares: Tensor, sent: dict[str, Message]) -> tuple[Tensor, dict[str, Message]]:
         """What is left of a pack's messages to be added up, and its clients' shares of a mean."""
-        route, update = self._route, sent.get(UPDATE)
+        pipeline, update = self._pipeline, sent.get(UPDATE)
         for key, message in sent.items():
             if isinstance(message, Update) and (key != UPDATE or not isinstance(message.value, dict)):
                 raise ValueError(f"an Update must be a dictionary of weights, sent under the key {UPDATE!r}")
-            if route.is_private and not isinstance(message, Update):
+            if pipeline.is_private and not isinstance(message, Update):
                 raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
-        if route.is_plain or not isinstance(update, Update) or not isinstance(update.value, dict):
+        if pipeline.is_plain or not isinstance(update, Update) or not isinstance(update.value, dict):
             return shares, sent
         self.names = [name for name in self._fed.trainer.layout.parameters if name in update.value]
         buffers = dict(update.value)
         parameters = {name: buffers.pop(name).detach() for name in self.names}
         numbers = sum(tensor[0].numel() for tensor in parameters.values())
-        size = len(shares) * route.compression.size(numbers) + sum(tensor.nbytes for tensor in buffers.values())
+        size = len(shares) * pipeline.compression.size(numbers) + sum(tensor.nbytes for tensor in buffers.values())
         pack.count(up=size * update.counted)
 
-        if route.attack.factor != 1 and (false := np.isin(pack.clients, route.attackers)).any():
-            parameters = times(parameters, np.where(false, route.attack.factor, 1))
-        if route.compression.is_lossy:
+        if pipeline.attack.factor != 1 and (false := np.isin(pack.clients, pipeline.attackers)).any():
+            parameters = times(parameters, np.where(false, pipeline.attack.factor, 1))
+        if pipeline.compression.is_lossy:
             parameters = self._unflattened(self._compressed(pack, _flattened(parameters)))
-        if isinstance(route.privacy, Gaussian):
+        if isinstance(pipeline.privacy, Gaussian):
             pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
-            shares = (route.privacy.clipping(parameters) / self._fed.sampler.wanted).float()
-        if isinstance(route.aggregator, Robust):
+            shares = (pipeline.privacy.clipping(parameters) / self._fed.sampler.clients_per_round).float()
+        if isinstance(pipeline.aggregator, Robust):
             pack.readback.later(functools.partial(self._keep, pack), _flattened(parameters))
             parameters = {}
         return shares, sent | {UPDATE: Mean(parameters | buffers, counted=False)}
 
     def finish(self, out: dict[str, Any], everyones: list[list[str] | None]) -> dict[str, Any]:
         """The exchange's result, given its combined messages and every rank's `names`."""
-        fed, route, layout = self._fed, self._route, self._fed.trainer.layout
+        fed, pipeline, layout = self._fed, self._pipeline, self._fed.trainer.layout
         self.names, update = next(filter(None, everyones), None), out.get(UPDATE, {})
-        if isinstance(route.aggregator, Robust) and self.names:
-            blocks = functools.partial(self._shards.each_block, sum(layout.shapes[name].numel() for name in self.names))
-            combined = to_device(route.aggregator.combine(blocks, self._units), fed.device)
+        if isinstance(pipeline.aggregator, Robust) and self.names:
+            blocks = functools.partial(self._store.each_block, sum(layout.shapes[name].numel() for name in self.names))
+            combined = to_device(pipeline.aggregator.combine(blocks, self._units), fed.device)
             return out | {UPDATE: {name: t.clone() for name, t in self._unflattened(combined).items()} | update}
-        if isinstance(route.privacy, Gaussian):
+        if isinstance(pipeline.privacy, Gaussian):
             # A round that nobody joins gets its noise too, or the model would tell of that.
             rng, names = randomness.generator(fed.seed, "noise", fed.round), self.names or layout.parameters
-            noise = {name: to_device(route.privacy.noise(layout.shapes[name], rng), fed.device) for name in names}
-            return {UPDATE: {name: update.get(name, 0) + each / fed.sampler.wanted for name, each in noise.items()}}
+            noise = {name: to_device(pipeline.privacy.noise(layout.shapes[name], rng), fed.device) for name in names}
+            return {
+                UPDATE: {
+                    name: update.get(name, 0) + each / fed.sampler.clients_per_round for name, each in noise.items()
+                }
+            }
         return out
 
     def _keep(self, pack: Pack, rows: Tensor) -> None:
         refuse_infinite(rows.numpy(), UPDATE, pack.diverged)
-        self._shards.add(pack.places, rows.numpy())
+        self._store.add(pack.places, rows.numpy())
 
     def _compressed(self, pack: Pack, updates: Tensor) -> Tensor:
-        fed, compression = self._fed, self._route.compression
+        fed, compression = self._fed, self._pipeline.compression
         if compression.keeps_error:
             updates = updates + pack.state.get(UNSENT, torch.zeros_like(updates[0]))
         generators = (randomness.generator(fed.seed, "compression", fed.round, k) for k in pack.clients.tolist())

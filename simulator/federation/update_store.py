@@ -9,7 +9,7 @@ from simulator.runtime.group import Group
 BLOCK = 2**14  # Coordinates. It never depends on the ranks, so neither does any sum over the blocks.
 
 
-class Shards:
+class UpdateStore:
     """Block b of all clients meets on rank b mod N, and a rank has only one block at a time."""
 
     def __init__(self, group: Group) -> None:

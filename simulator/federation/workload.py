@@ -12,7 +12,7 @@ from simulator.population.cohort import Cohort
 
 
 @dataclass(frozen=True)
-class Errand:
+class Workload:
     """By default FedAvg's: receive the model, train it once and send an update."""
 
     shared: Collection[str] | None = None

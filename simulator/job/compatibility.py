@@ -41,7 +41,7 @@ def parts_in_use(config: Config, clock: Clock) -> dict[str, str]:
 
 def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable[[str], None]) -> None:
     """Refuse a part that the algorithm or another part has no place for, and note a setting that can have no effect."""
-    clock, drawn, population = sampler.clock, sampler.wanted, sampler.data.population
+    clock, drawn, population = sampler.clock, sampler.clients_per_round, sampler.data.population
     name, parts, system, local = config.algorithm.name, parts_in_use(config, clock), config.system, config.local
     refused = dict(algorithm.refuses)
     if not algorithm.has_server_step:
@@ -79,7 +79,7 @@ def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable
         note(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
 
 
-def with_ledger(config: Config, drawn: int, population: int, note: Callable[[str], None]) -> Config:
+def calibrate_privacy(config: Config, drawn: int, population: int, note: Callable[[str], None]) -> Config:
     """Work out the noise, and say what epsilon does and doesn't cover."""
     planned = config.schedule.rounds or 1
     if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
@@ -88,7 +88,7 @@ def with_ledger(config: Config, drawn: int, population: int, note: Callable[[str
         note("warning: without noise there is no privacy, so epsilon is null")
     else:
         note(
-            f"privacy: noise multiplier {privacy.ledger.multiplier:g} at sampling rate {drawn / population:.4g} "
+            f"privacy: noise multiplier {privacy.accountant.multiplier:g} at sampling rate {drawn / population:.4g} "
             f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
         )
     if privacy.epsilon and config.rounds > planned:

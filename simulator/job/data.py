@@ -70,7 +70,7 @@ def check_watchers(config: Config, data: FederatedData, note: Note) -> None:
             raise ConfigError(f"early_stop.metric={metric}: there is no validation data. Set data.val_fraction")
 
 
-def settled(config: Config, note: Note) -> Config:
+def resolve_defaults(config: Config, note: Note) -> Config:
     """Fill in the settings that follow from others."""
     schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
     if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or config.rounds):

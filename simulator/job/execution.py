@@ -9,7 +9,7 @@ from torch import nn
 from simulator.config.config import Config
 from simulator.engine.cost import Cost
 from simulator.engine.stacked import trial
-from simulator.engine.stacked.trainer import Liberties
+from simulator.engine.stacked.trainer import StackingOptions
 from simulator.errors import ConfigError
 from simulator.federation import packing
 from simulator.runtime.devices import Devices
@@ -22,7 +22,7 @@ BUSY_PRODUCTS = 4e9
 class Execution:
     engine: Literal["stacked", "lanes", "serial"]
     pack_size: int
-    liberties: Liberties | None = None
+    stacking: StackingOptions | None = None
     """Of the stacked engine."""
     captures: bool = False
 
@@ -36,7 +36,7 @@ class Candidate:
     batch: int
     """The largest that any client has."""
     cohort: int
-    examine: Callable[[], Liberties]
+    examine: Callable[[], StackingOptions]
     """The trial of stacking it."""
 
 
@@ -71,12 +71,12 @@ def choose_execution(
     if config.engine == "lanes":
         return Execution("lanes", size, None, captures)
 
-    found = _liberties(config, devices, model, min(size, model.cohort), captures)
-    if isinstance(found, Liberties):
-        if not found.pads:
+    found = _stacking(config, devices, model, min(size, model.cohort), captures)
+    if isinstance(found, StackingOptions):
+        if not found.allow_padding:
             notes.append("padding might change this model's results, so only batches of equal size are stacked")
         may_apply = devices.platform.maps and not is_first_revision
-        return Execution("stacked", size, replace(found, applies=found.applies and may_apply), captures)
+        return Execution("stacked", size, replace(found, allow_apply=found.allow_apply and may_apply), captures)
     if config.engine == "stacked":
         raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
     notes.append(f"not stacking, since {found}")
@@ -101,7 +101,7 @@ def _serial_because(config: Config, devices: Devices) -> str | None:
     return None
 
 
-def _liberties(config: Config, devices: Devices, model: Candidate, width: int, has_lanes: bool) -> Liberties | str:
+def _stacking(config: Config, devices: Devices, model: Candidate, width: int, has_lanes: bool) -> StackingOptions | str:
     """How to stack packs of `width` clients, or why not to."""
     if config.engine == "auto":
         if width < 2:
@@ -111,10 +111,10 @@ def _liberties(config: Config, devices: Devices, model: Candidate, width: int, h
         if has_lanes and model.cost.products * model.batch >= BUSY_PRODUCTS:
             return "one client's step is large enough to keep the device busy"
     try:
-        liberties = model.examine()
+        stacking = model.examine()
     except trial.Unstackable as error:
         return f"the model can't be stacked: {error}"
-    is_chain = liberties.chains and not config.algorithm.build().has_own_loss
+    is_chain = stacking.allow_chain and not config.algorithm.build().has_own_loss
     if config.engine == "stacked" or is_chain or devices.platform.maps:
-        return liberties
+        return stacking
     return f"that needs torch.vmap here, which is not documented to work on the {devices.kind}"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.algorithms.algorithm import Algorithm, Setting
+from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
 from simulator.engine.loader import Loader
@@ -40,7 +40,7 @@ class Job:
     data: FederatedData
     tensors: np.ndarray
     """The module's first weights, as the bytes of a safetensors file: a user's module may not build alike twice."""
-    outline: str
+    model_hash: str
     source_hash: str
     """Of the data as it was read, before any split."""
     classes: int
@@ -65,7 +65,7 @@ class Job:
     """Where to go on from."""
 
     def module(self) -> nn.Module:
-        return rebuilt(self.config, self.data, self.classes, self.tensors)
+        return restore_model(self.config, self.data, self.classes, self.tensors)
 
     def first_packs(self) -> list[float]:
         """The estimated seconds of each pack in the first round."""
@@ -118,14 +118,14 @@ def fingerprint(data: FederatedData, clock: Clock) -> dict[str, Any]:
     return data.fingerprint() | ({"hash of system.trace": clock.trace.digest} if clock.trace else {})
 
 
-def built(config: Config, data: FederatedData, classes: int) -> nn.Module:
+def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     architecture = config.task.architecture(config.algorithm.build().architecture(config.model))
     return building.build(architecture, data.x.shape[1:], classes, config.seed)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, note: Callable[[str], None]) -> Algorithm:
     """It may call `module`, which is on the CPU."""
-    setting = Setting(
+    context = SetupContext(
         module=module,
         x=some_samples(data, config.task, 3)[0],
         architecture=config.model,
@@ -139,11 +139,11 @@ def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, not
         seed=config.seed,
         note=note,
     )
-    return config.algorithm.build().fitted(setting)
+    return config.algorithm.build().fitted(context)
 
 
-def rebuilt(config: Config, data: FederatedData, classes: int, tensors: np.ndarray) -> nn.Module:
-    module = built(config, data, classes)
+def restore_model(config: Config, data: FederatedData, classes: int, tensors: np.ndarray) -> nn.Module:
+    module = build_model(config, data, classes)
     building.try_out(module, some_samples(data, config.task, 3)[0])
     building.fill(building.every_tensor(module), safetensors.torch.load(tensors.tobytes()), "its first build")
     return module

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from simulator.config.config import plain
+from simulator.config.config import to_dict
 from simulator.engine.weights import Weights
-from simulator.errors import Diverged, Interrupted, RunError, Stranded
+from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
 from simulator.federation.federation import CLOCK, Federation
 from simulator.job.job import Job, fingerprint
@@ -18,10 +18,10 @@ from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
 from simulator.runs.callbacks import Callbacks
 from simulator.runs.checkpointer import Checkpointer, restore
-from simulator.runs.early_stop import Standing
+from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal
-from simulator.runs.record import Metrics, Record
+from simulator.runs.writer import Metrics, RunWriter
 from simulator.runtime import signals
 from simulator.runtime.devices import describe
 from simulator.runtime.group import Group
@@ -83,15 +83,17 @@ class _Training:
         self._checkpointer = Checkpointer(
             folder / CHECKPOINTS, job.config.checkpoint, fed, lambda: self._identity, start
         )
-        self._standing = Standing(**start.manifest["standing"]) if start and "standing" in start.manifest else None
+        self._standing = (
+            EarlyStopState(**start.manifest["standing"]) if start and "standing" in start.manifest else None
+        )
         self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
-        self._record = None
+        self._writer = None
         if group.rank == 0:
-            self._record = stack.enter_context(Record(folder, job.config.rounds, self._metrics["round"], lines))
+            self._writer = stack.enter_context(RunWriter(folder, job.config.rounds, self._metrics["round"], lines))
 
     def run(self) -> Metrics:
         """Train and save. Gives the last round's metrics, with the `status`."""
-        self._callbacks.call("on_start", plain(self._config) | {"run_dir": str(self._folder)}, self._folder)
+        self._callbacks.call("on_start", to_dict(self._config) | {"run_dir": str(self._folder)}, self._folder)
         try:
             outcome = self._trained()
         except RunError as error:
@@ -115,7 +117,7 @@ class _Training:
             if (scores := self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)) is None:
                 scores = self._scores_now()
                 self._metrics = {**self._metrics, **scores.metrics}
-        except (Interrupted, Diverged, Stranded):
+        except (Interrupted, Diverged, NoClientsOnline):
             self._checkpoint()
             raise
         self._checkpoint()
@@ -143,15 +145,15 @@ class _Training:
         return self._evaluator.score(self._algorithm.models(self._fed, self._state))
 
     def _save_results(self, scores: Scores) -> None:
-        fed, record = self._fed, self._record
+        fed, writer = self._fed, self._writer
         models = self._algorithm.models(fed, self._state)
         save_personal(self._folder / PERSONAL, fed, models)
         module = models.server
         if scores.model is not None:
             fed.trainer.layout.load(scores.model)
             module = fed.trainer.module
-        results = module, fed.data, scores.by_client, fed.route.attackers
-        fed.group.together(lambda: record.results(*results) if record else None, interruptible=False)
+        results = module, fed.data, scores.by_client, fed.pipeline.attackers
+        fed.group.together(lambda: writer.results(*results) if writer else None, interruptible=False)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
         """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
@@ -171,9 +173,9 @@ class _Training:
             fed.clients.commit(number)
             elapsed = round(time.monotonic() - self._started, 6)
             self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
-            if self._record:
-                self._record.notes(fed.notes)
-                self._record.round(self._metrics)
+            if self._writer:
+                self._writer.notes(fed.notes)
+                self._writer.round(self._metrics)
             if scored:
                 self._standing = config.early_stop.judged(self._standing, self._metrics)
             is_best = self._standing is not None and self._standing.best is self._metrics
@@ -188,7 +190,7 @@ class _Training:
         with self._fed.stopwatch.phase("checkpoint"):
             more = {"standing": vars(self._standing)} if self._standing else {}
             self._checkpointer.save(
-                self._state, self._metrics, more, lambda: self._record.sync() if self._record else None
+                self._state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
             )
 
     @functools.cached_property
@@ -198,15 +200,15 @@ class _Training:
         what = {
             "data": fingerprint(job.data, job.sampler.clock),
             "scaling": job.data.plain_scaling(),
-            "model": job.outline,
+            "model": job.model_hash,
         }
-        return {"config": plain(job.config), **where, **what}
+        return {"config": to_dict(job.config), **where, **what}
 
 
 def _introduction(job: Job, devices: list[str]) -> list[str]:
     config, data = job.config, job.data
     held_out = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
-    cohort = f"{job.sampler.wanted:,} a round" if job.has_clients else "pooled"
+    cohort = f"{job.sampler.clients_per_round:,} a round" if job.has_clients else "pooled"
     lines = [
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
         f"{data.clients:,} clients ({config.partition.name}), {cohort}",

@@ -17,7 +17,7 @@ from simulator.engine.cost import Cost
 from simulator.engine.loader import Loader
 from simulator.engine.plan import Planner
 from simulator.engine.stacked import trial
-from simulator.engine.stacked.trainer import Liberties, StackedTrainer
+from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
 from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation import packing
@@ -25,8 +25,8 @@ from simulator.federation.pipeline import unprotected
 from simulator.job import compatibility, resume
 from simulator.job import data as fitting
 from simulator.job.execution import Candidate, choose_execution
-from simulator.job.job import Job, built, fingerprint, fitted_algorithm, rebuilt, some_samples
-from simulator.job.resume import Past
+from simulator.job.job import Job, build_model, fingerprint, fitted_algorithm, restore_model, some_samples
+from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
@@ -41,20 +41,22 @@ from simulator.tasks.supervised import Supervised
 CPU = torch.device("cpu")
 
 
-def prepare(config: Config, past: Past | None = None) -> Job:
+def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
-    notes = list(past.notes) if past else []
-    checkpoint = past.checkpoint if past else None
+    notes = list(previous.notes) if previous else []
+    checkpoint = previous.checkpoint if previous else None
     import_from(config.code_dir, config.live)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes.append)
     config.precision.check(devices)
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
-    config, source = fitting.read_source(resume.inherit(config, devices.kind, past) if past else config, notes.append)
-    config, algorithm = fitting.settled(config, notes.append), config.algorithm.build()
-    if past:
-        notes += resume.check_same_training(config, devices.kind, past)
+    config, source = fitting.read_source(
+        resume.inherit(config, devices.kind, previous) if previous else config, notes.append
+    )
+    config, algorithm = fitting.resolve_defaults(config, notes.append), config.algorithm.build()
+    if previous:
+        notes += resume.check_same_training(config, devices.kind, previous)
     fitting.check_task(config, algorithm, source.task, notes.append)
     data = config.task.fitted_data(fitting.split(config, source, notes.append))
     source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
@@ -71,10 +73,12 @@ def prepare(config: Config, past: Past | None = None) -> Job:
 
     classes = data.outputs
     module, data = _fitted_module(config, data, notes)
-    outline, tensors = building.outline(module), _saved(module)
+    model_hash, tensors = building.model_hash(module), _saved(module)
     algorithm = fitted_algorithm(config, data, module, notes.append)
-    if past and checkpoint:
-        notes += resume.check_same_data(fingerprint(data, clock), past) + resume.check_same_model(outline, past)
+    if previous and checkpoint:
+        notes += resume.check_same_data(fingerprint(data, clock), previous) + resume.check_same_model(
+            model_hash, previous
+        )
         data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
     config = replace(config, task=config.task.fitted(data))
     fitting.check_watchers(config, data, notes.append)
@@ -98,17 +102,19 @@ def prepare(config: Config, past: Past | None = None) -> Job:
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
     if is_private and changed_buffers:
         raise unprotected(changed_buffers[0])
-    config = compatibility.with_ledger(config, drawn, data.population, notes.append)
+    config = compatibility.calibrate_privacy(config, drawn, data.population, notes.append)
     if isinstance(config.task, Supervised) and config.task.loss:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
-    trainer = StackedTrainer(module, config.task, config.local, Precision(), Loader(data, CPU), Liberties(False, False))
+    trainer = StackedTrainer(
+        module, config.task, config.local, Precision(), Loader(data, CPU), StackingOptions(False, False)
+    )
     central = algorithm.central(config.local, module)
     batch, revision = min(batch_size, int(np.diff(data.offsets).max())), checkpoint.revision if checkpoint else REVISION
-    candidate = Candidate(module, cost, batch, reporting, lambda: trial.examine(trainer, x, y))
+    candidate = Candidate(module, cost, batch, reporting, lambda: trial.check_stackable(trainer, x, y))
     execution = choose_execution(config, devices, candidate, revision == 1, notes)
     # Only now, so that the trial's verdict is the same at every start of a run.
     if checkpoint or config.init_weights is not None or config.model.is_pretrained:
-        module = rebuilt(config, data, classes, tensors)
+        module = restore_model(config, data, classes, tensors)
         if checkpoint:
             building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
         elif config.init_weights is not None:
@@ -122,7 +128,7 @@ def prepare(config: Config, past: Past | None = None) -> Job:
         config=config,
         data=data,
         tensors=tensors,
-        outline=outline,
+        model_hash=model_hash,
         source_hash=source_hash,
         classes=classes,
         devices=devices,
@@ -143,7 +149,7 @@ def prepare(config: Config, past: Past | None = None) -> Job:
 
 def _fitted_module(config: Config, data: FederatedData, notes: list[str]) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
-    module = built(config, data, data.outputs)
+    module = build_model(config, data, data.outputs)
     if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from simulator.config.config import PATHS, Config, differences, place, plain
+from simulator.config.config import PATHS, Config, differences, place, to_dict
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
 
 
 @dataclass(frozen=True)
-class Past:
+class PreviousRun:
     """A run that has been started before."""
 
     path: Path
@@ -30,7 +30,7 @@ class Past:
     notes: list[str]
 
 
-def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> Past | None:
+def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> PreviousRun | None:
     """The run that `config` continues, or None to start one. `upgrade` adds the keys that a saved config lacks."""
     path = config.folder
     if path is None:
@@ -48,36 +48,38 @@ def find_past(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]
         if config.rounds < checkpoint.round:
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
         notes.append(f"resuming after round {checkpoint.round}")
-        return Past(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
+        return PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
     if folder.has_finished(path):
         raise ConfigError(f"resume: {path} holds a finished run, but its checkpoints are gone")
     if config.resume is True:
         raise ConfigError(f"resume=true: {path} has no checkpoint yet. resume=auto would start it again")
     saved = folder.saved_config(path)
-    return Past(path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"])
+    return PreviousRun(
+        path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"]
+    )
 
 
-def is_done(config: Config, past: Past, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
+def is_done(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     """Whether a run that `config` may continue has all its results, so that resuming would add nothing."""
-    saved = folder.saved_config(past.path)
-    if not saved or folder.summary_of(past.path).get("status") not in folder.FINISHED:
+    saved = folder.saved_config(previous.path)
+    if not saved or folder.summary_of(previous.path).get("status") not in folder.FINISHED:
         return False
-    now, saved = plain(config), upgrade(saved)
+    now, saved = to_dict(config), upgrade(saved)
     is_same = all(now[key] == saved[key] for key in ("rounds", "eval", "probe", "early_stop"))
-    return is_same and (past.path / folder.REPORT).exists()
+    return is_same and (previous.path / folder.REPORT).exists()
 
 
-def inherit(config: Config, device: str, past: Past) -> Config:
+def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
     """Keep what the first start decided, wherever `config` leaves it open."""
-    if past.config is None:
+    if previous.config is None:
         return config
-    saved, schedule = past.config, config.schedule
+    saved, schedule = previous.config, config.schedule
     if schedule.rounds is None:
         config = replace(config, schedule=replace(schedule, rounds=saved["schedule"]["rounds"]))
     # The engine was chosen for a device, a precision and an optimiser, and another of them may not allow it.
-    moved = past.checkpoint is not None and past.checkpoint.manifest["device"] != device
-    if moved or saved["precision"] != plain(config.precision) or saved["local"]["fused"] != config.local.fused:
-        left_open = folder.start_of(past.path).get("automatic", [])
+    moved = previous.checkpoint is not None and previous.checkpoint.manifest["device"] != device
+    if moved or saved["precision"] != to_dict(config.precision) or saved["local"]["fused"] != config.local.fused:
+        left_open = folder.start_of(previous.path).get("automatic", [])
         reopened: dict[str, Any] = {
             key: "auto" for key in ("engine", "pack_size") if key in left_open and getattr(config, key) == saved[key]
         }
@@ -89,43 +91,45 @@ def inherit(config: Config, device: str, past: Past) -> Config:
     )
 
 
-def check_same_training(config: Config, device: str, past: Past) -> list[str]:
+def check_same_training(config: Config, device: str, previous: PreviousRun) -> list[str]:
     """Refuse a change to what is trained. Returns a warning for each change that only affects rounding."""
-    if past.config is None:
+    if previous.config is None:
         return []
-    saved, now = past.config, plain(config)
+    saved, now = previous.config, to_dict(config)
     if saved["schedule"]["rounds"] is None:  # It was started with rounds=0.
         now["schedule"]["rounds"] = None
     for key in PATHS:
         (before, last), (after, _) = place(saved, key), place(now, key)
         first, typed = (Path(section.get(last) or "").expanduser() for section in (before, after))
-        if before.get(last) and after.get(last) and (folder.origin(past.path) / first).resolve() == typed.resolve():
+        if before.get(last) and after.get(last) and (folder.origin(previous.path) / first).resolve() == typed.resolve():
             after[last] = before[last]
     changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE)}
     if refused := [text for key, text in changes.items() if key not in ROUNDING]:
         raise ConfigError(
-            f"can't resume {past.path} with other training: {'; '.join(refused)}. Start a new run for that"
+            f"can't resume {previous.path} with other training: {'; '.join(refused)}. Start a new run for that"
         )
-    if past.checkpoint and (was := past.checkpoint.manifest["device"]) != device:
+    if previous.checkpoint and (was := previous.checkpoint.manifest["device"]) != device:
         changes["device"] = f"device was {was}, now {device}"
     return [
         f"warning: {text}, so the result will differ by rounding from a run left alone" for text in changes.values()
     ]
 
 
-def check_same_data(fingerprint: dict[str, Any], past: Past) -> list[str]:
+def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun) -> list[str]:
     """Refuse to train on other data. Scoring it only gets a warning, if its classes and columns are the same."""
-    assert past.checkpoint is not None
-    saved = past.checkpoint.manifest["data"]
+    assert previous.checkpoint is not None
+    saved = previous.checkpoint.manifest["data"]
     changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)}
-    text = f"the data has changed since {past.path} was trained: {'; '.join(changes.values())}"
-    if changes and (past.config is not None or changes.keys() & {"hash of the class names", "hash of the encoding"}):
+    text = f"the data has changed since {previous.path} was trained: {'; '.join(changes.values())}"
+    if changes and (
+        previous.config is not None or changes.keys() & {"hash of the class names", "hash of the encoding"}
+    ):
         raise ConfigError(text)
     return [f"warning: {text}"] if changes else []
 
 
-def check_same_model(outline: str, past: Past) -> list[str]:
+def check_same_model(model_hash: str, previous: PreviousRun) -> list[str]:
     """Weights that don't fit are refused elsewhere. Code that has changed around them may be a mend."""
-    assert past.checkpoint is not None
-    same = outline == past.checkpoint.manifest["model"]
-    return [] if same else [f"warning: the model's layers are not those that {past.path} was trained with"]
+    assert previous.checkpoint is not None
+    same = model_hash == previous.checkpoint.manifest["model"]
+    return [] if same else [f"warning: the model's layers are not those that {previous.path} was trained with"]

@@ -16,7 +16,7 @@ from simulator.engine.weights import Layout
 from simulator.federation import packing
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
-from simulator.federation.pipeline import Route
+from simulator.federation.pipeline import UpdatePipeline
 from simulator.job.job import Job, fitted_algorithm
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
@@ -45,7 +45,7 @@ def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
         sampler=job.sampler,
         schedule=config.schedule,
         server=config.server,
-        route=Route(config.attack, job.attackers, config.compression, config.privacy, config.aggregator),
+        pipeline=UpdatePipeline(config.attack, job.attackers, config.compression, config.privacy, config.aggregator),
         planner=job.planner,
         packer=job.packer,
         trainer=trainer,
@@ -62,8 +62,8 @@ def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
     parts = module, config.task, config.local, config.precision, loader
     has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None) or config.callbacks
     capturing = Capturing(execution.captures, config.capture is True, bool(has_users_code))
-    if execution.liberties is None:
+    if execution.stacking is None:
         return LaneTrainer(*parts, capturing) if execution.engine == "lanes" else SerialTrainer(*parts)
     if execution.captures:
-        return CapturedTrainer(*parts, execution.liberties, execution.pack_size, capturing)
-    return StackedTrainer(*parts, execution.liberties)
+        return CapturedTrainer(*parts, execution.stacking, execution.pack_size, capturing)
+    return StackedTrainer(*parts, execution.stacking)

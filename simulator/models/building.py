@@ -97,7 +97,7 @@ def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[l
         )
 
 
-def outline(module: nn.Module) -> str:
+def model_hash(module: nn.Module) -> str:
     """A hash of the module's layers and their settings."""
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", repr(module)).encode()).hexdigest()[:16]
 

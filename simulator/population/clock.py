@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from simulator import randomness
-from simulator.population.system import System
+from simulator.population.system import SystemConfig
 from simulator.population.trace import Trace
 
 
@@ -15,7 +15,7 @@ from simulator.population.trace import Trace
 class Clock:
     """A client's traits are hashed from its number, so that nothing is kept for the population."""
 
-    system: System
+    system: SystemConfig
     seed: int
     trace: Trace | None
 

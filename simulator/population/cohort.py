@@ -16,7 +16,7 @@ class Cohort:
     effort: np.ndarray
 
     @classmethod
-    def punctual(cls, clients: np.ndarray) -> "Cohort":
+    def without_stragglers(cls, clients: np.ndarray) -> "Cohort":
         return cls(clients, np.ones(len(clients)))
 
     def __len__(self) -> int:

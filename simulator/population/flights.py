@@ -41,8 +41,8 @@ def next_arrivals(
     arrived: list[tuple[int, int, float]] = []
     while len(arrived) < count:
         due = flights[0][0] if flights else math.inf
-        if due > now and len(flights) < sampler.wanted:
-            clients, now = sampler.wait_for(rng, sampler.wanted - len(flights), now, busy, due)
+        if due > now and len(flights) < sampler.clients_per_round:
+            clients, now = sampler.wait_for(rng, sampler.clients_per_round - len(flights), now, busy, due)
             cohort, reports = sampler.fates(rng, clients, True)
             columns = (
                 now + forecast(cohort, now),

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.data.federated import FederatedData
-from simulator.errors import Stranded
+from simulator.errors import NoClientsOnline
 from simulator.population.clock import Clock
 from simulator.population.cohort import Cohort
-from simulator.population.system import System
+from simulator.population.system import SystemConfig
 from simulator.randomness import generator
 
 Forecast = Callable[[Cohort, float], np.ndarray]
@@ -35,13 +35,13 @@ class Draw(NamedTuple):
 class Sampler:
     clock: Clock
     data: FederatedData
-    wanted: int
+    clients_per_round: int
     """Clients a round."""
     poisson: bool
     """Whether each client's fate is independent of the others', as privacy accounting assumes."""
 
     @property
-    def system(self) -> System:
+    def system(self) -> SystemConfig:
         return self.clock.system
 
     def generator(self, round_number: int) -> np.random.Generator:
@@ -50,19 +50,21 @@ class Sampler:
     def draw(self, round_number: int, now: float, forecast: Forecast) -> Draw:
         rng, system, population = self.generator(round_number), self.system, self.data.population
         if self.poisson:
-            clients = self._any(rng, rng.binomial(population, self.wanted / population))
+            clients = self._any(rng, rng.binomial(population, self.clients_per_round / population))
             clients = clients[self.clock.online(clients, now)]
         else:
-            clients, now = self.wait_for(rng, math.ceil(round(self.wanted * (1 + system.over_selection), 6)), now)
-        drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < self.wanted)
+            clients, now = self.wait_for(
+                rng, math.ceil(round(self.clients_per_round * (1 + system.over_selection), 6)), now
+            )
+        drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < self.clients_per_round)
         has_samples = self.data.sizes(clients) > 0
         cohort, asked, end = drawn[reports & has_samples], int(has_samples.sum()), now
         if system.deadline is not None:
             cohort = self._in_time(cohort, lambda cohort: forecast(cohort, now) <= system.deadline)
             # Under privacy, no client's data may move the clock, which decides who else is online or late.
-            end += system.deadline * (self.poisson or len(cohort) < min(asked, self.wanted))
+            end += system.deadline * (self.poisson or len(cohort) < min(asked, self.clients_per_round))
         if system.over_selection:
-            cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[: self.wanted]]
+            cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[: self.clients_per_round]]
         if not len(cohort) and end == now and self.clock.has_absences:
             # Or the same few clients would be online for ever.
             end = min(self.clock.next_chance(self.data.trainers, now), now + system.period)
@@ -71,7 +73,7 @@ class Sampler:
     def clusters(self, round_number: int, size: int, fixed: bool) -> Cohort:
         """As many whole clusters as a round's clients fill. Fixed cluster c is clients c * size and the next ones."""
         rng = self.generator(round_number)
-        drawn, reports = self.fates(rng, self._any(rng, self.wanted), False)
+        drawn, reports = self.fates(rng, self._any(rng, self.clients_per_round), False)
         cohort, rng = drawn[reports], generator(self.clock.seed, "clusters", round_number)
         cohort = cohort[np.argsort(cohort.clients)]
         cohort = cohort[rng.permutation(len(cohort))[: len(cohort) // size * size].reshape(-1, size)]
@@ -118,7 +120,7 @@ class Sampler:
                 if until < math.inf:
                     return found, until
                 break
-        raise Stranded(
+        raise NoClientsOnline(
             f"no client that could train comes online after {first:,.0f} simulated seconds. "
             "Resume with the rounds done so far, or start a run whose clients are available for longer"
         )

@@ -9,7 +9,7 @@ WIDEST_SPREAD = 10
 
 
 @dataclass(frozen=True)
-class System:
+class SystemConfig:
     stragglers: float
     partial_work: Literal["auto", "keep", "drop"]
     client_dropout: float

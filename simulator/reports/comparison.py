@@ -10,7 +10,7 @@ from typing import NamedTuple
 from simulator.errors import ConfigError, nearest
 from simulator.federation.federation import CLOCK
 from simulator.reports.charts import AXES, Chart, mean_curve
-from simulator.reports.grouping import Group, short_labels
+from simulator.reports.grouping import RunGroup, short_labels
 from simulator.reports.reading import BYTES, Run, number
 from simulator.runs import folder
 from simulator.runs.progress import HEADLINES
@@ -30,7 +30,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    groups: list[Group]
+    groups: list[RunGroup]
     keys: list[str]
     """The settings to show."""
     metrics: list[str]
@@ -95,7 +95,7 @@ class Comparison:
         return [x * AXES[cost][1] for x, y in self._course(run, cost) if sign * (y - target) >= 0][:1]
 
 
-def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:
+def metrics_to_show(groups: Sequence[RunGroup], asked: Sequence[str]) -> list[str]:
     """By default the headline scores, with the personal one first if any method has personal models."""
     runs = [run for group in groups for run in group.runs]
     known = {key for run in runs for row in (run.scores, *run.metrics) for key in row if "/" in key}
@@ -112,7 +112,7 @@ def metrics_to_show(groups: Sequence[Group], asked: Sequence[str]) -> list[str]:
     return ["train/loss"]
 
 
-def usual_target(groups: Sequence[Group], metric: str, sign: int) -> float | None:
+def usual_target(groups: Sequence[RunGroup], metric: str, sign: int) -> float | None:
     """A round number a little short of the best final mean."""
     if not (means := [statistics.fmean(values) for group in groups if (values := group.values(metric))]):
         return None
@@ -138,10 +138,10 @@ def _cell(values: list[float], runs: int, decimals: int) -> str:
     return " ± ".join(format(each, form) for each in moments) + f" ({len(values)} of {runs})" * (len(values) < runs)
 
 
-def _endings(group: Group) -> str:
+def _endings(group: RunGroup) -> str:
     endings = Counter(run.status for run in group.runs if not run.has_finished)
     return ", ".join(f"{count} {status}" for status, count in endings.items())
 
 
-def _runs(group: Group) -> str:
+def _runs(group: RunGroup) -> str:
     return str(len(group.finished)) + f" (+{_endings(group)})" * bool(_endings(group))

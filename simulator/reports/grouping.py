@@ -23,7 +23,7 @@ LABEL_KEYS = 3
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     settings: dict[str, Any]
     runs: list[Run]
 
@@ -42,7 +42,7 @@ class Group:
         return ", ".join(cell if key == "algorithm" else f"{key}={cell}" for key, cell in cells if cell)
 
 
-def short_labels(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
+def short_labels(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
     """For a legend. Where many settings differ, as between presets, only enough to tell the groups apart."""
     kept = list(keys)
     for key in sorted(keys, key=lambda key: (key == "algorithm", "." not in key)):
@@ -52,9 +52,9 @@ def short_labels(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
     return [group.label(kept) for group in groups]
 
 
-def grouped(runs: Sequence[Run], warn: Warn) -> list[Group]:
+def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
     """Two runs with the same settings and seeds are no independent evidence, so only one of them counts."""
-    groups: dict[str, Group] = {}
+    groups: dict[str, RunGroup] = {}
     seen: dict[tuple[str, str], Run] = {}
     spellings: dict[str, str] = {}  # The same data may have been named in several ways.
     for run in sorted(runs, key=lambda run: not run.has_finished):
@@ -68,7 +68,7 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[Group]:
         if (first := seen.setdefault((identity, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
             warn(f"{run.path} ({run.status}) repeats the settings and seeds of {first.path}, and is left out")
         else:
-            groups.setdefault(identity, Group(settings, [])).runs.append(run)
+            groups.setdefault(identity, RunGroup(settings, [])).runs.append(run)
     if not groups:
         raise ConfigError("no run has a readable config")
     keys = differing(list(groups.values()))
@@ -83,7 +83,7 @@ def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not _within(key, idle)}
 
 
-def differing(groups: Sequence[Group]) -> list[str]:
+def differing(groups: Sequence[RunGroup]) -> list[str]:
     """The keys that tell the groups apart. A key that only some choices have counts if it differs among those."""
 
     def varies(key: str) -> bool:
@@ -101,7 +101,7 @@ def differing(groups: Sequence[Group]) -> list[str]:
     return sorted(keys, key=lambda key: _within(key, ["algorithm"])) or ["algorithm"]
 
 
-def selected(groups: list[Group], metric: str, sign: int, over: Sequence[str], warn: Warn) -> list[Group]:
+def selected(groups: list[RunGroup], metric: str, sign: int, over: Sequence[str], warn: Warn) -> list[RunGroup]:
     """Of the groups that differ only in the keys `over`, the one with the highest mean of `sign` times `metric`."""
     require(metric.startswith(ALLOWED), "--select", metric, "one such as val/accuracy, and never a score on test data")
     known = {key for group in groups for key in group.settings}
@@ -110,7 +110,7 @@ def selected(groups: list[Group], metric: str, sign: int, over: Sequence[str], w
         if key not in known:
             raise ConfigError(f"--over {key}: is no setting to choose. {nearest(key, known, differing(groups))}")
     others = [key for key in differing(groups) if not _within(key, over)]
-    contests: dict[str, list[Group]] = {}
+    contests: dict[str, list[RunGroup]] = {}
     for group in groups:
         contests.setdefault(group.label(others), []).append(group)
         if lacking := next((run for run in group.finished if metric not in run.scores), None):
@@ -128,7 +128,7 @@ def selected(groups: list[Group], metric: str, sign: int, over: Sequence[str], w
     return chosen
 
 
-def check_comparable(groups: Sequence[Group], warn: Warn) -> None:
+def check_comparable(groups: Sequence[RunGroup], warn: Warn) -> None:
     labelled = list(zip(short_labels(groups, differing(groups)), groups, strict=True))
     for label, group in labelled:
         sources = {(shown(run.settings["data.seed"]), str(run.summary.get("source_hash"))) for run in group.finished}
@@ -144,11 +144,11 @@ def check_comparable(groups: Sequence[Group], warn: Warn) -> None:
                 break
 
 
-def _splits(group: Group) -> str:
+def _splits(group: RunGroup) -> str:
     return "+".join(sorted({str(run.summary["split_hash"])[:6] for run in group.runs if "split_hash" in run.summary}))
 
 
-def _straggler_rule(group: Group) -> str:
+def _straggler_rule(group: RunGroup) -> str:
     if group.cell("algorithm") == "centralized":
         return ""
     keys = [key for key in ("system.stragglers", "system.deadline") if group.settings.get(key)]

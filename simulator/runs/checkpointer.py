@@ -27,7 +27,7 @@ FILE_BYTES, FILE_TENSORS = 64 * 2**20, 50_000
 
 
 @dataclass(frozen=True)
-class Checkpointing:
+class CheckpointConfig:
     every: int | Literal["auto"]
     keep: int
 
@@ -42,7 +42,7 @@ class Checkpointer:
     def __init__(
         self,
         root: Path,
-        settings: Checkpointing,
+        settings: CheckpointConfig,
         fed: Federation,
         identity: Callable[[], dict[str, Any]],
         start: Checkpoint | None,

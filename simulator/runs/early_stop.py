@@ -11,7 +11,7 @@ ALLOWED = ("val/", "personal/val_", "train/")
 
 
 @dataclass(frozen=True)
-class Standing:
+class EarlyStopState:
     best: dict[str, Any]
     """The metrics of the best round so far."""
     waited: int
@@ -31,7 +31,7 @@ class EarlyStop:
         require(self.patience >= 1, "early_stop.patience", self.patience, "at least 1")
         require(self.min_delta >= 0, "early_stop.min_delta", self.min_delta, "at least 0")
 
-    def judged(self, standing: Standing | None, metrics: dict[str, Any]) -> Standing | None:
+    def judged(self, standing: EarlyStopState | None, metrics: dict[str, Any]) -> EarlyStopState | None:
         """The standing after a scored round."""
         if self.metric is None:
             return None
@@ -42,8 +42,8 @@ class EarlyStop:
             return standing
         sign = -1 if self.mode == "min" or (self.mode == "auto" and lower_is_better(self.metric)) else 1
         if standing is None or sign * (value - standing.best[self.metric]) > self.min_delta:
-            return Standing(metrics, 0)
-        return Standing(standing.best, standing.waited + 1)
+            return EarlyStopState(metrics, 0)
+        return EarlyStopState(standing.best, standing.waited + 1)
 
-    def has_stopped(self, standing: Standing | None) -> bool:
+    def has_stopped(self, standing: EarlyStopState | None) -> bool:
         return standing is not None and standing.waited >= self.patience

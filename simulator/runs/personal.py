@@ -6,7 +6,7 @@ from urllib.parse import quote
 import numpy as np
 import safetensors.torch
 
-from simulator.evaluation.evaluator import Models, in_turns
+from simulator.evaluation.evaluator import Models, survey_in_chunks
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
@@ -38,5 +38,5 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
             replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
         return {}
 
-    for _ in in_turns(fed, fed.data.among_seen(np.arange(fed.data.population)), work):
+    for _ in survey_in_chunks(fed, fed.data.among_seen(np.arange(fed.data.population)), work):
         pass

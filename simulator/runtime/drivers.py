@@ -16,7 +16,7 @@ from simulator.runtime.platforms import OPTIMIZERS, platform_of
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """How to make an optimiser."""
 
     name: str
@@ -44,21 +44,21 @@ class Driver:
     scale = 1.0
     """A loss scale that `backward` applies and takes out again by itself."""
 
-    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device, dtype: torch.dtype | None) -> None:
-        self.module, self._recipe, self._device, self._dtype = module, recipe, device, dtype
+    def __init__(self, module: nn.Module, spec: OptimizerSpec, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.module, self._spec, self._device, self._dtype = module, spec, device, dtype
         named = dict(module.named_parameters())
-        self.masters: dict[str, Tensor] = {name: named[name] for name in recipe.names}
+        self.masters: dict[str, Tensor] = {name: named[name] for name in spec.names}
         """The float32 parameters that the optimiser changes, and whose `grad` it reads."""
 
     def fresh_optimizer(self) -> torch.optim.Optimizer:
         """Keep the last one alive during this call."""
         self.module.zero_grad()
-        if self._recipe.fused:
+        if self._spec.fused:
             # The parameters may lie in that one's buffers, which they don't keep from being freed.
             for master in self.masters.values():
                 master.data = master.data.clone()
-        kind = platform_of(self._device).optimizer(self._recipe.name, self._recipe.fused)
-        return self._recipe.make(kind, self.module)
+        kind = platform_of(self._device).optimizer(self._spec.name, self._spec.fused)
+        return self._spec.make(kind, self.module)
 
     def forward(self) -> AbstractContextManager[Any]:
         return autocast(self._device, self._dtype)
@@ -79,21 +79,23 @@ class ApexDriver(Driver):
     step, which would deadlock ranks that take different numbers of steps.
     """
 
-    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device, opt_level: str, scale: float) -> None:
+    def __init__(
+        self, module: nn.Module, spec: OptimizerSpec, device: torch.device, opt_level: str, scale: float
+    ) -> None:
         self._amp, self.scale = load_amp(opt_level), scale
         frozen = {id(p): p for p in module.parameters() if not p.requires_grad and opt_level != "O2"}
         module = copy.deepcopy(module, frozen)
         for name, parameter in module.named_parameters():
-            parameter.requires_grad_(name in recipe.names)
-        if recipe.fused and device.type == "npu":
-            kind = getattr(importlib.import_module("apex.optimizers"), f"NpuFused{OPTIMIZERS[recipe.name]}")
+            parameter.requires_grad_(name in spec.names)
+        if spec.fused and device.type == "npu":
+            kind = getattr(importlib.import_module("apex.optimizers"), f"NpuFused{OPTIMIZERS[spec.name]}")
         else:
-            kind = platform_of(device).optimizer(recipe.name, recipe.fused)
+            kind = platform_of(device).optimizer(spec.name, spec.fused)
         self.module, self._optimizer = self._amp.initialize(
-            module, recipe.make(kind, module), opt_level=opt_level, loss_scale=scale, verbosity=0
+            module, spec.make(kind, module), opt_level=opt_level, loss_scale=scale, verbosity=0
         )
         self._optimizer.zero_grad()  # O2 makes its master weights on first use.
-        self.masters = dict(zip(recipe.names, self._amp.master_params(self._optimizer), strict=True))
+        self.masters = dict(zip(spec.names, self._amp.master_params(self._optimizer), strict=True))
         # O1 patches torch itself, which would also halve the products of aggregation and evaluation.
         self._uncast = self._amp.disable_casts if opt_level == "O1" else contextlib.nullcontext
         self._outside = contextlib.ExitStack()

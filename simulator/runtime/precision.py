@@ -9,7 +9,7 @@ from torch import nn
 from simulator.choices import Choice
 from simulator.errors import ConfigError, require
 from simulator.runtime.devices import Devices, describe
-from simulator.runtime.drivers import ApexDriver, Driver, Recipe, load_amp, native_setting
+from simulator.runtime.drivers import ApexDriver, Driver, OptimizerSpec, load_amp, native_setting
 from simulator.runtime.platforms import platform_of
 
 # Where a dynamic scale starts. The usual 2**16 overflows at once with small batches, and a client that takes a few
@@ -50,8 +50,8 @@ class Precision(Choice):
         """Why clients can't be stacked in this precision, if they can't."""
         return None
 
-    def driver(self, module: nn.Module, recipe: Recipe, device: torch.device) -> Driver:
-        return Driver(module, recipe, device, self.dtype)
+    def driver(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> Driver:
+        return Driver(module, spec, device, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,11 @@ class Apex(Fp16):
     def serial_because(self) -> str | None:
         return "Apex drives one model with one optimiser"
 
-    def driver(self, module: nn.Module, recipe: Recipe, device: torch.device) -> Driver:
-        if self.opt_level == "O0" and recipe.fused:
-            return Driver(module, recipe, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
+    def driver(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> Driver:
+        if self.opt_level == "O0" and spec.fused:
+            return Driver(module, spec, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
         scale = FIRST_SCALE if self.scaling == "dynamic" else self.scaling or 1.0
-        return ApexDriver(module, recipe, device, self.opt_level, scale)
+        return ApexDriver(module, spec, device, self.opt_level, scale)
 
 
 PRECISIONS = {"fp32": Precision, "bf16": Bf16, "fp16": Fp16, "apex": Apex}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from simulator.engine.batches import Batch
 from simulator.engine.stacked.gradients import Gradients
-from simulator.engine.trainer import Lesson
+from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.drivers import autocast
 
@@ -32,15 +32,15 @@ class BareModule:
             self._point_at(own)
 
     def backward(
-        self, weights: Weights, batch: Batch, lesson: Lesson, shares: Tensor, padded: bool, gradients: Gradients
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, padded: bool, gradients: Gradients
     ) -> Tensor:
         """A `Backward` for a stack of one client."""
         layout, own = self._layout, {name: stack[0] for name, stack in weights.items()}
         self._point_at(own)
         with autocast(shares.device, self._dtype):
-            losses = lesson.loss(self._module, batch.map(operator.itemgetter(0)))
+            losses = options.loss(self._module, batch.map(operator.itemgetter(0)))
         held = layout.held()
-        trained = {name: held[name] for name in lesson.only or layout.parameters}
+        trained = {name: held[name] for name in options.only or layout.parameters}
         (losses * shares[0]).sum().backward(inputs=list(trained.values()))
         for name, parameter in trained.items():
             if parameter.grad is not None:

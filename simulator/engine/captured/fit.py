@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
-from simulator.engine.trainer import Lesson, Outcome, Trainer
+from simulator.engine.trainer import FitOptions, FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of, to_device
 
@@ -23,45 +23,47 @@ def rounded_up(count: int, most: int) -> int:
 
 
 class Fit:
-    def __init__(self, trainer: Trainer, weights: Weights, plan: Plan, lesson: Lesson, may_pad: bool) -> None:
+    def __init__(self, trainer: Trainer, weights: Weights, plan: Plan, options: FitOptions, may_pad: bool) -> None:
         layout, device, clients = trainer.layout, trainer.loader.device, len(plan.seeds)
-        self.plan, self.lesson, self._loader = plan, lesson, trainer.loader
-        self.trained = tuple(lesson.only or layout.parameters)
+        self.plan, self.options, self._loader = plan, options, trainer.loader
+        self.trained = tuple(options.only or layout.parameters)
         batch = rounded_up(int(plan.count.max(initial=1)), trainer.local.batch_size) if may_pad else 1
         self._columns = -(-plan.count // batch) * batch
         """Each entry's samples, with the padding."""
         self._steps = np.bincount(plan.member, minlength=clients)
         self._by_member = np.argsort(plan.member, kind="stable")
-        self.feed = trainer.feed(plan, lesson.views, int(self._columns.max(initial=1)))
-        self._shares = to_device((self.feed.real / plan.count[:, None]).astype(np.float32), device)
+        self.batches = trainer.batches(plan, options.views, int(self._columns.max(initial=1)))
+        self._shares = to_device((self.batches.real / plan.count[:, None]).astype(np.float32), device)
 
         stack = layout.stacked(weights, clients)
         taken = torch.ones(len(plan.step), dtype=torch.bool, device=device)
-        self.outcome = Outcome(stack, torch.zeros_like(self._shares), self.feed.real, taken)
-        moments = lesson.moments or fresh_moments(trainer.local, {name: stack[name] for name in self.trained})
-        scales = lesson.scales.tensors() if lesson.scales else {}
-        is_dynamic = bool(lesson.scales and lesson.scales.dynamic)
+        self.result = FitResult(stack, torch.zeros_like(self._shares), self.batches.real, taken)
+        moments = options.moments or fresh_moments(trainer.local, {name: stack[name] for name in self.trained})
+        scales = options.scales.tensors() if options.scales else {}
+        is_dynamic = bool(options.scales and options.scales.dynamic)
         self.changing: dict[str, Any] = {"moments": moments, "scales": scales if is_dynamic else {}}
         """What a step changes for each client [K, ...], besides its weights."""
         self.constant: dict[str, Any] = {
             "scales": {} if is_dynamic else scales,
-            "anchor": layout.expanded(lesson.anchor or weights, clients) if lesson.proximal else {},
-            "correction": lesson.correction or {},
-            "extras": lesson.client_extras,
+            "anchor": layout.expanded(options.anchor or weights, clients) if options.proximal else {},
+            "correction": options.correction or {},
+            "extras": options.client_extras,
         }
         """What a step only reads of each client [K, ...]."""
 
     @property
     def loss_code(self) -> Hashable:
         """The same for a loss that is defined anew in each round."""
-        function: Any = getattr(self.lesson.loss, "func", self.lesson.loss)
+        function: Any = getattr(self.options.loss, "func", self.options.loss)
         return function.__code__ if hasattr(function, "__code__") else function.__class__
 
     def kind(self) -> Hashable:
         """Equal for two fits whose steps can share their tensors and graphs."""
-        own, shared = (tree_flatten_with_path(tree)[0] for tree in ([self.changing, self.constant], self.lesson.extras))
+        own, shared = (
+            tree_flatten_with_path(tree)[0] for tree in ([self.changing, self.constant], self.options.extras)
+        )
         shapes = [(path, t.shape[1:], t.dtype) for path, t in own] + [(path, t.shape, t.dtype) for path, t in shared]
-        return self.loss_code, self.trained, self.lesson.views, *shapes
+        return self.loss_code, self.trained, self.options.views, *shapes
 
     def steps(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """The steps of some members, as those who go together, their entries of the plan, and their columns.
@@ -82,8 +84,10 @@ class Fit:
         device = self._loader.device
         index = index_of(entries, device)
         if self._loader.is_resident:
-            cells = {name: table[index, :columns] for name, table in self.feed.tables.items()}
+            cells = {name: table[index, :columns] for name, table in self.batches.tables.items()}
         else:
-            cells = {name: table[index_of(entries, table.device), :columns] for name, table in self.feed.tables.items()}
-            cells = {name: to_device(tensor, device) for name, tensor in self.feed.fetched(cells).items()}
+            cells = {
+                name: table[index_of(entries, table.device), :columns] for name, table in self.batches.tables.items()
+            }
+            cells = {name: to_device(tensor, device) for name, tensor in self.batches.fetched(cells).items()}
         return index, cells | {"shares": self._shares[index, :columns]}

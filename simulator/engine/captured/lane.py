@@ -118,23 +118,25 @@ class Lane:
             trainer.capture.replayed += len(entries)
         else:
             run()
-        fit.outcome.losses[index, : shape.columns] = buffers.losses[: len(entries)]
-        if fit.lesson.scales:
-            fit.outcome.taken[index] = buffers.taken[: len(entries)]
+        fit.result.losses[index, : shape.columns] = buffers.losses[: len(entries)]
+        if fit.options.scales:
+            fit.result.taken[index] = buffers.taken[: len(entries)]
 
     def _run(self, fit: Fit, backward: Backward, slots: Slots, shape: Shape, buffers: _Buffers) -> None:
         """The step itself. It reads and writes only tensors that last."""
-        local, (weights, lesson) = self._trainer.local, slots.narrowed(fit.lesson, shape.width)
+        local, (weights, options) = self._trainer.local, slots.narrowed(fit.options, shape.width)
 
-        def batches() -> Iterator[StepBatch]:
+        def step_batches() -> Iterator[StepBatch]:
             for start in range(0, shape.columns, local.batch_size):
                 columns = slice(start, start + local.batch_size)
                 cells = {name: tensor[:, columns] for name, tensor in buffers.inputs.items()}
                 padded = shape.padded and columns.stop >= shape.columns
-                yield StepBatch(fit.feed.assembled(cells), cells["shares"], padded, buffers.losses[:, columns])
+                yield StepBatch(fit.batches.assembled(cells), cells["shares"], padded, buffers.losses[:, columns])
 
-        optimizer = StackedOptimizer(local, lesson, {name: weights[name] for name in fit.trained}, lesson.anchor or {})
-        taken = Stepper(backward, lesson, optimizer, frozenset(fit.trained)).step(slice(None), weights, batches())
+        optimizer = StackedOptimizer(
+            local, options, {name: weights[name] for name in fit.trained}, options.anchor or {}
+        )
+        taken = Stepper(backward, options, optimizer, frozenset(fit.trained)).step(slice(None), weights, step_batches())
         if isinstance(taken, Tensor):
             buffers.taken.copy_(taken)
 
@@ -151,7 +153,7 @@ class Lane:
                     return False
                 self._graphs += 1
                 buffers.graph, workspace.captured[shape] = Graph(step, self.stream), buffers
-            numbers = float(fit.lesson.lr), float(fit.lesson.proximal)
+            numbers = float(fit.options.lr), float(fit.options.proximal)
             buffers.graph.replay(step, self._fits, numbers, capturing.retraces)
         except NotCapturable as reason:
             if capturing.is_required:

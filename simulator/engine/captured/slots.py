@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.engine.captured.fit import Fit
-from simulator.engine.loss_scales import Scales
-from simulator.engine.trainer import Lesson
+from simulator.engine.loss_scales import LossScales
+from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of
 
@@ -31,15 +31,15 @@ class Slots:
 
         self._weights = weights
         self._changing, self._constant = tree_map(slots, fit.changing), tree_map(slots, fit.constant)
-        self._extras = tree_map(lambda tensor: tensor.new_zeros(tensor.shape), fit.lesson.extras)
+        self._extras = tree_map(lambda tensor: tensor.new_zeros(tensor.shape), fit.options.extras)
         self._lr, self._proximal = torch.zeros(self.capacity, device=self._device), torch.zeros((), device=self._device)
         self._members = np.zeros(0, int)
         """Whom the first slots hold."""
 
     def begin(self, fit: Fit) -> None:
         self._members = self._members[:0]
-        self._proximal.fill_(fit.lesson.proximal)
-        for own, given in zip(tree_leaves(self._extras), tree_leaves(fit.lesson.extras), strict=True):
+        self._proximal.fill_(fit.options.proximal)
+        for own, given in zip(tree_leaves(self._extras), tree_leaves(fit.options.extras), strict=True):
             own.copy_(given)
 
     def hold(self, fit: Fit, members: np.ndarray, width: int) -> None:
@@ -48,7 +48,7 @@ class Slots:
         kept = count if np.array_equal(self._members[:count], members) else 0
         if kept == count == len(self._members):
             return
-        pairs = [(slots, fit.outcome.weights[name]) for name, slots in self._weights.items()]
+        pairs = [(slots, fit.result.weights[name]) for name, slots in self._weights.items()]
         pairs += zip(tree_leaves(self._changing), tree_leaves(fit.changing), strict=True)
         if len(leaving := self._members[kept:]):
             index = index_of(leaving, self._device)
@@ -60,7 +60,7 @@ class Slots:
                 slots[:count] = home[index]
                 if count < width:
                     slots[count:width] = slots[:1]
-            self._lr[:count].fill_(fit.lesson.lr)
+            self._lr[:count].fill_(fit.options.lr)
         if 0 < count < self.capacity:
             self._lr[count:].zero_()
         self._members = members
@@ -69,17 +69,18 @@ class Slots:
         """What a step of this width changes: the weights, the optimisers' state and the loss scales."""
         return [[slots[:width] for slots in tree_leaves(tree)] for tree in (self._weights, *self._changing.values())]
 
-    def narrowed(self, lesson: Lesson, width: int) -> tuple[Weights, Lesson]:
+    def narrowed(self, options: FitOptions, width: int) -> tuple[Weights, FitOptions]:
         """The weights in the first slots, and the lesson with all that may change taken from there."""
         trees: Any = tree_map(lambda slots: slots[:width], (self._weights, self._changing, self._constant))
         weights, changing, constant = trees
         return weights, replace(
-            lesson,
+            options,
             lr=self._lr[:width],
             proximal=self._proximal if constant["anchor"] else 0.0,
             anchor=constant["anchor"],
             moments=changing["moments"],
-            scales=lesson.scales and Scales(**changing["scales"], **constant["scales"], dynamic=lesson.scales.dynamic),
+            scales=options.scales
+            and LossScales(**changing["scales"], **constant["scales"], dynamic=options.scales.dynamic),
             correction=constant["correction"],
             extras=self._extras,
             client_extras=constant["extras"],

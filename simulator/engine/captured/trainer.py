@@ -11,12 +11,12 @@ from simulator.engine.captured.bare import BareModule
 from simulator.engine.captured.fit import Fit
 from simulator.engine.captured.lane import Capturing, Lane
 from simulator.engine.loader import Loader
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.step import Backward
-from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import Lesson, Outcome, Trainer
+from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
+from simulator.engine.trainer import FitOptions, FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
@@ -33,28 +33,28 @@ class CapturedTrainer(StackedTrainer):
         self,
         module: nn.Module,
         task: Task,
-        local: Local,
+        local: LocalConfig,
         precision: Precision,
         loader: Loader,
-        liberties: Liberties,
+        stacking: StackingOptions,
         pack_size: int,
         capturing: Capturing,
     ) -> None:
-        super().__init__(module, task, local, precision, loader, liberties)
+        super().__init__(module, task, local, precision, loader, stacking)
         self._pack_size, self._capturing = pack_size, capturing
 
     @functools.cached_property
     def _lane(self) -> Lane:
         return Lane(self, self.layout.stacked(self.layout.copy(), self._pack_size), self._capturing)
 
-    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        fit, chain = Fit(self, weights, plan, lesson, self._liberties.pads), None
+    def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
+        fit, chain = Fit(self, weights, plan, options, self._stacking.allow_padding), None
         self.module.train()
-        if len(plan.step) and self.may_chain(lesson):
-            chain = Chain.find(self.module, self.layout, fit.feed.batch(slice(1), slice(2)).x[0].clone())
+        if len(plan.step) and self.may_chain(options):
+            chain = Chain.find(self.module, self.layout, fit.batches.batch(slice(1), slice(2)).x[0].clone())
         kind = fit.kind(), chain and tuple(chain.links)
         _train([self._lane], fit, kind, functools.partial(self.backward, chain), [np.arange(len(plan.seeds))])
-        return fit.outcome
+        return fit.result
 
 
 class LaneTrainer(Trainer):
@@ -63,14 +63,20 @@ class LaneTrainer(Trainer):
     has_fixed_shapes = True
 
     def __init__(
-        self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader, capturing: Capturing
+        self,
+        module: nn.Module,
+        task: Task,
+        local: LocalConfig,
+        precision: Precision,
+        loader: Loader,
+        capturing: Capturing,
     ) -> None:
         super().__init__(module, task, local, precision, loader)
         self._bare, self._capturing = BareModule(module, self.layout, precision.dtype), capturing
         self._lanes: list[Lane] = []
 
-    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
-        fit, clients = Fit(self, weights, plan, lesson, may_pad=False), len(plan.seeds)
+    def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
+        fit, clients = Fit(self, weights, plan, options, may_pad=False), len(plan.seeds)
         while len(self._lanes) < min(clients, MOST_LANES):
             # A deep copy keeps tensors that share a buffer together, as cuDNN's recurrent layers need theirs.
             own = copy.deepcopy({name: tensor.detach() for name, tensor in self.layout.held().items()})
@@ -78,7 +84,7 @@ class LaneTrainer(Trainer):
         self.module.train()
         with self._bare.borrowed():
             _train(self._lanes[:clients], fit, fit.kind(), self._bare.backward, list(np.arange(clients)[:, None]))
-        return fit.outcome
+        return fit.result
 
 
 def _train(lanes: list[Lane], fit: Fit, kind: Hashable, backward: Backward, groups: list[np.ndarray]) -> None:

@@ -174,11 +174,11 @@ def _embedding(
     return pack.axis.hide(vectors)
 
 
-def _lstm(pack: StackedLayers, input: Tensor, first: Any, weights: Any, *options: Any) -> Any:
+def _lstm(pack: StackedLayers, input: Tensor, first: Any, weights: Any, *settings: Any) -> Any:
     """vmap has no rule for the fused kernel, so the cells are written out."""
     if isinstance(first, Tensor):
         raise NotImplementedError("an LSTM on packed sequences")
-    has_biases, layers, dropout, training, both_ways, batch_first = options
+    has_biases, layers, dropout, training, both_ways, batch_first = settings
     x, size = input if batch_first else input.transpose(0, 1), 4 if has_biases else 2
     last: list[tuple[Tensor, Tensor]] = []
     if len(weights) != layers * (1 + both_ways) * size:

@@ -10,7 +10,7 @@ from simulator.engine.chunks import MaskedMeasure
 from simulator.engine.stacked.axis import ClientAxis
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import StackedLayers
-from simulator.engine.trainer import Lesson
+from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.drivers import autocast
 
@@ -23,14 +23,14 @@ class MappedModule:
         self._tap = torch.zeros((), device=device, requires_grad=True)
 
     def backward(
-        self, weights: Weights, batch: Batch, lesson: Lesson, shares: Tensor, padded: bool, gradients: Gradients
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, padded: bool, gradients: Gradients
     ) -> Tensor:
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B].
 
         Buffers in `weights` change in place.
         """
         layout = self._layout
-        leaves = {name: weights[name].detach().requires_grad_() for name in lesson.only or layout.parameters}
+        leaves = {name: weights[name].detach().requires_grad_() for name in options.only or layout.parameters}
         own = layout.held()
         with ClientAxis(len(shares), self.randomness) as axis:
             mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
@@ -39,7 +39,7 @@ class MappedModule:
             try:
                 layers = StackedLayers(axis, names, shares.sign() if padded else None, self._tap)
                 with autocast(shares.device, self._dtype), layers:
-                    losses = lesson.loss(self._module, batch.map(axis.hide))
+                    losses = options.loss(self._module, batch.map(axis.hide))
                 after = layout.held()
             finally:
                 layout.put(own)

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulator.engine.learner import Moments
-from simulator.engine.local import Local
-from simulator.engine.loss_scales import Scales
+from simulator.engine.learner import OptimizerState
+from simulator.engine.local import LocalConfig
+from simulator.engine.loss_scales import LossScales
 from simulator.engine.stacked.gradients import Gradient, Gradients
-from simulator.engine.trainer import Lesson
+from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights, add_scaled, each
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
-def fresh_moments(local: Local, parameters: Weights) -> Moments:
+def fresh_moments(local: LocalConfig, parameters: Weights) -> OptimizerState:
     """The state of K optimisers before their first step, for parameters [K, ...]."""
     moments = {f"{kind}/{name}": w.new_zeros(w.shape) for kind in local.moments for name, w in parameters.items()}
     if local.optimizer != "sgd":
@@ -30,17 +30,17 @@ class StackedOptimizer:
     If the learning rate is a tensor, every step must be one of all K clients.
     """
 
-    def __init__(self, local: Local, lesson: Lesson, parameters: Weights, anchors: Weights) -> None:
-        self._local, self._lr, self._proximal, self._anchors = local, lesson.lr, lesson.proximal, anchors
-        self._descent, self._is_pulled = -lesson.lr, isinstance(lesson.proximal, Tensor) or lesson.proximal != 0
-        self._correction = lesson.correction or {}
-        kept, self._moments = lesson.moments or fresh_moments(local, parameters), {}
+    def __init__(self, local: LocalConfig, options: FitOptions, parameters: Weights, anchors: Weights) -> None:
+        self._local, self._lr, self._proximal, self._anchors = local, options.lr, options.proximal, anchors
+        self._descent, self._is_pulled = -options.lr, isinstance(options.proximal, Tensor) or options.proximal != 0
+        self._correction = options.correction or {}
+        kept, self._moments = options.moments or fresh_moments(local, parameters), {}
         for name, w in parameters.items():
             self._moments[name] = [kept[f"{kind}/{name}"] for kind in local.moments]
             if local.optimizer != "sgd":
                 self._moments[name].insert(0, each(kept[f"step/{name}"], w))
 
-    def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: Scales) -> Tensor | bool:
+    def scaled_step(self, members: slice, weights: Weights, gradients: Gradients, scales: LossScales) -> Tensor | bool:
         """A step on gradients that carry the loss scales. Returns whether each member took it, without waiting."""
         factors = scales.value[members].reciprocal()
         dense = {name: each(factors, g := gradient.tensor()) * g for name, gradient in gradients.items()}

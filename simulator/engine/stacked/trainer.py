@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from simulator.engine.batches import Batch, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.loader import Loader
-from simulator.engine.local import Local
+from simulator.engine.local import LocalConfig
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.step import StepBatch, Stepper
-from simulator.engine.trainer import Lesson, Outcome, Trainer
+from simulator.engine.trainer import FitOptions, FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.errors import RunError
 from simulator.randomness import global_states, seed_globals
@@ -31,14 +31,14 @@ from simulator.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Liberties:
+class StackingOptions:
     """The short cuts that the trial at start-up has found safe for a model."""
 
-    pads: bool
+    allow_padding: bool
     """Short batches are padded with samples of weight zero. Otherwise only equal batches are taken together."""
-    chains: bool
+    allow_chain: bool
     """The model may run as a `Chain`."""
-    applies: bool = False
+    allow_apply: bool = False
     """Passes in evaluation mode are stacked too."""
 
 
@@ -46,50 +46,56 @@ class StackedTrainer(Trainer):
     """Each step works on a slice of the stack: neighbours that are still training and whose batches fit together."""
 
     def __init__(
-        self, module: nn.Module, task: Task, local: Local, precision: Precision, loader: Loader, liberties: Liberties
+        self,
+        module: nn.Module,
+        task: Task,
+        local: LocalConfig,
+        precision: Precision,
+        loader: Loader,
+        stacking: StackingOptions,
     ) -> None:
         super().__init__(module, task, local, precision, loader)
-        self._liberties, self.stacks_passes = liberties, liberties.applies
+        self._stacking, self.stacks_passes = stacking, stacking.allow_apply
         self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
 
-    def fit(self, weights: Weights, plan: Plan, lesson: Lesson) -> Outcome:
+    def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         device, batch_size, clients = self.loader.device, self.local.batch_size, len(plan.seeds)
-        stack, feed = self.layout.stacked(weights, clients), self.feed(plan, lesson.views)
-        shares = to_device((feed.real / plan.count[:, None]).astype(np.float32), device)
+        stack, batches = self.layout.stacked(weights, clients), self.batches(plan, options.views)
+        shares = to_device((batches.real / plan.count[:, None]).astype(np.float32), device)
         losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
         if not len(plan.step):
-            return Outcome(stack, losses, feed.real, taken)
-        parameters = {name: stack[name] for name in lesson.only or self.layout.parameters}
-        anchors = self.layout.expanded(lesson.anchor or weights, clients)
-        optimizer = StackedOptimizer(self.local, lesson, parameters, anchors)
+            return FitResult(stack, losses, batches.real, taken)
+        parameters = {name: stack[name] for name in options.only or self.layout.parameters}
+        anchors = self.layout.expanded(options.anchor or weights, clients)
+        optimizer = StackedOptimizer(self.local, options, parameters, anchors)
 
-        def batches(entries: slice, fewest: int, most: int) -> Iterator[StepBatch]:
+        def step_batches(entries: slice, fewest: int, most: int) -> Iterator[StepBatch]:
             for start in range(0, most, batch_size):
                 at = entries, slice(start, min(start + batch_size, most))
-                yield StepBatch(feed.batch(*at), shares[at], fewest < at[1].stop, losses[at])
+                yield StepBatch(batches.batch(*at), shares[at], fewest < at[1].stop, losses[at])
 
         seed_globals(int(plan.seeds[0]), device)
         self.module.train()
         chain = None
-        if self.may_chain(lesson):
-            chain = Chain.find(self.module, self.layout, feed.batch(slice(1), slice(batch_size)).x[0].clone())
-        stepper = Stepper(functools.partial(self.backward, chain), lesson, optimizer, frozenset(parameters))
+        if self.may_chain(options):
+            chain = Chain.find(self.module, self.layout, batches.batch(slice(1), slice(batch_size)).x[0].clone())
+        stepper = Stepper(functools.partial(self.backward, chain), options, optimizer, frozenset(parameters))
         sliced, current = None, stack
         with torch.inference_mode() if chain else contextlib.nullcontext():
             for entries, members, fewest, most in self._slices(plan):
                 signals.check()
                 if members != sliced:
                     sliced, current = members, {name: tensor[members] for name, tensor in stack.items()}
-                if (took := stepper.step(members, current, batches(entries, fewest, most))) is not True:
+                if (took := stepper.step(members, current, step_batches(entries, fewest, most))) is not True:
                     taken[entries] = took
-        return Outcome(stack, losses, feed.real, taken)
+        return FitResult(stack, losses, batches.real, taken)
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
         """A measure that vmap can't run, or that draws random numbers, goes through the clients in turn."""
         if self.stacks_passes:
             before = global_states(with_torch=False)
             try:
-                found = list(self._apply_stacked(measure, weights, chunks, may_pad and self._liberties.pads))
+                found = list(self._apply_stacked(measure, weights, chunks, may_pad and self._stacking.allow_padding))
                 if global_states(with_torch=False) == before:
                     return found
             except (RunError, torch.OutOfMemoryError):
@@ -112,22 +118,22 @@ class StackedTrainer(Trainer):
             values = self.mapped.measure(measure, shared, own, tensors, not real.all())
             yield Measured(members.tolist(), counts.tolist(), values)
 
-    def may_chain(self, lesson: Lesson) -> bool:
-        return self._liberties.chains and lesson.loss is task_loss and not lesson.views
+    def may_chain(self, options: FitOptions) -> bool:
+        return self._stacking.allow_chain and options.loss is task_loss and not options.views
 
     def backward(
         self,
         chain: Chain | None,
         weights: Weights,
         batch: Batch,
-        lesson: Lesson,
+        options: FitOptions,
         shares: Tensor,
         padded: bool,
         gradients: Gradients,
     ) -> Tensor:
         """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B]."""
         if chain is None:
-            return self.mapped.backward(weights, batch, lesson, shares, padded, gradients)
+            return self.mapped.backward(weights, batch, options, shares, padded, gradients)
         output, backward = chain.forward(weights, batch.x, gradients, self.precision.dtype)
         losses, gradient = self.task.loss_and_gradient(output, batch.y, shares, self.local.label_smoothing)
         if batch.partner:
@@ -139,7 +145,7 @@ class StackedTrainer(Trainer):
 
     def _slices(self, plan: Plan) -> list[tuple[slice, slice, int, int]]:
         """The plan's entries that go together, their members, and the fewest and most samples among them."""
-        fit = -(-plan.count // self.local.batch_size) if self._liberties.pads else plan.count
+        fit = -(-plan.count // self.local.batch_size) if self._stacking.allow_padding else plan.count
         breaks = (np.diff(plan.step) != 0) | (np.diff(plan.member) != 1) | (np.diff(fit) != 0)
         starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
         fewest, most = (extreme.reduceat(plan.count, starts).tolist() for extreme in (np.minimum, np.maximum))

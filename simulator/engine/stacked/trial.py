@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from simulator.engine.batches import Batch
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
-from simulator.engine.stacked.trainer import Liberties, StackedTrainer
-from simulator.engine.trainer import Lesson
+from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
+from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
 from simulator.randomness import global_states, seed_globals
@@ -33,7 +33,7 @@ class _Fails(Unstackable):
     """A pass raised an error."""
 
 
-def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
+def check_stackable(trainer: StackedTrainer, x: Tensor, y: Tensor) -> StackingOptions:
     """The short cuts that leave this model's results alone, judged on SAMPLES samples. Raises Unstackable.
 
     The module is spoilt for training.
@@ -42,10 +42,10 @@ def examine(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise Unstackable(f"{name} has a gradient hook")
     x, y = x.unflatten(0, (CLIENTS, -1)), y.unflatten(0, (CLIENTS, -1))
-    liberties = _in_training(trainer, x, y)
+    stacking = _in_training(trainer, x, y)
     with contextlib.suppress(Exception):
-        return replace(liberties, applies=_evaluates_alike(trainer, x, y, REAL + PADDING * liberties.pads))
-    return liberties
+        return replace(stacking, allow_apply=_evaluates_alike(trainer, x, y, REAL + PADDING * stacking.allow_padding))
+    return stacking
 
 
 def _evaluates_alike(trainer: StackedTrainer, x: Tensor, y: Tensor, columns: int) -> bool:
@@ -66,10 +66,10 @@ def _evaluates_alike(trainer: StackedTrainer, x: Tensor, y: Tensor, columns: int
     return global_states(with_torch=True) == before
 
 
-def _in_training(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
+def _in_training(trainer: StackedTrainer, x: Tensor, y: Tensor) -> StackingOptions:
     with contextlib.suppress(Unstackable):
-        if (liberties := _compare(trainer, x, y, STRICT)).pads:
-            return liberties
+        if (stacking := _compare(trainer, x, y, STRICT)).allow_padding:
+            return stacking
     # In a deep network, rounding that flips one ReLU can move a gradient by several per cent. So float64 decides.
     try:
         trainer.module.double()
@@ -81,7 +81,7 @@ def _in_training(trainer: StackedTrainer, x: Tensor, y: Tensor) -> Liberties:
         trainer.module.float()
 
 
-def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) -> Liberties:
+def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) -> StackingOptions:
     _reseed()
     weights, real = _disturbed(trainer), list(range(REAL))
 
@@ -108,11 +108,15 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
             if (what := fault(stacked(real))) is not None:
                 raise Unstackable(f"{what} differs from a plain pass")
             if draws:
-                return Liberties(pads=False, chains=False)  # A padded batch draws differently, so there is no telling.
+                return StackingOptions(
+                    allow_padding=False, allow_chain=False
+                )  # A padded batch draws differently, so there is no telling.
             one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
-        pads = fault(one) is None and all(torch.equal(one[k], other[k]) for k in one)
+        allow_padding = fault(one) is None and all(torch.equal(one[k], other[k]) for k in one)
         chain = Chain.find(trainer.module, trainer.layout, x[0].clone()) if trainer.task.has_own_gradient else None
-        return Liberties(pads, pads and chain is not None and fault(stacked(real, chain)) is None)
+        return StackingOptions(
+            allow_padding, allow_padding and chain is not None and fault(stacked(real, chain)) is None
+        )
     except Unstackable:
         raise
     except Exception as error:
@@ -140,7 +144,7 @@ def _stacked(trainer: StackedTrainer, chain: Chain | None, weights: Weights, x: 
     _reseed()
     places = torch.zeros(shares.shape, dtype=torch.long)
     batch = Batch(x, y, places, places, trainer.criterion)
-    losses = trainer.backward(chain, weights, batch, Lesson(0), shares, x.shape[1] > REAL, gradients)
+    losses = trainer.backward(chain, weights, batch, FitOptions(0), shares, x.shape[1] > REAL, gradients)
     buffers = {name: weights[name] for name in trainer.layout.buffers}
     return _labelled(losses[:, :REAL], {name: g.tensor() for name, g in gradients.items()}, buffers)
 

@@ -24,7 +24,7 @@ Metrics = dict[str, Any]
 EMPTY_ROUNDS = 5  # So many in a row get a warning.
 
 
-class Record(contextlib.ExitStack):
+class RunWriter(contextlib.ExitStack):
     def __init__(self, path: Path, rounds: int, done: int, introduction: list[str]) -> None:
         super().__init__()
         self._path, self._rounds, self._empty, self._has_warned = path, rounds, 0, False
