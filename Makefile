@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run benchmarks/*.sh docker/*.sh examples/*.sbatch
 
 bench: $(VENV)/.installed-dev $(PEER)/.installed

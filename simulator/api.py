@@ -21,9 +21,11 @@ from simulator.cli.launchers import launcher_here
 from simulator.cli.main import configure
 from simulator.config import catalog
 from simulator.errors import ConfigError, Interrupted
-from simulator.job.job import Job, fitted_algorithm
+from simulator.job.job import Job
+from simulator.job.model import fitted_algorithm
 from simulator.models import building
 from simulator.models.weight_files import read_weights
+from simulator.notes import Notes
 from simulator.runs import folder
 from simulator.runs.summary import read_metrics
 
@@ -71,12 +73,12 @@ def run(
             if any(word.startswith(f"{name}=") and word != f"{name}=custom" for word in words):
                 raise ConfigError(f"{name}: is given both as an object and in the overrides")
             words += [f"{name}=custom", f"{name}._target_={LIVE}{name}"]
-    words += [f"task.loss={LIVE}loss"] * (loss is not None)
+    words += [f"task.loss={LIVE}loss"] if loss is not None else []
     words += [f"callbacks.python{number}._target_={LIVE}callback{number}" for number in range(len(callbacks))]
 
     modules: list[nn.Module] = []
     with _leaving_no_trace(), catalog.users_folder(config_dir), launcher_here() as launcher:
-        (config,) = launcher.configure(["nprocs=1"] * launcher.spawns + words, configure).values()
+        (config,) = launcher.configure(["nprocs=1", *words] if launcher.spawns else words, configure).values()
         scores = tuple(dict.fromkeys([*config.eval.metrics, *(f"{LIVE}metrics.{name}" for name in metrics or ())]))
         config = replace(config, live=live, eval=replace(config.eval, metrics=scores))
         try:
@@ -94,7 +96,7 @@ def _saved_module(job: Job) -> nn.Module:
     """The kind of module whose weights the run saves: the clients', unless the server trains another."""
     import_from(job.config.code_dir, job.config.live)
     module = job.module()
-    central = fitted_algorithm(job.config, job.data, module, lambda _: None).central(job.config.local, module)
+    central = fitted_algorithm(job.config, job.data, module, Notes()).central(job.config.local, module)
     return central[1] if central else module
 
 

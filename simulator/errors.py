@@ -59,7 +59,7 @@ class Interrupted(RunError):
 
 
 def show(error: RunError) -> None:
-    warn(f"{'error: ' * (not isinstance(error, Interrupted))}{error}")
+    warn(str(error) if isinstance(error, Interrupted) else f"error: {error}")
 
 
 def warn(text: str) -> None:

@@ -18,9 +18,10 @@ from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
 from simulator.data.federated import FederatedData
-from simulator.job import data as fitting
+from simulator.job.data import read_source, split
 from simulator.job.prepare import prepare
-from simulator.job.runner import federation
+from simulator.job.runner import Runner
+from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.runtime.group import Group
@@ -131,21 +132,18 @@ def config_of(overrides=""):
 
 def data_of(*overrides):
     """The split data, and the lines for the log."""
-    notes = []
-    config, source = fitting.read_source(configure(list(overrides))["job"], notes.append)
-    return fitting.split(config, source, notes.append), "\n".join(notes)
+    notes = Notes()
+    config, source = read_source(configure(list(overrides))["job"], notes)
+    return split(config, source, notes), "\n".join(notes)
 
 
 def rounds_of(overrides):
     """The federation, the algorithm and its state: before the first round, and then after each."""
-    fed, algorithm = federation(prepare(config_of(f"device=cpu {overrides}")), Group())
-    state = algorithm.init(fed, fed.trainer.layout.copy())
+    runner = Runner(prepare(config_of(f"device=cpu {overrides}")), Group())
     for number in itertools.count(1):
-        yield fed, algorithm, state
-        fed.begin(number)
-        state = algorithm.round(fed, state)
-        fed.end()
-        fed.clients.commit(number)
+        yield runner.fed, runner.algorithm, runner.state
+        with runner.round(number):
+            pass
 
 
 def sampler_of(clients, wanted, poisson=False, **system):

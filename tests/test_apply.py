@@ -103,7 +103,7 @@ def test_personal_scores_are_the_serial_engines(run, data, stacked_passes, model
 
 def test_a_run_of_the_first_revision_goes_on_with_its_own_arithmetic(run, data, monkeypatch, stacked_passes):
     with monkeypatch.context() as patch:
-        patch.setattr("simulator.job.prepare.REVISION", 1)
+        patch.setattr("simulator.job.execution.REVISION", 1)
         part = run(data, "algorithm=fedpac rounds=1 pack_size=8")
     run("resume=true rounds=2", folder=part.path)
     assert max(stacked_passes) == 2  # The trial's.

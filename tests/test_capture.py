@@ -11,7 +11,7 @@ from conftest import PARTS, clients_of, custom, some
 from test_algorithms import DIGITS, UNDER_DDP, with_random_layers
 
 from simulator.algorithms import ALGORITHMS
-from simulator.cli import doctor_checks as doctor
+from simulator.cli import doctor
 from simulator.cli.main import main
 from simulator.engine.captured import lane, slots
 from simulator.engine.stacked.trainer import StackedTrainer

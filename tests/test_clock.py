@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.errors import ConfigError, RunError
-from simulator.population.flights import next_arrivals
+from simulator.population.flights import run_until
 from simulator.population.trace import read_trace
 
 INSTANT = "system.bandwidth=1e30"
@@ -233,7 +233,7 @@ def test_flights_keep_to_the_concurrency_and_the_clock(clients, data, availabili
     sampler = sampler_of(clients, wanted, availability=availability, client_dropout=dropout, period=2)
     flights, now = [], 0
     for number in range(1, 6):
-        arrivals = next_arrivals(sampler, flights, count, number, now, lambda cohort, _: 1.0 + cohort.clients % 3)
+        arrivals = run_until(sampler, flights, count, number, now, lambda cohort, _: 1.0 + cohort.clients % 3)
         everyone = [*arrivals.cohort.clients, *(flight[1] for flight in arrivals.flights)]
         assert len(set(everyone)) == len(everyone) == count + len(arrivals.flights) < count + wanted
         assert now <= arrivals.now <= min([arrivals.now, *(flight[0] for flight in arrivals.flights)])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from simulator.cli import doctor_checks as doctor
+from simulator.cli import doctor
 from simulator.cli.main import main
 from simulator.errors import ConfigError
 from simulator.runtime.devices import Devices

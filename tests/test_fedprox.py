@@ -8,7 +8,7 @@ import torch
 from conftest import SLOPE, clients_of, config_of, custom, position, sampler_of, slopes
 
 from simulator.job.prepare import prepare
-from simulator.job.runner import federation
+from simulator.job.runner import Runner
 from simulator.population.cohort import Cohort
 from simulator.runtime.group import Group
 
@@ -28,7 +28,7 @@ def test_the_proximal_gradient_is_mu_times_the_distance(run, npz, engine):
 @engines
 def test_local_training_leaves_the_global_model_alone(engine):
     config = config_of(f"+experiment=fedprox device=cpu local.epochs=2 {engine}")
-    fed, _ = federation(prepare(config), Group())
+    fed = Runner(prepare(config), Group()).fed
     state = config.algorithm.init(fed, fed.trainer.layout.copy())
     before = {name: w.clone() for name, w in state["model"].items()}
     fed.begin(1)

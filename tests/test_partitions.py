@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.partition import Dirichlet, Iid, Quantity, Shards
-from simulator.data.sources.reader import Samples, Source
+from simulator.data.samples import Samples, Source
 from simulator.data.splitting import federate
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare

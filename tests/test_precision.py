@@ -10,7 +10,7 @@ from simulator.engine.loss_scales import LossScales
 from simulator.errors import Diverged
 from simulator.federation.messages import Gather
 from simulator.job.prepare import prepare
-from simulator.job.runner import federation
+from simulator.job.runner import Runner
 from simulator.runtime.group import Group
 
 ENGINES = ["stacked", "serial"]
@@ -49,7 +49,7 @@ def test_the_loss_scale_saves_gradients_that_would_underflow(run, npz, engine):
 
 def trained(overrides, rounds=1):
     """Each client's weights and loss scale after the last round's local training, always from the first model."""
-    fed, _ = federation(prepare(config_of(f"device=cpu precision=fp16 pack_size=4 {overrides}")), Group())
+    fed = Runner(prepare(config_of(f"device=cpu precision=fp16 pack_size=4 {overrides}")), Group()).fed
     first = fed.trainer.layout.copy()
 
     def work(pack):

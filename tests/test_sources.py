@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from simulator.cli.main import main
+from simulator.data.files import cache
 from simulator.data.lazy import Lazy
 from simulator.data.sources import image_folder
 from simulator.errors import ConfigError
@@ -137,7 +138,7 @@ def test_pictures_are_upright_and_decoded_once_until_one_changes(tmp_path, monke
     assert "1 files are not pictures and are left out" in first.notes[0]
     with monkeypatch.context() as patch:
         patch.setattr(image_folder, "opened", None)
-        patch.setattr(spool, "IN_MEMORY", 2)
+        patch.setattr(cache, "IN_MEMORY", 2)
         assert np.array_equal(source_of(overrides).splits["train"].x, first.splits["train"].x)
     (tmp_path / "test/9/b.png").write_bytes(b"damaged")
     with pytest.raises(ConfigError, match=r"b\.png: not a whole picture"):
@@ -242,7 +243,7 @@ def test_a_users_dataset_and_its_test_split():
 def test_a_large_npz_file_is_mapped_and_trains_alike(run, npz, monkeypatch):
     overrides = *npz(**clients_of([9, 14, 8], (2, 4, 4))).split(), "data.test_fraction=0.2", "data.normalize=true"
     small = run(*overrides, "rounds=2")
-    monkeypatch.setattr(spool, "IN_MEMORY", 500)
+    monkeypatch.setattr(cache, "IN_MEMORY", 500)
     assert isinstance(data_of(*overrides)[0].x, Lazy)
     assert run(*overrides, "rounds=2", nprocs=2).outcome == small.outcome
 

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.cli.main import configure, main
+from simulator.data.files import cache
 from simulator.data.files.tables import formats as files
 from simulator.data.lazy import Lazy
 from simulator.engine.loader import Loader
@@ -203,7 +204,7 @@ def test_numbers_are_standardised_by_the_training_rows_and_a_missing_one_becomes
 def test_a_large_table_is_mapped_and_trains_alike(run, table, monkeypatch):
     overrides = table(patients(), "data.client=site", "data.group=patient", "data.ignore=[number,note]", "rounds=2")
     small = run(*overrides)
-    monkeypatch.setattr(spool, "IN_MEMORY", 500)
+    monkeypatch.setattr(cache, "IN_MEMORY", 500)
     monkeypatch.setattr(files, "CELLS_A_CHUNK", 200)
     assert isinstance(data_of(*overrides)[0].x, Lazy)
     assert run(*overrides, nprocs=2).outcome == small.outcome

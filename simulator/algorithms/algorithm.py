@@ -14,12 +14,18 @@ from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, require
 from simulator.evaluation.evaluator import EvalConfig, Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
+from simulator.federation.server_step import State
 from simulator.models.architecture import Architecture
 from simulator.population.system import SystemConfig
 from simulator.tasks.task import Task
 
-MULTI_PHASE_REFUSALS = dict.fromkeys(
+Part = Literal[
+    "server", "weighting", "aggregator", "privacy", "compression", "attack", "label_flip",
+    "absence", "deadline", "over_selection",
+]  # fmt: skip
+
+MULTI_PHASE_REFUSALS: dict[Part, str] = dict.fromkeys(
     ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
 )
 """For `refuses`, in a method whose round has several phases."""
@@ -43,7 +49,8 @@ class SetupContext:
     evaluation: EvalConfig
     seed: int
     note: Callable[[str], None]
-    """Adds a line to the log."""
+    warn: Callable[[str], None]
+    """These add a line to the log, or a warning."""
 
     def needs_sgd(self, name: str) -> None:
         """For a method that takes a client's update for a sum of gradients."""
@@ -55,7 +62,7 @@ class SetupContext:
         if "dissimilarity" in self.evaluation.metrics:
             raise ConfigError(f"eval.metrics: algorithm={name} has no global model to measure")
         if len(self.data.unseen):
-            self.note(f"warning: {name} has no model for a client that never trains, so unseen clients get no scores")
+            self.warn(f"{name} has no model for a client that never trains, so unseen clients get no scores")
 
 
 @dataclass(frozen=True)
@@ -68,8 +75,8 @@ class Algorithm(Choice, ABC):
     """Whether clients train at all."""
     has_server_step: ClassVar[bool] = True
     """Whether its clients send an `Update` for `fed.step`. If not, the parts that act on one are refused."""
-    refuses: ClassVar[Mapping[str, str]] = {}
-    """Why it can't be combined with some parts, by their names in `combining.py`."""
+    refuses: ClassVar[Mapping[Part, str]] = {}
+    """Why it can't be combined with some parts."""
     has_own_loss: ClassVar[bool] = True
     """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
     is_personal: ClassVar[bool] = False
@@ -80,13 +87,26 @@ class Algorithm(Choice, ABC):
     def build(self) -> "Algorithm":
         return self
 
-    def architecture(self, chosen: Architecture) -> Architecture:
-        """What the clients train, given the config's `model`."""
-        return chosen
-
     def fitted(self, context: SetupContext) -> "Algorithm":
         """The algorithm that will run, with whatever it must look up. An unfit setting is a ConfigError."""
         return self
+
+    def init(self, fed: Federation, model: Weights) -> State:
+        parameters = {name: model[name] for name in fed.trainer.layout.parameters}
+        return {"model": model, "server": fed.server.init(parameters)}
+
+    @abstractmethod
+    def round(self, fed: Federation, state: State) -> State: ...
+
+    def models(self, fed: Federation, state: State) -> Models:
+        """What to score and to save."""
+        return Models(state["model"])
+
+    # The rest is for the few methods that change what is trained, or by whom.
+
+    def architecture(self, chosen: Architecture) -> Architecture:
+        """What the clients train, given the config's `model`."""
+        return chosen
 
     @property
     def cluster_size(self) -> int:
@@ -100,17 +120,6 @@ class Algorithm(Choice, ABC):
     def central(self, local: LocalConfig, module: nn.Module) -> tuple[LocalConfig, nn.Module] | None:
         """The settings and the model of whatever it trains under DDP, given the clients'."""
         return None
-
-    def init(self, fed: Federation, model: Weights) -> State:
-        parameters = {name: model[name] for name in fed.trainer.layout.parameters}
-        return {"model": model, "server": fed.server.init(parameters)}
-
-    @abstractmethod
-    def round(self, fed: Federation, state: State) -> State: ...
-
-    def models(self, fed: Federation, state: State) -> Models:
-        """What to score and to save."""
-        return Models(state["model"])
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.central import Pool
 from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Weights
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
+from simulator.federation.server_step import State
+from simulator.federation.server_training import train_centrally
 
 
 @dataclass(frozen=True)
@@ -26,4 +28,4 @@ class Centralized(Algorithm):
 
     def round(self, fed: Federation, state: State) -> State:
         local, module = self.central(fed.trainer.local, fed.trainer.module)
-        return fed.train_centrally(module, local, state, Pool(fed.trainer.loader, fed.data.seen_rows))
+        return train_centrally(fed, module, local, state, Pool(fed.trainer.loader, fed.data.seen_rows))

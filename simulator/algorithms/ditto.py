@@ -12,8 +12,9 @@ from simulator.algorithms.personalised import PERSONAL
 from simulator.engine.weights import Weights
 from simulator.errors import require
 from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.federation.workload import Workload
 
 

@@ -11,9 +11,10 @@ from typing import ClassVar, Literal
 
 from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.weights import Weights
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.federation.workload import Workload
 
 

@@ -17,9 +17,11 @@ import torch
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights, times
 from simulator.errors import require
-from simulator.federation.federation import Federation, State
+from simulator.federation.asynchronous import next_arrivals
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.population.system import SystemConfig
 
 USUAL_BUFFER = 10  # The paper's.
@@ -60,7 +62,7 @@ class FedBuff(Algorithm):
     def round(self, fed: Federation, state: State) -> State:
         model, layout = state["model"], fed.trainer.layout
         arrivals, versions = (
-            fed.next_arrivals(state["flights"], int(self.buffer)),
+            next_arrivals(fed, state["flights"], int(self.buffer)),
             state["versions"] | {fed.round - 1: model},
         )
         staleness = fed.round - 1 - arrivals.versions

@@ -24,9 +24,10 @@ from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.batches import Batch
 from simulator.errors import require
 from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.models.architecture import Architecture
 from simulator.models.ensemble import Combination, Divided, Ensemble
 
@@ -65,9 +66,9 @@ class FedDct(Algorithm):
         kept = system.partial_work == "keep" or not system.stragglers
         require(kept, "system.partial_work", "drop", "keep for feddct, whose clusters need every member")
         if spare := drawn % self.split:
-            context.note(f"warning: {drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
+            context.warn(f"{drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
         if self.clusters == "fixed" and (spare := context.data.population % self.split):
-            context.note(f"warning: the last {spare} clients are in no fixed cluster, and never train")
+            context.warn(f"the last {spare} clients are in no fixed cluster, and never train")
         return self
 
     def weight(self, rounds_done: int) -> float:
@@ -93,7 +94,7 @@ class FedDct(Algorithm):
                 main.count(up=traffic, down=traffic)
             return {"update": Update(fed.trainer.layout.difference(weights, model))}
 
-        out = fed.exchange(fed.sample_clusters(self.split, self.clusters == "fixed"), work)
+        out = fed.exchange(fed.sampler.clusters(fed.round, self.split, self.clusters == "fixed"), work)
         fed.metrics["train/cotraining"] = weight
         return fed.step(state, out["update"]) if out else state
 

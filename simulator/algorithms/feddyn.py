@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.weights import Weights
 from simulator.errors import require
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm
 from simulator.engine.batches import Batch, task_loss
 from simulator.errors import require
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Gather, Message, Update
-from simulator.federation.pack import Pack, Pause
+from simulator.federation.pack import Pack
+from simulator.federation.pausing import Pause, fit_and_pause, last_outputs, repeat_last_step
+from simulator.federation.server_step import State
 from simulator.runtime.transfers import to_device
 from simulator.tasks.contrastive import SimClr
 
@@ -45,11 +47,11 @@ class FedGc(Algorithm):
         most = min(fed.trainer.local.samples_a_step, int(fed.data.sizes(cohort.clients).max(initial=0)))
 
         def train(pack: Pack) -> dict[str, Message]:
-            pause = pack.fit_and_pause(model, lambda module, batch: self.local_ratio * task_loss(module, batch))
+            pause = fit_and_pause(pack, model, lambda module, batch: self.local_ratio * task_loss(module, batch))
             paused[int(pack.places[0])] = pause
             real = torch.zeros(len(pack.clients), most)
             z = torch.zeros(*real.shape, task.width, device=fed.device)
-            for member, both in pack.last_outputs(pause):
+            for member, both in last_outputs(pack, pause):
                 z[member, : len(both)], real[member, : len(both)] = both[:, 1], 1
                 pack.count(up=both.nbytes, down=both.nbytes)
             pause.offload(pack.readback)
@@ -67,7 +69,7 @@ class FedGc(Algorithm):
         def step(pack: Pack) -> dict[str, Message]:
             counted = real[kept] & (owners != torch.from_numpy(pack.places).unsqueeze(1))
             pause = paused.pop(int(pack.places[0]))
-            weights = pack.repeat_last_step(pause, loss, {"others": others}, {"counted": counted})
+            weights = repeat_last_step(pack, pause, loss, {"others": others}, {"counted": counted})
             return {"update": Update(fed.trainer.layout.difference(weights, model))}
 
         return fed.step(state, fed.exchange(cohort, step)["update"])

@@ -25,10 +25,11 @@ from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError, require
 from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Gather, Message
 from simulator.federation.pack import Pack
-from simulator.federation.server_training import Uploads
+from simulator.federation.server_step import State
+from simulator.federation.server_training import Uploads, train_centrally
 from simulator.models.parts import find_cut, output_of
 from simulator.models.servers import server_model
 
@@ -137,8 +138,8 @@ class FedGkt(Algorithm):
                 )
 
             pool = Pool(uploads, np.arange(len(teacher)), sharded=True)
-            central = fed.train_centrally(
-                server.module.to(fed.device), server.local, state["central"], pool, server_loss
+            central = train_centrally(
+                fed, server.module.to(fed.device), server.local, state["central"], pool, server_loss
             )
             replies = uploads.from_all_ranks(lambda: self._reply(fed, self._loaded(fed, central), uploads))
         places = torch.from_numpy(np.concatenate(rows)).to(fed.device)

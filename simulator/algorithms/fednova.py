@@ -13,9 +13,10 @@ import torch
 
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import times
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Mean, Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.federation.workload import Workload
 
 

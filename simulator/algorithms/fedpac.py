@@ -23,9 +23,10 @@ from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.engine.batches import Batch
 from simulator.engine.weights import Weights
 from simulator.errors import require
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Gather, Message, Sum, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.models.parts import find_feature_head, input_of
 
 CUT_OFF = 1e-3

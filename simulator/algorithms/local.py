@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.algorithms.personalised import Personalised
 from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
+from simulator.federation.server_step import State
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,10 @@ from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.batches import Batch
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import require
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.models.parts import find_feature_head, input_of
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
+from simulator.algorithms.algorithm import Algorithm, Part, SetupContext
 from simulator.engine.weights import Weights
 from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.federation.workload import Workload
 from simulator.models.parts import find_head
 
@@ -22,7 +23,7 @@ class Personalised(Algorithm):
     """`state["model"]` holds the shared part, and the personal part as every client first has it."""
 
     has_own_loss, is_personal = False, True
-    refuses: ClassVar[Mapping[str, str]] = {
+    refuses: ClassVar[Mapping[Part, str]] = {
         "privacy": "averages the personal parts into its global model, without noise"
     }
 

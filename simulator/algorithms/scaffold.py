@@ -15,9 +15,10 @@ import numpy as np
 
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights, times
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Mean, Message, Update
 from simulator.federation.pack import Pack
+from simulator.federation.server_step import State
 from simulator.federation.workload import Workload
 
 

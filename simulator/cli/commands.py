@@ -1,4 +1,4 @@
-"""What the commands do with checked configs: train one, sweep over several, or use a checkpoint."""
+"""What the commands do with a checked config: train it, show its data, or use a checkpoint."""
 
 import contextlib
 import functools
@@ -9,17 +9,18 @@ from pathlib import Path
 
 from simulator.aggregation.privacy import Gaussian
 from simulator.choices import LIVE, import_from
-from simulator.cli import detect as detecting
 from simulator.cli.launchers import Launcher
 from simulator.config import saved
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, to_dict
-from simulator.errors import ConfigError, Interrupted, RunError, warn
-from simulator.job import data as fitting
+from simulator.errors import ConfigError, RunError, warn
+from simulator.job.compatibility import check_command
+from simulator.job.data import read_source, split
 from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.job.prepare import prepare
-from simulator.job.resume import PreviousRun, find_previous, is_done
+from simulator.job.resume import PreviousRun, find_previous
+from simulator.notes import Notes
 from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
 from simulator.reports.split import show_split
@@ -61,88 +62,40 @@ def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = 
     return run.path
 
 
-def sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
-    """Check every job, then run those that are not done. Returns the exit status."""
-    typed = next(iter(jobs.values())).folder
-
-    def check_all() -> tuple[Path, set[str]]:
-        done = set()
-        for name, config in jobs.items():
-            try:
-                previous = (
-                    None
-                    if typed is None
-                    else find_previous(replace(config, run_dir=str(typed / name)), with_new_defaults)
-                )
-                job = prepare(config, previous)
-            except ConfigError as error:
-                raise ConfigError(f"job {name}: {error}") from None
-            if previous and is_done(job.config, previous, with_new_defaults):
-                done.add(name)
-        others = (
-            [each.name for each in sorted(typed.glob("*")) if each.name not in jobs and folder.holds_run(each)]
-            if typed
-            else []
-        )
-        if others and len(done) < len(jobs):
-            warn(
-                f"warning: {typed} also holds {others[0]}, which is no job of this sweep. "
-                "A job is known by its swept keys, in the order typed"
-            )
-        return typed or folder.new_folder("sweep"), done
-
-    root, done = launcher.once(check_all)
-    failed = []
-    for number, (name, config) in enumerate(jobs.items(), 1):
-        launcher.say(f"job {number} of {len(jobs)}: {name}" + " has finished already" * (name in done))
-        if name in done:
-            continue
-        try:
-            train(launcher, replace(config, run_dir=str(root / name)))
-        except Interrupted:
-            raise
-        except RunError as error:
-            launcher.report(error)
-            failed.append(f"{error.status}: {name}")
-    launcher.say(*failed, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}")
-    return 1 if failed else 0
-
-
 def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:
     """Print the scores of a run's latest checkpoint, as JSON."""
-    checkpoint = launcher.once(lambda: _latest(path))
+    checkpoint = launcher.once(lambda: latest_checkpoint(path))
     job, size = launcher.prepare(config, lambda config: prepare(config, PreviousRun(path, None, checkpoint, [])))
     if not job.data.held_out and not config.eval.metrics:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
-    if warnings := [note for note in job.notes if note.startswith("warning")]:
+    if warnings := job.notes.warnings:
         launcher.once(lambda: warn("\n".join(warnings)))
     launcher.say(json.dumps(launcher.submit(size, work, job)(), indent=2))
 
 
 def probe(launcher: Launcher, config: Config, path: Path) -> None:
     """Print the scores of a linear probe on the backbone of a run's latest checkpoint, as JSON."""
-    algorithm = config.algorithm.build()
     if config.task.takes != "classification":
         raise ConfigError(f"{path}: was trained for {config.task.name}, and the probe needs class labels").by_all()
-    if algorithm.is_personal or algorithm.architecture(config.model) is not config.model:
-        raise ConfigError(f"{path}: algorithm={config.algorithm.name} has no single backbone to probe").by_all()
+    check_command("probe", config, path)
     if not config.probe.epochs:
         raise ConfigError("probe.epochs=0: must be at least 1 for this command").by_all()
     score(launcher, config, path, probe_checkpoint)
 
 
-def detect(launcher: Launcher, config: Config, path: Path, pictures: list[Path], out: Path | None) -> None:
-    launcher.once(lambda: detecting.detect(config, _latest(path), pictures, out, path))
-
-
 def show_data(config: Config, out: Path | None) -> None:
     import_from(config.code_dir)
-    config, source = fitting.read_source(config, say)
-    data, sizes = fitting.split(config, source, say), {name: len(s.y) for name, s in source.splits.items() if len(s.y)}
+    notes = Notes()
+    try:
+        config, source = read_source(config, notes)
+        data, sizes = split(config, source, notes), {name: len(s.y) for name, s in source.splits.items() if len(s.y)}
+    finally:
+        for line in notes:
+            say(line)
     show_split(data, sizes, out or config.folder or folder.new_folder("data"))
 
 
-def _latest(path: Path) -> checkpoints.Checkpoint:
+def latest_checkpoint(path: Path) -> checkpoints.Checkpoint:
     if (checkpoint := checkpoints.newest_usable(path / folder.CHECKPOINTS, warn)) is None:
         raise ConfigError(f"{path}: has no checkpoint to score")
     return checkpoint
@@ -160,9 +113,9 @@ def _describe(job: Job, size: int, typed: Config, previous: PreviousRun | None, 
     start = (folder.start_of(path) if previous else {}) or folder.start_here(path, saved.left_open(to_dict(typed)))
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
-    facts |= {"source_hash": job.source_hash, "capture": job.execution.captures}
+    facts |= {"source_hash": job.population.source_hash, "capture": job.execution.captures}
     if job.config.live:
-        marks = {f"{LIVE}model": job.model_hash[:6], f"{LIVE}data": job.source_hash[:6]}
+        marks = {f"{LIVE}model": job.model.hash[:6], f"{LIVE}data": job.population.source_hash[:6]}
         facts["objects"] = {name: each.described(marks.get(name)) for name, each in job.config.live.items()}
     if isinstance(job.config.privacy, Gaussian):
         facts["noise_multiplier"] = job.config.privacy.accountant.multiplier

@@ -8,38 +8,41 @@ import numpy as np
 import torch
 
 from simulator.choices import import_from
+from simulator.cli.commands import latest_checkpoint
 from simulator.config.config import Config
 from simulator.data.files.folders import files_under
 from simulator.data.files.pictures import converted, is_picture, opened
 from simulator.data.sources.scenes import SceneReader
 from simulator.errors import ConfigError
+from simulator.job.compatibility import check_command
 from simulator.models import building
+from simulator.notes import Notes, counted
 from simulator.runs.checkpointer import model_tensors
-from simulator.runs.checkpoints import Checkpoint
 from simulator.runs.files import replace_file, writing
 from simulator.runs.progress import say
 from simulator.runtime.devices import Devices
 from simulator.tasks.text.detection import TextDetection
 
 
-def detect(config: Config, checkpoint: Checkpoint, paths: list[Path], out: Path | None, run: Path) -> None:
+def detect(config: Config, run: Path, paths: list[Path], out: Path | None) -> None:
     """Write res_NAME.txt and res_NAME.png for each picture. A folder stands for the pictures in it."""
     from PIL import ImageDraw, ImageOps
 
-    task, reader = config.task, config.data
+    checkpoint, task, reader = latest_checkpoint(run), config.task, config.data
     if not isinstance(task, TextDetection) or not isinstance(reader, SceneReader):
         raise ConfigError(f"{run}: was trained for {task.name}, not for text detection")
-    if config.algorithm.build().is_personal:
-        raise ConfigError(f"{run}: algorithm={config.algorithm.name} has a detector for each client, not one for all")
+    check_command("detect", config, run)
     pictures = _pictures(paths)
-    folders = (run / f"detections{f'_{number}' * (number > 1)}" for number in itertools.count(1))
+    folders = (run / (f"detections_{number}" if number > 1 else "detections") for number in itertools.count(1))
     out = out or next(folder for folder in folders if not folder.exists())
     results = [[out / f"res_{picture.stem}.{suffix}" for suffix in ("txt", "png")] for picture in pictures]
     if taken := next(filter(Path.exists, itertools.chain(*results)), None):
         raise ConfigError(f"{taken}: exists, and is never overwritten. Name another folder with --out")
 
     import_from(config.code_dir, config.live)
-    device = Devices.find(config.device, config.device_list, say).claim(0)
+    device = Devices.find(config.device, config.device_list, notes := Notes()).claim(0)
+    for line in notes:
+        say(line)
     module = building.build(config.model, tuple(checkpoint.manifest["data"]["sample shape"]), 1, config.seed)
     building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
     module.to(device).eval()
@@ -59,7 +62,7 @@ def detect(config: Config, checkpoint: Checkpoint, paths: list[Path], out: Path 
         replace_file(listing, "".join(",".join(map(str, box)) + "\r\n" for box in boxes).encode())
         with writing(drawing):
             picture.save(drawing)
-        say(f"{path}: {len(boxes)} line{'s' * (len(boxes) != 1)} of text")
+        say(f"{path}: {counted(len(boxes), 'line')} of text")
     say(f"results are in {out}")
 
 

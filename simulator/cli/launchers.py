@@ -12,6 +12,7 @@ import torch
 
 from simulator import __version__
 from simulator.config.config import Config, differences, to_dict
+from simulator.config.keys import BY_NODE
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, show
 from simulator.job.job import Job
 from simulator.runs.progress import say
@@ -21,9 +22,6 @@ from simulator.runtime.spawn import LocalRanks, Work
 from simulator.runtime.torchrun import Torchrun
 
 T = TypeVar("T")
-
-# The keys in which one node may differ from another. A file's place may, since its content is compared.
-BY_NODE = {"device_list", "nprocs", "data.path", "system.trace", "code_dir", "state_memory"}
 
 
 class Launcher(ABC):
@@ -75,7 +73,7 @@ class Spawning(Launcher):
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         job = self.once(lambda: make(config))
         size = job.processes()
-        if size > 1 and config.nprocs == "auto" and job.central_ranks is None and not job.devices.ids:
+        if size > 1 and config.nprocs == "auto" and job.execution.central_ranks is None and not job.devices.ids:
             size = max(size, self._ranks.running)  # A sweep keeps the ranks that it has, rather than start fewer.
         return job, size
 
@@ -125,7 +123,7 @@ class UnderTorchrun(Launcher):
         if group.size > group.local_size:
             self._check_alike("data and model", job.identity)
         if config.nprocs not in ("auto", group.local_size, group.size):
-            job.notes.append(f"warning: nprocs={config.nprocs} has no effect, since torchrun started {group.size}")
+            job.notes.warn(f"nprocs={config.nprocs} has no effect, since torchrun started {group.size}")
         return replace(job, config=replace(job.config, nprocs=config.nprocs)), group.size
 
     def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:

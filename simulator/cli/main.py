@@ -94,7 +94,9 @@ def _command(arguments: list[str]) -> int:
     defer_plugins()
     # Imported late, so that --help doesn't wait for torch.
     from simulator.cli import commands, doctor
+    from simulator.cli.detect import detect
     from simulator.cli.launchers import Launcher, launch
+    from simulator.cli.sweep import run_sweep
     from simulator.runtime import signals
 
     def command(launcher: Launcher) -> int:
@@ -102,12 +104,12 @@ def _command(arguments: list[str]) -> int:
             return doctor.examine(launcher, words[1:], configure)
         jobs = launcher.configure(words, lambda words: configure(words, sweep))
         if sweep:
-            return commands.sweep(launcher, jobs)
+            return run_sweep(launcher, jobs)
         (config,) = jobs.values()
         if name == "data":
             launcher.once(lambda: commands.show_data(config, options.out))
         elif name == "detect":
-            commands.detect(launcher, config, _path(words[1]), list(map(_path, pictures)), options.out)
+            launcher.once(lambda: detect(config, _path(words[1]), list(map(_path, pictures)), options.out))
         elif name in ON_A_CHECKPOINT:
             (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
         else:
@@ -147,22 +149,18 @@ def _path(word: str) -> Path:
 
 
 def _print_config(words: list[str], sweep: bool) -> int:
-    from omegaconf import OmegaConf
-
-    from simulator.config import schema
+    from simulator.config import backend, schema
 
     configs = _compose(words, sweep).values()
     for values in configs:
-        if not OmegaConf.missing_keys(values):
+        if not backend.missing_keys(values):
             schema.build(values)
-    print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
+    print("---\n".join(map(backend.to_yaml, configs)), end="")
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
-    groups = "".join(
-        f"  {'+' * (group == 'experiment')}{group}={' | '.join(catalog.options(group))}\n" for group in catalog.groups()
-    )
+    groups = "".join(f"  {catalog.as_typed(group)}{' | '.join(catalog.options(group))}\n" for group in catalog.groups())
     parser = argparse.ArgumentParser(
         prog="fedstack",
         usage=USAGE,

@@ -5,6 +5,7 @@ import math
 
 from simulator.config.compose import with_new_defaults
 from simulator.errors import ConfigError, warn
+from simulator.notes import WARNING
 from simulator.reports import grouping, saving
 from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
 from simulator.reports.reading import Run, find_runs
@@ -38,13 +39,13 @@ def report(options: argparse.Namespace) -> None:
     if target is not None and target > 1 and metrics[0].endswith("accuracy"):
         raise ConfigError(f"--target {target:g}: {metrics[0]} is a fraction, from 0 to 1")
     comparison = Comparison(groups, keys, metrics, target, sign(metrics[0]))
-    method += f" The target is for {metrics[0]}." * (target is not None and len(metrics) > 1)
+    method += f" The target is for {metrics[0]}." if target is not None and len(metrics) > 1 else ""
 
     say("\n".join([aligned(comparison.rows(), len(keys)), method, *endings]))
     for line in warnings:
-        warn(f"warning: {line}")
+        warn(f"{WARNING}{line}")
     if options.out:
-        files = saving.files_of(comparison, method, [*(f"warning: {line}" for line in warnings), *endings])
+        files = saving.files_of(comparison, method, [*(f"{WARNING}{line}" for line in warnings), *endings])
         saving.write(options.out, files)
         say(f"{', '.join(files)} are in {options.out}")
 

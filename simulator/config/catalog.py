@@ -16,6 +16,10 @@ def groups() -> list[str]:
     return sorted({file.parent.name for file in CONF.glob("*/*.yaml")})
 
 
+def as_typed(group: str) -> str:
+    return "+experiment=" if group == "experiment" else f"{group}="
+
+
 def options(group: str) -> list[str]:
     return sorted(file.stem for folder in folders for file in (folder / group).glob("*.yaml"))
 
@@ -39,7 +43,7 @@ def listing(asked: list[str]) -> str:
     for group in asked or known:
         width = max(map(len, options(group)))
         lines = [f"  {name:{width}}  {description(group, name)}".rstrip() for name in options(group)]
-        sections.append("\n".join([f"{'+' * (group == 'experiment')}{group}=", *lines]))
+        sections.append("\n".join([as_typed(group), *lines]))
     return "\n\n".join(sections)
 
 

@@ -1,21 +1,12 @@
 """From settings to a config's values: Hydra composes the groups and the preset, and typed values go on top."""
 
-import contextlib
 import copy
 import functools
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import hydra
-import yaml
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from simulator.choices import Custom
-from simulator.config import catalog, schema
+from simulator.config import backend, catalog, schema
 from simulator.config.config import GROUPS
 from simulator.config.overrides import Override
 from simulator.errors import ConfigError, nearest
@@ -47,13 +38,7 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
             _apply(values, override)
     if open_partition and (GROUPS["data"][values["data"]["name"]].has_clients or values["data"].get("client")):
         _choose(values, "partition", "natural")
-    if "${" not in repr(values):
-        return values  # Resolving takes most of the time, which adds up in a large sweep.
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    return resolved
+    return dict(backend.resolved(values))
 
 
 def with_new_defaults(saved: Values) -> Values:
@@ -74,21 +59,14 @@ def with_new_defaults(saved: Values) -> Values:
 
 @functools.cache
 def _built_in(preset: str | None) -> Any:
-    return _hydra(preset, [])
-
-
-def _hydra(preset: str | None, folders: list[Path]) -> Any:
-    overrides = [f"+experiment='{preset}'"] * bool(preset) + [f"hydra.searchpath=['file://{each}']" for each in folders]
-    with warnings.catch_warnings(), hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
-        warnings.simplefilter("ignore")
-        return OmegaConf.to_container(hydra.compose("config", overrides))
+    return backend.compose(preset, [])
 
 
 def _preset(preset: str | None) -> Values:
     if preset is None or (file := catalog.file_of("experiment", preset)).is_relative_to(catalog.CONF):
         return dict(_built_in(preset))
-    with _reading(file):
-        values = _hydra(preset, catalog.folders[1:])
+    with backend.reading(file):
+        values = backend.compose(preset, catalog.folders[1:])
     if values["experiment"] is not None:
         raise ConfigError(f"{file}: its first line must be `# @package _global_`")
     for group in GROUPS:
@@ -100,8 +78,7 @@ def _preset(preset: str | None) -> Values:
 
 def _defaults(group: str, name: str) -> Any:
     file = catalog.file_of(group, name)
-    with _reading(file):
-        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+    values = backend.load(file)
     return values if file.is_relative_to(catalog.CONF) else _completed(group, values, file)
 
 
@@ -111,14 +88,6 @@ def _completed(group: str, values: Any, file: Path) -> Values:
     if name not in GROUPS[group]:
         raise ConfigError(f"{file}: {group} needs a `name`. {nearest(str(name), GROUPS[group])}")
     return dict(_defaults(group, str(name)) | values)
-
-
-@contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        raise ConfigError(f"{file}: {' '.join(str(error).split())[:300]}") from None
 
 
 def _selects(override: Override) -> bool:

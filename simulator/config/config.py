@@ -45,8 +45,6 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "attack": ATTACKS,
     "precision": PRECISIONS,
 }
-# The keys that may name a file, relative to the working directory of a run's first start.
-PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path", "system.trace")
 
 
 @dataclass(frozen=True)

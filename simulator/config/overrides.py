@@ -5,11 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override
-from hydra.errors import HydraException
-
-from simulator.config import catalog, schema
+from simulator.config import backend, catalog, schema
 from simulator.errors import ConfigError
 
 QUOTED = "'[^']*'|\"[^\"]*\""
@@ -59,7 +55,7 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
         texts = text.split(",") if sweep and key != "run_dir" else [text]
         return [Override(prefix, key, None if each == "null" else each, each) for each in texts]
 
-    override = _parsed(key, text)
+    override = backend.parse(key, text)
     if not override.is_sweep_override():
         return [Override(prefix, key, override.value(), text)]
     if not sweep:
@@ -70,22 +66,12 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
         raise ConfigError(f"{argument}: these are several values; {advice}")
     if override.is_interval_sweep():
         raise ConfigError(f"{argument}: list the values to sweep over, or use range()")
-    glob = override.value()
-    texts = glob.filter(catalog.options(key)) if isinstance(glob, Glob) else list(override.sweep_string_iterator())
+    texts = backend.swept_texts(override, catalog.options(key))
     if not texts:
         raise ConfigError(f"{argument}: there is no value to sweep over")
-    return [Override(prefix, key, _parsed(key, each).value(), each) for each in texts]
+    return [Override(prefix, key, backend.parse(key, each).value(), each) for each in texts]
 
 
 def _names(brackets: str) -> list[str]:
     names = [name.strip() for name in re.findall(rf"(?:{QUOTED}|[^,])+", brackets[1:-1])]
     return [name[1:-1] if re.fullmatch(QUOTED, name) else name for name in names if name]
-
-
-def _parsed(key: str, text: str) -> Override:
-    try:
-        return OverridesParser.create().parse_override(f"{key}={text}")
-    except HydraException as error:
-        raise ConfigError(
-            f"{key}={text}: can't be read ({str(error).splitlines()[0]}). Quote text like this: \"{key}='...'\""
-        ) from None

@@ -3,13 +3,11 @@
 from pathlib import Path
 
 from simulator.config.compose import Values, compose, with_new_defaults
-from simulator.config.config import PATHS, place
+from simulator.config.config import place
+from simulator.config.keys import OPEN, PATHS
 from simulator.config.overrides import Override
 from simulator.errors import ConfigError
 from simulator.runs import folder
-
-# What each setting that was left open stood at, before the run decided it.
-OPEN = {"engine": "auto", "pack_size": "auto", "system.partial_work": "auto", "schedule.rounds": None}
 
 
 def for_training(overrides: list[Override], job: str | None) -> Values:

@@ -10,8 +10,8 @@ import numpy as np
 
 from simulator.data.augment.augmentation import Augmentation
 from simulator.data.lazy import Features, Lazy
+from simulator.data.samples import Samples
 from simulator.data.scaling import Scaling
-from simulator.data.sources.reader import Samples
 from simulator.errors import ConfigError
 
 

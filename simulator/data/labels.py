@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from simulator.data.sources.reader import Samples, Source
+from simulator.data.samples import Samples, Source
 from simulator.errors import ConfigError
+from simulator.notes import WARNING
 
 # Whole numbers are taken for classes unless there are more than so many, with fewer than so many samples each.
 MANY, FEW = 50, 5
@@ -28,7 +29,7 @@ def for_task(source: Source, wanted: str) -> Source:
     if wanted == "auto" and whole and distinct > max(MANY, len(y) / FEW):
         wanted = "regression"
         notes += (
-            f"warning: {len(y):,} labels have {distinct:,} values, so this is regression. "
+            f"{WARNING}{len(y):,} labels have {distinct:,} values, so this is regression. "
             "If it is not, say task=classification",
         )
     if wanted == "auto" and whole and distinct > 2 * STRATA:

@@ -1,6 +1,5 @@
 """From a source to federated data: hold out a test set, partition, cut validation data, and fit the scaling."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,9 +9,11 @@ from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Drawn, Natural, Partition, shuffled_by
+from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
-from simulator.data.sources.reader import Reader, Samples, Source
+from simulator.data.sources.reader import Reader
 from simulator.errors import ConfigError
+from simulator.notes import Notes
 from simulator.randomness import generator
 
 
@@ -26,9 +27,7 @@ class _Layout(NamedTuple):
     names: np.ndarray
 
 
-def federate(
-    source: Source, reader: Reader, partition: Partition, seed: int, note: Callable[[str], None]
-) -> FederatedData:
+def federate(source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes) -> FederatedData:
     """`seed` draws the partition; `reader.seed` draws the rows that are held out."""
     splits = {name: samples for name, samples in source.splits.items() if len(samples.y)}
     if "train" not in splits:
@@ -38,22 +37,22 @@ def federate(
     first, rng = splits["train"], generator(seed, "partition")
     for name, samples in splits.items():
         if first.target is None and len(unseen := np.setdiff1d(samples.y, first.y)):
-            note(f"warning: the {name} split has labels that training lacks: {', '.join(map(str, labels[unseen[:5]]))}")
+            notes.warn(f"the {name} split has labels that training lacks: {', '.join(map(str, labels[unseen[:5]]))}")
     if partition.by_label and len(labels) == 1 and first.target is not None:
         raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity")
     if first.client is not None and not isinstance(partition, Natural | FromFile):
-        note(f"warning: partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+        notes.warn(f"partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if reader.val_fraction and "val" in splits:
         raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
     fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
     if isinstance(partition, FromFile):
-        layout, partition = _listed(splits, partition, rng, note)
+        layout, partition = _listed(splits, partition, rng, notes)
     else:
         if fraction := fractions.pop("test"):
             clients = first.y if first.client is None else np.unique(first.client, return_inverse=True)[1]
             cut = _cut(clients, first.y, first.group, fraction, reader.seed, "test")
             splits["train"], splits["test"] = first[~cut], first[cut]
-        layout = _drawn(splits, len(labels), reader, partition, rng, note)
+        layout = _drawn(splits, len(labels), reader, partition, rng, notes)
 
     train, rows, owner, held_out, names = layout
     for name, fraction in fractions.items():
@@ -86,7 +85,7 @@ def federate(
         positive=source.positive,
     )
     if not len(data.seen_rows):
-        raise ConfigError(f"partition{'.unseen' * bool(len(unseen))}: leaves no sample to train on")
+        raise ConfigError(f"partition{'.unseen' if len(unseen) else ''}: leaves no sample to train on")
     if source.task == "regression" and train.target is not None:
         data = replace(data, target_scaling=scaling_of(train.target, data.seen_rows, reader.normalize))
     return replace(data, scaling=scaling_of(train.x, data.seen_rows, reader.normalize, source.numeric))
@@ -98,11 +97,11 @@ def _drawn(
     reader: Reader,
     partition: Partition,
     rng: np.random.Generator,
-    note: Callable[[str], None],
+    notes: Notes,
 ) -> _Layout:
     train = splits.pop("train")
     if isinstance(partition, Dominant):
-        train, owner, held_out = _pick(train, splits, classes, reader, partition, rng, note)
+        train, owner, held_out = _pick(train, splits, classes, reader, partition, rng, notes)
         return _Layout(train, np.arange(len(owner)), owner, held_out, np.arange(partition.clients))
     if isinstance(partition, Drawn):
         try:
@@ -129,12 +128,12 @@ def _drawn(
 
 
 def _listed(
-    splits: dict[str, Samples], partition: FromFile, rng: np.random.Generator, note: Callable[[str], None]
+    splits: dict[str, Samples], partition: FromFile, rng: np.random.Generator, notes: Notes
 ) -> tuple[_Layout, Partition]:
     found, size = partition.read(splits), len(splits["train"].y)
     from_train = [found.train.index, *(each.index for name, each in found.held_out.items() if name not in splits)]
     if spare := size - len(np.unique(np.concatenate(list(map(np.asarray, from_train))))):
-        note(f"warning: {partition.path} leaves out {spare:,} of the {size:,} samples")
+        notes.warn(f"{partition.path} leaves out {spare:,} of the {size:,} samples")
     for name in sorted(splits.keys() - found.held_out.keys() - {"train"}):
         owners = _deal_alike(splits[name].y, found.train.y[found.rows], found.owner, rng)
         found.held_out[name] = Split.of(splits[name], owners)
@@ -149,7 +148,7 @@ def _pick(
     reader: Reader,
     partition: Dominant,
     rng: np.random.Generator,
-    note: Callable[[str], None],
+    notes: Notes,
 ) -> tuple[Samples, np.ndarray, dict[str, Split]]:
     """The training samples that the clients pick, the owner of each, and what they pick of the other splits."""
     if reader.val_fraction:
@@ -158,7 +157,7 @@ def _pick(
         train, splits["val"] = train[~cut], train[cut]
     rows, owner = partition.pick(train.y, classes, partition.size("train", reader.val_fraction), rng)
     if repeats := len(rows) - len(np.unique(rows)):
-        note(f"warning: some classes ran out, so {repeats:,} of the clients' training samples repeat others")
+        notes.warn(f"some classes ran out, so {repeats:,} of the clients' training samples repeat others")
     picks = {
         name: (s, *partition.pick(s.y, classes, partition.size(name, reader.val_fraction), rng))
         for name, s in splits.items()

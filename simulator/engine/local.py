@@ -46,7 +46,7 @@ class LocalConfig:
         check("amsgrad", not (self.amsgrad and is_sgd), "false with local.optimizer=sgd")
 
     @classmethod
-    def plain_sgd(cls, batch_size: int, lr: float, momentum: float) -> "Local":
+    def plain_sgd(cls, batch_size: int, lr: float, momentum: float) -> "LocalConfig":
         """One shuffled epoch, and nothing else."""
         return cls(1, None, batch_size, True, "sgd", lr, momentum, False, False, 0.0, True, 0.0, None, 1, False)
 
@@ -58,7 +58,7 @@ class LocalConfig:
     def moments(self) -> list[str]:
         """The tensors of optimiser state for each parameter, by torch's names."""
         if self.optimizer == "sgd":
-            return ["momentum_buffer"] * (self.momentum > 0)
+            return ["momentum_buffer"] if self.momentum else []
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
 
     def effective_steps(self, steps: np.ndarray) -> np.ndarray:

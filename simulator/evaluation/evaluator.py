@@ -19,6 +19,7 @@ from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack
 from simulator.federation.packing import ENOUGH_PACKS
+from simulator.notes import Notes
 from simulator.population.cohort import Cohort
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
@@ -87,7 +88,7 @@ class Chunks(NamedTuple):
 class Evaluator:
     def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
-        self._pooled = pooled_scores(settings.pooled, fed.trainer.task.name, fed.data, lambda _: None)
+        self._pooled = pooled_scores(settings.pooled, fed.trainer.task.name, fed.data, Notes())
         self._owners = {
             name: np.unique(split.owner, return_inverse=True, return_counts=True)
             for name, split in fed.data.held_out.items()

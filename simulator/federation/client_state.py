@@ -124,7 +124,7 @@ class PackState:
         if name in self._written:
             return self._written[name].to(default.device, copy=True)
         kept: list[dict[str, Any]] = [stored[name] for stored in self._stored if name in stored]
-        if len({(each["dtype"], *each["shape"]) for each in kept}) == 1:
+        if kept and all(each["dtype"] == kept[0]["dtype"] and each["shape"] == kept[0]["shape"] for each in kept):
             stack = to_device(_joined(kept), default.device)
             if len(kept) == len(self._clients):
                 return stack

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,26 +13,13 @@ from simulator.federation.messages import Message, MessageReducer
 from simulator.federation.pack import Pack
 from simulator.federation.packing import Packer, deal
 from simulator.federation.pipeline import UpdateReducer
+from simulator.federation.resources import Resources, RoundInfo
+from simulator.federation.stats import PackStats
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
-if TYPE_CHECKING:
-    from simulator.federation.federation import Federation
-
 Work = Callable[..., dict[str, Message]]
 """Takes a pack. For a cohort of clusters, it takes one for each place in a cluster, and speaks for the clusters."""
-
-
-class PackStats(NamedTuple):
-    """What a pack has done."""
-
-    losses: list[tuple[np.ndarray, np.ndarray]]
-    """Its clients' places in the flattened cohort, and their mean losses."""
-    skipped_steps: int
-    bytes_up: int
-    bytes_down: int
-    seconds: float
-    """What its slowest client or cluster takes on the virtual clock."""
 
 
 class Exchange:
@@ -40,7 +27,8 @@ class Exchange:
 
     def __init__(
         self,
-        fed: "Federation",
+        resources: Resources,
+        info: RoundInfo,
         cohort: Cohort,
         weights: np.ndarray,
         key: int,
@@ -48,47 +36,54 @@ class Exchange:
         with_state: bool,
     ) -> None:
         """`weights` say how much each client or cluster counts in a mean."""
-        self._fed, self._cohort, self._key, self._updates, self._with_state = fed, cohort, key, reducer, with_state
-        self._shares, self._readback = (weights / max(weights.sum(), 1)).astype(np.float32), Readback(fed.device)
-        self._messages = MessageReducer(fed.device, self._readback)
-        self._accounts: list[PackStats] = []
+        self._resources, self._cohort, self._key, self._updates, self._with_state = (
+            resources,
+            cohort,
+            key,
+            reducer,
+            with_state,
+        )
+        self._shares, self._readback = (weights / max(weights.sum(), 1)).astype(np.float32), Readback(resources.device)
+        self._messages = MessageReducer(resources.device, self._readback)
+        self._stats: list[PackStats] = []
+        self._info = info
         self._records: Records = {}
         self._changes: Records = {}
 
     def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[PackStats]]:
-        """The combined messages, and every pack's account."""
-        fed, cohort, group, reducer = self._fed, self._cohort, self._fed.group, self._updates
-        packs, seconds = packer.cut(fed.planner, cohort)
+        """The combined messages, and every pack's stats."""
+        resources, cohort, group, reducer = self._resources, self._cohort, self._resources.group, self._updates
+        packs, seconds = packer.cut(resources.planner, cohort)
         ranks = deal(seconds, group.size)
-        if self._with_state and fed.clients.in_use and packs:
+        if self._with_state and resources.clients.in_use and packs:
             destinations = np.repeat(ranks, [cohort.clients[places].size for places in packs])
-            self._records = fed.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
+            self._records = resources.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
 
         def run_own_packs() -> tuple[Any, ...]:
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
                 try:
                     self._run_pack(work, places)
                 except torch.OutOfMemoryError:
-                    raise _too_wide(len(places), fed.device) from None
+                    raise _too_wide(len(places), resources.device) from None
             self._readback.wait()
-            notes = fed.trainer.capture.notes
-            return self._messages.header, self._accounts, bool(self._changes), reducer and reducer.names, notes
+            notes = resources.trainer.capture.notes
+            return self._messages.header, self._stats, bool(self._changes), reducer and reducer.names, notes
 
-        headers, accounts, changed, names, notes = zip(*group.together(run_own_packs), strict=True)
-        fed.notes |= dict.fromkeys(line for own in notes for line in own)
+        headers, stats, changed, names, notes = zip(*group.together(run_own_packs), strict=True)
+        resources.notes.extend(line for own in notes for line in own if line not in resources.notes)
         out = self._messages.total(group, list(headers))
         if any(changed):
-            fed.clients.stage(self._changes)
-        return reducer.finish(out, list(names)) if reducer else out, [each for own in accounts for each in own]
+            resources.clients.stage(self._changes)
+        return reducer.finish(out, list(names)) if reducer else out, [each for own in stats for each in own]
 
     def _run_pack(self, work: Work, places: np.ndarray) -> None:
-        fed, shares = self._fed, to_device(self._shares[places], self._fed.device)
+        resources, shares = self._resources, to_device(self._shares[places], self._resources.device)
         received: dict[int, torch.Tensor] = {}
         turns = []
         for turn in self._cohort[places].turns():
             state = PackState(turn.clients, self._records) if self._with_state else None
-            turns.append(Pack(fed, turn, places, self._key, state, received, self._readback))
-        with fed.stopwatch.phase("train"):
+            turns.append(Pack(resources, self._info, turn, places, self._key, state, received, self._readback))
+        with resources.stopwatch.phase("train"):
             messages = work(*turns)
         if not isinstance(messages, dict):
             raise ConfigError(f"the algorithm's work must return a dictionary, not a {type(messages).__name__}")
@@ -102,20 +97,20 @@ class Exchange:
         received.clear()
         for pack in turns if self._updates else ():
             pack.state.save(self._readback, self._changes)
-        self._readback.later(functools.partial(self._account, places, turns))
+        self._readback.later(functools.partial(self._add_stats, places, turns))
 
-    def _account(self, places: np.ndarray, turns: list[Pack]) -> None:
-        fed, seconds = self._fed, np.zeros(len(places))
+    def _add_stats(self, places: np.ndarray, turns: list[Pack]) -> None:
+        resources, seconds = self._resources, np.zeros(len(places))
         for pack in turns if self._updates else ():
-            seconds += fed.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, fed.now)
-        account = PackStats(
+            seconds += resources.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, self._info.now)
+        stats = PackStats(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
             sum(pack.skipped_steps for pack in turns),
             sum(pack.bytes_up for pack in turns),
             sum(pack.bytes_down for pack in turns),
             float(seconds.max()),
         )
-        self._accounts.append(account)
+        self._stats.append(stats)
 
 
 def _too_wide(clients: int, device: torch.device) -> RunError:

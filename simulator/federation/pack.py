@@ -1,9 +1,9 @@
 """The pack that an algorithm's work runs on."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,30 +21,11 @@ from simulator.engine.trainer import FitOptions, summed
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged
 from simulator.federation.client_state import PackState
+from simulator.federation.resources import Resources, RoundInfo
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, index_of, to_device
 
-if TYPE_CHECKING:
-    from simulator.federation.federation import Federation
-
 LOSS_SCALE = "loss_scale"
-
-
-@dataclass
-class Pause:
-    """Where a pack's training stands after its last step."""
-
-    weights: Weights
-    moments: OptimizerState
-    plan: Plan
-
-    def offload(self, readback: Readback) -> None:
-        """Keep it off the device until it is needed again."""
-
-        def keep(weights: Weights, moments: OptimizerState) -> None:
-            self.weights, self.moments = weights, moments
-
-        readback.later(keep, self.weights, self.moments, holding=sum(w.nbytes for w in self.weights.values()))
 
 
 class Pack:
@@ -52,7 +33,8 @@ class Pack:
 
     def __init__(
         self,
-        fed: "Federation",
+        resources: Resources,
+        info: RoundInfo,
         cohort: Cohort,
         places: np.ndarray,
         key: int,
@@ -60,7 +42,7 @@ class Pack:
         received: dict[int, Tensor],
         readback: Readback,
     ) -> None:
-        self.clients, self.sizes = cohort.clients, fed.data.sizes(cohort.clients)
+        self.clients, self.sizes = cohort.clients, resources.data.sizes(cohort.clients)
         self.places = places
         """Where they stand in the cohort, and so in whatever is gathered from it."""
         if state is not None:
@@ -75,14 +57,14 @@ class Pack:
         """What each client has trained on in all its fits, and the bytes that it has sent and received."""
         self.skipped_steps = self.bytes_up = self.bytes_down = 0
         """Totals over all its clients and fits."""
-        self._fed, self._cohort, self._key = fed, cohort, key
+        self.resources, self.info, self._cohort, self._key = resources, info, cohort, key
         self._received = received
         """The shared weights that have been counted, by id. The members of a cluster receive them once."""
 
     @property
     def steps(self) -> np.ndarray:
         """The steps that each client took in its latest `fit`."""
-        if self._fed.trainer.precision.scaling == "dynamic":
+        if self.resources.trainer.precision.scaling == "dynamic":
             self.readback.wait()  # Only the device knows which were skipped.
         return self._steps
 
@@ -113,15 +95,17 @@ class Pack:
         names a place in the clients' state to keep it.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         """
-        layout = self._fed.trainer.layout
+        layout = self.resources.trainer.layout
         names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
-        moments = None if optimizer is None else self.state.get(optimizer, self._fresh_moments(names))
-        options = FitOptions(self._fed.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
-        options = self._with_extras(options, extras, client_extras)
+        moments = None
+        if optimizer is not None:
+            moments = self.state.get(optimizer, {key: t[0] for key, t in self.fresh_moments(names, 1).items()})
+        options = FitOptions(self.info.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        options = self.with_extras(options, extras, client_extras)
         if correct:
             stacks = {name: term.expand(len(self.clients), *layout.shapes[name]) for name, term in correct.items()}
             options = replace(options, correction=stacks)
-        trained = self._follow(weights, self._plan(epochs), options, reported, checked)
+        trained = self.follow(weights, self.plan(epochs), options, reported, checked)
         if optimizer and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:
@@ -129,33 +113,9 @@ class Pack:
                 trained[name].copy_(weights[name])
         return trained
 
-    def fit_and_pause(self, weights: Weights, loss: Loss) -> Pause:
-        """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
-        trainer, plan = self._fed.trainer, self._plan(None)
-        moments = fresh_moments(trainer.local, self._parameters(trainer.layout.parameters, len(self.clients)))
-        trained = self._follow(weights, plan, FitOptions(self._fed.lr, loss=loss, moments=moments), True, True)
-        return Pause(trained, moments, plan.last_steps())
-
-    def last_outputs(self, pause: Pause) -> Iterator[tuple[int, Tensor]]:
-        """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
-        trainer, plan, size = self._fed.trainer, pause.plan, self._fed.trainer.local.batch_size
-        batches, module = trainer.batches(plan, 0), trainer.module.train()
-        for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
-            trainer.layout.load({name: stack[member] for name, stack in pause.weights.items()})
-            randomness.seed_globals(int(plan.seeds[member]), self._fed.device)
-            with torch.no_grad():
-                outputs = [module(x) for x in batches.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
-            yield member, torch.cat(outputs)
-
-    def repeat_last_step(self, pause: Pause, loss: Loss, extras: Extras, client_extras: Extras) -> Weights:
-        """Each client's weights after one more step on the samples of its last, on another loss."""
-        weights, moments = tree_map(lambda t: to_device(t, self._fed.device), (pause.weights, pause.moments))
-        options = self._with_extras(FitOptions(self._fed.lr, loss=loss, moments=moments), extras, client_extras)
-        return self._follow(weights, pause.plan, options, False, False)
-
     def update(self, weights: Weights, **how: Any) -> Weights:
         """What `fit` changes, given the same arguments: each client's trained weights minus `weights`."""
-        return self._fed.trainer.layout.difference(self.fit(weights, checked=False, **how), weights)
+        return self.resources.trainer.layout.difference(self.fit(weights, checked=False, **how), weights)
 
     @torch.no_grad()
     def apply(
@@ -170,18 +130,18 @@ class Pack:
         def of_chunk(module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> dict[str, Tensor]:
             return measure(module, x, y, real) if masked else measure(module, x, y)
 
-        fed, found = self._fed, self.chunks(of_chunk, weights, split, masked)
+        resources, found = self.resources, self.chunks(of_chunk, weights, split, masked)
         if not found:
             # No client has samples, so one is borrowed to learn the shapes of the zeros.
-            x, y = next(fed.splits.chunks(split, np.zeros(1, int)))
-            shapes = of_chunk(fed.trainer.module.eval(), x, y, torch.ones(1, device=fed.device))
+            x, y = next(resources.splits.chunks(split, np.zeros(1, int)))
+            shapes = of_chunk(resources.trainer.module.eval(), x, y, torch.ones(1, device=resources.device))
             return {name: tensor.new_zeros(len(self.clients), *tensor.shape) for name, tensor in shapes.items()}
         owners = np.concatenate([each.members for each in found])
         counts, order = np.bincount(owners, minlength=len(self.clients)), np.argsort(owners, kind="stable")
         totals: dict[str, Tensor] = {}
         for count in np.unique(counts[counts > 0]).tolist():
-            members = index_of(np.flatnonzero(counts == count), fed.device)
-            chunks = index_of(order[counts[owners[order]] == count], fed.device)
+            members = index_of(np.flatnonzero(counts == count), resources.device)
+            chunks = index_of(order[counts[owners[order]] == count], resources.device)
             for name in found[0].values:
                 sums = torch.cat([each.values[name] for each in found])[chunks].unflatten(0, (-1, count)).sum(1)
                 totals.setdefault(name, sums.new_zeros(len(counts), *sums.shape[1:]))[members] = sums
@@ -189,15 +149,15 @@ class Pack:
 
     def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:
         """What `measure` returns for each chunk of each client's samples."""
-        fed, clients = self._fed, self.clients.tolist()
+        resources, clients = self.resources, self.clients.tolist()
         chunks = ClientChunks(
-            fed.splits.loaders[split],
-            fed.splits.rows_of_each(split, self.clients),
-            fed.splits.chunk,
-            fed.splits.room,
-            lambda member: randomness.key(fed.seed, f"apply {split}", fed.round, clients[member]),
+            resources.splits.loaders[split],
+            resources.splits.rows_of_each(split, self.clients),
+            resources.splits.chunk,
+            resources.splits.room,
+            lambda member: randomness.key(resources.seed, f"apply {split}", self.info.number, clients[member]),
         )
-        return fed.trainer.apply(measure, weights, chunks, may_pad)
+        return resources.trainer.apply(measure, weights, chunks, may_pad)
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
         """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`.
@@ -209,20 +169,20 @@ class Pack:
         self.traffic += sum(size if np.ndim(size) else size / len(self.clients) for size in (up, down))
 
     def diverged(self, member: int, what: str) -> Diverged:
-        static = isinstance(self._fed.trainer.precision.scaling, float)
+        advice = "precision.loss_scale=dynamic, " if isinstance(self.resources.trainer.precision.scaling, float) else ""
         return Diverged(
-            f"round {self._fed.round}: client {self._fed.data.names[self.clients[member]]} diverged: "
+            f"round {self.info.number}: client {self.resources.data.names[self.clients[member]]} diverged: "
             f"{what} is not finite. "
-            f"Try {'precision.loss_scale=dynamic, ' * static}a lower local.lr, local.clip or data.normalize=true"
+            f"Try {advice}a lower local.lr, local.clip or data.normalize=true"
         )
 
-    def _plan(self, epochs: int | None) -> Plan:
+    def plan(self, epochs: int | None) -> Plan:
         key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
-        return self._fed.planner.with_epochs(epochs).plan(self._cohort, key)
+        return self.resources.planner.with_epochs(epochs).plan(self._cohort, key)
 
-    def _with_extras(self, options: FitOptions, extras: Extras | None, client_extras: Extras | None) -> FitOptions:
+    def with_extras(self, options: FitOptions, extras: Extras | None, client_extras: Extras | None) -> FitOptions:
         def tensor(value: Any) -> Tensor:
-            return to_device(torch.as_tensor(value), self._fed.device)
+            return to_device(torch.as_tensor(value), self.resources.device)
 
         if not extras and not client_extras:
             return options
@@ -235,8 +195,8 @@ class Pack:
                 raise ValueError(f"client_extras {name!r} has shape {shape} in a pack of {len(self.clients)}")
         return replace(options, extras=shared, client_extras=own)
 
-    def _follow(self, weights: Weights, plan: Plan, options: FitOptions, reported: bool, checked: bool) -> Weights:
-        trainer, scales, clients = self._fed.trainer, self._scales(), len(self.clients)
+    def follow(self, weights: Weights, plan: Plan, options: FitOptions, reported: bool, checked: bool) -> Weights:
+        trainer, scales, clients = self.resources.trainer, self._scales(), len(self.clients)
         self._receive(weights, options.anchor or {})
         result = trainer.fit(weights, plan, replace(options, scales=scales) if scales else options)
         self._steps = steps = np.bincount(plan.member, minlength=clients)
@@ -261,7 +221,7 @@ class Pack:
 
     def _check(self, trained: Weights, names: Collection[str]) -> None:
         # A buffer may hold infinities, as a mask does.
-        buffers = [name for name in self._fed.trainer.layout.buffers if trained[name].is_floating_point()]
+        buffers = [name for name in self.resources.trainer.layout.buffers if trained[name].is_floating_point()]
         checked = [*names, *buffers]
 
         def check(sums: Tensor) -> None:
@@ -276,7 +236,7 @@ class Pack:
             raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
 
     def _receive(self, *given: Weights) -> None:
-        shapes, size = self._fed.trainer.layout.shapes, 0
+        shapes, size = self.resources.trainer.layout.shapes, 0
         for weights in given:
             for name, tensor in weights.items():
                 if tensor.shape == shapes[name] and id(tensor) not in self._received:
@@ -284,20 +244,15 @@ class Pack:
                     size += tensor.nbytes
         self.count(down=size * len(self.clients))
 
-    def _fresh_moments(self, names: Collection[str]) -> OptimizerState:
-        """One client's."""
-        return {key: t[0] for key, t in fresh_moments(self._fed.trainer.local, self._parameters(names, 1)).items()}
-
-    def _parameters(self, names: Collection[str], clients: int) -> Weights:
-        """Tensors with the shapes of these parameters' stacks."""
-        layout = self._fed.trainer.layout
-        stacks = layout.expanded(layout.held(), clients)
-        return {name: stacks[name] for name in names}
+    def fresh_moments(self, names: Collection[str], clients: int) -> OptimizerState:
+        trainer = self.resources.trainer
+        stacks = trainer.layout.expanded(trainer.layout.held(), clients)
+        return fresh_moments(trainer.local, {name: stacks[name] for name in names})
 
     def _scales(self) -> LossScales | None:
-        if (scaling := self._fed.trainer.precision.scaling) is None:
+        if (scaling := self.resources.trainer.precision.scaling) is None:
             return None
-        first = LossScales.first(scaling, self._fed.device)
+        first = LossScales.first(scaling, self.resources.device)
         if scaling == "dynamic":
             return LossScales(**self.state.get(LOSS_SCALE, first), dynamic=True)
         return LossScales(**{name: tensor.expand(len(self.clients)) for name, tensor in first.items()}, dynamic=False)

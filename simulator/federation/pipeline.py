@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +17,9 @@ from simulator.engine.weights import Weights, times
 from simulator.errors import ConfigError
 from simulator.federation.messages import Mean, Message, Update, refuse_infinite
 from simulator.federation.pack import Pack
+from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
 from simulator.runtime.transfers import to_device
-
-if TYPE_CHECKING:
-    from simulator.federation.federation import Federation
 
 UPDATE, UNSENT = "update", "unsent"
 
@@ -49,9 +47,9 @@ class UpdatePipeline:
 class UpdateReducer:
     """The updates of one exchange. Every rank has one, gives it its own packs, and then has it finish."""
 
-    def __init__(self, fed: "Federation", units: int) -> None:
-        self._fed, self._pipeline, self._units = fed, fed.pipeline, units
-        self._store = UpdateStore(fed.group)
+    def __init__(self, resources: Resources, round_number: int, pipeline: UpdatePipeline, units: int) -> None:
+        self._resources, self._round, self._pipeline, self._units = resources, round_number, pipeline, units
+        self._store = UpdateStore(resources.group)
         self.names: list[str] | None = None
         """The parameters that this rank's clients have sent, if they have sent an update."""
 
@@ -65,7 +63,7 @@ class UpdateReducer:
                 raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
         if pipeline.is_plain or not isinstance(update, Update) or not isinstance(update.value, dict):
             return shares, sent
-        self.names = [name for name in self._fed.trainer.layout.parameters if name in update.value]
+        self.names = [name for name in self._resources.trainer.layout.parameters if name in update.value]
         buffers = dict(update.value)
         parameters = {name: buffers.pop(name).detach() for name in self.names}
         numbers = sum(tensor[0].numel() for tensor in parameters.values())
@@ -78,7 +76,7 @@ class UpdateReducer:
             parameters = self._unflattened(self._compressed(pack, _flattened(parameters)))
         if isinstance(pipeline.privacy, Gaussian):
             pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
-            shares = (pipeline.privacy.clipping(parameters) / self._fed.sampler.clients_per_round).float()
+            shares = (pipeline.privacy.clipping(parameters) / self._resources.sampler.clients_per_round).float()
         if isinstance(pipeline.aggregator, Robust):
             pack.readback.later(functools.partial(self._keep, pack), _flattened(parameters))
             parameters = {}
@@ -86,19 +84,22 @@ class UpdateReducer:
 
     def finish(self, out: dict[str, Any], everyones: list[list[str] | None]) -> dict[str, Any]:
         """The exchange's result, given its combined messages and every rank's `names`."""
-        fed, pipeline, layout = self._fed, self._pipeline, self._fed.trainer.layout
+        resources, pipeline, layout = self._resources, self._pipeline, self._resources.trainer.layout
         self.names, update = next(filter(None, everyones), None), out.get(UPDATE, {})
         if isinstance(pipeline.aggregator, Robust) and self.names:
             blocks = functools.partial(self._store.each_block, sum(layout.shapes[name].numel() for name in self.names))
-            combined = to_device(pipeline.aggregator.combine(blocks, self._units), fed.device)
+            combined = to_device(pipeline.aggregator.combine(blocks, self._units), resources.device)
             return out | {UPDATE: {name: t.clone() for name, t in self._unflattened(combined).items()} | update}
         if isinstance(pipeline.privacy, Gaussian):
             # A round that nobody joins gets its noise too, or the model would tell of that.
-            rng, names = randomness.generator(fed.seed, "noise", fed.round), self.names or layout.parameters
-            noise = {name: to_device(pipeline.privacy.noise(layout.shapes[name], rng), fed.device) for name in names}
+            rng, names = randomness.generator(resources.seed, "noise", self._round), self.names or layout.parameters
+            noise = {
+                name: to_device(pipeline.privacy.noise(layout.shapes[name], rng), resources.device) for name in names
+            }
             return {
                 UPDATE: {
-                    name: update.get(name, 0) + each / fed.sampler.clients_per_round for name, each in noise.items()
+                    name: update.get(name, 0) + each / resources.sampler.clients_per_round
+                    for name, each in noise.items()
                 }
             }
         return out
@@ -108,17 +109,19 @@ class UpdateReducer:
         self._store.add(pack.places, rows.numpy())
 
     def _compressed(self, pack: Pack, updates: Tensor) -> Tensor:
-        fed, compression = self._fed, self._pipeline.compression
+        resources, compression = self._resources, self._pipeline.compression
         if compression.keeps_error:
             updates = updates + pack.state.get(UNSENT, torch.zeros_like(updates[0]))
-        generators = (randomness.generator(fed.seed, "compression", fed.round, k) for k in pack.clients.tolist())
+        generators = (
+            randomness.generator(resources.seed, "compression", self._round, k) for k in pack.clients.tolist()
+        )
         sent = compression.compressed(updates, generators)
         if compression.keeps_error:
             pack.state.set(UNSENT, updates - sent)
         return sent
 
     def _unflattened(self, flat: Tensor) -> Weights:
-        shapes = {name: self._fed.trainer.layout.shapes[name] for name in self.names or ()}
+        shapes = {name: self._resources.trainer.layout.shapes[name] for name in self.names or ()}
         parts = flat.split([shape.numel() for shape in shapes.values()], -1)
         return {name: part.reshape(flat.shape[:-1] + shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 

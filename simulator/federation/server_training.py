@@ -1,4 +1,4 @@
-"""Features that clients upload for a server to train on. Each rank keeps its share, on disk if it is large."""
+"""Training on the server within a round, under DDP, and the features that clients upload for it."""
 
 import contextlib
 import os
@@ -7,16 +7,44 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from simulator import randomness
 from simulator.data.augment.augmentation import Augmentation
+from simulator.engine.batches import Loss, task_loss
+from simulator.engine.central import CentralTrainer, Pool
+from simulator.engine.local import LocalConfig
 from simulator.errors import RunError
+from simulator.federation.federation import Federation
+from simulator.federation.server_step import State
 from simulator.runtime import signals
 from simulator.runtime.group import Group
 
 
+def train_centrally(
+    fed: Federation, module: nn.Module, local: LocalConfig, state: State, pool: Pool, loss: Loss = task_loss
+) -> State:
+    """`local.epochs` passes over pooled samples under DDP, from `state["model"]`. Returns the next state."""
+    if module not in fed.central_trainers:
+        parts = fed.trainer.task, local, fed.trainer.precision, fed.group, fed.device
+        fed.central_trainers[module] = CentralTrainer(module, *parts)
+    lr, name = fed.schedule.lr_at(local.lr, fed.round), "train" if module is fed.trainer.module else "server"
+    with fed.stopwatch.phase("train"):
+        for number in range(local.epochs):
+            key = randomness.key(fed.seed, "central", fed.round, number)
+            epoch = fed.central_trainers[module].epoch(state, pool, loss, lr, key, f"round {fed.round}")
+            state = epoch.state
+            fed.metrics |= {f"{name}/loss": epoch.loss, "time/samples_per_second": epoch.samples_a_second}
+            if epoch.skipped_steps:
+                fed.metrics["train/skipped_steps"] += epoch.skipped_steps
+    return state
+
+
 class Uploads(contextlib.ExitStack):
-    """N samples, of which rank r holds numbers r, r + ranks and so on. It stands in for a `Loader` in a `Pool`."""
+    """N samples, of which rank r holds numbers r, r + ranks and so on. It stands in for a `Loader` in a `Pool`.
+
+    Each rank keeps its share on disk if it is large.
+    """
 
     def __init__(self, total: int, shape: torch.Size, group: Group, device: torch.device, megabytes: float) -> None:
         super().__init__()

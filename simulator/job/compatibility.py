@@ -1,30 +1,76 @@
-"""Which parts go together. What makes no sense is refused with its reason, and never ignored."""
+"""What combines with what. What makes no sense is refused with its reason, and never ignored."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from simulator.aggregation.attacks import LabelFlip, Scale
 from simulator.aggregation.privacy import Gaussian
 from simulator.aggregation.rules import Robust
 from simulator.aggregation.server import Sgd
-from simulator.algorithms.algorithm import Algorithm
+from simulator.algorithms.algorithm import Algorithm, Part
 from simulator.config.config import Config
+from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
+from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
+from simulator.runs import callbacks
+from simulator.tasks.pooled_scores import pooled_scores
 
-ON_UPDATES = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
+ON_UPDATES: tuple[Part, ...] = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
 NOT_PRIVATE = {
     "aggregator": "the accountant assumes a sum of the clipped updates",
     "over_selection": "the accountant assumes that no client's place depends on another's",
 }
 
 
-def parts_in_use(config: Config, clock: Clock) -> dict[str, str]:
+def check_task(config: Config, algorithm: Algorithm, offered: str, notes: Notes) -> None:
+    """Refuse a task that the algorithm, the data or a setting doesn't fit. The data is for the task `offered`."""
+    task, chosen = config.task, f"algorithm={config.algorithm.name}"
+    if algorithm.task not in (None, task.name):
+        raise ConfigError(f"task={task.name}: {chosen} trains only task={algorithm.task}")
+    if task.takes != offered:
+        unfit = chosen if algorithm.task else f"task={task.name}"
+        raise ConfigError(f"{unfit}: can't train on data={config.data.name}, which is for {offered}")
+    config.model.check_task(offered)
+    smoothing = config.local.label_smoothing
+    require(
+        task.smooths_labels or not smoothing,
+        "local.label_smoothing",
+        smoothing,
+        f"0 with task={task.name} or task.loss",
+    )
+    if not task.views:
+        return
+    if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
+        raise ConfigError(
+            f"task={task.name}: scores one global backbone, "
+            "so it takes no personalised algorithm, eval.finetune or eval.metrics"
+        )
+    if not algorithm.has_clients and task.name == "simclr":
+        notes.warn("under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
+
+
+def check_watchers(config: Config, data: FederatedData, notes: Notes) -> None:
+    """Refuse extra scores, early stopping and callbacks that can't work."""
+    pooled_scores(config.eval.pooled, config.task.name, data, notes)
+    callbacks.check(config.callbacks)
+    if config.task.views:
+        config.probe.augmentation(data)
+    if metric := config.early_stop.metric:
+        require(config.eval.every, "eval.every", 0, "at least 1 with early_stop.metric")
+        if "val" not in data.held_out and not metric.startswith("train/"):
+            raise ConfigError(f"early_stop.metric={metric}: there is no validation data. Set data.val_fraction")
+
+
+def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
     """By the part's name, the setting that asks for it."""
     system, aggregator, attack = config.system, config.aggregator, config.attack
     absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
-    parts = {
+    parts: dict[Part, tuple[object, str]] = {
         "server": (config.server != Sgd(1, 0, name="sgd"), "server"),
         "aggregator": (isinstance(aggregator, Robust), f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
@@ -39,7 +85,7 @@ def parts_in_use(config: Config, clock: Clock) -> dict[str, str]:
     return {part: setting for part, (is_set, setting) in parts.items() if is_set}
 
 
-def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable[[str], None]) -> None:
+def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler, notes: Notes) -> None:
     """Refuse a part that the algorithm or another part has no place for, and note a setting that can have no effect."""
     clock, drawn, population = sampler.clock, sampler.clients_per_round, sampler.data.population
     name, parts, system, local = config.algorithm.name, parts_in_use(config, clock), config.system, config.local
@@ -76,25 +122,45 @@ def check(config: Config, algorithm: Algorithm, sampler: Sampler, note: Callable
     settings |= {f"system.{key}": getattr(system, key) for key in ("speed_spread", "bandwidth_spread", "trace")}
     settings |= {setting: True for part, setting in parts.items() if part != "label_flip"}
     if idle := [key for key, is_set in settings.items() if is_set]:
-        note(f"warning: a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
+        notes.warn(f"a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
 
 
-def calibrate_privacy(config: Config, drawn: int, population: int, note: Callable[[str], None]) -> Config:
+def check_model(config: Config, data: FederatedData, has_clients: bool, needs_pairs: bool) -> None:
+    """`needs_pairs` if the model has BatchNorm."""
+    require(
+        config.local.batch_size > 1 or not needs_pairs, "local.batch_size", 1, "at least 2 for a model with BatchNorm"
+    )
+    if needs_pairs and (np.diff(data.offsets).max() if has_clients else len(data.seen_rows)) < 2:
+        raise ConfigError(
+            "no step can be taken: a model with BatchNorm needs two samples, and there is one to train on"
+        )
+
+
+def check_command(command: Literal["probe", "detect"], config: Config, run: Path) -> None:
+    """Refuse a run whose algorithm has no single model for the command."""
+    algorithm, chosen = config.algorithm.build(), f"{run}: algorithm={config.algorithm.name}"
+    if command == "detect" and algorithm.is_personal:
+        raise ConfigError(f"{chosen} has a detector for each client, not one for all")
+    if command == "probe" and (algorithm.is_personal or algorithm.architecture(config.model) is not config.model):
+        raise ConfigError(f"{chosen} has no single backbone to probe").by_all()
+
+
+def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes) -> Config:
     """Work out the noise, and say what epsilon does and doesn't cover."""
     planned = config.schedule.rounds or 1
     if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
         return config
     if (epsilon := privacy.spent(config.rounds)) is None:
-        note("warning: without noise there is no privacy, so epsilon is null")
+        notes.warn("without noise there is no privacy, so epsilon is null")
     else:
-        note(
+        notes.info(
             f"privacy: noise multiplier {privacy.accountant.multiplier:g} at sampling rate {drawn / population:.4g} "
             f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
         )
     if privacy.epsilon and config.rounds > planned:
-        note(f"warning: the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
+        notes.warn(f"the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
     pooled = {"data.normalize": config.data.normalize, "early_stop.metric": config.early_stop.metric}
     pooled["task.class_weights"] = getattr(config.task, "class_weights", None) == "balanced"
     if public := [key for key, is_set in pooled.items() if is_set]:
-        note(f"warning: epsilon takes for public what {' and '.join(public)} read from the clients' pooled data")
+        notes.warn(f"epsilon takes for public what {' and '.join(public)} read from the clients' pooled data")
     return replace(config, privacy=privacy)

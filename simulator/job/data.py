@@ -1,80 +1,93 @@
-"""Whether a config's task and watchers fit its data, and the settings that follow from others."""
+"""Reading and splitting a job's data, and the population of clients that holds it."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from simulator.algorithms.algorithm import Algorithm
+import numpy as np
+
+from simulator.aggregation.privacy import Gaussian
 from simulator.config.config import Config
-from simulator.data.federated import FederatedData
+from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
-from simulator.data.sources.reader import Source
+from simulator.data.samples import Source
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
-from simulator.errors import ConfigError, require
-from simulator.runs import callbacks
+from simulator.errors import require
+from simulator.job import compatibility, resume
+from simulator.job.resume import PreviousRun
+from simulator.notes import Notes
+from simulator.population.clock import Clock
+from simulator.population.sampling import Sampler
+from simulator.population.trace import read_trace
 from simulator.tasks import implied_task
-from simulator.tasks.pooled_scores import pooled_scores
-
-Note = Callable[[str], None]
 
 
-def read_source(config: Config, note: Note) -> tuple[Config, Source]:
+@dataclass(frozen=True)
+class Population:
+    sampler: Sampler
+    attackers: np.ndarray
+    source_hash: str
+    """Of the data as it was read, before any split."""
+    has_clients: bool
+    """Whether they train at all."""
+    cluster_size: int
+    cohort_size: int
+    """How many updates a round usually merges."""
+
+    @property
+    def data(self) -> FederatedData:
+        return self.sampler.data
+
+    def with_data(self, data: FederatedData) -> "Population":
+        return replace(self, sampler=replace(self.sampler, data=data))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Equal for two runs only if they have read the same files."""
+        trace = self.sampler.clock.trace
+        return self.data.fingerprint() | ({"hash of system.trace": trace.digest} if trace else {})
+
+
+def load_data(config: Config, device: str, previous: PreviousRun | None, notes: Notes) -> tuple[Config, Source]:
+    """The source, and the config with what follows from it and from an earlier start."""
+    config, source = read_source(resume.inherit(config, device, previous) if previous else config, notes)
+    config = resolve_defaults(config, notes)
+    if previous:
+        resume.check_same_training(config, device, previous, notes)
+    compatibility.check_task(config, config.algorithm.build(), source.task, notes)
+    return config, source
+
+
+def build_population(config: Config, source: Source, notes: Notes) -> Population:
+    data, algorithm = config.task.fitted_data(split(config, source, notes)), config.algorithm.build()
+    source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
+    drawn = config.clients_per_round or data.population
+    require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
+    trace = read_trace(config.system.trace, data, notes) if config.system.trace else None
+    sampler = Sampler(Clock(config.system, config.seed, trace), data, drawn, isinstance(config.privacy, Gaussian))
+    attackers = config.attack.attackers(data, config.seed)
+    compatibility.check_parts(config, algorithm, sampler, notes)
+    if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not sampler.poisson:
+        notes.warn("every client straggles and system.partial_work=drop, so the model will never change")
+    return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting)
+
+
+def read_source(config: Config, notes: Notes) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
     source = for_task(config.data.read(), "auto" if config.task.name == "auto" else config.task.takes)
-    for line in source.notes:
-        note(line)
+    notes.extend(source.notes)
     return replace(config, task=implied_task(config.task, source.task)), source
 
 
-def split(config: Config, source: Source, note: Note) -> FederatedData:
+def split(config: Config, source: Source, notes: Notes) -> FederatedData:
     seed = config.seed if config.partition.seed is None else config.partition.seed
-    return federate(source, config.data, config.partition, seed, note)
+    return federate(source, config.data, config.partition, seed, notes)
 
 
-def check_task(config: Config, algorithm: Algorithm, offered: str, note: Note) -> None:
-    """Refuse a task that the algorithm, the data or a setting doesn't fit. The data is for the task `offered`."""
-    task, chosen = config.task, f"algorithm={config.algorithm.name}"
-    if algorithm.task not in (None, task.name):
-        raise ConfigError(f"task={task.name}: {chosen} trains only task={algorithm.task}")
-    if task.takes != offered:
-        unfit = chosen if algorithm.task else f"task={task.name}"
-        raise ConfigError(f"{unfit}: can't train on data={config.data.name}, which is for {offered}")
-    config.model.check_task(offered)
-    smoothing = config.local.label_smoothing
-    require(
-        task.smooths_labels or not smoothing,
-        "local.label_smoothing",
-        smoothing,
-        f"0 with task={task.name} or task.loss",
-    )
-    if not task.views:
-        return
-    if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
-        raise ConfigError(
-            f"task={task.name}: scores one global backbone, "
-            "so it takes no personalised algorithm, eval.finetune or eval.metrics"
-        )
-    if not algorithm.has_clients and task.name == "simclr":
-        note("warning: under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
-
-
-def check_watchers(config: Config, data: FederatedData, note: Note) -> None:
-    """Refuse extra scores, early stopping and callbacks that can't work."""
-    pooled_scores(config.eval.pooled, config.task.name, data, note)
-    callbacks.check(config.callbacks)
-    if config.task.views:
-        config.probe.augmentation(data)
-    if metric := config.early_stop.metric:
-        require(config.eval.every, "eval.every", 0, "at least 1 with early_stop.metric")
-        if "val" not in data.held_out and not metric.startswith("train/"):
-            raise ConfigError(f"early_stop.metric={metric}: there is no validation data. Set data.val_fraction")
-
-
-def resolve_defaults(config: Config, note: Note) -> Config:
+def resolve_defaults(config: Config, notes: Notes) -> Config:
     """Fill in the settings that follow from others."""
     schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
     if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or config.rounds):
-        note(f"warning: the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
+        notes.warn(f"the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
     return replace(
         config,
         schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,

@@ -1,18 +1,25 @@
 """How a job's clients train: the size of a pack, the engine, and whether steps are captured."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
+import torch
 from torch import nn
 
 from simulator.config.config import Config
-from simulator.engine.cost import Cost
+from simulator.engine.central import most_ranks
+from simulator.engine.loader import Loader
+from simulator.engine.plan import Planner
 from simulator.engine.stacked import trial
-from simulator.engine.stacked.trainer import StackingOptions
+from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
 from simulator.errors import ConfigError
 from simulator.federation import packing
+from simulator.job.model import TrialModel
+from simulator.notes import Notes
+from simulator.runs.checkpoints import REVISION, Checkpoint
 from simulator.runtime.devices import Devices
+from simulator.runtime.precision import Precision
 
 # With this many multiplications in one client's forward pass, its own kernels keep an accelerator busy.
 BUSY_PRODUCTS = 4e9
@@ -20,75 +27,86 @@ BUSY_PRODUCTS = 4e9
 
 @dataclass(frozen=True)
 class Execution:
+    planner: Planner
+    packer: packing.Packer
+    stacking: StackingOptions | None
+    """Of the stacked engine."""
+    captures: bool
+    central_ranks: int | None
+    """If anything trains under DDP: the most ranks that its batch can feed."""
+    revision: int
+    """Of the arithmetic that the run began with, and goes on with."""
+
+
+class _Choice(NamedTuple):
     engine: Literal["stacked", "lanes", "serial"]
     pack_size: int
     stacking: StackingOptions | None = None
-    """Of the stacked engine."""
     captures: bool = False
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """The model that is to be trained, and how much of it."""
+def plan_execution(
+    config: Config, model: TrialModel, cohort: int, devices: Devices, checkpoint: Checkpoint | None, notes: Notes
+) -> tuple[Config, Execution]:
+    central, revision = (
+        model.algorithm.central(config.local, model.module),
+        checkpoint.revision if checkpoint else REVISION,
+    )
+    engine, size, stacking, captures = _choose(config, devices, model, cohort, revision == 1, notes)
+    packer, ranks = packing.Packer(size, model.cost, engine != "serial"), central and most_ranks(*central, config.task)
+    return replace(config, engine=engine, pack_size=size), Execution(
+        model.planner, packer, stacking, captures, ranks, revision
+    )
 
-    module: nn.Module
-    cost: Cost
-    batch: int
-    """The largest that any client has."""
-    cohort: int
-    examine: Callable[[], StackingOptions]
-    """The trial of stacking it."""
 
-
-def choose_execution(
-    config: Config, devices: Devices, model: Candidate, is_first_revision: bool, notes: list[str]
-) -> Execution:
-    """A run of the first revision goes on with the arithmetic that it began with."""
+def _choose(
+    config: Config, devices: Devices, model: TrialModel, cohort: int, is_first_revision: bool, notes: Notes
+) -> _Choice:
     if config.capture is True and not devices.platform.graph_class:
         raise ConfigError(f"capture=true: the {devices.kind} has no graphs to capture. Use capture=auto")
-    client = packing.client_bytes(model.cost, config.local, model.batch)
+    client = packing.client_bytes(model.cost, config.local, _batch(config, model))
     if config.pack_size != "auto":
         size = config.pack_size
     elif devices.kind == "cpu" or config.deterministic:
-        size = packing.automatic_size(client, model.cohort, devices.kind == "cpu")
+        size = packing.automatic_size(client, cohort, devices.kind == "cpu")
     else:
         ranks = config.world_size or (len(devices.ids) if config.nprocs == "auto" else config.nprocs)
-        size = packing.wide_size(client, model.cohort, ranks)
-    serial = Execution("serial", 1 if config.pack_size == "auto" else size)
+        size = packing.wide_size(client, cohort, ranks)
+    serial = _Choice("serial", 1 if config.pack_size == "auto" else size)
 
     by_default = devices.platform.captures_by_default and not is_first_revision
     captures = by_default if config.capture == "auto" else config.capture
-    if reason := _serial_because(config, devices):
-        if config.engine in ("stacked", "lanes") and config.algorithm.build().has_clients:
+    if reason := _serial_because(config, devices, model):
+        if config.engine in ("stacked", "lanes") and model.algorithm.has_clients:
             raise ConfigError(f"engine={config.engine}: {reason}. Use engine=serial")
         if config.capture is True:
             raise ConfigError(f"capture=true: {reason}. Use capture=auto")
-        if config.engine == "auto" and config.algorithm.build().has_clients:
-            notes.append(f"not stacking, since {reason}")
+        if config.engine == "auto" and model.algorithm.has_clients:
+            notes.info(f"not stacking, since {reason}")
         elif captures:
-            notes.append(f"not capturing, since {reason}")
+            notes.info(f"not capturing, since {reason}")
         return serial
     if config.engine == "lanes":
-        return Execution("lanes", size, None, captures)
+        return _Choice("lanes", size, None, captures)
 
-    found = _stacking(config, devices, model, min(size, model.cohort), captures)
+    found = _stacking(config, devices, model, min(size, cohort), captures)
     if isinstance(found, StackingOptions):
         if not found.allow_padding:
-            notes.append("padding might change this model's results, so only batches of equal size are stacked")
+            notes.info("padding might change this model's results, so only batches of equal size are stacked")
         may_apply = devices.platform.maps and not is_first_revision
-        return Execution("stacked", size, replace(found, allow_apply=found.allow_apply and may_apply), captures)
+        return _Choice("stacked", size, replace(found, allow_apply=found.allow_apply and may_apply), captures)
     if config.engine == "stacked":
         raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
-    notes.append(f"not stacking, since {found}")
+    notes.info(f"not stacking, since {found}")
     if captures and config.capture == "auto" and client > packing.WIDE_BYTES:
-        notes.append("not capturing, since a graph would double the memory that so large a step takes")
+        notes.info("not capturing, since a graph would double the memory that so large a step takes")
         return serial
-    return Execution("lanes", size, None, True) if captures else serial
+    return _Choice("lanes", size, None, True) if captures else serial
 
 
-def _serial_because(config: Config, devices: Devices) -> str | None:
+def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str | None:
     """Why one model must be trained at a time by a torch optimiser, if it must."""
-    if not config.algorithm.build().has_clients:
+    if not model.algorithm.has_clients:
         return f"algorithm={config.algorithm.name} trains one model under DDP"
     if config.engine == "serial":
         return "engine=serial trains with a torch optimiser"
@@ -101,20 +119,31 @@ def _serial_because(config: Config, devices: Devices) -> str | None:
     return None
 
 
-def _stacking(config: Config, devices: Devices, model: Candidate, width: int, has_lanes: bool) -> StackingOptions | str:
+def _stacking(
+    config: Config, devices: Devices, model: TrialModel, width: int, has_lanes: bool
+) -> StackingOptions | str:
     """How to stack packs of `width` clients, or why not to."""
     if config.engine == "auto":
         if width < 2:
             return "a pack would hold one client, for this model, batch and cohort"
         if has_lanes and any(isinstance(layer, nn.RNNBase) for layer in model.module.modules()):
             return "a recurrent layer has fused kernels only for one client"
-        if has_lanes and model.cost.products * model.batch >= BUSY_PRODUCTS:
+        if has_lanes and model.cost.products * _batch(config, model) >= BUSY_PRODUCTS:
             return "one client's step is large enough to keep the device busy"
+    loader = Loader(model.planner.data, torch.device("cpu"))
+    trainer = StackedTrainer(
+        model.module, config.task, config.local, Precision(), loader, StackingOptions(False, False)
+    )
     try:
-        stacking = model.examine()
+        stacking = trial.check_stackable(trainer, model.x, model.y)
     except trial.Unstackable as error:
         return f"the model can't be stacked: {error}"
-    is_chain = stacking.allow_chain and not config.algorithm.build().has_own_loss
+    is_chain = stacking.allow_chain and not model.algorithm.has_own_loss
     if config.engine == "stacked" or is_chain or devices.platform.maps:
         return stacking
     return f"that needs torch.vmap here, which is not documented to work on the {devices.kind}"
+
+
+def _batch(config: Config, model: TrialModel) -> int:
+    """The largest that any client has."""
+    return min(config.local.batch_size, int(np.diff(model.planner.data.offsets).max()))

@@ -11,13 +11,15 @@ from simulator.config.config import to_dict
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
-from simulator.federation.federation import CLOCK, Federation
-from simulator.job.job import Job, fingerprint
-from simulator.job.runner import federation
+from simulator.federation.federation import Federation
+from simulator.federation.stats import CLOCK
+from simulator.job.job import Job
+from simulator.job.runner import Runner
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
+from simulator.notes import Notes, counted
 from simulator.runs.callbacks import Callbacks
-from simulator.runs.checkpointer import Checkpointer, restore
+from simulator.runs.checkpointer import Checkpointer
 from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal
@@ -53,11 +55,9 @@ def probe_checkpoint(job: Job, group: Group) -> Metrics:
 @contextlib.contextmanager
 def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
     assert job.checkpoint is not None
-    with signals.watchdog(job.config.timeout, group.rank):
-        fed, algorithm = federation(job, group)
-        fed.begin(job.checkpoint.round)
-        with contextlib.closing(fed.clients):
-            yield fed, algorithm.models(fed, restore(job.checkpoint, fed))
+    with signals.watchdog(job.config.timeout, group.rank), contextlib.closing(Runner(job, group)) as runner:
+        runner.fed.begin(job.checkpoint.round)
+        yield runner.fed, runner.algorithm.models(runner.fed, runner.state)
 
 
 def _probed(job: Job, fed: Federation, weights: Weights) -> Metrics:
@@ -71,13 +71,12 @@ class _Training:
     def __init__(self, job: Job, folder: Path, group: Group, stack: contextlib.ExitStack) -> None:
         start = job.checkpoint
         self._job, self._folder, self._config = job, folder, job.config
-        # The last complete round, and the state after it.
+        # Of the last complete round.
         self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
         self._started = time.monotonic() - self._metrics["elapsed"]
-        fed, self._algorithm = federation(job, group)
-        self._fed, fed.now = fed, self._metrics.get(CLOCK, 0.0)
-        stack.callback(fed.clients.close)
-        self._state = restore(start, fed) if start else self._algorithm.init(fed, fed.trainer.layout.copy())
+        self._runner = stack.enter_context(contextlib.closing(Runner(job, group)))
+        self._fed = fed = self._runner.fed
+        fed.now = self._metrics.get(CLOCK, 0.0)
         self._evaluator = Evaluator(fed, job.config.eval)
         lines = _introduction(job, group.together(lambda: describe(fed.trainer.loader.device), interruptible=False))
         self._checkpointer = Checkpointer(
@@ -132,7 +131,7 @@ class _Training:
         if config.task.views and config.probe.epochs and fed.data.held_out:
             # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
             saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
-            weights = {name: saved.get(name, own).to(fed.device) for name, own in self._state["model"].items()}
+            weights = {name: saved.get(name, own).to(fed.device) for name, own in self._runner.state["model"].items()}
             outcome |= _probed(self._job, fed, weights)
         logs = fed.group.gather(fed.trainer.capture)
         if steps := sum(log.steps for log in logs):
@@ -142,11 +141,11 @@ class _Training:
 
     def _scores_now(self) -> Scores:
         self._fed.begin(self._metrics["round"])
-        return self._evaluator.score(self._algorithm.models(self._fed, self._state))
+        return self._evaluator.score(self._runner.algorithm.models(self._fed, self._runner.state))
 
     def _save_results(self, scores: Scores) -> None:
         fed, writer = self._fed, self._writer
-        models = self._algorithm.models(fed, self._state)
+        models = self._runner.algorithm.models(fed, self._runner.state)
         save_personal(self._folder / PERSONAL, fed, models)
         module = models.server
         if scores.model is not None:
@@ -161,18 +160,15 @@ class _Training:
         for number in numbers:
             if config.early_stop.has_stopped(self._standing):
                 break
-            fed.begin(number)
-            with fed.stopwatch.phase("server"):
-                state = self._algorithm.round(fed, self._state)
-            fed.end()
-            metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
-            if scored := number == config.rounds or (config.eval.every and number % config.eval.every == 0):
-                with fed.stopwatch.phase("evaluate", whole=True):
-                    scores = self._evaluator.score(self._algorithm.models(fed, state))
-                metrics |= scores.metrics
-            fed.clients.commit(number)
+            scored = number == config.rounds or (config.eval.every and number % config.eval.every == 0)
+            with self._runner.round(number) as state:
+                metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
+                if scored:
+                    with fed.stopwatch.phase("evaluate", whole=True):
+                        scores = self._evaluator.score(self._runner.algorithm.models(fed, state))
+                    metrics |= scores.metrics
             elapsed = round(time.monotonic() - self._started, 6)
-            self._state, self._metrics = state, {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
+            self._metrics = {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
             if self._writer:
                 self._writer.notes(fed.notes)
                 self._writer.round(self._metrics)
@@ -190,38 +186,41 @@ class _Training:
         with self._fed.stopwatch.phase("checkpoint"):
             more = {"standing": vars(self._standing)} if self._standing else {}
             self._checkpointer.save(
-                self._state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
+                self._runner.state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
             )
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.revision}
+        where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.execution.revision}
         what = {
-            "data": fingerprint(job.data, job.sampler.clock),
+            "data": job.population.fingerprint(),
             "scaling": job.data.plain_scaling(),
-            "model": job.model_hash,
+            "model": job.model.hash,
         }
         return {"config": to_dict(job.config), **where, **what}
 
 
-def _introduction(job: Job, devices: list[str]) -> list[str]:
-    config, data = job.config, job.data
+def _introduction(job: Job, devices: list[str]) -> Notes:
+    config, data, population = job.config, job.data, job.population
     held_out = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
-    cohort = f"{job.sampler.clients_per_round:,} a round" if job.has_clients else "pooled"
-    lines = [
+    cohort, engine = "pooled", ""
+    if population.has_clients:
+        cohort = f"{population.sampler.clients_per_round:,} a round"
+        engine = f"; engine {config.engine}, pack_size {config.pack_size}"
+        engine += ", steps captured" if job.execution.captures else ""
+    lines = Notes()
+    lines.info(
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "
-        f"{data.clients:,} clients ({config.partition.name}), {cohort}",
-        f"model {config.model.name}, {job.packer.cost.weights:,} weights, {config.precision.name}"
-        + f"; engine {config.engine}, pack_size {config.pack_size}" * job.has_clients
-        + (", steps captured" if job.execution.captures else ""),
-        "; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)),
-        *job.notes,
-    ]
-    if config.rounds and job.has_clients and 0 < (count := -(-job.cohort_size // job.packer.size)) < len(devices):
-        filling = job.cohort_size // len(devices)
+        f"{data.clients:,} clients ({config.partition.name}), {cohort}"
+    )
+    lines.info(
+        f"model {config.model.name}, {job.execution.packer.cost.weights:,} weights, {config.precision.name}{engine}"
+    )
+    lines += ["; ".join(f"rank {rank} on {device}" for rank, device in enumerate(devices)), *job.notes]
+    packs = -(-population.cohort_size // job.execution.packer.size)
+    if config.rounds and population.has_clients and 0 < packs < len(devices):
+        filling = population.cohort_size // len(devices)
         advice = f"pack_size={filling} would fill them" if filling else "there are fewer clients a round than ranks"
-        lines.append(
-            f"warning: {len(devices)} ranks share {count} pack{'s' * (count > 1)} a round, so some idle; {advice}"
-        )
+        lines.warn(f"{len(devices)} ranks share {counted(packs, 'pack')} a round, so some idle; {advice}")
     return lines

@@ -5,18 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from simulator.config.config import PATHS, Config, differences, place, to_dict
+from simulator.config.config import Config, differences, place, to_dict
+from simulator.config.keys import FREE_ON_RESUME, PATHS, WARNED_ON_RESUME
 from simulator.errors import ConfigError
+from simulator.notes import Notes
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint
-
-# The keys and sections that may change on resume. The data's and the trace's place may, since their content is checked.
-FREE = {"rounds", "run_dir", "resume", "code_dir", "experiment", "data.path", "eval", "checkpoint", "state_memory"}
-FREE |= {"device", "device_list", "nprocs", "timeout", "profile", "probe", "callbacks", "early_stop.patience"}
-FREE |= {"system.trace"}
-# These may too, but they change the rounding.
-ROUNDING = {"threads", "engine", "pack_size", "capture", "deterministic", "local.fused"}
-ROUNDING |= {"precision", "precision.loss_scale", "precision.opt_level"}
 
 
 @dataclass(frozen=True)
@@ -42,12 +36,12 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
             raise ConfigError(f"resume: {path} holds runs, such as {inner.name}. Name one, or repeat the sweep with -m")
         folder.check_free(path)
         return None
-    notes: list[str] = []
+    notes = Notes()
     checkpoint = checkpoints.newest_usable(path / folder.CHECKPOINTS, notes.append)
     if checkpoint is not None:
         if config.rounds < checkpoint.round:
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
-        notes.append(f"resuming after round {checkpoint.round}")
+        notes.info(f"resuming after round {checkpoint.round}")
         return PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
     if folder.has_finished(path):
         raise ConfigError(f"resume: {path} holds a finished run, but its checkpoints are gone")
@@ -91,10 +85,10 @@ def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
     )
 
 
-def check_same_training(config: Config, device: str, previous: PreviousRun) -> list[str]:
-    """Refuse a change to what is trained. Returns a warning for each change that only affects rounding."""
+def check_same_training(config: Config, device: str, previous: PreviousRun, notes: Notes) -> None:
+    """Refuse a change to what is trained, and warn of each change that only affects rounding."""
     if previous.config is None:
-        return []
+        return
     saved, now = previous.config, to_dict(config)
     if saved["schedule"]["rounds"] is None:  # It was started with rounds=0.
         now["schedule"]["rounds"] = None
@@ -103,19 +97,18 @@ def check_same_training(config: Config, device: str, previous: PreviousRun) -> l
         first, typed = (Path(section.get(last) or "").expanduser() for section in (before, after))
         if before.get(last) and after.get(last) and (folder.origin(previous.path) / first).resolve() == typed.resolve():
             after[last] = before[last]
-    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE)}
-    if refused := [text for key, text in changes.items() if key not in ROUNDING]:
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE_ON_RESUME)}
+    if refused := [text for key, text in changes.items() if key not in WARNED_ON_RESUME]:
         raise ConfigError(
             f"can't resume {previous.path} with other training: {'; '.join(refused)}. Start a new run for that"
         )
     if previous.checkpoint and (was := previous.checkpoint.manifest["device"]) != device:
         changes["device"] = f"device was {was}, now {device}"
-    return [
-        f"warning: {text}, so the result will differ by rounding from a run left alone" for text in changes.values()
-    ]
+    for text in changes.values():
+        notes.warn(f"{text}, so the result will differ by rounding from a run left alone")
 
 
-def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun) -> list[str]:
+def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun, notes: Notes) -> None:
     """Refuse to train on other data. Scoring it only gets a warning, if its classes and columns are the same."""
     assert previous.checkpoint is not None
     saved = previous.checkpoint.manifest["data"]
@@ -125,11 +118,5 @@ def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun) -> list[
         previous.config is not None or changes.keys() & {"hash of the class names", "hash of the encoding"}
     ):
         raise ConfigError(text)
-    return [f"warning: {text}"] if changes else []
-
-
-def check_same_model(model_hash: str, previous: PreviousRun) -> list[str]:
-    """Weights that don't fit are refused elsewhere. Code that has changed around them may be a mend."""
-    assert previous.checkpoint is not None
-    same = model_hash == previous.checkpoint.manifest["model"]
-    return [] if same else [f"warning: the model's layers are not those that {previous.path} was trained with"]
+    if changes:
+        notes.warn(text)

@@ -1,9 +1,11 @@
-"""From a job to one rank's engine."""
+"""One rank's federation, algorithm and state, and one round of them."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from simulator.algorithms.algorithm import Algorithm
 from simulator.choices import Custom, import_from
 from simulator.engine.captured.lane import Capturing
 from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
@@ -17,44 +19,67 @@ from simulator.federation import packing
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.pipeline import UpdatePipeline
-from simulator.job.job import Job, fitted_algorithm
+from simulator.federation.server_step import State
+from simulator.job.job import Job
+from simulator.job.model import fitted_algorithm
+from simulator.notes import Notes
+from simulator.runs.checkpointer import restore
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
 from simulator.runtime.profiler import Stopwatch
 
 
-def federation(job: Job, group: Group) -> tuple[Federation, Algorithm]:
-    """Take this rank's device and set up the engine on it."""
-    config = job.config
-    import_from(config.code_dir, config.live)
-    torch.set_num_threads(config.threads)
-    keep_freed_memory()
-    device = job.devices.claim(group.local_rank)
-    job.devices.platform.set_deterministic(config.deterministic)
-    group.connect(device, config.timeout)
-    group.together(lambda: config.precision.check_claimed(device, config.engine != "serial"), interruptible=False)
-    module = job.module()
-    first = Layout(module).copy()
-    algorithm = fitted_algorithm(config, job.data, module, lambda _: None)
-    Layout(module).load(first)
-    config.task.move_to(device)
-    data = config.attack.poisoned(job.data, job.attackers)
-    trainer = _trainer(job, module.to(device), Loader(data, device))
-    fed = Federation(
-        seed=config.seed,
-        sampler=job.sampler,
-        schedule=config.schedule,
-        server=config.server,
-        pipeline=UpdatePipeline(config.attack, job.attackers, config.compression, config.privacy, config.aggregator),
-        planner=job.planner,
-        packer=job.packer,
-        trainer=trainer,
-        splits=Splits(job.data, trainer.loader, packing.samples_a_pass(job.packer.cost, device.type == "cpu")),
-        clients=ClientStore(group, config.state_memory),
-        group=group,
-        stopwatch=Stopwatch(device),
-    )
-    return fed, algorithm
+class Runner:
+    """It takes this rank's device, and sets the engine up on it. Close it when the job is over."""
+
+    def __init__(self, job: Job, group: Group) -> None:
+        config, population = job.config, job.population
+        import_from(config.code_dir, config.live)
+        torch.set_num_threads(config.threads)
+        keep_freed_memory()
+        device = job.devices.claim(group.local_rank)
+        job.devices.platform.set_deterministic(config.deterministic)
+        group.connect(device, config.timeout)
+        group.together(lambda: config.precision.check_claimed(device, config.engine != "serial"), interruptible=False)
+        module = job.module()
+        first = Layout(module).copy()
+        self.algorithm = fitted_algorithm(config, job.data, module, Notes())
+        Layout(module).load(first)
+        config.task.move_to(device)
+        trainer = _trainer(
+            job, module.to(device), Loader(config.attack.poisoned(job.data, population.attackers), device)
+        )
+        room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu")
+        parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
+        self.fed = fed = Federation(
+            seed=config.seed,
+            sampler=population.sampler,
+            planner=job.execution.planner,
+            packer=job.execution.packer,
+            trainer=trainer,
+            splits=Splits(job.data, trainer.loader, room),
+            clients=ClientStore(group, config.state_memory),
+            group=group,
+            stopwatch=Stopwatch(device),
+            notes=Notes(),
+            schedule=config.schedule,
+            server=config.server,
+            pipeline=UpdatePipeline(*parts),
+        )
+        self.close = fed.clients.close
+        self.state = restore(job.checkpoint, fed) if job.checkpoint else self.algorithm.init(fed, trainer.layout.copy())
+        """After the last complete round."""
+
+    @contextlib.contextmanager
+    def round(self, number: int) -> Iterator[State]:
+        """The block gets the state after the round. If either fails, the round leaves no trace."""
+        self.fed.begin(number)
+        with self.fed.stopwatch.phase("server"):
+            state = self.algorithm.round(self.fed, self.state)
+        self.fed.end()
+        yield state
+        self.fed.clients.commit(number)
+        self.state = state
 
 
 def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
@@ -63,7 +88,7 @@ def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
     has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None) or config.callbacks
     capturing = Capturing(execution.captures, config.capture is True, bool(has_users_code))
     if execution.stacking is None:
-        return LaneTrainer(*parts, capturing) if execution.engine == "lanes" else SerialTrainer(*parts)
+        return LaneTrainer(*parts, capturing) if config.engine == "lanes" else SerialTrainer(*parts)
     if execution.captures:
-        return CapturedTrainer(*parts, execution.stacking, execution.pack_size, capturing)
+        return CapturedTrainer(*parts, execution.stacking, execution.packer.size, capturing)
     return StackedTrainer(*parts, execution.stacking)

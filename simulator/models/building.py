@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from simulator.errors import ConfigError, one_line
 from simulator.models.architecture import Architecture
 from simulator.models.parts import find_head
 from simulator.models.weight_files import read_weights
+from simulator.notes import Notes
 
 
 def build(architecture: Architecture, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
@@ -67,7 +68,7 @@ def attributes(module: nn.Module) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[list[str]]:
+def watching_state(module: nn.Module, notes: Notes) -> Iterator[list[str]]:
     """For a block that calls `forward` in training mode: object to state that would pass from client to client.
 
     Afterwards, the list names the buffers that have changed.
@@ -91,8 +92,8 @@ def watching_state(module: nn.Module, note: Callable[[str], None]) -> Iterator[l
     if changed := [name for name, mark in frozen().items() if parameters.get(name) != mark]:
         raise ConfigError(f"model: forward changes the frozen parameter {changed[0]}; make it a buffer")
     if changed := [name for name, value in numbers().items() if counters.get(name, value) is not value]:
-        note(
-            f"warning: the model's forward changes its attribute {changed[0]}, which is not kept for each client. "
+        notes.warn(
+            f"the model's forward changes its attribute {changed[0]}, which is not kept for each client. "
             "If the output depends on it, make it a buffer, or results will vary with nprocs and on resume"
         )
 
@@ -121,7 +122,7 @@ def every_tensor(module: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def load_weights(module: nn.Module, path: str, x: Tensor, note: Callable[[str], None]) -> None:
+def load_weights(module: nn.Module, path: str, x: Tensor, notes: Notes) -> None:
     """Load a `state_dict` that fits exactly, or the backbone of a self-supervised run. `x` is a batch for the module.
 
     A tied tensor may be there under any of its names.
@@ -134,7 +135,7 @@ def load_weights(module: nn.Module, path: str, x: Tensor, note: Callable[[str], 
         around = [".".join([*steps[:depth], ""]) for depth in range(1, len(steps) + 1)]
         if head := next((layer for layer in around if not any(name.startswith(layer) for name in found)), None):
             wanted = {name: tensor for name, tensor in wanted.items() if not name.startswith(head)}
-            note(f"the backbone comes from {path}, and the layer {head[:-1]} is new")
+            notes.info(f"the backbone comes from {path}, and the layer {head[:-1]} is new")
     fill(wanted, found, source)
 
 

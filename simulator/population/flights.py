@@ -28,7 +28,7 @@ class Arrivals(NamedTuple):
         return sorted({version for _, _, version, _, reports in self.flights if reports})
 
 
-def next_arrivals(
+def run_until(
     sampler: Sampler, flights: list[Flight], count: int, round_number: int, now: float, forecast: Forecast
 ) -> Arrivals:
     """Run the clock until `count` clients have reported, keeping `sampler.wanted` under way.

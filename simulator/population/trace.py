@@ -1,6 +1,5 @@
 """A table of the clients' speeds, bandwidths and availabilities, which may change over time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from simulator.data.federated import FederatedData, hash_of
 from simulator.data.files.tables.formats import open_table
 from simulator.data.files.tables.table import Table, plain_name
 from simulator.errors import ConfigError, nearest
+from simulator.notes import Notes
 
 KEY = "system.trace"
 RANGES = {
@@ -43,13 +43,13 @@ class Trace:
         return hash_of(np.array(str(list(self.columns)).encode()), self.times, self.keys, *self.columns.values())
 
 
-def read_trace(path: str, data: FederatedData, note: Callable[[str], None]) -> Trace:
+def read_trace(path: str, data: FederatedData, notes: Notes) -> Trace:
     table = open_table(Path(path).expanduser(), "client", f"{KEY}: column")
     names = [name for name in RANGES if name in map(plain_name, table.names)]
     for name in (name for name in table.names if plain_name(name) not in ("client", *RANGES)):
         if hint := nearest(name, RANGES.keys() - names, otherwise=()):
             raise ConfigError(f"{path}: has the unknown column {name!r}. {hint}")
-        note(f"warning: the column {name!r} of {path} is not used")
+        notes.warn(f"the column {name!r} of {path} is not used")
     if names in ([], ["time"]):
         raise ConfigError(f"{path}: needs a column named speed, bandwidth or availability")
     lines, ids, columns = _columns(table, names)
@@ -60,13 +60,15 @@ def read_trace(path: str, data: FederatedData, note: Callable[[str], None]) -> T
         raise table.fault(lines[row], table.find("client", KEY), f"{ids[row]!r} is none of the clients {examples}, ...")
     time = columns.pop("time", np.zeros(len(clients)))
     if len(lacking := np.setdiff1d(data.among_seen(np.arange(data.population)), clients[time == 0])):
-        raise ConfigError(f"{path}: client {data.names[lacking[0]]} has no row{' at time 0' * ('time' in names)}")
+        raise ConfigError(
+            f"{path}: client {data.names[lacking[0]]} has no row{' at time 0' if 'time' in names else ''}"
+        )
     times, places = np.unique(time, return_inverse=True)
     order = np.argsort(keys := clients * len(times) + places, kind="stable")
     if len(twice := order[1:][np.diff(keys[order]) == 0]):
         row = twice.min()
         raise ConfigError(
-            f"{path}, {table.unit} {lines[row]}: repeats client {ids[row]}{' and its time' * ('time' in names)}"
+            f"{path}, {table.unit} {lines[row]}: repeats client {ids[row]}{' and its time' if 'time' in names else ''}"
         )
     return Trace(times, keys[order], {name: values[order] for name, values in columns.items()})
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.federation.federation import CLOCK
+from simulator.federation.stats import CLOCK
 from simulator.reports.reading import BYTES, Run
 
 # The first ones are from Paul Tol's schemes for colour-blind readers.

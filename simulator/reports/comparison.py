@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from simulator.errors import ConfigError, nearest
-from simulator.federation.federation import CLOCK
+from simulator.federation.stats import CLOCK
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import RunGroup, short_labels
 from simulator.reports.reading import BYTES, Run, number
@@ -63,7 +63,7 @@ class Comparison:
     def chart(self, metric: str, against: str) -> Chart:
         lines = []
         for style, (group, name) in enumerate(zip(self.groups, short_labels(self.groups, self.keys), strict=True)):
-            label = name + f" ({_endings(group)})" * (not group.finished)
+            label = name if group.finished else f"{name} ({_endings(group)})"
             lines += mean_curve(label, group.finished or group.runs, metric, against, style, not group.finished)
         return Chart(f"{metric} against {UNITS[against]}", AXES[against][0], metric, lines)
 
@@ -135,7 +135,8 @@ def _cell(values: list[float], runs: int, decimals: int) -> str:
     digits = math.floor(math.log10(abs(moments[0] or 1))) + 1
     places = min(decimals, max(4 - digits, 0)) if digits > 0 else max(3, 2 - digits)
     form = f".{places}f" if -4 < digits < 8 else ".3g"
-    return " ± ".join(format(each, form) for each in moments) + f" ({len(values)} of {runs})" * (len(values) < runs)
+    text = " ± ".join(format(each, form) for each in moments)
+    return f"{text} ({len(values)} of {runs})" if len(values) < runs else text
 
 
 def _endings(group: RunGroup) -> str:
@@ -144,4 +145,4 @@ def _endings(group: RunGroup) -> str:
 
 
 def _runs(group: RunGroup) -> str:
-    return str(len(group.finished)) + f" (+{_endings(group)})" * bool(_endings(group))
+    return str(len(group.finished)) + (f" (+{_endings(group)})" if _endings(group) else "")

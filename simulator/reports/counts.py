@@ -40,7 +40,7 @@ class Counts:
     def chart(self) -> Chart:
         places, shown = np.arange(len(self.clients)), len(self.clients)
         bars = [Series(name[:40], places, self.samples[:, k], style=k) for k, name in enumerate(self.classes)]
-        cut = f" (the first {shown} of {self.population:,})" * (shown < self.population)
+        cut = f" (the first {shown} of {self.population:,})" if shown < self.population else ""
         names = [name[:16] for name in self.clients]
         fits = shown * (1 + max(map(len, names))) <= 64
         return Chart("The split, by class", f"client{cut}", "training samples", bars, 1, names * fits)

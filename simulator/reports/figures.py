@@ -35,7 +35,9 @@ def drawn(chart: Chart, kind: str) -> bytes:
                 base = np.sum([0 * y, *(lower.y for lower in chart.series[:number])], 0)
                 marks.append(axes.bar(x, y, 0.9 * chart.bar_width, base, color=colour)[0])
                 continue
-            marks += axes.plot(x, y, color=colour, dashes=series.dashes, linewidth=1.2, marker="o" * (len(x) == 1))
+            marks += axes.plot(
+                x, y, color=colour, dashes=series.dashes, linewidth=1.2, marker="o" if len(x) == 1 else ""
+            )
             if series.spread is not None:
                 axes.fill_between(x, y - series.spread, y + series.spread, color=colour, alpha=0.15, linewidth=0)
         axes.set(xlabel=literal(chart.x_label), ylabel=literal(chart.y_label), axisbelow=True)

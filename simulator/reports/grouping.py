@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from simulator.config.keys import IGNORED_IN_REPORTS
 from simulator.errors import ConfigError, nearest, require
 from simulator.reports.reading import Run, number, shown
 from simulator.runs.early_stop import ALLOWED
@@ -13,10 +14,6 @@ from simulator.runs.early_stop import ALLOWED
 Warn = Callable[[str], None]
 
 SEEDS = ("seed", "partition.seed", "data.seed")
-# Where and how a run went. These change its result by rounding at most.
-INCIDENTAL = {"experiment", "run_dir", "resume", "code_dir", "state_memory", "checkpoint", "callbacks", "timeout"}
-INCIDENTAL |= {"device", "device_list", "nprocs", "threads", "engine", "pack_size", "deterministic", "profile"}
-INCIDENTAL |= {"eval.every", "eval.metrics", "local.fused", "capture"}
 # These usually follow from other settings, and then need no column.
 FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
 LABEL_KEYS = 3
@@ -77,7 +74,7 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
 
 def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that bear on the result."""
-    idle = {*SEEDS, *INCIDENTAL} - ({"eval.every"} if settings["early_stop.metric"] else set())
+    idle = {*SEEDS, *IGNORED_IN_REPORTS} - ({"eval.every"} if settings["early_stop.metric"] else set())
     if settings["schedule"] != "cosine" and not settings.get("privacy.epsilon"):
         idle.add("schedule.rounds")
     return {key: value for key, value in settings.items() if not _within(key, idle)}
@@ -152,7 +149,7 @@ def _straggler_rule(group: RunGroup) -> str:
     if group.cell("algorithm") == "centralized":
         return ""
     keys = [key for key in ("system.stragglers", "system.deadline") if group.settings.get(key)]
-    keys += ["system.partial_work"] * bool(keys)
+    keys += ["system.partial_work"] if keys else []
     keys += [key for key in ("system.client_dropout", "system.over_selection") if group.settings.get(key)]
     return " ".join(f"{key}={group.cell(key)}" for key in keys) or "none"
 

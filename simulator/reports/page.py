@@ -50,7 +50,9 @@ def warnings(lines: Iterable[str]) -> str:
 def table(rows: Sequence[Sequence[str]], labels: int) -> str:
     """The first row is the header. The first `labels` columns are flush left."""
     lines = (
-        "".join(element("td" if number else "th", cell, "label" * (place < labels)) for place, cell in enumerate(row))
+        "".join(
+            element("td" if number else "th", cell, "label" if place < labels else "") for place, cell in enumerate(row)
+        )
         for number, row in enumerate(rows)
     )
     return f'<div class="scrolls"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'

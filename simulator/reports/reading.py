@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import ConfigError
-from simulator.federation.federation import CLOCK
+from simulator.federation.stats import CLOCK
 from simulator.runs import folder
 from simulator.runs.summary import FORMAT, read_metrics
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from simulator.notes import Notes
 from simulator.reports import page
 from simulator.reports.charts import Chart, Series, mean_curve
 from simulator.reports.counts import Counts
@@ -32,9 +33,7 @@ def write_page(path: Path, counts: Counts) -> None:
     html = page.page(
         f"{settings['algorithm']} on {settings['data']}: {path.resolve().name}",
         page.element("p", facts),
-        page.warnings(
-            [*filter(None, [summary.get("error")]), *{line: 0 for line in log if line.startswith("warning")}]
-        ),
+        page.warnings([*filter(None, [summary.get("error")]), *Notes(log).warnings]),
         page.table([scores, [f"{run.scores[key]:.4f}" for key in scores]], 0),
         page.charts([*_curves(run), counts.chart(), *_spread(run), _time(run), _bytes(run)]),
         page.element("h2", "Config"),
@@ -70,7 +69,7 @@ def _time(run: Run) -> Chart:
             seconds[phase] += number(row.get(f"time/{phase}")) or 0
     seconds["other"] = max(run.summary.get("elapsed", 0) - sum(seconds.values()), 0)
     bars = Series("", np.arange(len(seconds)), np.array(list(seconds.values())))
-    return Chart("Where rank 0's time went", "", "seconds", [bars] * bool(run.metrics), 1, list(seconds))
+    return Chart("Where rank 0's time went", "", "seconds", [bars] if run.metrics else [], 1, list(seconds))
 
 
 def _bytes(run: Run) -> Chart:

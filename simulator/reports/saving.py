@@ -7,12 +7,13 @@ import re
 from pathlib import Path
 
 from simulator.errors import ConfigError
+from simulator.notes import counted
 from simulator.reports import page
 from simulator.reports.comparison import UNITS, Comparison
 from simulator.reports.figures import drawn
-from simulator.reports.text import as_csv, as_latex
+from simulator.reports.text import as_latex
 from simulator.runs import folder
-from simulator.runs.files import replace_file, writing
+from simulator.runs.files import as_csv, replace_file, writing
 
 # The hashes of a report's files, by which a later report knows that the user hasn't changed them.
 WRITTEN = ".fedstack-report.json"
@@ -28,7 +29,7 @@ def files_of(comparison: Comparison, method: str, warnings: list[str]) -> dict[s
     labels, runs = len(comparison.keys), [run for group in comparison.groups for run in group.runs]
     listed = [[str(run.path), run.status, str(run.rounds_done)] for run in runs]
     html = page.page(
-        f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
+        f"A comparison of {counted(len(runs), 'run')}",
         page.warnings(warnings),
         page.table(comparison.rows(), labels),
         page.element("p", f"{method} A band is one deviation to each side, and a curve ends with its shortest run."),

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+import simulator.data.partitions.file as partition_file
 from simulator.data.federated import FederatedData
-from simulator.data.partitions import file as partition_file
 from simulator.errors import ConfigError
 from simulator.reports.counts import Counts, class_counts
 from simulator.reports.figures import drawn
-from simulator.reports.text import aligned, as_csv
-from simulator.runs.files import replace_file, writing
+from simulator.reports.text import aligned
+from simulator.runs.files import as_csv, replace_file, writing
 from simulator.runs.progress import say
 
 SHOWN_CLIENTS, SHOWN_CLASSES = 20, 12

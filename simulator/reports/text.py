@@ -1,9 +1,6 @@
-"""Users' words in a table, a spreadsheet or a figure, where they must stay text."""
+"""Users' words in a table or a figure, where they must stay text."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
@@ -15,19 +12,6 @@ def aligned(rows: list[list[str]], labels: int = 1) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ([(cell.ljust if k < labels else cell.rjust)(widths[k]) for k, cell in enumerate(row)] for row in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
-
-
-def for_spreadsheets(text: str) -> str:
-    """A cell that a spreadsheet won't take for a formula."""
-    is_number = re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", text)
-    return f"'{text}" if re.match(r"\s*[-+=@]|[\t\r]", text) and not is_number else text
-
-
-def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    cells = ([for_spreadsheets(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    return text.getvalue()
 
 
 def as_latex(rows: Sequence[Sequence[str]], labels: int) -> str:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from simulator.errors import RunError, require
 from simulator.federation.client_state import ClientStore
-from simulator.federation.federation import Federation, State
+from simulator.federation.federation import Federation
+from simulator.federation.server_step import State
 from simulator.runs import checkpoints, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals
@@ -108,7 +109,8 @@ class Checkpointer:
             }
             if frozen:
                 self._checksums |= checkpoints.write_shared(self._root, FROZEN, safetensors.torch.save(frozen))
-        names = [FROZEN] * (FROZEN in self._checksums) + [name for each in self._generations for name in each["files"]]
+        names = [FROZEN] if FROZEN in self._checksums else []
+        names += [name for each in self._generations for name in each["files"]]
         self._checksums = {name: self._checksums[name] for name in names}
         for name in names:
             if not (self._root / checkpoints.SHARED / name).exists():

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from simulator.errors import ConfigError
+from simulator.notes import WARNING
 from simulator.runs.files import replace_file, sync, writing
 
 FORMAT = 1
@@ -85,7 +86,7 @@ def newest_usable(root: Path, warn: Callable[[str], None]) -> Checkpoint | None:
             faults.append(f"{path.name} is damaged ({fault})")
             continue
         if faults:
-            warn(f"warning: checkpoint {'; '.join(faults)}; falling back to {path.name}")
+            warn(f"{WARNING}checkpoint {'; '.join(faults)}; falling back to {path.name}")
         return checkpoint
     if faults:
         raise ConfigError(f"{root}: no checkpoint is usable: {'; '.join(faults)}")

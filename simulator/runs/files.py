@@ -1,9 +1,12 @@
 """Writing files so that a crash or a full disk leaves the old version or the new one, never a part."""
 
 import contextlib
+import csv
 import errno
+import io
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from simulator.errors import RunError
@@ -69,3 +72,16 @@ class Appender:
 
     def close(self) -> None:
         self._file.close()
+
+
+def for_spreadsheets(text: str) -> str:
+    """A cell that a spreadsheet won't take for a formula."""
+    is_number = re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", text)
+    return f"'{text}" if re.match(r"\s*[-+=@]|[\t\r]", text) and not is_number else text
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    cells = ([for_spreadsheets(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(cells)
+    return text.getvalue()

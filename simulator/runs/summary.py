@@ -14,6 +14,7 @@ import yaml
 
 from simulator import __version__
 from simulator.errors import Interrupted, RunError
+from simulator.notes import WARNING
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
 from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, PERSONAL, RESERVED, SUMMARY
@@ -44,7 +45,7 @@ class RunFolder:
         rows = {row["round"]: row for row in read_metrics(self.path) if row["round"] <= done}
         replace_file(self.path / METRICS, "".join(f"{json.dumps(row)}\n" for row in rows.values()))
         if len(rows) < done:
-            warning = f"warning: {METRICS} has lost {done - len(rows)} of the first {done} rounds"
+            warning = f"{WARNING}{METRICS} has lost {done - len(rows)} of the first {done} rounds"
             say(warning)
             self._log(warning)
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from simulator.data.federated import FederatedData
 from simulator.evaluation.evaluator import ByClient
-from simulator.federation.federation import CLOCK
-from simulator.reports.text import as_csv
+from simulator.federation.stats import CLOCK
+from simulator.notes import WARNING
 from simulator.runs import folder
 from simulator.runs.events import Events
-from simulator.runs.files import Appender, replace_file
+from simulator.runs.files import Appender, as_csv, replace_file
 from simulator.runs.progress import Progress, round_line, say
 
 Metrics = dict[str, Any]
@@ -44,7 +44,7 @@ class RunWriter(contextlib.ExitStack):
         self._empty = self._empty + 1 if CLOCK in metrics and not metrics["train/clients"] else 0
         if self._empty == min(EMPTY_ROUNDS, self._rounds) and not self._has_warned:
             self._has_warned = True
-            self._note(f"warning: no client has reported for {self._empty} rounds; see the system.* settings")
+            self._note(f"{WARNING}no client has reported for {self._empty} rounds; see the system.* settings")
 
     def notes(self, lines: Iterable[str]) -> None:
         """Log those that are new."""

@@ -1,12 +1,12 @@
 """Which device each process of a node uses."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from simulator.errors import ConfigError
+from simulator.notes import Notes
 from simulator.runtime.platforms import PLATFORMS, Platform
 
 
@@ -18,7 +18,7 @@ class Devices:
     ids: tuple[int, ...] = ()
 
     @classmethod
-    def find(cls, device: str, device_list: tuple[int, ...] | None, note: Callable[[str], None]) -> "Devices":
+    def find(cls, device: str, device_list: tuple[int, ...] | None, notes: Notes) -> "Devices":
         """Ids count among the visible devices."""
         shown = f"device_list={list(device_list or ())}"
         candidates = [each for kind, each in PLATFORMS.items() if kind != "cpu" and device in (kind, "auto")]
@@ -39,7 +39,7 @@ class Devices:
                     + ". To run without one, set device=cpu"
                 )
             if reason and not hidden:
-                note(f"warning: running on the CPU, although {reason}")
+                notes.warn(f"running on the CPU, although {reason}")
         if device_list is not None:
             raise ConfigError(f"{shown}: device={device} gives the CPU here, which has no ids; use nprocs")
         return cls("cpu")

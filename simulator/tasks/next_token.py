@@ -36,7 +36,7 @@ class NextToken(Supervised):
         return replace(self, last_only=bool((data.target[:, :-1] == NO_TOKEN).all()))
 
     def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        shapes = [x.shape, *[x.shape[:1]] * self.last_only]
+        shapes = [x.shape, x.shape[:1]] if self.last_only else [x.shape]
         if not isinstance(output, Tensor) or output.shape[:-1] not in shapes or output.shape[-1] < outputs:
             raise ConfigError(f"model: must return shape {(*x.shape, outputs)} for these tokens; try model=char_lstm")
 

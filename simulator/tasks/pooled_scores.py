@@ -8,6 +8,7 @@ import numpy as np
 from simulator.choices import LIVE, locate
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, nearest
+from simulator.notes import Notes
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 """Of the outputs [N, ...] and the targets. None where it is not defined."""
@@ -16,12 +17,10 @@ OF_CLASSES = ("auroc", "auprc", "balanced_accuracy", "f1")
 USUAL = ("accuracy", "loss", "rmse", "mae")
 
 
-def pooled_scores(
-    names: Sequence[str], task: str, data: FederatedData, note: Callable[[str], None]
-) -> dict[str, Score]:
+def pooled_scores(names: Sequence[str], task: str, data: FederatedData, notes: Notes) -> dict[str, Score]:
     """By the names under which they are reported."""
     found: dict[str, Score] = {}
-    positive = _positive(data, note if set(names) & {"auroc", "auprc", "f1"} else lambda _: None)
+    positive = _positive(data, notes if set(names) & {"auroc", "auprc", "f1"} else Notes())
     for name in dict.fromkeys(names):
         short = name.removeprefix(LIVE).rpartition(".")[2]
         if name == short and name not in OF_CLASSES:
@@ -35,7 +34,7 @@ def pooled_scores(
     return found
 
 
-def _positive(data: FederatedData, note: Callable[[str], None]) -> int | None:
+def _positive(data: FederatedData, notes: Notes) -> int | None:
     names = list(map(str, data.class_names))
     if data.positive is not None:
         matches = [k for k, name in enumerate(names) if name == data.positive]
@@ -46,7 +45,7 @@ def _positive(data: FederatedData, note: Callable[[str], None]) -> int | None:
             raise ConfigError(f"data.positive={data.positive}: not among the classes {', '.join(names[:20])}")
         return matches[0]
     if len(names) == 2:
-        note(f"the positive class is {names[1]}; data.positive names another")
+        notes.info(f"the positive class is {names[1]}; data.positive names another")
     return 1 if len(names) == 2 else None
 
 

@@ -30,7 +30,7 @@ class Regression(Supervised):
         return replace(self, shift=torch.tensor(shift), divisor=torch.tensor(divisor))
 
     def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        shapes = [(len(x), outputs), *[(len(x),)] * (outputs == 1)]
+        shapes = [(len(x), 1), (len(x),)] if outputs == 1 else [(len(x), outputs)]
         if not isinstance(output, Tensor) or output.shape not in shapes:
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ConfigError(f"model: returns {found} for {len(x)} samples, and regression needs {shapes[0]}")

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from simulator.errors import ConfigError
+from simulator.notes import WARNING
 
 DEEPEST = 16
 
@@ -31,4 +32,4 @@ def _is_users(name: str) -> bool:
 
 def left_out(files: list[Path], kind: str) -> list[str]:
     """A warning, if there are any files."""
-    return [f"warning: {len(files):,} files are not {kind} and are left out, such as {file}" for file in files[:1]]
+    return [f"{WARNING}{len(files):,} files are not {kind} and are left out, such as {file}" for file in files[:1]]

@@ -10,7 +10,7 @@ import numpy as np
 from simulator.data.federated import FederatedData, Split
 from simulator.data.files.decoding import read_text
 from simulator.data.partitions.partition import Partition
-from simulator.data.sources.reader import Samples
+from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest
 
 FORMAT, MOST_BYTES = 1, 2**32

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from simulator.data.lazy import Features, Lazy
-from simulator.data.sources.reader import Samples
+from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest
 
 SUFFIXES = {"train": "", "val": "_val", "test": "_test"}

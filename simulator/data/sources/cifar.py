@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
-from simulator.data.sources.reader import Samples, Source
 from simulator.errors import ConfigError, one_line
 
 PIXELS = 3 * 32 * 32

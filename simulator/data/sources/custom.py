@@ -12,9 +12,11 @@ from simulator import randomness
 from simulator.choices import Custom
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import converted
+from simulator.data.samples import Samples, Source
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import SPLITS, Reader, Samples, Source
+from simulator.data.sources.reader import SPLITS, Reader
 from simulator.errors import ConfigError, one_line
+from simulator.notes import Notes
 
 CHUNK_BYTES = 2**25
 FIELDS = (("x", "image", "img", "input", "features"), ("y", "label", "target", "labels"), ("client",))
@@ -32,7 +34,7 @@ class CustomData(Custom, Reader):
         given = self.instantiate("data")
         if self.test:
             given = {"train": given, "test": replace(self, arguments=self.arguments | self.test).instantiate("data")}
-        notes: list[str] = []
+        notes = Notes()
         with _naming(f"data._target_={self._target_}"):
             parts = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
             if all(map(_is_arrays, parts.values())):
@@ -85,7 +87,7 @@ def _item(dataset: Any, number: int) -> list[np.ndarray]:
     return list(map(_array, item))
 
 
-def _samples(dataset: Any, split: str, notes: list[str]) -> Samples:
+def _samples(dataset: Any, split: str, notes: Notes) -> Samples:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise ConfigError(f"the {split} data is a {type(dataset).__name__}, not a Dataset with a length and samples")
     rest: list[list[np.ndarray]] = []
@@ -96,9 +98,7 @@ def _samples(dataset: Any, split: str, notes: list[str]) -> Samples:
             with _naming(f"sample {number} of the {split} data"):
                 x, *others = _item(dataset, number)
                 if not number and not np.array_equal(x, _item(dataset, 0)[0]):
-                    notes.append(
-                        f"warning: the {split} data has random transforms, which are drawn once; use data.augment"
-                    )
+                    notes.warn(f"the {split} data has random transforms, which are drawn once; use data.augment")
                 x = arrays.features(x[None], "x")
                 form = arrays.describe(x), [(each.shape, each.dtype.kind == "U") for each in others]
                 if form != (first := first or form):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from simulator.data.sources.reader import Reader, Samples, Source
+from simulator.data.samples import Samples, Source
+from simulator.data.sources.reader import Reader
 
 
 @dataclass(frozen=True)

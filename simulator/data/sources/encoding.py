@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,11 @@ from simulator.data.files.tables import numbers
 from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile
 from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table
 from simulator.data.lazy import Features
-from simulator.data.sources.reader import SPLITS, Samples, Source
+from simulator.data.samples import Samples, Source
+from simulator.data.sources.columns import Columns
+from simulator.data.sources.reader import SPLITS
 from simulator.errors import ConfigError, nearest
-
-if TYPE_CHECKING:
-    from simulator.data.sources.csv import Columns
+from simulator.notes import Notes
 
 MOST_FEATURES = 200_000
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|key|index|idx|no|nr|row|mrn)($|[\W_]))|[a-z]I[dD]$")
@@ -45,7 +45,7 @@ class _Feature(NamedTuple):
         out[:, 1:] = np.isnan(values)[:, None]
 
 
-def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Source:
+def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Source:
     """The table's samples. If they come with features `x` of their own, only the columns with a role are read."""
     keys = {"label": columns.label, "client": columns.client, "group": columns.group, "split": columns.split}
     roles = {key: table.find(name, f"data.{key}") for key, name in keys.items() if name is not None}
@@ -60,7 +60,7 @@ def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Sou
         kept = [] if len(of_roles) > 1 else [chunk]  # A small table is read once.
     if not of_roles:
         raise ConfigError(f"{table.source}: has no row below its header")
-    places, notes = np.concatenate([chunk.places for chunk in of_roles]), list(table.notes)
+    places, notes = np.concatenate([chunk.places for chunk in of_roles]), Notes(table.notes)
     texts = {key: _joined([chunk.columns[k] for chunk in of_roles]) for k, key in enumerate(roles)}
 
     numeric = _numeric(
@@ -83,7 +83,7 @@ def tabulate(table: Table, columns: "Columns", x: Features | None = None) -> Sou
         x = joined(_encoded(iter(kept) if kept else table.chunks(wanted), wanted, features))
         is_number = np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))])
         facts = {"features": names}
-        notes.append(_described(features))
+        notes.info(_described(features))
     samples = Samples(x, values.get("label", np.zeros(len(x), int)), values.get("client"), group=values.get("group"))
     splits = _by_split(table, samples, values["split"], places) if "split" in values else {"train": samples}
     positive = columns.positive
@@ -96,7 +96,7 @@ def _joined(parts: list[Any]) -> Any:
     return pa.concat_arrays([part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in parts])
 
 
-def _candidates(table: Table, columns: "Columns", roles: dict[str, int]) -> list[int]:
+def _candidates(table: Table, columns: Columns, roles: dict[str, int]) -> list[int]:
     """The columns that may give features, in the order of `data.features` or else of the file."""
     ignored = {table.find(name, "data.ignore") for name in columns.named("ignore")}
     chosen = [table.find(name, "data.features") for name in columns.named("features")]
@@ -108,7 +108,7 @@ def _candidates(table: Table, columns: "Columns", roles: dict[str, int]) -> list
     return [column for column in dict.fromkeys(chosen or others) if column not in ignored]
 
 
-def _numeric(table: Table, columns: "Columns", profiles: list[Profile], notes: list[str]) -> list[int]:
+def _numeric(table: Table, columns: Columns, profiles: list[Profile], notes: Notes) -> list[int]:
     """The columns that hold numbers."""
     categorical, forced = (
         {table.find(name, f"data.{key}") for name in columns.named(key)} for key in ("categorical", "numeric")
@@ -123,9 +123,7 @@ def _numeric(table: Table, columns: "Columns", profiles: list[Profile], notes: l
             found.append(profile.column)
         elif profile.has_mostly_numbers():
             fault = profile.fault("text" if "text" in profile.first else "code", "makes the column categories")
-            notes.append(
-                f"warning: {fault}, though most of its values are numbers. Say data.categorical or data.numeric"
-            )
+            notes.warn(f"{fault}, though most of its values are numbers. Say data.categorical or data.numeric")
     return found
 
 
@@ -138,7 +136,7 @@ def _finite(profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal) 
 
 
 def _role(
-    key: str, profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal | None, notes: list[str]
+    key: str, profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal | None, notes: Notes
 ) -> np.ndarray:
     """A column's labels, ids or splits."""
     if key == "label" and decimal:
@@ -158,28 +156,28 @@ def _role(
         raise profile.table.fault(places[empty.argmax()], profile.column, cause)
     if key != "split":
         if profile.missing:
-            notes.append(f"warning: {profile.fault('missing', f'is taken for a {key} of that name')}")
+            notes.warn(f"{profile.fault('missing', f'is taken for a {key} of that name')}")
         spellings: dict[str, str] = {}
         if twice := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
-            notes.append(f"warning: {spellings[twice.casefold()]} and {twice} are two {key}s in column {profile.name}")
+            notes.warn(f"{spellings[twice.casefold()]} and {twice} are two {key}s in column {profile.name}")
         if key != "group" and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
             fault = profile.table.fault(places[-1], profile.column, f"is the only row of the {key} {names[codes[-1]]}")
-            notes.append(f"warning: {fault}. If it holds totals, remove it")
+            notes.warn(f"{fault}. If it holds totals, remove it")
     if key == "label":
         counts = sorted(zip(names, np.bincount(codes), strict=True))
-        notes.append(f"classes: {_some([f'{name} ({count:,})' for name, count in counts])}")
+        notes.info(f"classes: {_some([f'{name} ({count:,})' for name, count in counts])}")
     if key != "label" and not profile.first.keys() & {"not whole", "code", "either"} and max(map(len, names)) < 19:
         names = np.array([int(re.split("[.,]", name)[0]) for name in names])
     return names[codes]
 
 
-def _is_useful(feature: _Feature, chosen: bool, notes: list[str]) -> bool:
+def _is_useful(feature: _Feature, chosen: bool, notes: Notes) -> bool:
     """Whether to keep a column. Each that is left out, or that looks like an id, gets a warning."""
     profile, reason = feature.profile, None
     differs = profile.rows >= ROWS_TO_TELL and profile.distinct >= 0.95 * profile.rows
     if profile.missing == profile.rows and (feature.decimal or not profile.name):
         if profile.name:
-            notes.append(f"warning: column {profile.name} is empty, so it is left out")
+            notes.warn(f"column {profile.name} is empty, so it is left out")
         return False
     if not profile.name:
         reason = f"column {profile.column + 1} has no name"
@@ -191,11 +189,9 @@ def _is_useful(feature: _Feature, chosen: bool, notes: list[str]) -> bool:
             "Add it to data.ignore, or if it names a patient or the like, say data.group"
         )
     elif ID_NAME.search(profile.name) or (differs and "not whole" not in profile.first and _is_dense(profile)):
-        notes.append(
-            f"warning: column {profile.name} looks like an id. If it is one, name it in data.ignore or data.group"
-        )
+        notes.warn(f"column {profile.name} looks like an id. If it is one, name it in data.ignore or data.group")
     if reason:
-        notes.append(f"warning: {reason}, so it is left out")
+        notes.warn(f"{reason}, so it is left out")
     return reason is None
 
 
@@ -217,7 +213,7 @@ def _encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[_Feature
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _described(features: list[_Feature]) -> str:

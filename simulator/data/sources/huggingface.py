@@ -12,11 +12,13 @@ from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, failures_named
 from simulator.data.files.tables.table import Table, of_arrow
 from simulator.data.lazy import Features
+from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.csv import Columns
-from simulator.data.sources.reader import SPLITS, Source
+from simulator.data.sources.columns import Columns
+from simulator.data.sources.reader import SPLITS
 from simulator.data.sources.tokens import tokenized, windows
 from simulator.errors import ConfigError, needs_extra, one_line, require
+from simulator.notes import WARNING, Notes
 
 SPLIT, BATCH = "(split)", 4096
 
@@ -35,7 +37,7 @@ class HuggingFace(Columns):
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
         require(self.length >= 1, "data.length", self.length, "at least 1")
-        notes: list[str] = []
+        notes = Notes()
         dataset = self._loaded(notes)
         table, columns = _table(dataset, self.path), replace(self, split=self.split or SPLIT)
         if self.text:
@@ -44,7 +46,7 @@ class HuggingFace(Columns):
             source = tabulate(table, columns, self._tensors(dataset, table, notes))
         return replace(source, notes=(*notes, *source.notes))
 
-    def _loaded(self, notes: list[str]) -> Any:
+    def _loaded(self, notes: Notes) -> Any:
         """All splits in one, with a column that names them."""
         with needs_extra("huggingface", "data=huggingface"):
             import datasets
@@ -60,7 +62,7 @@ class HuggingFace(Columns):
                 is_classes = isinstance(part.features.get(self.label), datasets.ClassLabel)
                 if name not in SPLITS or (is_classes and part.unique(self.label) == [-1]):
                     reason = "has no labels" if name in SPLITS else "is not train, validation or test"
-                    notes.append(f"warning: the split {name} {reason}, so it is left out")
+                    notes.warn(f"the split {name} {reason}, so it is left out")
                     del parts[name]
                 elif not self.split:
                     parts[name] = part.add_column(SPLIT, [name] * len(part))
@@ -68,7 +70,7 @@ class HuggingFace(Columns):
         except Exception as error:  # The kinds differ between versions.
             raise ConfigError(f"data.path={self.path}: can't be loaded as a data set ({one_line(error)})") from None
 
-    def _tensors(self, dataset: Any, table: Table, notes: list[str]) -> Features | None:
+    def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Features | None:
         """The features, if they are one column of pictures or of arrays rather than a table's."""
         import datasets
 
@@ -81,7 +83,7 @@ class HuggingFace(Columns):
         if len(large) > 1 or len(self.named("features")) > 1:
             raise ConfigError(f"data.features: must name one column alone, among {', '.join(large)}")
         name, own = large[0], dataset.select_columns(large)
-        notes.append(f"the features are the column {name} alone")
+        notes.info(f"the features are the column {name} alone")
         if not isinstance(dataset.features[name], datasets.Image):
             return joined(_rows(own, name, self.path))
 
@@ -108,7 +110,8 @@ class HuggingFace(Columns):
                 own[: len(ids)] = ids[: self.length]
             cut = sum(len(ids) > self.length for ids in tokens.ids)
             source = replace(tabulate(table, columns, x), encoding=tokens.encoding)
-            return replace(source, notes=source.notes + (f"warning: data.length cuts {cut:,} texts short",) * bool(cut))
+            cuts = [f"{WARNING}data.length cuts {cut:,} texts short"] if cut else []
+            return replace(source, notes=(*source.notes, *cuts))
         source, (everything, rows) = tabulate(table, columns, np.arange(len(texts))), windows(tokens, self.length)
         splits = {}
         for name, of_rows in source.splits.items():

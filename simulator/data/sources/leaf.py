@@ -12,9 +12,11 @@ import numpy as np
 from simulator.data.files.cache import joined
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under
-from simulator.data.sources.reader import SPLITS, Reader, Samples, Source, split_named_in
+from simulator.data.samples import Samples, Source
+from simulator.data.sources.reader import SPLITS, Reader, split_named_in
 from simulator.data.sources.tokens import NO_TOKEN, tokenized
 from simulator.errors import ConfigError, require
+from simulator.notes import WARNING
 
 MOST_BYTES, MOST_AXES = 2**32, 5
 FEMNIST = (1, 28, 28)
@@ -40,7 +42,7 @@ class Leaf(Reader):
         x = joined(self._features(owners, empty))
         counts, y = list(map(len, owners.values())), np.concatenate(list(owners.values()))
         splits, clients = (np.repeat(names, counts) for names in zip(*owners, strict=True))
-        notes = tuple(f"warning: {len(empty)} users have no samples, such as {name}" for name in empty[:1])
+        notes = tuple(f"{WARNING}{len(empty)} users have no samples, such as {name}" for name in empty[:1])
         samples, source = Samples(x, y, clients), Source({}, None, self.test_fraction, notes=notes)
         if x.dtype.kind == "U":
             tokens = tokenized(["".join(np.asarray(x)), "".join(y)], None)

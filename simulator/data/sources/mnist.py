@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
-from simulator.data.sources.reader import Samples, Source
 from simulator.errors import ConfigError, one_line
 
 FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]

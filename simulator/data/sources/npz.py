@@ -11,8 +11,9 @@ import numpy as np
 
 from simulator.data.files import cache
 from simulator.data.lazy import Features
+from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import Reader, Source
+from simulator.data.sources.reader import Reader
 from simulator.errors import ConfigError, one_line
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.data.samples import Samples, Source
 from simulator.data.sources import scenes
-from simulator.data.sources.reader import Samples, Source
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import require
 from simulator.randomness import generator

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.data.sources.reader import Reader, Samples, Source
+from simulator.data.samples import Samples, Source
+from simulator.data.sources.reader import Reader
 from simulator.errors import require
 from simulator.randomness import generator
 

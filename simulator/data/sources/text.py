@@ -10,9 +10,11 @@ import numpy as np
 
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
-from simulator.data.sources.reader import Reader, Source
+from simulator.data.samples import Source
+from simulator.data.sources.reader import Reader
 from simulator.data.sources.tokens import tokenized, windows
 from simulator.errors import ConfigError, require
+from simulator.notes import Notes
 
 MOST_BYTES = 2**30
 SUFFIXES = {".txt", ".text", ".md", ""}
@@ -37,7 +39,7 @@ class Text(Reader):
         require(1 <= self.length <= 2**20, "data.length", self.length, "from 1 to 1048576")
 
     def read(self) -> Source:
-        root, notes = Path(self.path).expanduser(), []
+        root, notes = Path(self.path).expanduser(), Notes()
         files = [root]
         if root.is_dir():
             everything = files_under(root)
@@ -61,12 +63,12 @@ class Text(Reader):
         tokens, names = tokenized(["".join(own) for own in parts.values()], self.tokenizer), np.array(list(parts))
         samples, owners = windows(tokens, self.length)
         if len(silent := np.delete(names, owners)):
-            notes.append(f"warning: {len(silent)} clients have under two tokens and are left out, such as {silent[0]}")
+            notes.warn(f"{len(silent)} clients have under two tokens and are left out, such as {silent[0]}")
         splits = {"train": replace(samples, client=names[owners])}
         return Source(splits, None, self.test_fraction, self.task, tokens.vocabulary, tuple(notes), tokens.encoding)
 
 
-def _speeches(play: str, file: Path, notes: list[str]) -> list[tuple[str, str]]:
+def _speeches(play: str, file: Path, notes: Notes) -> list[tuple[str, str]]:
     """A paragraph that names no speaker goes on from the one before."""
     speeches, speaker, skipped = [], None, 0
     for paragraph in re.split(r"\n\s*\n", re.sub(r"[ \t]+$", "", play, flags=re.MULTILINE).strip("\n")):
@@ -79,5 +81,5 @@ def _speeches(play: str, file: Path, notes: list[str]) -> list[tuple[str, str]]:
     if skipped >= len(play) / 2:
         raise ConfigError(f"{file}: not a play, whose speeches begin with `Name:` after a blank line. Try data.by=file")
     if skipped:
-        notes.append(f"{skipped:,} characters stand before the first speaker of {file}, and are not read")
+        notes.info(f"{skipped:,} characters stand before the first speaker of {file}, and are not read")
     return speeches

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulator.data.sources.reader import Samples
+from simulator.data.samples import Samples
 from simulator.errors import ConfigError, needs_extra, one_line
 
 NO_TOKEN = -100

@@ -88,7 +88,7 @@ class Chain:
                     x += weights[link.bias].unsqueeze(1)
             else:
                 x, back = link(x)
-                tape += [back] * bool(tape)  # Nothing before the first dense layer needs a gradient.
+                tape += [back] if tape else []  # Nothing before the first dense layer needs a gradient.
 
         def backward(gradient: Tensor) -> None:
             gradient = gradient.to(x.dtype)

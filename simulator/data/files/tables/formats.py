@@ -127,5 +127,5 @@ def _delimited(path: Path, label: str, key: str) -> Table:
             yield Chunk(np.array(lines), [trimmed(pa.array(columns[number], pa.string())) for number in wanted])
 
     titled = any(line.strip(f"{DELIMITERS} \n") for line in first[:above])
-    notes = (f"the header of {path} is on line {above + 1}; what stands above it is not read",) * titled
+    notes = (f"the header of {path} is on line {above + 1}; what stands above it is not read",) if titled else ()
     return Table(names, chunks, str(path), "line", None, delimiter, notes)

@@ -1,0 +1,48 @@
+"""Samples as a source gives them, before any partition."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from simulator.data.lazy import Features
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Features [N, ...], labels [N] and, if the source has them, client ids [N]."""
+
+    x: Features
+    y: np.ndarray
+    client: np.ndarray | None = None
+    target: np.ndarray | None = None
+    """What to predict [N, ...], if that is not the label. The label then serves only to partition and to stratify."""
+    group: np.ndarray | None = None
+    """Samples with the same value [N] stay in one split."""
+    index: np.ndarray | None = None
+    """Each one's row in the source's split [N]."""
+
+    def __getitem__(self, rows: np.ndarray) -> "Samples":
+        others = (None if each is None else each[rows] for each in (self.client, self.target, self.group, self.index))
+        return Samples(self.x[rows], self.y[rows], *others)
+
+
+@dataclass(frozen=True)
+class Source:
+    splits: dict[str, Samples]
+    """`train`, and any of `val` and `test`."""
+    classes: int | None = None
+    """The number of classes, if the source knows it; its labels are then 0 to classes - 1."""
+    test_fraction: float = 0.0
+    """The share of `train` to hold out if there is no `test`."""
+    task: str = "classification"
+    """What the samples are for. Labels that may be numbers to predict count as classes, until `labels.for_task`."""
+    outputs: int | None = None
+    """How many outputs a model needs, if not one for each class."""
+    notes: tuple[str, ...] = ()
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """What the features stand for, to be saved with the run."""
+    numeric: np.ndarray | None = None
+    """For a table: which features are numbers, and so may be scaled or missing."""
+    positive: str | None = None
+    """The label that the user has called positive."""

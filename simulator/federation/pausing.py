@@ -1,0 +1,61 @@
+"""Local training that spans two exchanges of a round."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from simulator import randomness
+from simulator.engine.batches import Extras, Loss
+from simulator.engine.learner import OptimizerState
+from simulator.engine.plan import Plan
+from simulator.engine.trainer import FitOptions
+from simulator.engine.weights import Weights
+from simulator.federation.pack import Pack
+from simulator.runtime.transfers import Readback, to_device
+
+
+@dataclass
+class Pause:
+    """Where a pack's training stands after its last step."""
+
+    weights: Weights
+    moments: OptimizerState
+    plan: Plan
+
+    def offload(self, readback: Readback) -> None:
+        """Keep it off the device until it is needed again."""
+
+        def keep(weights: Weights, moments: OptimizerState) -> None:
+            self.weights, self.moments = weights, moments
+
+        readback.later(keep, self.weights, self.moments, holding=sum(w.nbytes for w in self.weights.values()))
+
+
+def fit_and_pause(pack: Pack, weights: Weights, loss: Loss) -> Pause:
+    """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
+    trainer, plan = pack.resources.trainer, pack.plan(None)
+    moments = pack.fresh_moments(trainer.layout.parameters, len(pack.clients))
+    trained = pack.follow(weights, plan, FitOptions(pack.info.lr, loss=loss, moments=moments), True, True)
+    return Pause(trained, moments, plan.last_steps())
+
+
+def last_outputs(pack: Pack, pause: Pause) -> Iterator[tuple[int, Tensor]]:
+    """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
+    trainer, plan, size = pack.resources.trainer, pause.plan, pack.resources.trainer.local.batch_size
+    batches, module = trainer.batches(plan, 0), trainer.module.train()
+    for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
+        trainer.layout.load({name: stack[member] for name, stack in pause.weights.items()})
+        randomness.seed_globals(int(plan.seeds[member]), pack.resources.device)
+        with torch.no_grad():
+            outputs = [module(x) for x in batches.batch(slice(entry, entry + 1), slice(count)).x[0].split(size)]
+        yield member, torch.cat(outputs)
+
+
+def repeat_last_step(pack: Pack, pause: Pause, loss: Loss, extras: Extras, client_extras: Extras) -> Weights:
+    """Each client's weights after one more step on the samples of its last, on another loss."""
+    weights, moments = tree_map(lambda t: to_device(t, pack.resources.device), (pause.weights, pause.moments))
+    options = pack.with_extras(FitOptions(pack.info.lr, loss=loss, moments=moments), extras, client_extras)
+    return pack.follow(weights, pause.plan, options, False, False)

@@ -1,0 +1,67 @@
+"""A round's bytes, losses and virtual time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from simulator.errors import RunError
+
+CLOCK = "clock/seconds"
+
+
+class PackStats(NamedTuple):
+    """What a pack has done."""
+
+    losses: list[tuple[np.ndarray, np.ndarray]]
+    """Its clients' places in the flattened cohort, and their mean losses."""
+    skipped_steps: int
+    bytes_up: int
+    bytes_down: int
+    seconds: float
+    """What its slowest client or cluster takes on the virtual clock."""
+
+
+@dataclass
+class RoundStats:
+    """How the round under way stands."""
+
+    metrics: dict[str, Any]
+    exchanges: int = 0
+    has_update: bool = False
+    silent: int = 0
+    """Clients that receive the model, of `download` bytes, and send nothing."""
+    download: int = 0
+    seconds: float = 0.0
+    """What its exchanges have taken on the virtual clock."""
+    earliest_end: float = 0.0
+    is_timed: bool = True
+    """Whether its exchanges move the clock."""
+
+    def add(self, packs: list[PackStats], sizes: np.ndarray) -> None:
+        """An exchange, whose clients hold so many samples."""
+        metrics, down = self.metrics, sum(pack.bytes_down for pack in packs)
+        metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
+        metrics["bytes/down"] += down + (down * self.silent // len(sizes) if packs else self.download * self.silent)
+        self.silent = 0
+        self.seconds += max((pack.seconds for pack in packs), default=0)
+        if skipped := sum(pack.skipped_steps for pack in packs):
+            metrics["train/skipped_steps"] += skipped
+        if pieces := [piece for pack in packs for piece in pack.losses]:
+            losses = np.full(len(sizes), np.nan)
+            for places, values in pieces:
+                losses[places] = values
+            metrics["train/clients"] = len(sizes)
+            if (stepped := ~np.isnan(losses)).any():
+                metrics["train/loss"] = float(np.average(losses[stepped], weights=sizes[stepped]))
+
+    def check_metrics(self, round_number: int) -> None:
+        """An algorithm's own may be tensors, which become numbers."""
+        for name, value in self.metrics.items():
+            if isinstance(value, Tensor | np.generic | np.ndarray) and not value.ndim:
+                self.metrics[name] = value = value.item()
+            if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
+                message = f"round {round_number}: fed.metrics[{name!r}] must be one finite number, not {value!r}"
+                raise RunError(message).by_all()

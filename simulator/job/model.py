@@ -1,0 +1,173 @@
+"""A job's model: built for its data, tried on a few samples, and given its first weights."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from simulator import randomness
+from simulator.algorithms.algorithm import Algorithm, SetupContext
+from simulator.config.config import Config
+from simulator.data.federated import FederatedData
+from simulator.engine.cost import Cost
+from simulator.engine.loader import Loader
+from simulator.engine.plan import Planner
+from simulator.engine.stacked import trial
+from simulator.engine.trainer import smallest_batch
+from simulator.errors import ConfigError, one_line, require
+from simulator.federation.pipeline import unprotected
+from simulator.job import compatibility, resume
+from simulator.job.data import Population
+from simulator.job.resume import PreviousRun
+from simulator.models import building
+from simulator.notes import Notes
+from simulator.runs.checkpointer import model_tensors
+from simulator.runs.checkpoints import Checkpoint
+from simulator.tasks.classification import Classification
+from simulator.tasks.supervised import Supervised
+from simulator.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class FirstModel:
+    tensors: np.ndarray
+    """The bytes of a safetensors file: a user's module may not build alike twice."""
+    hash: str
+    """Of its layers."""
+    classes: int
+    """What it was built for."""
+
+
+@dataclass(frozen=True)
+class TrialModel:
+    """The module that start-up runs, which spoils it for training."""
+
+    module: nn.Module
+    first: FirstModel
+    algorithm: Algorithm
+    planner: Planner
+    cost: Cost
+    x: Tensor
+    y: Tensor
+
+
+def set_up_model(
+    config: Config, population: Population, previous: PreviousRun | None, notes: Notes
+) -> tuple[Config, Population, TrialModel]:
+    """Also gives the task and the data as they fit the model."""
+    classes = population.data.outputs
+    module, data = _fitted_module(config, population.data, notes)
+    first = FirstModel(_saved(module), building.model_hash(module), classes)
+    algorithm = fitted_algorithm(config, data, module, notes)
+    if previous and (checkpoint := previous.checkpoint):
+        resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
+        if first.hash != checkpoint.manifest["model"]:
+            # Weights that don't fit are refused later. Code that has changed around them may be a mend.
+            notes.warn(f"the model's layers are not those that {previous.path} was trained with")
+        data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
+    config = replace(config, task=config.task.fitted(data))
+    compatibility.check_watchers(config, data, notes)
+    planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
+    compatibility.check_model(config, data, population.has_clients, planner.skips_single)
+
+    x, y = some_samples(data, config.task, trial.SAMPLES)
+    scale = math.prod(data.x.shape[1:]) / x[0].numel()
+    if config.task.views:
+        x = torch.stack([x.lerp(x.roll(1, 0), view / 4) for view in range(config.task.views)], 1)
+    with building.watching_state(module, notes) as changed_buffers:
+        try:
+            cost = Cost.count(module, x[:2].clone(), scale)
+        except Exception as error:
+            raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
+    if population.sampler.poisson and changed_buffers:
+        raise unprotected(changed_buffers[0])
+    config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
+    if isinstance(config.task, Supervised) and config.task.loss:
+        config.task.try_loss(building.try_out(module, x[:3]), y[:3])
+    return config, population.with_data(data), TrialModel(module, first, algorithm, planner, cost, x, y)
+
+
+def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint | None, notes: Notes) -> FirstModel:
+    """Only after the trial, so that its verdict is the same at every start of a run."""
+    if not (checkpoint or config.init_weights is not None or config.model.is_pretrained):
+        return model.first
+    module = restore_model(config, model.planner.data, model.first)
+    if checkpoint:
+        building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
+    elif config.init_weights is not None:
+        building.load_weights(module, config.init_weights, model.x[:3], notes)
+    else:
+        config.model.load_pretrained(module)
+    return replace(model.first, tensors=_saved(module))
+
+
+def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
+    architecture = config.task.architecture(config.algorithm.build().architecture(config.model))
+    return building.build(architecture, data.x.shape[1:], classes, config.seed)
+
+
+def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:
+    """It may call `module`, which is on the CPU."""
+    context = SetupContext(
+        module=module,
+        x=some_samples(data, config.task, 3)[0],
+        architecture=config.model,
+        task=config.task,
+        clients_per_round=config.clients_per_round or data.population,
+        data=data,
+        schedule=config.schedule,
+        local=config.local,
+        system=config.system,
+        evaluation=config.eval,
+        seed=config.seed,
+        note=notes.info,
+        warn=notes.warn,
+    )
+    return config.algorithm.build().fitted(context)
+
+
+def restore_model(config: Config, data: FederatedData, first: FirstModel) -> nn.Module:
+    module = build_model(config, data, first.classes)
+    building.try_out(module, some_samples(data, config.task, 3)[0])
+    building.fill(building.every_tensor(module), safetensors.torch.load(first.tensors.tobytes()), "its first build")
+    return module
+
+
+def some_samples(data: FederatedData, task: Task, count: int) -> tuple[Tensor, Tensor]:
+    """Training samples from all over the data, to try a model on."""
+    loader = Loader(data, torch.device("cpu"))
+    places = randomness.generator(0, "trial").choice(len(data.rows), count, replace=len(data.rows) < count)
+    x, y = loader.fetch(loader.index(data.rows[places]))
+    return task.abridged(x), y
+
+
+def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[nn.Module, FederatedData]:
+    """The module, and the data in the form that it takes."""
+    module = build_model(config, data, data.outputs)
+    if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
+        require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
+        data = replace(data, keep_integers=True, scaling=None)
+    x, _ = some_samples(data, config.task, 3)
+    output = building.try_out(module, x)
+    (config.task.fitted(data) if data.target is not None else config.task).check_output(output, x, data.outputs)
+    building.check_trainable(module)
+    if not isinstance(config.task, Classification):
+        return module, data
+
+    assert isinstance(output, Tensor)
+    labels, outputs = data.labels, output.shape[1]
+    if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < outputs:
+        if labels[-1] >= len(labels):
+            data = data.with_labels_as_classes(outputs)
+    else:
+        shown = ", ".join(map(str, labels[:5])) + (", ..." if len(labels) > 5 else "")
+        notes.info(f"the labels {shown} are the model's classes 0 to {len(labels) - 1}, as summary.json lists")
+    return module, data
+
+
+def _saved(module: nn.Module) -> np.ndarray:
+    tensors = {name: tensor.detach().contiguous().clone() for name, tensor in building.every_tensor(module).items()}
+    return np.frombuffer(safetensors.torch.save(tensors), np.uint8)
