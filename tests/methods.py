@@ -5,8 +5,7 @@ import json
 import pretend_streams
 import torch
 
-from simulator.algorithms.algorithm import Algorithm
-from simulator.federation.messages import Gather, Sum, Update
+from simulator import Algorithm, Gather, Sum, Update
 
 
 class Remembering(Algorithm):

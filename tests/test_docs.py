@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from cases import NEEDS, PRESETS
 from conftest import config_of
-from test_config import NEEDS, PRESETS
 
 from simulator.cli.main import configure, main
 from simulator.config.config import GROUPS, to_dict

@@ -174,7 +174,7 @@ def without_gradient(module, h):
 
 
 @pytest.mark.parametrize(
-    ("between", "chains"),
+    ("between", "allow_chain"),
     [
         (lambda _, h: F.relu(h).view(h.size(0), -1).reshape(h.shape[0], 2, 4).flatten(1), True),
         (lambda _, h: h.relu() + h, False),

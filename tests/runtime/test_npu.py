@@ -21,8 +21,8 @@ pytestmark = pytest.mark.skipif(
     reason="this torch is too old for a device that is written in Python",
 )
 
-HERE = Path(__file__).parent
-PATH = {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE / "standins")])}
+TESTS = Path(__file__).parents[1]
+PATH = {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS / "standins")])}
 SMALL = "rounds=2 local.batch_size=4 local.momentum=0.5"
 SIZES = [3, 4, 9, 6]
 ADAMW = "local.optimizer=adamw local.momentum=0 local.lr=0.01 local.weight_decay=0.1 local.amsgrad=true"
@@ -42,7 +42,7 @@ def machine(folder, **environment):
             raise RunError(error)
         return Run(path)
 
-    with subprocess.Popen([sys.executable, HERE / "serving.py"], env=environment, **pipes) as server:
+    with subprocess.Popen([sys.executable, TESTS / "serving.py"], env=environment, **pipes) as server:
         yield run
         server.communicate()
 

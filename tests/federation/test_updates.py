@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import simulator
 from simulator.errors import ConfigError
-from simulator.federation import update_store as shards
+from simulator.federation import update_store
 from simulator.runtime.group import Group
 
 GAUSSIAN = "privacy=gaussian privacy.noise_multiplier"
@@ -52,7 +52,7 @@ def test_krum_breaks_a_tie_by_client_id_and_an_even_median_takes_the_middle(npz)
 def test_the_rules_equal_plain_ones_in_blocks_and_any_order_of_packs(clients, width, seed):
     from simulator.aggregation.rules import Krum, Median, TrimmedMean
 
-    rng, held = np.random.default_rng(seed), shards.Shards(Group())
+    rng, held = np.random.default_rng(seed), update_store.UpdateStore(Group())
     updates = (rng.normal(size=(clients, width)) * 10.0 ** rng.integers(-2, 3, (clients, 1))).astype(np.float32)
     for places in np.array_split(rng.permutation(clients), min(clients, 3)):
         held.add(places, updates[places])
@@ -66,7 +66,7 @@ def test_the_rules_equal_plain_ones_in_blocks_and_any_order_of_packs(clients, wi
         Krum(None, None): updates[np.argsort(scores, kind="stable")[: clients - faulty]].mean(0, float),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "BLOCK", 7)
+        patch.setattr(update_store, "BLOCK", 7)
         for rule, wanted in expected.items():
             found = rule.combine(lambda function: held.each_block(width, function), clients)
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from simulator.cli.main import configure, main
 from simulator.data.files import cache
-from simulator.data.files.tables import formats as files
+from simulator.data.files.tables import formats
 from simulator.data.lazy import Lazy
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
@@ -205,7 +205,7 @@ def test_a_large_table_is_mapped_and_trains_alike(run, table, monkeypatch):
     overrides = table(patients(), "data.client=site", "data.group=patient", "data.ignore=[number,note]", "rounds=2")
     small = run(*overrides)
     monkeypatch.setattr(cache, "IN_MEMORY", 500)
-    monkeypatch.setattr(files, "CELLS_A_CHUNK", 200)
+    monkeypatch.setattr(formats, "CELLS_A_CHUNK", 200)
     assert isinstance(data_of(*overrides)[0].x, Lazy)
     assert run(*overrides, nprocs=2).outcome == small.outcome
     assert '"age is missing"' in (small.path / "encoding.json").read_text()

@@ -4,25 +4,12 @@ import multiprocessing
 
 import pytest
 import yaml
+from cases import NEEDS, PRESETS
 from conftest import clients_of, config_of, custom
 
 from simulator.cli.main import configure, main
 from simulator.config import catalog
 from simulator.config.config import GROUPS, to_dict
-
-PRESETS = catalog.options("experiment")
-NEEDS = {
-    "data=npz": "data.path=file",
-    "data=rendered_text": "data.normalize=false data.augment=none",
-    "data=icdar": "data.normalize=false data.augment=none data.path=place",
-    **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface")},
-    "data=csv": "data.path=file data.label=y",
-    "data=custom": "data._target_=a.B",
-    "partition=file": "partition.path=file",
-    "privacy=gaussian": "privacy.epsilon=1",
-    "model=custom": "model._target_=a.B",
-    "algorithm=custom": "algorithm._target_=a.B",
-}
 
 
 def test_the_groups_in_conf_are_those_in_the_code():

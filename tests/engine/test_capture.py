@@ -7,8 +7,8 @@ import pretend_gpu
 import pretend_streams
 import pytest
 import torch
+from cases import DIGITS, UNDER_DDP, with_random_layers
 from conftest import PARTS, clients_of, custom, some
-from test_algorithms import DIGITS, UNDER_DDP, with_random_layers
 
 from simulator.algorithms import ALGORITHMS
 from simulator.cli import doctor

@@ -2,25 +2,14 @@
 
 import pytest
 import torch
+from cases import DIGITS, UNDER_DDP, with_random_layers
 from conftest import clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
 
-UNDER_DDP = ["centralized", "fedgkt"]
 WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
 every = pytest.mark.parametrize("name", ALGORITHMS)
 without_ddp = pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in UNDER_DDP])
-
-DIGITS = (
-    "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
-    "local.batch_size=16 local.momentum=0.5 data.val_fraction=0.1 schedule=cosine partition.unseen=0.1 eval.every=2"
-)
-
-
-def with_random_layers(name):
-    if name == "feddct":
-        return "model.dropout=0.3"
-    return custom("NormedWithDropout +model.inputs=64 +model.classes=10") + " algorithm.cut=a" * (name == "fedgkt")
 
 
 @every

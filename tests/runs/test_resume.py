@@ -23,7 +23,7 @@ from simulator.runs import checkpointer, checkpoints, folder, trees
 from simulator.runtime.group import Group
 
 SMALL = "partition.clients=20 clients_per_round=6 checkpoint.every=1"
-FIXTURE = Path(__file__).parent / "fixtures/format1"
+FIXTURE = Path(__file__).parents[1] / "fixtures/format1"
 
 
 def saved_rounds(result):
@@ -291,7 +291,7 @@ def test_a_run_folder_of_format_1_resumes(run, tmp_path):
 
 def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
     seen, examine = [], trial.check_stackable
-    monkeypatch.setattr(trial, "examine", lambda t, *data: (seen.append(t.layout.copy()), examine(t, *data))[1])
+    monkeypatch.setattr(trial, "check_stackable", lambda t, *data: (seen.append(t.layout.copy()), examine(t, *data))[1])
     run("resume=true rounds=2", folder=run(SMALL, "rounds=1").path)
     torch.testing.assert_close(*seen, atol=0, rtol=0)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from conftest import clients_of, config_of, custom
 
-from simulator.engine import loss_scales as scales
+from simulator.engine import loss_scales
 from simulator.engine.loss_scales import LossScales
 from simulator.errors import Diverged
 from simulator.federation.messages import Gather
@@ -95,7 +95,7 @@ def test_a_client_keeps_its_scale_and_a_skipped_step_leaves_no_trace_in_the_opti
 
 
 def test_a_dynamic_scale_halves_and_doubles(monkeypatch):
-    monkeypatch.setattr(scales, "GROWTH_STEPS", 2)
+    monkeypatch.setattr(loss_scales, "GROWTH_STEPS", 2)
     each = LossScales(torch.tensor([8.0, 8, 8, 2**24]), torch.zeros(4), dynamic=True)
     for finite in ([1, 1, 0, 1], [1, 0, 1, 1], [1, 1, 1, 1]):
         each.update(slice(None), torch.tensor(finite).bool())

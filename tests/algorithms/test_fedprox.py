@@ -125,7 +125,7 @@ def test_if_nobody_reports_the_model_stays(run):
     [("epochs=4", {5, 10, 15}), ("epochs=1", {1, 2, 3, 4}), ("steps=3", {1, 2}), ("steps=1", {1})],
 )
 def test_a_straggler_finishes_a_uniform_part(npz, local, expected):
-    planner = prepare(config_of(f"{npz(**clients_of([18]))} local.batch_size=4 local.{local}")).planner
+    planner = prepare(config_of(f"{npz(**clients_of([18]))} local.batch_size=4 local.{local}")).execution.planner
     steps, _ = planner.step_counts(Cohort(np.zeros(1200, int), (np.arange(1200) + 0.5) / 1200))
     values, counts = np.unique(steps, return_counts=True)
     assert set(values) == expected
@@ -143,7 +143,7 @@ def test_compared_methods_face_the_same_draws():
 
 
 def test_each_epoch_is_a_new_shuffle_that_ignores_the_pack(npz):
-    planner = prepare(config_of(f"{npz(**clients_of([30, 11]))} local.batch_size=4 local.epochs=3")).planner
+    planner = prepare(config_of(f"{npz(**clients_of([30, 11]))} local.batch_size=4 local.epochs=3")).execution.planner
 
     def order(clients, member, key=7):
         plan = planner.plan(Cohort.without_stragglers(np.array(clients)), key)

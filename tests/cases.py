@@ -1,0 +1,32 @@
+"""Overrides that several test files run."""
+
+from conftest import custom
+
+from simulator.config import catalog
+
+PRESETS = catalog.options("experiment")
+# What a choice must be given before its config is complete.
+NEEDS = {
+    "data=npz": "data.path=file",
+    "data=rendered_text": "data.normalize=false data.augment=none",
+    "data=icdar": "data.normalize=false data.augment=none data.path=place",
+    **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface")},
+    "data=csv": "data.path=file data.label=y",
+    "data=custom": "data._target_=a.B",
+    "partition=file": "partition.path=file",
+    "privacy=gaussian": "privacy.epsilon=1",
+    "model=custom": "model._target_=a.B",
+    "algorithm=custom": "algorithm._target_=a.B",
+}
+
+UNDER_DDP = ["centralized", "fedgkt"]
+DIGITS = (
+    "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
+    "local.batch_size=16 local.momentum=0.5 data.val_fraction=0.1 schedule=cosine partition.unseen=0.1 eval.every=2"
+)
+
+
+def with_random_layers(name):
+    if name == "feddct":
+        return "model.dropout=0.3"
+    return custom("NormedWithDropout +model.inputs=64 +model.classes=10") + " algorithm.cut=a" * (name == "fedgkt")
