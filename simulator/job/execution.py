@@ -86,10 +86,14 @@ def _choose(
         elif captures:
             notes.info(f"not capturing, since {reason}")
         return serial
-    if config.engine == "lanes":
-        return _Choice("lanes", size, None, captures)
-
-    found = _stacking(config, devices, model, min(size, cohort), captures)
+    recurrent = [layer for layer in model.module.modules() if isinstance(layer, nn.RNNBase)]
+    # cuDNN keeps one state for its dropout on each device, and seeds it by reading a value.
+    has_own_dropout = any(layer.dropout and layer.num_layers > 1 for layer in recurrent)
+    found = (
+        ""
+        if config.engine == "lanes"
+        else _stacking(config, devices, model, min(size, cohort), captures and not has_own_dropout)
+    )
     if isinstance(found, StackingOptions):
         if not found.allow_padding:
             notes.info("padding might change this model's results, so only batches of equal size are stacked")
@@ -97,11 +101,18 @@ def _choose(
         return _Choice("stacked", size, replace(found, allow_apply=found.allow_apply and may_apply), captures)
     if config.engine == "stacked":
         raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
-    notes.info(f"not stacking, since {found}")
-    if captures and config.capture == "auto" and client > packing.WIDE_BYTES:
-        notes.info("not capturing, since a graph would double the memory that so large a step takes")
-        return serial
-    return _Choice("lanes", size, None, True) if captures else serial
+    if found:
+        notes.info(f"not stacking, since {found}")
+    if has_own_dropout:
+        reason = "no graph can hold the dropout inside a fused recurrent layer"
+    elif config.capture == "auto" and client > packing.WIDE_BYTES:
+        reason = "a graph would double the memory that so large a step takes"
+    if captures and reason:
+        if config.capture is True:
+            raise ConfigError(f"capture=true: {reason}. Use capture=auto")
+        notes.info(f"not capturing, since {reason}")
+        captures = False
+    return _Choice("lanes", size, None, captures) if captures or config.engine == "lanes" else serial
 
 
 def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str | None:

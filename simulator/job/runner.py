@@ -1,6 +1,7 @@
 """One rank's federation, algorithm and state, and one round of them."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -85,7 +86,9 @@ class Runner:
 def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
     config, execution = job.config, job.execution
     parts = module, config.task, config.local, config.precision, loader
-    has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None) or config.callbacks
+    has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None)
+    if execution.captures:
+        gc.collect()  # An earlier job's graphs must go now, since that frees workspaces which new ones may share.
     capturing = Capturing(execution.captures, config.capture is True, bool(has_users_code))
     if execution.stacking is None:
         return LaneTrainer(*parts, capturing) if config.engine == "lanes" else SerialTrainer(*parts)

@@ -47,8 +47,8 @@ class DeviceStream(Stream):
         self._generator = api.default_generators[device.index]
         # A replay reads its seed from tensors of the generator's state, which two streams would race to overwrite.
         self._draws = self._generator.clone_state()
-        self._first_graph: Any = None
-        """It keeps the pool of memory alive."""
+        self._graphs: list[Any] = []
+        """All are kept: destroying one frees the stream's cuBLAS workspace, which the others go on using."""
 
     def fork(self) -> None:
         self._stream.wait_stream(self._api.current_stream())
@@ -74,10 +74,11 @@ class DeviceStream(Stream):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph, draws, collects = self._new_graph(), self._generator.clone_state(), gc.isenabled()
+        pool = self._graphs[0].pool() if self._graphs else None
         gc.disable()  # Collecting an old graph would spoil the capture.
         try:
             # A collective's watchdog thread may call the driver meanwhile.
-            graph.capture_begin(pool=self._first_graph and self._first_graph.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
@@ -91,5 +92,5 @@ class DeviceStream(Stream):
         finally:
             if collects:
                 gc.enable()
-        self._first_graph = self._first_graph or graph
+        self._graphs.append(graph)
         return graph.replay

@@ -25,7 +25,7 @@ def rounded_up(count: int, most: int) -> int:
 class Fit:
     def __init__(self, trainer: Trainer, weights: Weights, plan: Plan, options: FitOptions, may_pad: bool) -> None:
         layout, device, clients = trainer.layout, trainer.loader.device, len(plan.seeds)
-        self.plan, self.options, self._loader = plan, options, trainer.loader
+        self.plan, self.options, self.may_pad, self._loader = plan, options, may_pad, trainer.loader
         self.trained = tuple(options.only or layout.parameters)
         batch = rounded_up(int(plan.count.max(initial=1)), trainer.local.batch_size) if may_pad else 1
         self._columns = -(-plan.count // batch) * batch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.captured.tracing import Trace
+from simulator.engine.captured.tracing import Trace, python_values
 from simulator.errors import RunError, one_line
 from simulator.models.building import attributes
 from simulator.randomness import global_states, restore_globals
@@ -42,7 +42,7 @@ class Graph:
         self._stream, self._replays, self._last_fit = stream, 0, 0
         self._checked_fits: set[int] = set()
         self._checked_numbers: set[tuple[float, ...]] = set()
-        self._trace = self._rehearse(step)[0]
+        self._trace, self._python_values = self._rehearse(step)[0], python_values(step.module)
         try:
             self._launch = stream.capture(step.run)
         except RunError:
@@ -53,6 +53,9 @@ class Graph:
     def replay(self, step: Step, fit: int, numbers: tuple[float, ...], retraces: bool) -> None:
         """`numbers` are the fit's settings that may change. With `retraces`, each fit's first step is traced anew."""
         is_new_fit, self._last_fit = fit != self._last_fit, fit
+        if is_new_fit and not retraces:
+            values = python_values(step.module)
+            retraces, self._python_values = values != self._python_values, values
         has_new_numbers = len(self._checked_numbers) < 2 and numbers not in self._checked_numbers
         compares = self._replays < 2 or (is_new_fit and (len(self._checked_fits) < 2 or has_new_numbers))
         self._replays += 1
@@ -81,10 +84,12 @@ class Graph:
         has_own_generator = step.device.type != "cpu"
         before, marks, draws = _copied(step.changes()), attributes(step.module), self._stream.random_state()
         host_draws = global_states(has_own_generator)
-        with Trace(step.device) as trace:
+        with Trace(step.device, [tensor for group in step.changes() for tensor in group]) as trace:
             step.run()
         after = _copied(step.changes())
         _restore(step.changes(), before)
+        for tensor, old in reversed(trace.overwritten):
+            tensor.copy_(old)
         self._stream.set_random_state(draws)
         if global_states(has_own_generator) != host_draws:
             restore_globals(host_draws)

@@ -27,6 +27,8 @@ from simulator.runtime.platforms import platform_of
 
 # A lane keeps the tensors of its latest kinds of fit, and captures only so many graphs in a whole run.
 MOST_KINDS, MOST_GRAPHS = 6, 64
+# Unpadded batches come in many sizes. One that makes up less than this share of the steps must recur this often.
+RARE_SHARE, RARE_USES = 0.1, 32
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Capturing:
     is_required: bool
     """Whether what can't be captured is an error."""
     retraces: bool
-    """Whether the user's code runs between fits or in the loss, where it might change what a graph has frozen."""
+    """Whether the algorithm or the loss is the user's, and so might change what a graph has frozen."""
     refused: set[Hashable] = field(default_factory=set)
     """The losses whose steps can't be."""
 
@@ -114,6 +116,7 @@ class Lane:
 
         run = functools.partial(self._run, fit, backward, workspace.slots, shape, buffers)
         trainer.capture.steps += len(entries)
+        workspace.uses[shape] += 1
         if self._replayed(fit, workspace, shape, buffers, Step(run, changes, trainer.module, trainer.loader.device)):
             trainer.capture.replayed += len(entries)
         else:
@@ -147,9 +150,9 @@ class Lane:
             return False
         try:
             if buffers.graph is None:
-                # The first use warms the libraries up. The more graphs there are, the more uses another must promise.
-                workspace.uses[shape] += 1
-                if workspace.uses[shape] < 2 + self._graphs // 8 or self._graphs == MOST_GRAPHS:
+                uses = workspace.uses[shape]  # The first warms the libraries up.
+                is_rare = not fit.may_pad and uses < min(RARE_SHARE * workspace.uses.total(), RARE_USES)
+                if uses < 2 or is_rare or self._graphs == MOST_GRAPHS:
                     return False
                 self._graphs += 1
                 buffers.graph, workspace.captured[shape] = Graph(step, self.stream), buffers

@@ -1,9 +1,11 @@
 """The general route: the user's own `forward` under vmap, with the rules of layers.py, and then autograd."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from simulator.engine.batches import Batch
 from simulator.engine.chunks import MaskedMeasure
@@ -38,7 +40,7 @@ class MappedModule:
             layout.put(mapped)
             try:
                 layers = StackedLayers(axis, names, shares.sign() if padded else None, self._tap)
-                with autocast(shares.device, self._dtype), layers:
+                with autocast(shares.device, self._dtype), _attention_with_gradients(shares.device), layers:
                     losses = options.loss(self._module, batch.map(axis.hide))
                 after = layout.held()
             finally:
@@ -79,3 +81,8 @@ class MappedModule:
             finally:
                 layout.put(held)
             return {name: axis.show(value) for name, value in values.items()}
+
+
+def _attention_with_gradients(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A mapped tensor seems to need no gradient, so an accelerator's fused attention would keep too little for one."""
+    return contextlib.nullcontext() if device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)

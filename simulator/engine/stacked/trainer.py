@@ -91,7 +91,7 @@ class StackedTrainer(Trainer):
         return FitResult(stack, losses, batches.real, taken)
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
-        """A measure that vmap can't run, or that draws random numbers, goes through the clients in turn."""
+        """A measure that vmap can't run, draws random numbers or changes the module goes through the clients in turn."""
         if self.stacks_passes:
             before = global_states(with_torch=False)
             try:
@@ -109,13 +109,17 @@ class StackedTrainer(Trainer):
     ) -> Iterator[Measured]:
         device, shapes = self.loader.device, self.layout.shapes
         stacks = self.layout.expanded(weights, len(chunks.rows))
-        shared = {name: weights[name] for name, shape in shapes.items() if weights[name].shape == shape}
+        is_shared = {name: weights[name].shape == shape for name, shape in shapes.items()}
         for members, counts, rows in chunks.stacks(may_pad):
             signals.check()
             places, real = index_of(members, device), np.arange(rows.shape[1]) < counts[:, None]
-            own = {name: stack[places] for name, stack in stacks.items() if name not in shared}
+            # Copies, since the measure may change them.
+            shared = {name: weights[name].clone() for name in shapes if is_shared[name]}
+            own = {name: stacks[name][places].clone() for name in shapes if not is_shared[name]}
             tensors = *chunks.loader.fetch(chunks.loader.index(rows)), to_device(real.astype(np.float32), device)
             values = self.mapped.measure(measure, shared, own, tensors, not real.all())
+            if self.module.training or any(tensor._version for tensor in (shared | own).values()):
+                raise NotImplementedError("the measure changes the module")
             yield Measured(members.tolist(), counts.tolist(), values)
 
     def may_chain(self, options: FitOptions) -> bool:
