@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import errno
+import re
 import signal
 import sys
 import traceback
@@ -9,6 +11,11 @@ from collections.abc import Iterable, Iterator
 
 ENDINGS = (Exception, KeyboardInterrupt, SystemExit)
 """What can end a job early. A user's module that calls sys.exit() has failed, whatever status it gives."""
+
+# What moves a terminal's cursor, breaks a line or turns the direction of text; and half a surrogate pair.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# torch's allocator for the host, C++ and the devices' libraries raise a plain RuntimeError.
+_NO_MEMORY = re.compile("DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|size calculation overflowed")
 
 
 class RunError(Exception):
@@ -59,12 +66,18 @@ class Interrupted(RunError):
 
 
 def show(error: RunError) -> None:
-    warn(str(error) if isinstance(error, Interrupted) else f"error: {error}")
+    text = printable(str(error)) if isinstance(error, ConfigError | Diverged) else str(error)
+    warn(text if isinstance(error, Interrupted) else f"error: {text}")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With each control character written out as in Python, apart from those to `keep`."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def warn(text: str) -> None:
     with contextlib.suppress(OSError):
-        print(f"fedstack: {text}", file=sys.stderr, flush=True)
+        print("fedstack:", printable(text, "\n"), file=sys.stderr, flush=True)
 
 
 def require(condition: object, key: str, value: object, expectation: str) -> None:
@@ -96,10 +109,36 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether the host or a device refused memory, in this error or in one that it was raised from."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
+        or is_out_of_memory(error.__cause__)
+    )
+
+
+@contextlib.contextmanager
+def needs_memory(what: str, advice: str, kind: type[RunError] = RunError) -> Iterator[None]:
+    """If the block runs out of memory, say for `what`, and what to lower. The innermost such block speaks."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise kind(f"ran out of memory for {what}. {advice}") from None
+
+
 def as_run_error(error: BaseException, rank: int) -> RunError:
     """What to tell the user about any exception that ended a rank's job."""
     if isinstance(error, RunError):
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted(signal.SIGINT)
+    if is_out_of_memory(error):
+        return RunError(f"rank {rank} ran out of memory. Lower pack_size, local.batch_size, nprocs or the model's size")
     return RunError(f"rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

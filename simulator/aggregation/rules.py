@@ -45,6 +45,10 @@ class Robust(Aggregator, ABC):
     def check(self, clients: int) -> None:
         require(clients >= 3, "aggregator", self.name, f"given at least 3 updates a round, not {clients}")
 
+    def working_bytes(self, clients: int) -> int:
+        """What a rank needs besides the updates."""
+        return 0
+
     @abstractmethod
     def combine(self, blocks: Blocks, clients: int) -> np.ndarray: ...
 
@@ -99,6 +103,9 @@ class Krum(Robust):
         why = f"for {clients} updates a round"
         require((self.byzantine or 0) <= most, "aggregator.byzantine", self.byzantine, f"at most {most} {why}")
         require((self.keep or 0) <= left, "aggregator.keep", self.keep, f"at most {left} {why}")
+
+    def working_bytes(self, clients: int) -> int:
+        return 4 * 8 * clients**2  # Four matrices of float64, at the least.
 
     def combine(self, blocks: Blocks, clients: int) -> np.ndarray:
         faulty = self._faulty(clients)

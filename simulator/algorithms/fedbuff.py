@@ -9,6 +9,7 @@ Departures: a client's update is computed when it is merged, at that round's rat
 again only after the server's step.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,7 +17,7 @@ import torch
 
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.engine.weights import Weights, times
-from simulator.errors import require
+from simulator.errors import ConfigError, require
 from simulator.federation.asynchronous import next_arrivals
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Update
@@ -25,6 +26,7 @@ from simulator.federation.server_step import State
 from simulator.population.system import SystemConfig
 
 USUAL_BUFFER = 10  # The paper's.
+MOST_TRIES = 100_000  # The clients that set out, on average, for one that reports.
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class FedBuff(Algorithm):
         }
         for key, share in losses.items():
             require(share < 1, f"system.{key}", 1, "below 1 for fedbuff, or its buffer never fills")
+        if math.prod(1 - share for share in losses.values()) * MOST_TRIES < 0.999:
+            key = max(losses, key=lambda key: losses[key])
+            raise ConfigError(
+                f"system.{key}={losses[key]}: fewer than 1 in {MOST_TRIES:,} clients would report, "
+                "and fedbuff would take too long to fill its buffer"
+            )
         return replace(self, buffer=buffer)
 
     def init(self, fed: Federation, model: Weights) -> State:

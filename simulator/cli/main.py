@@ -97,6 +97,7 @@ def _command(arguments: list[str]) -> int:
     from simulator.cli.detect import detect
     from simulator.cli.launchers import Launcher, launch
     from simulator.cli.sweep import run_sweep
+    from simulator.job.resume import hinting_at_moves
     from simulator.runtime import signals
 
     def command(launcher: Launcher) -> int:
@@ -113,7 +114,8 @@ def _command(arguments: list[str]) -> int:
         elif name in ON_A_CHECKPOINT:
             (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
         else:
-            commands.train(launcher, config)
+            with hinting_at_moves(config, name == "repeat" and not config.resume):
+                commands.train(launcher, config)
         return 0
 
     with catalog.users_folder(options.config_dir):

@@ -9,9 +9,11 @@ from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config
 from simulator.errors import ConfigError, Interrupted, RunError, warn
 from simulator.job.prepare import prepare
-from simulator.job.resume import find_previous, is_done
+from simulator.job.resume import PreviousRun, find_previous, is_done
 from simulator.notes import WARNING
 from simulator.runs import folder
+from simulator.runs.checkpoints import Lost
+from simulator.runs.summary import warnings_of
 
 
 def run_sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
@@ -22,11 +24,7 @@ def run_sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
         done = set()
         for name, config in jobs.items():
             try:
-                previous = (
-                    None
-                    if typed is None
-                    else find_previous(replace(config, run_dir=str(typed / name)), with_new_defaults)
-                )
+                previous = None if typed is None else _previous(config, typed / name)
                 job = prepare(config, previous)
             except ConfigError as error:
                 raise ConfigError(f"job {name}: {error}") from None
@@ -57,5 +55,24 @@ def run_sweep(launcher: Launcher, jobs: dict[str, Config]) -> int:
         except RunError as error:
             launcher.report(error)
             failed.append(f"{error.status}: {name}")
-    launcher.say(*failed, f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}")
+    ending = f"{len(jobs) - len(failed)} of {len(jobs)} jobs finished; results are in {root}"
+    launcher.say(*launcher.once(lambda: _warnings(root, list(jobs)), interruptible=False), *failed, ending)
     return 1 if failed else 0
+
+
+def _previous(config: Config, path: Path) -> PreviousRun | None:
+    """A job that has lost files is checked against its config alone. If it is not done, it will fail in its turn."""
+    try:
+        return find_previous(replace(config, run_dir=str(path)), with_new_defaults)
+    except Lost:
+        saved = folder.saved_config(path)
+        return PreviousRun(path, saved and with_new_defaults(saved), None, [])
+
+
+def _warnings(root: Path, jobs: list[str]) -> list[str]:
+    """The jobs' warnings, each once, which would otherwise have scrolled away."""
+    warned: dict[str, list[str]] = {}
+    for name in jobs:
+        for line in warnings_of(root / name):
+            warned.setdefault(line, []).append(name)
+    return [f"{line} (in {names[0] if len(names) == 1 else f'{len(names)} jobs'})" for line, names in warned.items()]

@@ -1,6 +1,7 @@
 """The calls into Hydra and OmegaConf: defaults lists, presets, the grammar of overrides, and interpolation."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,18 +10,22 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from simulator.config import catalog
+from simulator.config.includes import check_includes
 from simulator.errors import ConfigError
+from simulator.runs.yaml_limits import checked_yaml
 
 to_yaml, missing_keys = OmegaConf.to_yaml, OmegaConf.missing_keys
 
 
 def compose(preset: str | None, folders: list[Path]) -> Any:
+    if preset and folders:
+        check_includes(preset)
     overrides = [f"hydra.searchpath=['file://{each}']" for each in folders]
     with warnings.catch_warnings(), hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
         warnings.simplefilter("ignore")
@@ -31,6 +36,8 @@ def compose(preset: str | None, folders: list[Path]) -> Any:
 
 def load(file: Path) -> Any:
     with reading(file):
+        if not file.is_relative_to(catalog.CONF):
+            checked_yaml(file)
         return OmegaConf.to_container(OmegaConf.load(file))
 
 
@@ -40,6 +47,8 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         raise ConfigError(f"{file}: {' '.join(str(error).split())[:300]}") from None
+    except RecursionError:
+        raise ConfigError(f"{file}: includes itself, or is nested too deeply") from None
 
 
 def resolved(values: dict[str, Any]) -> Any:
@@ -58,6 +67,12 @@ def parse(key: str, text: str) -> Any:
         raise ConfigError(
             f"{key}={text}: can't be read ({str(error).splitlines()[0]}). Quote text like this: \"{key}='...'\""
         ) from None
+
+
+def is_longer(parsed: Any, most: int) -> bool:
+    """Whether a sweep is a range of more values than that. It is not listed, as shuffling it would."""
+    sweep = parsed.value()
+    return isinstance(sweep, RangeSweep) and len(list(itertools.islice(sweep.range(), most + 1))) > most
 
 
 def swept_texts(parsed: Any, options: list[str]) -> list[str]:

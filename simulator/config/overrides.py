@@ -1,13 +1,16 @@
 """Reading overrides and sweeps in Hydra's grammar, with paths and names taken as typed."""
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from simulator.config import backend, catalog, schema
 from simulator.errors import ConfigError
+from simulator.runs.files import fitting_name
 
+MOST_JOBS = 10_000
 QUOTED = "'[^']*'|\"[^\"]*\""
 NAMES = rf"\[(?:{QUOTED}|[^\[\]])*\]"
 
@@ -30,10 +33,12 @@ def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Override]]]:
         axis[:1] if any(later[0].key == axis[0].key for later in axes[place + 1 :]) else axis
         for place, axis in enumerate(axes)
     ]
+    if (count := math.prod(map(len, axes))) > MOST_JOBS:
+        raise ConfigError(f"the sweep has {count:,} jobs, and may have {MOST_JOBS:,}")
     jobs = {}
     for overrides in itertools.product(*axes):
         swept = [f"{s.key}={s.text}" for s, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
-        name = re.sub(r"[^\w.,=+\[\]-]", "_", ",".join(swept)) or "job"
+        name = fitting_name(re.sub(r"[^\w.,=+\[\]-]", "_", ",".join(swept)) or "job")
         if name in jobs:
             raise ConfigError(f"the sweep has two jobs named {name}")
         jobs[name] = list(overrides)
@@ -66,6 +71,8 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
         raise ConfigError(f"{argument}: these are several values; {advice}")
     if override.is_interval_sweep():
         raise ConfigError(f"{argument}: list the values to sweep over, or use range()")
+    if backend.is_longer(override, MOST_JOBS):
+        raise ConfigError(f"{argument}: a sweep may have at most {MOST_JOBS:,} jobs")
     texts = backend.swept_texts(override, catalog.options(key))
     if not texts:
         raise ConfigError(f"{argument}: there is no value to sweep over")

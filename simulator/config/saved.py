@@ -6,7 +6,8 @@ from simulator.config.compose import Values, compose, with_new_defaults
 from simulator.config.config import place
 from simulator.config.keys import OPEN, PATHS
 from simulator.config.overrides import Override
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, warn
+from simulator.notes import WARNING
 from simulator.runs import folder
 
 
@@ -49,12 +50,16 @@ def left_open(values: Values) -> list[str]:
 def _required(path: Path) -> Values:
     if not folder.holds_run(path) or not (base := _base(path)):
         raise ConfigError(f"{path}: not a run folder" + ("" if path.exists() else "; it doesn't exist"))
+    if fault := folder.config_fault(path):
+        warn(f"{WARNING}{fault}, so the checkpoint's config is used")
     return base
 
 
 def _base(path: Path) -> Values | None:
     """The saved config, with its relative paths and its modules still found from another working directory."""
     if (saved := folder.saved_config(path)) is None:
+        if fault := folder.config_fault(path):
+            raise ConfigError(f"{fault}, and no checkpoint has a copy")
         return None
     values = with_new_defaults(saved) | {"run_dir": None, "resume": False}
     origin = folder.origin(path)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.engine.weights import Weights, moved, times
-from simulator.errors import Diverged, require
+from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.dissimilarity import dissimilarity
 from simulator.evaluation.pooled import measure_pooled
 from simulator.federation.federation import Federation
@@ -21,6 +21,7 @@ from simulator.federation.pack import Pack
 from simulator.federation.packing import ENOUGH_PACKS
 from simulator.notes import Notes
 from simulator.population.cohort import Cohort
+from simulator.runtime.memory import bounded_heap
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
 
@@ -95,10 +96,17 @@ class Evaluator:
         }
 
     def score(self, models: Models) -> Scores:
+        advice = f"Lower {'task.bank' if self._fed.trainer.task.views else 'data.test_fraction'} or the model's size"
+        advice = "Drop eval.metrics, which keeps every output" if self._pooled else advice
+        with needs_memory("scoring", advice), bounded_heap() as check_heap:
+            return self._score(models, check_heap)
+
+    def _score(self, models: Models, check_heap: Callable[[], None]) -> Scores:
         fed, data, finetunes = self._fed, self._fed.data, self._settings.finetune.epochs > 0
         usual, metrics = fed.trainer.task.scorer(functools.partial(self._survey, models.shared))
 
         def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            check_heap()
             found = (models.scores or usual)(module, x, y)
             return {name: values for name, values in found.items() if name != OUTPUT or self._pooled}
 

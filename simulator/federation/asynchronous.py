@@ -7,7 +7,8 @@ from simulator.population.flights import Arrivals, Flight, run_until
 
 def next_arrivals(fed: Federation, flights: list[Flight], count: int) -> Arrivals:
     """In place of `fed.sample`: move the clock on until `count` clients have reported."""
-    arrivals = run_until(fed.sampler, flights, count, fed.round, fed.now, fed.forecast(Workload()))
+    forecast = fed.forecast(Workload())
+    arrivals = fed.group.alike(lambda: run_until(fed.sampler, flights, count, fed.round, fed.now, forecast))
     fed.now, fed.stats.is_timed = arrivals.now, False
     fed.metrics["bytes/down"] += arrivals.dispatched * Workload().download(fed.trainer.layout)
     return arrivals

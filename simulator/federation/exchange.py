@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulator.errors import ConfigError, RunError
+from simulator.errors import ConfigError, RunError, is_out_of_memory
 from simulator.federation.client_state import PackState, Records
 from simulator.federation.messages import Message, MessageReducer
 from simulator.federation.pack import Pack
@@ -63,7 +63,9 @@ class Exchange:
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
                 try:
                     self._run_pack(work, places)
-                except torch.OutOfMemoryError:
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
                     raise _too_wide(len(places), resources.device) from None
             self._readback.wait()
             notes = resources.trainer.capture.notes

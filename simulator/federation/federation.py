@@ -78,9 +78,10 @@ class Federation(Resources):
     def sample(self, workload: Workload | None = None) -> Cohort:
         """This round's clients, less those without samples and those whose work would not reach the server in time."""
         stats, workload = self.stats, workload or Workload()
-        cohort, stats.silent, self.now, stats.earliest_end = self.sampler.draw(
-            self.round, self.now, self.forecast(workload)
-        )
+        draw = functools.partial(self.sampler.draw, self.round, self.now, self.forecast(workload))
+        # Waiting for a client to come online heeds signals, on which the ranks must agree.
+        drawn = self.group.alike(draw) if self.sampler.clock.has_absences else draw()
+        cohort, stats.silent, self.now, stats.earliest_end = drawn
         stats.is_timed = not (self.pipeline.is_private and self.sampler.system.deadline)
         stats.download = workload.download(self.trainer.layout)
         return cohort

@@ -1,5 +1,6 @@
 """A cohort's updates, for a rule that needs them all. Each rank keeps its own clients', off the device."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -30,5 +31,5 @@ class UpdateStore:
             starts = range(first, first + BLOCK * group.size, BLOCK)
             parcels = group.swap([[rows[:, start : start + BLOCK] for rows in self._rows] for start in starts])
             block = np.concatenate([rows for parcel in parcels for rows in parcel])[order]
-            results = group.gather(function(block) if block.size else None)
+            results = group.together(functools.partial(function, block) if block.size else lambda: None)
             yield from (result for result in results if result is not None)

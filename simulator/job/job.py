@@ -35,6 +35,8 @@ class Job:
     notes: Notes
     checkpoint: Checkpoint | None
     """Where to go on from."""
+    code: dict[str, str]
+    """The hash of each class or function of the user's; those of its versions, joined by +, if edited on the way."""
 
     @property
     def data(self) -> FederatedData:

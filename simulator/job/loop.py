@@ -9,11 +9,12 @@ from typing import Any
 
 from simulator.config.config import to_dict
 from simulator.engine.weights import Weights
-from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError
+from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError, needs_memory
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
 from simulator.federation.federation import Federation
 from simulator.federation.stats import CLOCK
 from simulator.job.job import Job
+from simulator.job.limits import model_advice, round_advice
 from simulator.job.runner import Runner
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
@@ -55,11 +56,17 @@ def probe_checkpoint(job: Job, group: Group) -> Metrics:
 @contextlib.contextmanager
 def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
     assert job.checkpoint is not None
-    with signals.watchdog(job.config.timeout, group.rank), contextlib.closing(Runner(job, group)) as runner:
+    with signals.watchdog(job.config.timeout, group.rank), contextlib.closing(_runner(job, group)) as runner:
         runner.fed.begin(job.checkpoint.round)
         yield runner.fed, runner.algorithm.models(runner.fed, runner.state)
 
 
+def _runner(job: Job, group: Group) -> Runner:
+    with needs_memory("the model", f"{model_advice(job.config)}, or run fewer ranks on a machine with nprocs"):
+        return Runner(job, group)
+
+
+@needs_memory("the linear probe", "Lower probe.batch_size, or set probe.epochs=0")
 def _probed(job: Job, fed: Federation, weights: Weights) -> Metrics:
     if job.config.task.views:
         return job.config.probe.score(fed, weights, lambda module, x: module(x))
@@ -74,7 +81,7 @@ class _Training:
         # Of the last complete round.
         self._metrics: Metrics = start.manifest["metrics"] if start else {"round": 0, "elapsed": 0.0}
         self._started = time.monotonic() - self._metrics["elapsed"]
-        self._runner = stack.enter_context(contextlib.closing(Runner(job, group)))
+        self._runner = stack.enter_context(contextlib.closing(_runner(job, group)))
         self._fed = fed = self._runner.fed
         fed.now = self._metrics.get(CLOCK, 0.0)
         self._evaluator = Evaluator(fed, job.config.eval)
@@ -86,7 +93,7 @@ class _Training:
             EarlyStopState(**start.manifest["standing"]) if start and "standing" in start.manifest else None
         )
         self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
-        self._writer = None
+        self._writer, self._has_results = None, False
         if group.rank == 0:
             self._writer = stack.enter_context(RunWriter(folder, job.config.rounds, self._metrics["round"], lines))
 
@@ -94,12 +101,23 @@ class _Training:
         """Train and save. Gives the last round's metrics, with the `status`."""
         self._callbacks.call("on_start", to_dict(self._config) | {"run_dir": str(self._folder)}, self._folder)
         try:
-            outcome = self._trained()
+            with self._logging_notes():
+                outcome = self._trained()
         except RunError as error:
             self._callbacks.call("on_end", {"status": error.status, **self._metrics, "error": str(error)})
             raise
         self._callbacks.call("on_end", outcome)
         return outcome
+
+    @contextlib.contextmanager
+    def _logging_notes(self) -> Iterator[None]:
+        """Those of a round that fails, of the last scores and of the probe have no later round to log them."""
+        try:
+            yield
+        finally:
+            if self._writer:
+                with contextlib.suppress(RunError):
+                    self._writer.notes(self._fed.notes)
 
     def _trained(self) -> Metrics:
         config, fed = self._config, self._fed
@@ -126,7 +144,7 @@ class _Training:
         }
         if self._standing:
             outcome["best"] = self._standing.best
-        else:
+        elif not self._has_results:
             self._save_results(scores)
         if config.task.views and config.probe.epochs and fed.data.held_out:
             # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
@@ -144,24 +162,26 @@ class _Training:
         return self._evaluator.score(self._runner.algorithm.models(self._fed, self._runner.state))
 
     def _save_results(self, scores: Scores) -> None:
-        fed, writer = self._fed, self._writer
+        """The model comes first, so that nothing else can cost it."""
+        fed, writer, self._has_results = self._fed, self._writer, True
         models = self._runner.algorithm.models(fed, self._runner.state)
-        save_personal(self._folder / PERSONAL, fed, models)
         module = models.server
         if scores.model is not None:
             fed.trainer.layout.load(scores.model)
             module = fed.trainer.module
         results = module, fed.data, scores.by_client, fed.pipeline.attackers
         fed.group.together(lambda: writer.results(*results) if writer else None, interruptible=False)
+        save_personal(self._folder / PERSONAL, fed, models)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
         """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
         config, fed = self._config, self._fed
+        advice = round_advice(config, self._job.population.has_clients)
         for number in numbers:
             if config.early_stop.has_stopped(self._standing):
                 break
             scored = number == config.rounds or (config.eval.every and number % config.eval.every == 0)
-            with self._runner.round(number) as state:
+            with needs_memory(f"round {number}", advice), self._runner.round(number) as state:
                 metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
                 if scored:
                     with fed.stopwatch.phase("evaluate", whole=True):
@@ -175,15 +195,17 @@ class _Training:
             if scored:
                 self._standing = config.early_stop.judged(self._standing, self._metrics)
             is_best = self._standing is not None and self._standing.best is self._metrics
-            if is_best or self._checkpointer.is_due(number):
+            # The last round is saved before the callbacks run, which may fail.
+            is_last = number == config.rounds
+            if is_best or is_last or self._checkpointer.is_due(number):
                 self._checkpoint()
-            if is_best and scores:
+            if scores and (is_best or (is_last and not self._standing)):
                 self._save_results(scores)
             self._callbacks.call("on_round", self._metrics)
         return scores
 
     def _checkpoint(self) -> None:
-        with self._fed.stopwatch.phase("checkpoint"):
+        with self._fed.stopwatch.phase("checkpoint"), needs_memory("a checkpoint", model_advice(self._config)):
             more = {"standing": vars(self._standing)} if self._standing else {}
             self._checkpointer.save(
                 self._runner.state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
@@ -197,6 +219,7 @@ class _Training:
             "data": job.population.fingerprint(),
             "scaling": job.data.plain_scaling(),
             "model": job.model.hash,
+            "code": job.code,
         }
         return {"config": to_dict(job.config), **where, **what}
 

@@ -4,29 +4,39 @@ import torch
 
 from simulator.choices import import_from
 from simulator.config.config import Config
+from simulator.errors import ConfigError, needs_memory
+from simulator.job import limits
+from simulator.job.code import code_hashes
 from simulator.job.data import build_population, load_data
 from simulator.job.execution import plan_execution
 from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
-from simulator.job.resume import PreviousRun
+from simulator.job.resume import PreviousRun, continued_code, hinting_at_moves
+from simulator.models.building import within_memory
 from simulator.notes import Notes
 from simulator.runtime.devices import Devices
+from simulator.runtime.memory import host_memory
 
 
 def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
     notes, checkpoint = Notes(previous.notes if previous else ()), previous.checkpoint if previous else None
+    limits.check_settings(config)
     import_from(config.code_dir, config.live)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes)
     config.precision.check(devices)
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
-    config, source = load_data(config, devices.kind, previous, notes)
-    population = build_population(config, source, notes)
+    with needs_memory("the data", limits.data_advice(config), ConfigError), hinting_at_moves(config, bool(previous)):
+        config, source = load_data(config, devices.kind, previous, notes)
+        population = build_population(config, source, notes)
     del source
-    config, population, model = set_up_model(config, population, previous, notes)
-    config, execution = plan_execution(config, model, population.cohort_size, devices, checkpoint, notes)
-    return Job(
-        config, devices, population, load_first_weights(config, model, checkpoint, notes), execution, notes, checkpoint
-    )
+    with within_memory(host_memory(), limits.model_advice(config)):
+        config, population, model = set_up_model(config, population, previous, notes)
+    with needs_memory("the model", limits.model_advice(config), ConfigError):
+        config, execution = plan_execution(config, model, population.cohort_size, devices, checkpoint, notes)
+        limits.check_round(config, population, execution)
+        first = load_first_weights(config, model, checkpoint, notes)
+    code = continued_code(code_hashes(config), previous, notes)
+    return Job(config, devices, population, first, execution, notes, checkpoint, code)

@@ -1,6 +1,7 @@
 """Whether a config may continue a run, and from where."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from simulator.config.keys import FREE_ON_RESUME, PATHS, WARNED_ON_RESUME
 from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.runs import checkpoints, folder
-from simulator.runs.checkpoints import Checkpoint
+from simulator.runs.checkpoints import Checkpoint, Lost
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,18 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
     notes = Notes()
     checkpoint = checkpoints.newest_usable(path / folder.CHECKPOINTS, notes.append)
     if checkpoint is not None:
+        if fault := folder.config_fault(path):
+            notes.warn(f"{fault}, so the checkpoint's config is used")
         if config.rounds < checkpoint.round:
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
         notes.info(f"resuming after round {checkpoint.round}")
-        return PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
+        previous = PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
+        best = checkpoint.manifest.get("standing", {}).get("best", {}).get("round", checkpoint.round)
+        if best < checkpoint.round and folder.lacks_model(path) and _asks_no_more(config, previous, upgrade):
+            raise Lost(f"resume: {path / folder.MODEL} is gone, and no checkpoint has the best round, {best}")
+        return previous
     if folder.has_finished(path):
-        raise ConfigError(f"resume: {path} holds a finished run, but its checkpoints are gone")
+        raise Lost(f"resume: {path} holds a finished run, but its checkpoints are gone")
     if config.resume is True:
         raise ConfigError(f"resume=true: {path} has no checkpoint yet. resume=auto would start it again")
     saved = folder.saved_config(path)
@@ -55,12 +62,16 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
 
 def is_done(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     """Whether a run that `config` may continue has all its results, so that resuming would add nothing."""
+    has_results = (previous.path / folder.REPORT).exists() and not folder.lacks_model(previous.path)
+    return has_results and _asks_no_more(config, previous, upgrade)
+
+
+def _asks_no_more(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     saved = folder.saved_config(previous.path)
     if not saved or folder.summary_of(previous.path).get("status") not in folder.FINISHED:
         return False
     now, saved = to_dict(config), upgrade(saved)
-    is_same = all(now[key] == saved[key] for key in ("rounds", "eval", "probe", "early_stop"))
-    return is_same and (previous.path / folder.REPORT).exists()
+    return all(now[key] == saved[key] for key in ("rounds", "eval", "probe", "early_stop"))
 
 
 def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
@@ -106,6 +117,32 @@ def check_same_training(config: Config, device: str, previous: PreviousRun, note
         changes["device"] = f"device was {was}, now {device}"
     for text in changes.values():
         notes.warn(f"{text}, so the result will differ by rounding from a run left alone")
+
+
+def continued_code(hashes: dict[str, str], previous: PreviousRun | None, notes: Notes) -> dict[str, str]:
+    """The hashes to record, with the earlier ones of edited code. An edit is only warned of: it may be a mend."""
+    if previous is None or previous.checkpoint is None:
+        return hashes
+    saved, recorded = previous.checkpoint.manifest.get("code", {}), {}
+    for name, now in hashes.items():
+        recorded[name] = saved.get(name, now)
+        if not recorded[name].endswith(now):
+            notes.warn(f"the code of {name} has changed since {previous.path} was trained")
+            recorded[name] += f"+{now}"
+    return recorded
+
+
+@contextlib.contextmanager
+def hinting_at_moves(config: Config, is_saved: bool = True) -> Iterator[None]:
+    """If the block misses a file that a saved config names, say how to point at its new place."""
+    try:
+        yield
+    except ConfigError as error:
+        for key in ("data.path", "system.trace") if is_saved else ():
+            section, last = place(to_dict(config), key)
+            if (given := section.get(last)) and given in str(error) and not Path(given).expanduser().exists():
+                error.args = (f"{str(error).rstrip('.')}. If the run or its data has moved, add {key}=NEW_PLACE",)
+        raise
 
 
 def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun, notes: Notes) -> None:

@@ -4,22 +4,45 @@ import contextlib
 import hashlib
 import itertools
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from simulator import randomness
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, needs_memory, one_line
 from simulator.models.architecture import Architecture
 from simulator.models.parts import find_head
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
 
+COPIES = 4  # Of its weights, the fewest that the host holds at once when a run starts.
+
 
 def build(architecture: Architecture, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
     randomness.seed_globals(randomness.key(seed, "model"), torch.device("cpu"))
     return architecture.build(shape, classes).cpu()
+
+
+@contextlib.contextmanager
+def within_memory(room: int, advice: str) -> Iterator[None]:
+    """For a block that builds models: refuse them once they outgrow `room` bytes, before the weights are drawn."""
+    alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    total = 0
+
+    def count(layer: nn.Module, name: str, parameter: Tensor) -> None:
+        nonlocal total
+        if nn.parameter.is_lazy(parameter) or not parameter.is_cpu or parameter.layout != torch.strided:
+            return
+        alive[id(parameter)], total = parameter, total + parameter.nbytes
+        # Some may have been tied, replaced or dropped since they were counted.
+        if COPIES * total > room and COPIES * (total := sum(each.nbytes for each in alive.values())) > room:
+            raise MemoryError
+
+    with needs_memory("the model", advice, ConfigError), register_module_parameter_registration_hook(count):
+        yield
 
 
 def takes_integers(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from simulator.population.cohort import Cohort
 from simulator.population.sampling import Forecast, Sampler
+from simulator.runtime import signals
 
 Flight = tuple[float, int, int, float, bool]
 """The time of arrival, the client, the server steps before it set out, its effort, and whether it reports."""
@@ -31,7 +32,7 @@ class Arrivals(NamedTuple):
 def run_until(
     sampler: Sampler, flights: list[Flight], count: int, round_number: int, now: float, forecast: Forecast
 ) -> Arrivals:
-    """Run the clock until `count` clients have reported, keeping `sampler.wanted` under way.
+    """Run the clock until `count` clients have reported, keeping `sampler.clients_per_round` under way.
 
     Clients that are due at one instant arrive in ascending order, and before any other sets out. One that has reported
     sets out again only after the server's step.
@@ -40,6 +41,7 @@ def run_until(
     busy = {flight[1] for flight in flights}
     arrived: list[tuple[int, int, float]] = []
     while len(arrived) < count:
+        signals.check()
         due = flights[0][0] if flights else math.inf
         if due > now and len(flights) < sampler.clients_per_round:
             clients, now = sampler.wait_for(rng, sampler.clients_per_round - len(flights), now, busy, due)

@@ -13,6 +13,7 @@ from simulator.population.clock import Clock
 from simulator.population.cohort import Cohort
 from simulator.population.system import SystemConfig
 from simulator.randomness import generator
+from simulator.runtime import signals
 
 Forecast = Callable[[Cohort, float], np.ndarray]
 """The seconds that each client will take, if it starts at the given time."""
@@ -120,6 +121,8 @@ class Sampler:
                 if until < math.inf:
                     return found, until
                 break
+            else:
+                signals.check()
         raise NoClientsOnline(
             f"no client that could train comes online after {first:,.0f} simulated seconds. "
             "Resume with the rounds done so far, or start a run whose clients are available for longer"

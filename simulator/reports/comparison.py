@@ -73,9 +73,10 @@ class Comparison:
         for cost in costs if self.target is not None else ():
             reached = [[each for run in group.finished for each in self._cost(run, cost)] for group in groups]
             tried = [any(self._course(run, cost) for run in group.finished) for group in groups]
-            name = f"{UNITS[cost]} to {self.target:g}"
+            lost = [any(run.has_lost_metrics for run in group.finished) for group in groups]
+            words = ["unknown" if is_cut else "never" if has else "-" for is_cut, has in zip(lost, tried, strict=True)]
             if any(tried):
-                columns.append(Column(name, reached, 1, ["never" if each else "-" for each in tried]))
+                columns.append(Column(f"{UNITS[cost]} to {self.target:g}", reached, 1, words))
         return columns
 
     def _differs_by_round(self, cost: str) -> bool:
@@ -85,8 +86,9 @@ class Comparison:
         return max(means, default=0) > 1.1 * min(means, default=0)
 
     def _course(self, run: Run, cost: str) -> list[tuple[float, float]]:
-        """A run that was scored only at its end doesn't tell when it got there."""
-        curve = run.curve(self.metrics[0], cost)
+        """A run that was scored only at its end doesn't tell when it got there, nor do the rounds after a lost one."""
+        known = run.unbroken_rounds
+        curve = {number: point for number, point in run.curve(self.metrics[0], cost).items() if number <= known}
         return list(curve.values()) if len(curve) > 1 or 1 in curve else []
 
     def _cost(self, run: Run, cost: str) -> list[float]:

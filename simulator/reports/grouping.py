@@ -9,6 +9,7 @@ from typing import Any
 from simulator.config.keys import IGNORED_IN_REPORTS
 from simulator.errors import ConfigError, nearest, require
 from simulator.reports.reading import Run, number, shown
+from simulator.runs import folder
 from simulator.runs.early_stop import ALLOWED
 
 Warn = Callable[[str], None]
@@ -54,11 +55,22 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
     groups: dict[str, RunGroup] = {}
     seen: dict[tuple[str, str], Run] = {}
     spellings: dict[str, str] = {}  # The same data may have been named in several ways.
+    edited = _edited_code(runs, warn)
     for run in sorted(runs, key=lambda run: not run.has_finished):
+        fault = folder.config_fault(run.path)
         if not run.settings:
-            warn(f"{run.path} has no readable config, and is left out")
+            warn(f"{run.path} has no readable config, and is left out" + (f": {fault}" if fault else ""))
             continue
+        if fault:
+            warn(f"{fault}, so the checkpoint's config is used")
+        if run.has_lost_metrics:
+            warn(
+                f"{run.path / folder.METRICS} is whole only up to round {run.unbroken_rounds} of {run.rounds_done}, "
+                "so its curves are incomplete, and a target that it had not reached by then is unknown"
+            )
         settings = _bearing(run.settings)
+        if versions := [run.code[name] for name in edited if name in run.code]:
+            settings["code"] = ",".join(versions)
         if settings.get("data.path") and "source_hash" in run.summary:
             settings["data.path"] = spellings.setdefault(str(run.summary["source_hash"]), settings["data.path"])
         identity = shown(sorted(settings.items()))
@@ -67,9 +79,22 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
         else:
             groups.setdefault(identity, RunGroup(settings, [])).runs.append(run)
     if not groups:
-        raise ConfigError("no run has a readable config")
+        fault = next(filter(None, (folder.config_fault(run.path) for run in runs)), None)
+        raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
     keys = differing(list(groups.values()))
     return sorted(groups.values(), key=lambda group: [_in_order(group.settings.get(key)) for key in keys])
+
+
+def _edited_code(runs: Sequence[Run], warn: Warn) -> list[str]:
+    """The user's classes and functions of which the runs had several versions."""
+    users: dict[str, dict[str, Run]] = {}
+    for run in runs:
+        for name, version in run.code.items():
+            users.setdefault(name, {}).setdefault(version, run)
+    edited = {name: list(each.values()) for name, each in users.items() if len(each) > 1}
+    for name, (one, other, *_) in edited.items():
+        warn(f"the code of {name} differs between {one.path} and {other.path}, so each version has rows of its own")
+    return list(edited)
 
 
 def _bearing(settings: dict[str, Any]) -> dict[str, Any]:

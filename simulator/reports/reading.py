@@ -1,7 +1,9 @@
 """Run folders as reports read them. Nothing here writes to one."""
 
+import contextlib
 import csv
 import functools
+import itertools
 import json
 import math
 import os
@@ -60,7 +62,24 @@ class Run:
 
     @property
     def rounds_done(self) -> int:
-        return self.metrics[-1]["round"] if self.metrics else 0
+        logged = self.metrics[-1]["round"] if self.metrics else 0
+        return int(number(self.summary.get("round")) or logged) if self.has_finished else logged
+
+    @property
+    def unbroken_rounds(self) -> int:
+        """How many rounds metrics.jsonl has, from the first on, before one is missing."""
+        rounds = {row["round"] for row in self.metrics}
+        return next(done for done in itertools.count() if done + 1 not in rounds)
+
+    @property
+    def has_lost_metrics(self) -> bool:
+        return self.unbroken_rounds < self.rounds_done
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The hashes of the user's classes and functions. Runs of the first release have none."""
+        code = self.summary.get("code")
+        return {name: str(hashes) for name, hashes in code.items()} if isinstance(code, dict) else {}
 
     @functools.cached_property
     def scores(self) -> dict[str, float]:
@@ -76,7 +95,9 @@ class Run:
 
     def by_client(self, column: str) -> np.ndarray:
         """A column of clients.csv, without the clients for which it is empty."""
-        with (self.path / folder.CLIENTS).open(encoding="utf-8", newline="") as file:
+        table = self.path / folder.CLIENTS
+        with table.open(encoding="utf-8", newline="") as file, contextlib.ExitStack() as stack:
+            stack.callback(csv.field_size_limit, csv.field_size_limit(table.stat().st_size))  # A name has no limit.
             header = next(rows := csv.reader(file))
             place = header.index(column) if column in header else None
             return np.array([] if place is None else [float(row[place]) for row in rows if row[place]])

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from simulator.notes import Notes
 from simulator.reports import page
 from simulator.reports.charts import Chart, Series, mean_curve
 from simulator.reports.counts import Counts
@@ -15,6 +14,7 @@ from simulator.reports.reading import Run, number, shown
 from simulator.runs import folder
 from simulator.runs.files import replace_file
 from simulator.runs.progress import HEADLINES
+from simulator.runs.summary import warnings_of
 
 SPLITS = ("train", "val", "test", "personal", "unseen")
 PHASES = ("train", "aggregate", "server", "evaluate", "checkpoint")
@@ -29,11 +29,10 @@ def write_page(path: Path, counts: Counts) -> None:
     if "best" in summary:
         facts += f" The scores are those of the saved model, from round {summary['best']['round']}."
     scores = [key for key in run.scores if key.partition("/")[2] in (*HEADLINES, "loss", "epsilon")]
-    log = (path / folder.LOG).read_text("utf-8", "replace").splitlines() if (path / folder.LOG).exists() else []
     html = page.page(
         f"{settings['algorithm']} on {settings['data']}: {path.resolve().name}",
         page.element("p", facts),
-        page.warnings([*filter(None, [summary.get("error")]), *Notes(log).warnings]),
+        page.warnings([*filter(None, [summary.get("error")]), *warnings_of(path)]),
         page.table([scores, [f"{run.scores[key]:.4f}" for key in scores]], 0),
         page.charts([*_curves(run), counts.chart(), *_spread(run), _time(run), _bytes(run)]),
         page.element("h2", "Config"),

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from simulator.errors import printable
+
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
 LATEX |= {"±": r"$\pm$"} | {mark: "\\" + mark for mark in "&%$#_{}"}
@@ -9,6 +11,7 @@ LATEX |= {"±": r"$\pm$"} | {mark: "\\" + mark for mark in "&%$#_{}"}
 
 def aligned(rows: list[list[str]], labels: int = 1) -> str:
     """Columns for a terminal. The first `labels` are flush left, and the rest flush right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ([(cell.ljust if k < labels else cell.rjust)(widths[k]) for k, cell in enumerate(row)] for row in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)

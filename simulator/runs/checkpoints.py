@@ -25,6 +25,10 @@ class Damaged(Exception):
     """What is wrong with a checkpoint."""
 
 
+class Lost(ConfigError):
+    """A run has lost the files that it would go on from. The rest of its sweep can still run."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -89,7 +93,7 @@ def newest_usable(root: Path, warn: Callable[[str], None]) -> Checkpoint | None:
             warn(f"{WARNING}checkpoint {'; '.join(faults)}; falling back to {path.name}")
         return checkpoint
     if faults:
-        raise ConfigError(f"{root}: no checkpoint is usable: {'; '.join(faults)}")
+        raise Lost(f"{root}: no checkpoint is usable: {'; '.join(faults)}")
     return None
 
 

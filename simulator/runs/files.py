@@ -3,13 +3,16 @@
 import contextlib
 import csv
 import errno
-import io
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 from simulator.errors import RunError
+
+LONGEST_NAME = 255  # Bytes, on the usual file systems.
 
 
 @contextlib.contextmanager
@@ -21,12 +24,20 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"can't write {path}: {error.strerror or error}") from None
 
 
+def fitting_name(stem: str, suffix: str = "") -> str:
+    """A name for a file. A stem that is too long is cut, and told from others by a hash of all of it."""
+    encoded = os.fsencode(stem)
+    if len(encoded) + len(suffix) > LONGEST_NAME:
+        stem = f"{encoded[:180].decode(errors='ignore')}+{hashlib.sha256(encoded).hexdigest()[:16]}"
+    return stem + suffix
+
+
 def replace_file(path: Path, content: bytes | str, synced: bool = True) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(fitting_name(f".{path.name}", f".{os.getpid()}.partial"))
     with writing(path):
         try:
             with partial.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
                 file.flush()
                 if synced:
                     os.fsync(file.fileno())
@@ -81,7 +92,11 @@ def for_spreadsheets(text: str) -> str:
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    cells = ([for_spreadsheets(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    return text.getvalue()
+    def safe(cell: object) -> object:
+        # Python 3.10 can neither write nor read a NUL.
+        return for_spreadsheets(cell.replace("\0", r"\x00")) if isinstance(cell, str) else cell
+
+    # The writer quotes a cell for the characters of its own line ending only, so it is given both.
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(map(safe, row) for row in rows)
+    return "".join(f"{line[:-2]}\n" for line in lines)

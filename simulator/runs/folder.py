@@ -15,6 +15,7 @@ import yaml
 
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints
+from simulator.runs.yaml_limits import checked_yaml
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
@@ -62,11 +63,37 @@ def saved_config(path: Path) -> dict[str, Any] | None:
     for each in checkpoints.committed(path / CHECKPOINTS):
         with contextlib.suppress(checkpoints.Damaged):
             kept = kept or checkpoints.Checkpoint.read(each).manifest["config"]
-    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
-        config = yaml.safe_load((path / CONFIG).read_bytes())
-        if isinstance(config, dict) and config.keys() >= (kept or {}).keys():
+    with contextlib.suppress(ConfigError):
+        if (config := _read_config(path / CONFIG)).keys() >= (kept or {}).keys():
             return config
     return kept
+
+
+def config_fault(path: Path) -> str | None:
+    """What is wrong with a run's config.yaml, if it has one."""
+    try:
+        if (path / CONFIG).exists():
+            _read_config(path / CONFIG)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        config = yaml.safe_load(checked_yaml(file))
+        # Every version writes this key last. Without it, defaults would silently stand in for what is lost.
+        if isinstance(config, dict) and isinstance(config.get("profile"), bool):
+            return config
+    raise ConfigError(f"{file} is cut short or garbled")
+
+
+def lacks_model(path: Path) -> bool:
+    """Whether a run that has finished has lost its model. Runs of the first release don't say if they had one."""
+    had_one = summary_of(path).get("has_model")
+    if had_one is None:
+        had_one = (saved_config(path) or {}).get("algorithm", {}).get("name") != "local"
+    return had_one and not (path / MODEL).exists()
 
 
 def no_run(path: Path) -> ConfigError:

@@ -10,7 +10,7 @@ from simulator.evaluation.evaluator import Models, survey_in_chunks
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
-from simulator.runs.files import replace_file, writing
+from simulator.runs.files import fitting_name, replace_file, writing
 
 
 def save_personal(path: Path, fed: Federation, models: Models) -> None:
@@ -34,7 +34,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
                 if name in weights or models.global_model == "none"
             }
             # The last checkpoint can give these again, so thousands of them need not wait for the disk.
-            file = path / f"{quote(str(client), safe='')}.safetensors"
+            file = path / fitting_name(quote(str(client), safe="", errors="surrogatepass"), ".safetensors")
             replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
         return {}
 

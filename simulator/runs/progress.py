@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any
 
+from simulator.errors import printable
+
 HEADLINES = ("accuracy", "auroc", "f1", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
 SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal") for score in HEADLINES))
 SHOWN += ("privacy/epsilon",)
@@ -13,7 +15,7 @@ SHOWN += ("privacy/epsilon",)
 def say(text: str) -> None:
     """Print. A run outlives its terminal or pipe, since run.log has the same lines."""
     try:
-        print(text, flush=True)
+        print(printable(text, "\n"), flush=True)
     except UnicodeEncodeError:
         say(text.encode("ascii", "backslashreplace").decode())
     except OSError:

@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from simulator import __version__
-from simulator.errors import Interrupted, RunError
-from simulator.notes import WARNING
+from simulator.errors import Interrupted, RunError, printable
+from simulator.notes import WARNING, Notes
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
-from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, PERSONAL, RESERVED, SUMMARY
+from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, MODEL, PERSONAL, RESERVED, SUMMARY
 from simulator.runs.progress import SHOWN, say, shown_scores
 
 FORMAT = 1
@@ -37,10 +37,18 @@ class RunFolder:
             patterns = [*(f".{name}.*.partial" for name in (*RESERVED, SPARE)), f"{PERSONAL}/.*.partial"]
             for leftover in (file for pattern in patterns for file in self.path.glob(pattern)):
                 leftover.unlink()
-        # First, since it is what marks the folder as a run's.
-        self._summarize("running", {})
-        replace_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         replace_file(self.path / SPARE, os.urandom(2**15))
+        # Before the other files, since it is what marks the folder as a run's.
+        self._summarize("running", {})
+        try:
+            replace_file(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            self._rewind(done)
+        except RunError as error:
+            with contextlib.suppress(RunError):
+                self._end(error.status, {"error": str(error)})
+            raise
+
+    def _rewind(self, done: int) -> None:
         checkpoints.set_aside_after(self.path / CHECKPOINTS, done)
         rows = {row["round"]: row for row in read_metrics(self.path) if row["round"] <= done}
         replace_file(self.path / METRICS, "".join(f"{json.dumps(row)}\n" for row in rows.values()))
@@ -58,10 +66,11 @@ class RunFolder:
             result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
             result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best)}"
         self._facts["capture"] = metrics.get("capture", False)  # It was only planned until now.
+        self._facts["has_model"] = (self.path / MODEL).exists()
         self._end(metrics["status"], metrics)
         self._log(result)
         self._report()
-        say(f"{result}\nresults are in {self.path}")
+        say("\n".join([*warnings_of(self.path), result, f"results are in {self.path}"]))
 
     def fail(self, error: RunError) -> None:
         """Record the failure if the disk still allows; the user is shown it either way."""
@@ -69,6 +78,8 @@ class RunFolder:
             self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), "error": str(error)})
             self._log(f"{error.status}: {error}")
             self._report()
+        for line in warnings_of(self.path):
+            say(line)
         if isinstance(error, Interrupted) and (saved := checkpoints.committed(self.path / CHECKPOINTS)):
             say(f"{saved[0].name} is saved; continue with: fedstack run_dir={shlex.quote(str(self.path))} resume=true")
 
@@ -85,7 +96,15 @@ class RunFolder:
 
     def _log(self, line: str) -> None:
         with contextlib.closing(Appender(self.path / LOG)) as log:
-            log.write(f"{line}\n".encode(errors="backslashreplace"))
+            log.write(printable(f"{line}\n", "\n").encode())
+
+
+def warnings_of(path: Path) -> list[str]:
+    """Those of all the starts of a run, each once."""
+    try:
+        return Notes((path / LOG).read_text("utf-8", "replace").splitlines()).warnings
+    except OSError:
+        return []
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import nn
 
 from simulator.data.federated import FederatedData
+from simulator.errors import printable
 from simulator.evaluation.evaluator import ByClient
 from simulator.federation.stats import CLOCK
 from simulator.notes import WARNING
@@ -54,8 +55,8 @@ class RunWriter(contextlib.ExitStack):
 
     def _note(self, line: str) -> None:
         self._noted.add(line)
-        say(line)
-        self._log.write(f"{line}\n".encode(errors="backslashreplace"))
+        say(printable(line))
+        self._log.write(f"{printable(line)}\n".encode())
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the metrics that it follows."""

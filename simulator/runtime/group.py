@@ -178,6 +178,12 @@ class Group:
                 raise result.by_all()
         return list(results)
 
+    def alike(self, work: Callable[[], T]) -> T:
+        """Like `together`, for work that gives every rank the same result, which then needs no journey."""
+        results: list[T] = []
+        self.together(lambda: results.append(work()))
+        return results[0]
+
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         try:
