@@ -1,10 +1,13 @@
 """Sizes that no run could finish with, refused before anything of that size is made. docs/runs.md lists them."""
 
+from dataclasses import fields
+
 import numpy as np
 
 from simulator.aggregation.rules import Robust
 from simulator.choices import Custom
 from simulator.config.config import Config
+from simulator.data.sources.reader import Reader
 from simulator.errors import require
 from simulator.job.data import Population
 from simulator.job.execution import Execution
@@ -72,8 +75,9 @@ def round_advice(config: Config, has_clients: bool) -> str:
 
 
 def data_advice(config: Config) -> str:
-    """A reader's whole numbers are its sizes, apart from its seed."""
-    keys = [f"data.{key}" for key, value in vars(config.data).items() if type(value) is int and key != "seed"]
+    """A reader's whole numbers are its sizes, apart from those that all readers have."""
+    common = {field.name for field in fields(Reader)}
+    keys = [f"data.{key}" for key, value in vars(config.data).items() if type(value) is int and key not in common]
     keys += ["partition.clients"] if _values(config, "partition.clients") else []
     return f"Lower {' or '.join(keys)}, or use less data" if keys else "Use less data"
 
