@@ -27,7 +27,7 @@ def with_files(folder, files):
     ],
 )
 def test_a_sweep_of_absurd_size_is_refused(words):
-    with pytest.raises(ConfigError, match="may have (at most )?10,000"):
+    with pytest.raises(ConfigError, match=r"may have (at most )?10,000"):
         configure(words.split(), sweep=True)
 
 

@@ -83,7 +83,7 @@ def test_large_counts_that_cost_nothing_are_taken():
 
 def test_robust_rules_are_refused_where_their_cohort_cannot_fit(npz):
     data = npz(**clients_of([1] * 20_000))
-    with pytest.raises(ConfigError, match="krum: comparing 20,000 updates needs at least 12.8 GB.*clients_per_round"):
+    with pytest.raises(ConfigError, match=r"krum: comparing 20,000 updates needs at least 12.8 GB.*clients_per_round"):
         prepare(f"{data} model=linear aggregator=krum")
     with pytest.raises(ConfigError, match="median: comparing 20,000 updates needs"):
         prepare(f"{data} model.hidden=[300,300] aggregator=median")
