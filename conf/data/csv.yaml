@@ -9,6 +9,7 @@ categorical: null
 numeric: null
 group: null
 split: null
+split_by: null
 positive: null
 decimal: auto
 test_fraction: 0.2

@@ -10,6 +10,7 @@ categorical: null
 numeric: null
 group: null
 split: null
+split_by: null
 positive: null
 decimal: auto
 size: auto

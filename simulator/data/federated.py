@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from simulator.data import channels
 from simulator.data.augment.augmentation import Augmentation
 from simulator.data.lazy import Features, Lazy
 from simulator.data.samples import Samples
-from simulator.data.scaling import Scaling
+from simulator.data.scaling import Scaling, scaling_of
 from simulator.errors import ConfigError
 
 
@@ -110,6 +111,17 @@ class FederatedData:
         """The same data for a model whose outputs are numbered by the source's own whole-number labels."""
         held_out = {name: replace(split, y=self.labels[split.y]) for name, split in self.held_out.items()}
         return replace(self, y=self.labels[self.y], held_out=held_out, labels=np.arange(classes))
+
+    def with_channels_first(self, normalize: bool) -> "FederatedData":
+        """The same pictures, whose channels come last, for a model that takes them first."""
+        x = channels.moved_first(self.x)
+        return replace(
+            self,
+            x=x,
+            held_out={name: replace(split, x=channels.moved_first(split.x)) for name, split in self.held_out.items()},
+            scaling=scaling_of(x, self.seen_rows, normalize),
+            augmentation=replace(self.augmentation, channels_last=False),
+        )
 
     def plain_scaling(self) -> dict[str, Any] | None:
         if self.scaling is None:

@@ -46,3 +46,7 @@ class Source:
     """For a table: which features are numbers, and so may be scaled or missing."""
     positive: str | None = None
     """The label that the user has called positive."""
+    columns: tuple[str, ...] = ()
+    """For a table: the column that each feature comes from."""
+    has_cut_val: bool = False
+    """Whether its validation split is what `data.val_fraction` asks for."""

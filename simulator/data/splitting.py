@@ -5,15 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simulator.data.checks.copies import check_copies
+from simulator.data.checks.leaks import check_leaks
+from simulator.data.checks.spellings import check_held_out_labels, check_spellings
 from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
-from simulator.data.partitions.partition import Drawn, Natural, Partition, shuffled_by
+from simulator.data.partitions.partition import Drawn, Natural, Partition, rows_by_label, shuffled_by
 from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
 from simulator.data.sources.reader import Reader
 from simulator.errors import ConfigError
-from simulator.notes import Notes
+from simulator.notes import Notes, some
 from simulator.randomness import generator
 
 
@@ -35,9 +38,11 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
     labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
     splits = {name: replace(s, y=np.searchsorted(labels, s.y), index=np.arange(len(s.y))) for name, s in splits.items()}
     first, rng = splits["train"], generator(seed, "partition")
-    for name, samples in splits.items():
-        if first.target is None and len(unseen := np.setdiff1d(samples.y, first.y)):
-            notes.warn(f"the {name} split has labels that training lacks: {', '.join(map(str, labels[unseen[:5]]))}")
+    if first.target is None:
+        check_held_out_labels(splits, labels, notes)
+        check_spellings(labels.tolist(), "labels", notes)
+    if source.has_cut_val:
+        reader = replace(reader, val_fraction=0.0)
     if partition.by_label and len(labels) == 1 and first.target is not None:
         raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity")
     if first.client is not None and not isinstance(partition, Natural | FromFile):
@@ -63,9 +68,11 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
             kept = ~np.isin(rows, rows[cut])
             rows, owner = rows[kept], owner[kept]
     offsets = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(names)))])
-    unseen = partition.choose_unseen(names, generator(seed, "unseen"))
-    if len(unseen) and not ("test" in held_out and np.isin(held_out["test"].owner, unseen).any()):
-        raise ConfigError("partition.unseen: these clients have no test data to be scored on")
+    unseen = _unseen(names, np.diff(offsets), held_out, partition, seed, notes)
+    if "val" in held_out:
+        # Validation data serves the global model, whoever it comes from.
+        val = held_out["val"]
+        held_out["val"] = replace(val, owner=np.where(np.diff(offsets)[val.owner] > 0, val.owner, -1))
     data = FederatedData(
         train.x,
         train.y,
@@ -86,9 +93,36 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
     )
     if not len(data.seen_rows):
         raise ConfigError(f"partition{'.unseen' if len(unseen) else ''}: leaves no sample to train on")
+    if names.dtype.kind == "U":
+        # A play's speakers are written in capitals or not as the printer liked.
+        check_spellings(names.tolist(), "clients", notes, fold_case=source.task != "next_token")
+    check_copies(data, notes)
+    check_leaks(data, source, notes)
+    if data.augmentation.channels_last and data.augmentation.draws_for_images:
+        notes.info(f"data.augment takes samples of shape {train.x.shape[1:]} for (height, width, channels)")
     if source.task == "regression" and train.target is not None:
         data = replace(data, target_scaling=scaling_of(train.target, data.seen_rows, reader.normalize))
     return replace(data, scaling=scaling_of(train.x, data.seen_rows, reader.normalize, source.numeric))
+
+
+def _unseen(
+    names: np.ndarray, sizes: np.ndarray, held_out: dict[str, Split], partition: Partition, seed: int, notes: Notes
+) -> np.ndarray:
+    """The clients that never train: those with held-out samples only, and those that the partition chooses."""
+    only_held_out = np.zeros(len(names), bool)
+    for split in held_out.values():
+        only_held_out[split.owner[split.owner >= 0]] = True
+    only_held_out &= sizes == 0
+    chosen = partition.choose_unseen(names, np.flatnonzero(~only_held_out), generator(seed, "unseen"))
+    chosen = chosen[~only_held_out[chosen]]
+    if len(chosen) and not ("test" in held_out and np.isin(held_out["test"].owner, chosen).any()):
+        raise ConfigError("partition.unseen: these clients have no test data to be scored on")
+    if only_held_out.any():
+        notes.info(
+            "clients with held-out samples only are never drawn, and their test scores are unseen/*: "
+            + some(names[only_held_out].astype(str).tolist())
+        )
+    return np.union1d(chosen, np.flatnonzero(only_held_out))
 
 
 def _drawn(
@@ -155,6 +189,8 @@ def _pick(
         # Before the clients pick, since a sample may then serve several of them.
         cut = _cut(train.y, train.y, train.group, reader.val_fraction, reader.seed, "val")
         train, splits["val"] = train[~cut], train[cut]
+    for name, samples in {"train": train, **splits}.items():
+        partition.check_room(samples.x, name, partition.size(name, reader.val_fraction))
     rows, owner = partition.pick(train.y, classes, partition.size("train", reader.val_fraction), rng)
     if repeats := len(rows) - len(np.unique(rows)):
         notes.warn(f"some classes ran out, so {repeats:,} of the clients' training samples repeat others")
@@ -198,8 +234,8 @@ def _deal_alike(
 ) -> np.ndarray:
     """Clients for held-out samples: each gets the share of every class that it has in training, to within one row."""
     dealt = np.full(len(labels), -1)
-    for label in np.intersect1d(labels, train_labels):
-        holders = np.sort(owner[train_labels == label])
-        rows = rng.permutation(np.flatnonzero(labels == label))
+    held_out, trained = rows_by_label(labels), rows_by_label(train_labels)
+    for label in sorted(held_out.keys() & trained.keys()):
+        holders, rows = np.sort(owner[trained[label]]), rng.permutation(held_out[label])
         dealt[rows] = holders[(np.arange(len(rows)) * len(holders) + rng.integers(len(holders))) // len(rows)]
     return dealt

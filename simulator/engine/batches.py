@@ -105,7 +105,7 @@ class Batches:
         draws = None
         if augmentation.draws_for_images:
             draws = augmentation.draw(
-                hashed(hashed(for_images, places)[..., None], np.arange(views or 1)), *loader.shape[-2:]
+                hashed(hashed(for_images, places)[..., None], np.arange(views or 1)), *augmentation.sides(loader.shape)
             )
             self.tables["draws"] = self._on_device(draws)
         if "mixup" in augmentation.names:

@@ -157,6 +157,11 @@ def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes)
             f"privacy: noise multiplier {privacy.accountant.multiplier:g} at sampling rate {drawn / population:.4g} "
             f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
         )
+    if epsilon is not None and privacy.delta >= 1 / population:
+        notes.warn(
+            f"privacy.delta={privacy.delta:g} is at least 1 / {population:,} clients, which allows a client's data "
+            f"to be given away whole, whatever epsilon is. Set it well below {1 / population:.2g}"
+        )
     if privacy.epsilon and config.rounds > planned:
         notes.warn(f"the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
     pooled = {"data.normalize": config.data.normalize, "early_stop.metric": config.early_stop.metric}

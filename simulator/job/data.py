@@ -1,18 +1,21 @@
 """Reading and splitting a job's data, and the population of clients that holds it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from simulator.aggregation.privacy import Gaussian
 from simulator.config.config import Config
+from simulator.data import channels
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
 from simulator.data.samples import Source
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
-from simulator.errors import require
+from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume
 from simulator.job.resume import PreviousRun
 from simulator.notes import Notes
@@ -81,6 +84,33 @@ def read_source(config: Config, notes: Notes) -> tuple[Config, Source]:
 def split(config: Config, source: Source, notes: Notes) -> FederatedData:
     seed = config.seed if config.partition.seed is None else config.partition.seed
     return federate(source, config.data, config.partition, seed, notes)
+
+
+def fit_channels(
+    config: Config,
+    data: FederatedData,
+    fit: Callable[[Config, FederatedData, Notes], tuple[nn.Module, FederatedData]],
+    notes: Notes,
+) -> tuple[nn.Module, FederatedData]:
+    """`fit` a model to the data. Pictures whose channels come last stay so for a model that takes them so."""
+    if not channels.are_last(data.x):
+        return fit(config, data, notes)
+    try:
+        fitted = fit(config, data, notes)
+    except ConfigError as as_given:
+        try:
+            fitted = fit(config, data.with_channels_first(config.data.normalize), notes)
+        except ConfigError as moved:
+            same = str(moved) == str(as_given)
+            raise (moved if same else ConfigError(f"{as_given}. With the channels first, {moved}")) from moved.__cause__
+        notes.info(f"the pictures have shape {data.x.shape[1:]}, and the model gets them with their channels first")
+        return fitted
+    if config.data.normalize:
+        notes.warn(
+            f"data.normalize standardises each row of pixels, not each channel, since the model takes pictures of "
+            f"shape {data.x.shape[1:]} as they are. To go by channel, save x.transpose(0, 3, 1, 2)"
+        )
+    return fitted
 
 
 def resolve_defaults(config: Config, notes: Notes) -> Config:

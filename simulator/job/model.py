@@ -20,7 +20,7 @@ from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
 from simulator.job import compatibility, resume
-from simulator.job.data import Population
+from simulator.job.data import Population, fit_channels
 from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.notes import Notes
@@ -59,7 +59,7 @@ def set_up_model(
 ) -> tuple[Config, Population, TrialModel]:
     """Also gives the task and the data as they fit the model."""
     classes = population.data.outputs
-    module, data = _fitted_module(config, population.data, notes)
+    module, data = fit_channels(config, population.data, _fitted_module, notes)
     first = FirstModel(_saved(module), building.model_hash(module), classes)
     algorithm = fitted_algorithm(config, data, module, notes)
     if previous and (checkpoint := previous.checkpoint):

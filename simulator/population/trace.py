@@ -84,7 +84,7 @@ def _columns(table: Table, names: list[str]) -> tuple[list[int], list[str], dict
     import pyarrow as pa
 
     from simulator.data.files.tables import numbers
-    from simulator.data.files.tables.profile import OTHER, Profile
+    from simulator.data.files.tables.profile import OTHER, Profile, add_rows
 
     wanted = [table.find(name, KEY) for name in ("client", *names)]
     if not (chunks := list(table.chunks(wanted))):
@@ -92,8 +92,8 @@ def _columns(table: Table, names: list[str]) -> tuple[list[int], list[str], dict
     lines = np.concatenate([chunk.places for chunk in chunks])
     ids, *cells = (pa.concat_arrays(parts) for parts in zip(*(chunk.columns for chunk in chunks), strict=True))
     profiles = [Profile(table, column) for column in wanted[1:]]
-    for profile, own in zip(profiles, cells, strict=True):
-        profile.add(lines, own)
+    add_rows(profiles, lines, cells)
+    for profile in profiles:
         for kind in {"text", "missing"} & profile.first.keys():
             raise profile.fault(kind, "is not a number")
     proven = {mark for mark in OTHER for profile in profiles if mark in profile.first}

@@ -8,7 +8,7 @@ from typing import Any
 from simulator.errors import printable
 
 HEADLINES = ("accuracy", "auroc", "f1", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
-SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal") for score in HEADLINES))
+SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal", "unseen") for score in HEADLINES))
 SHOWN += ("privacy/epsilon",)
 
 

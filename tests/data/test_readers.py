@@ -227,7 +227,7 @@ X, Y = np.zeros((4, 2), np.float32), np.array([0, 1, 0, 1])
     [
         ({"x": X}, "'y' is missing"),
         ({"X": X, "y": Y}, "unknown array 'X'. Did you mean x"),
-        ({"x_train": X, "y": Y}, "unknown array 'x_train'. Did you mean x"),
+        ({"x_train": X, "x": X, "y": Y}, "holds both 'x_train' and 'x'"),
         ({"x": X, "y": Y, "clients": Y}, "Did you mean client"),
         ({"x": X, "y": Y[:3]}, "one value for each of 4 samples"),
         ({"x": X, "y": np.zeros((4, 2, 2))}, r"not shape \(4, 2, 2\)"),

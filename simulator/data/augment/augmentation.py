@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from simulator.data import channels
 from simulator.data.augment import colours
 from simulator.data.augment.resampling import resampled
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, require
 from simulator.randomness import uniform
 
 Step = Literal["resized_crop", "scale", "crop", "flip", "jitter", "grey", "blur", "erase", "mixup"]
@@ -20,6 +21,8 @@ Steps = tuple[Step, ...] | Step | Literal["none"]
 # Random erasing (Zhong et al., arXiv 1708.04896): its chance, and the range of a box's area and aspect ratio.
 ERASING, AREAS, ASPECTS = 0.5, (0.02, 1 / 3), (0.3, 1 / 0.3)
 CROP_ASPECTS, CROP_TRIES = (3 / 4, 4 / 3), 10
+WIDEST_PADDING = 4
+"""In an image's longer sides. Beyond it, nearly every crop is blank."""
 # The chances of these steps; how far brightness, contrast, saturation and hue may move; the blur's deviations.
 JITTERING, GREYING, BLURRING = 0.8, 0.2, 0.5
 JITTERS, SIGMAS = (0.4, 0.4, 0.2, 0.1), (0.1, 2.0)
@@ -38,6 +41,8 @@ class Augmentation:
     black: Any = 0.0
     span: Any = 1.0
     """A pixel goes from `black` to `black + span`. Once it is scaled, these are tensors by channel."""
+    channels_last: bool = False
+    """Whether images come, and must leave, as [N, H, W, C]."""
 
     @property
     def draws_for_images(self) -> bool:
@@ -53,18 +58,28 @@ class Augmentation:
             raise ConfigError(f"{key}: scale is for text detection; use resized_crop")
         if (steps := [name for name in self.names if name != "mixup"]) and x.ndim not in (3, 4):
             raise ConfigError(f"{key}: {', '.join(steps)} need images, but a sample has shape {x.shape[1:]}")
+        fitted = replace(self, channels_last=channels.are_last(x))
+        if "crop" in self.names:
+            most = WIDEST_PADDING * max(fitted.sides(x.shape))
+            require(self.padding <= most, "data.crop_padding", self.padding, f"at most {most} for images of this size")
         if not {"jitter", "grey"} & set(self.names):
-            return self
-        if x.ndim == 4 and x.shape[1] not in (1, 3):
+            return fitted
+        if x.ndim == 4 and x.shape[3 if fitted.channels_last else 1] not in (1, 3):
             raise ConfigError(f"{key}: jitter and grey need 1 channel or 3, but a sample has shape {x.shape[1:]}")
         if x.dtype == np.uint8:
-            return replace(self, span=255.0)
+            return replace(fitted, span=255.0)
         seen = np.asarray(x if isinstance(x, np.ndarray) else x[:: len(x) // 256 + 1])
         low, high = float(seen.min()), float(seen.max())
-        return replace(self, black=low, span=high - low or 1.0)
+        return replace(fitted, black=low, span=high - low or 1.0)
+
+    def sides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The height and the width of samples or batches of this shape."""
+        return shape[-3:-1] if self.channels_last else shape[-2:]
 
     def scaled(self, shift: Tensor, factor: Tensor) -> "Augmentation":
         """For images that come as (x - shift) * factor."""
+        if self.channels_last and shift.ndim:
+            shift, factor = shift.movedim(-1, 0), factor.movedim(-1, 0)
         return replace(self, black=(self.black - shift) * factor, span=self.span * factor)
 
     def draw(self, keys: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -78,9 +93,11 @@ class Augmentation:
     def apply(self, images: Tensor, y: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         """Images [N, C, H, W], their targets, and their draws [N, D]. What a crop or an erasure uncovers is zero."""
         columns = iter(draws[:, :, None, None, None].unbind(1))
+        if self.channels_last:
+            images = images.movedim(3, 1).contiguous()
         for step in self._steps:
             images = step.apply(self, images, *(next(columns) for _ in range(step.columns)))
-        return images, y
+        return images.movedim(1, 3).contiguous() if self.channels_last else images, y
 
     def coefficients(self, keys: np.ndarray) -> np.ndarray:
         """Mixup's share for a sample itself (Zhang et al., arXiv 1710.09412), from Beta(alpha, alpha)."""

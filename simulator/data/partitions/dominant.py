@@ -1,11 +1,16 @@
 """The FedPAC paper's split (arXiv 2306.11867): groups of clients that share a few dominant classes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.data.partitions.partition import Partition
-from simulator.errors import require
+from simulator.data.lazy import Features, Lazy
+from simulator.data.partitions.partition import MOST_CLIENTS, Partition, check_clients, rows_by_label
+from simulator.errors import ConfigError, require
+
+# What the clients may hold together, if that is more than the split has.
+MOST_SAMPLES, MOST_BYTES = 50_000_000, 2**34
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Dominant(Partition):
                 getattr(self, key),
                 "at least 1",
             )
+        require(self.groups <= MOST_CLIENTS, "partition.groups", self.groups, f"at most {MOST_CLIENTS:,}")
         require(0 <= self.uniform <= 1, "partition.uniform", self.uniform, "from 0 to 1")
 
     def size(self, split: str, val_fraction: float) -> int | None:
@@ -43,6 +49,18 @@ class Dominant(Partition):
         held_out = round(self.samples * val_fraction)
         return max(self.samples - held_out, 1) if split == "train" else held_out
 
+    def check_room(self, x: Features, split: str, size: int | None) -> None:
+        """Each client gets copies of its `size` samples of `x`."""
+        check_clients(self.clients, len(x))
+        each = 1 if isinstance(x, Lazy) else math.prod(x.shape[1:]) * x.dtype.itemsize
+        most = max(len(x), min(MOST_SAMPLES, MOST_BYTES // each))
+        if (total := self.clients * (size or 1)) > most:
+            key = "test_samples" if split == "test" else "samples"
+            raise ConfigError(
+                f"partition.clients={self.clients} x partition.{key}={getattr(self, key) or 1} makes {total:,} "
+                f"{split} samples, and the limit for this data is {most:,}"
+            )
+
     def pick(
         self, labels: np.ndarray, classes: int, size: int | None, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -50,15 +68,16 @@ class Dominant(Partition):
         require(self.classes <= classes, "partition.classes", self.classes, f"at most the data's {classes} classes")
         size = size or max(len(labels) // self.clients, 1)
         everyone = np.arange(self.clients)[:, None]
-        dominant = (everyone % self.groups * classes // self.groups + np.arange(self.classes)) % classes
+        first = everyone % self.groups * classes // self.groups
         spread = round(size * self.uniform)
         # Each client goes round its classes from a place of its own, so that remainders favour no class.
         evenly = (np.arange(spread) + everyone * spread) % classes
-        mostly = dominant[everyone, (np.arange(size - spread) + everyone) % self.classes]
+        mostly = (first + (np.arange(size - spread) + everyone) % self.classes) % classes
         wanted = np.concatenate([evenly, mostly], 1).ravel()
         rows = np.full(len(wanted), -1)
-        for label in np.intersect1d(wanted, labels):
+        places, offered = rows_by_label(wanted), rows_by_label(labels)
+        for label in sorted(places.keys() & offered.keys()):
             # A class that runs out starts again.
-            rows[wanted == label] = np.resize(rng.permutation(np.flatnonzero(labels == label)), (wanted == label).sum())
+            rows[places[label]] = np.resize(rng.permutation(offered[label]), len(places[label]))
         order = np.argsort(rows, kind="stable")[(rows < 0).sum() :]
         return rows[order], everyone.repeat(size)[order]

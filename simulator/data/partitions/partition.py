@@ -9,6 +9,10 @@ import numpy as np
 from simulator.choices import Choice
 from simulator.errors import ConfigError, nearest, require
 
+MOST_CLIENTS = 10_000_000
+"""Unless there is a sample for each."""
+MOST_SHARES, LARGEST_ALPHA = 10**9, 1e100
+
 
 @dataclass(frozen=True)
 class Partition(Choice):
@@ -24,8 +28,8 @@ class Partition(Choice):
         sound = isinstance(self.unseen, tuple) or 0 <= self.unseen < 1
         require(sound, "partition.unseen", self.unseen, "a fraction from 0 to below 1, or ids in brackets")
 
-    def choose_unseen(self, names: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of the clients that never train, given all clients' ids."""
+    def choose_unseen(self, names: np.ndarray, able: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of the clients that never train, given all clients' ids. A fraction is of the `able` ones."""
         if not self.unseen:
             return np.zeros(0, int)
         if isinstance(self.unseen, tuple):
@@ -36,7 +40,7 @@ class Partition(Choice):
                 )
             chosen = np.flatnonzero(np.isin(ids, wanted))
         else:
-            chosen = np.sort(rng.choice(len(names), round(self.unseen * len(names)), replace=False))
+            chosen = able[np.sort(rng.choice(len(able), round(self.unseen * len(able)), replace=False))]
         expectation = f"at least one of the {len(names)} clients, and not all"
         require(0 < len(chosen) < len(names), "partition.unseen", self.unseen, expectation)
         return chosen
@@ -67,6 +71,7 @@ class Drawn(Partition, ABC):
                 f"partition.clients={self.clients} x {what} = {self.clients * each} samples are needed, "
                 f"but there are {samples} to train on"
             )
+        check_clients(self.clients, samples)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,9 @@ class _Skewed(Drawn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.alpha > 0, "partition.alpha", self.alpha, "above 0")
+        require(
+            0 < self.alpha <= LARGEST_ALPHA, "partition.alpha", self.alpha, f"above 0 and at most {LARGEST_ALPHA:g}"
+        )
         require(self.min_size >= 0, "partition.min_size", self.min_size, "at least 0")
 
     def _divide(self, samples: int, rng: np.random.Generator) -> np.ndarray:
@@ -138,6 +145,11 @@ class Dirichlet(_Skewed):
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self._check_enough(len(labels), self.min_size, f"partition.min_size={self.min_size}")
+        if self.clients * (classes := int(labels.max()) + 1) > MOST_SHARES:
+            raise ConfigError(
+                f"partition.clients={self.clients}: with {classes:,} classes, that is over the limit of "
+                f"{MOST_SHARES:,} shares to draw. Try partition=shards"
+            )
         everyone = np.arange(self.clients)
         owners = np.empty(len(labels), np.int64)
         owners[shuffled_by(labels, rng)] = np.concatenate(
@@ -152,6 +164,18 @@ class Dirichlet(_Skewed):
         # In label order, so that a client's top-up is as skewed as the rest of the partition.
         owners[moved[np.argsort(labels[moved], kind="stable")]] = takers
         return owners
+
+
+def check_clients(clients: int, samples: int) -> None:
+    most = max(MOST_CLIENTS, samples)
+    require(clients <= most, "partition.clients", clients, f"at most {most:,}")
+
+
+def rows_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
+    """The rows of each label, both in ascending order."""
+    order = np.argsort(labels, kind="stable")
+    found, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(found.tolist(), np.split(order, starts[1:]), strict=False))
 
 
 def shuffled_by(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:

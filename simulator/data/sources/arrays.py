@@ -1,6 +1,6 @@
 """The user's arrays, checked: `x`, `y` and optionally `client`, and the same three with `_val` and `_test`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -20,19 +20,24 @@ def check_key(key: str) -> None:
 def splits_of(arrays: Mapping[str, Features]) -> dict[str, Samples]:
     for key in arrays:
         check_key(key)
-    splits = {
-        split: _samples(arrays, suffix)
-        for split, suffix in SUFFIXES.items()
-        if split == "train" or any(stem + suffix in arrays for stem in ("x", "y", "client"))
-    }
+    splits = {split: _samples(arrays, suffix) for split, suffix in suffixes_in(arrays).items()}
     check_alike(splits)
     return splits
 
 
+def suffixes_in(keys: Collection[str]) -> dict[str, str]:
+    """Of each split that these arrays hold, which must have features and labels."""
+    found = {
+        split: suffix
+        for split, suffix in SUFFIXES.items()
+        if split == "train" or any(stem + suffix in keys for stem in ("x", "y", "client"))
+    }
+    if missing := [stem + suffix for suffix in found.values() for stem in ("x", "y") if stem + suffix not in keys]:
+        raise ConfigError(f"the array '{missing[0]}' is missing")
+    return found
+
+
 def _samples(arrays: Mapping[str, Features], suffix: str) -> Samples:
-    for stem in ("x", "y"):
-        if stem + suffix not in arrays:
-            raise ConfigError(f"the array '{stem}{suffix}' is missing")
     x, of_y, of_client = arrays["x" + suffix], "y" + suffix, "client" + suffix
     x = x if isinstance(x, Lazy) else features(x, "x" + suffix)
     client = names(np.asarray(arrays[of_client]), of_client, len(x)) if of_client in arrays else None

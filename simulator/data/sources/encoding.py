@@ -8,16 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from simulator.data.checks.spellings import check_spellings
 from simulator.data.files.cache import joined
 from simulator.data.files.tables import numbers
-from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile
+from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile, add_rows
 from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table
 from simulator.data.lazy import Features
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.columns import Columns
+from simulator.data.sources.latest import holds_dates, splits_by_time
 from simulator.data.sources.reader import SPLITS
 from simulator.errors import ConfigError, nearest
-from simulator.notes import Notes
+from simulator.notes import Notes, some
 
 MOST_FEATURES = 200_000
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|key|index|idx|no|nr|row|mrn)($|[\W_]))|[a-z]I[dD]$")
@@ -37,25 +39,18 @@ class _Feature(NamedTuple):
             return [f"{name}={value}" for value in sorted(self.profile.values)]
         return [name, f"{name} is missing"][: 1 + bool(self.profile.missing)]
 
-    def encode(self, places: np.ndarray, cells: Any, out: np.ndarray) -> None:
-        if self.decimal is None:
-            out[np.arange(len(out)), np.asarray(pc.index_in(cells, pa.array(sorted(self.profile.values))))] = 1
-            return
-        out[:, 0] = values = _finite(self.profile, places, cells, self.decimal)
-        out[:, 1:] = np.isnan(values)[:, None]
-
 
 def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Source:
     """The table's samples. If they come with features `x` of their own, only the columns with a role are read."""
     keys = {"label": columns.label, "client": columns.client, "group": columns.group, "split": columns.split}
+    keys["split_by"] = columns.split_by
     roles = {key: table.find(name, f"data.{key}") for key, name in keys.items() if name is not None}
     candidates = _candidates(table, columns, roles) if x is None else []
     wanted = list(dict.fromkeys([*candidates, *roles.values()]))
     profiles, kept = {column: Profile(table, column) for column in wanted}, list[Chunk]()
     of_roles: list[Chunk] = []
     for chunk in table.chunks(wanted):
-        for column, cells in zip(wanted, chunk.columns, strict=True):
-            profiles[column].add(chunk.places, cells)
+        add_rows(list(profiles.values()), chunk.places, chunk.columns)
         of_roles.append(Chunk(chunk.places, [chunk.columns[wanted.index(column)] for column in roles.values()]))
         kept = [] if len(of_roles) > 1 else [chunk]  # A small table is read once.
     if not of_roles:
@@ -67,28 +62,44 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Sourc
         table, columns, [profiles[k] for k in [*candidates, *([roles["label"]] if "label" in roles else [])]], notes
     )
     in_file = {mark for column in numeric for mark in OTHER if mark in profiles[column].first}
-    typed = table.decimal or (None if columns.decimal == "auto" else columns.decimal)
+    typed = columns.decimal_of(table)
     marks = {column: profiles[column].decimal(typed, in_file, "Say data.decimal=point or comma") for column in numeric}
     values = {
-        key: _role(key, profiles[column], places, texts[key], marks.get(column), notes) for key, column in roles.items()
+        key: _role(key, profiles[column], places, texts[key], marks.get(column), notes)
+        for key, column in roles.items()
+        if key != "split_by"
     }
+    if "split_by" in roles:
+        values["split"] = splits_by_time(profiles[roles["split_by"]], places, texts["split_by"], columns, notes)
 
-    facts, is_number = {}, None
+    facts, is_number, origins = {}, None, list[str]()
     if x is None:
         features = [_Feature(profiles[column], marks.get(column)) for column in candidates]
+        if columns.test_fraction and not ("split" in values and (values["split"] != "train").any()):
+            _check_dates(features, notes)
         features = [each for each in features if _is_useful(each, bool(columns.features), notes)]
         names = [name for feature in features for name in feature.names]
         if not 0 < len(names) <= MOST_FEATURES:
             raise ConfigError(f"{table.source}: gives {len(names):,} features, and it takes 1 to {MOST_FEATURES:,}")
         x = joined(_encoded(iter(kept) if kept else table.chunks(wanted), wanted, features))
         is_number = np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))])
-        facts = {"features": names}
+        facts, origins = {"features": names}, [each.profile.name for each in features for _ in each.names]
         notes.info(_described(features))
     samples = Samples(x, values.get("label", np.zeros(len(x), int)), values.get("client"), group=values.get("group"))
-    splits = _by_split(table, samples, values["split"], places) if "split" in values else {"train": samples}
-    positive = columns.positive
+    splits = (
+        _by_split(table, samples, values["split"], places, "split_by" in roles)
+        if "split" in values
+        else {"train": samples}
+    )
     return Source(
-        splits, None, columns.test_fraction, notes=tuple(notes), encoding=facts, numeric=is_number, positive=positive
+        splits,
+        test_fraction=columns.test_fraction,
+        notes=tuple(notes),
+        encoding=facts,
+        numeric=is_number,
+        positive=columns.positive,
+        columns=tuple(origins),
+        has_cut_val="split_by" in roles,
     )
 
 
@@ -127,11 +138,13 @@ def _numeric(table: Table, columns: Columns, profiles: list[Profile], notes: Not
     return found
 
 
-def _finite(profile: Profile, places: np.ndarray, cells: Any, decimal: Decimal) -> np.ndarray:
-    values = numbers.parsed(cells, decimal)
+def _finite(profiles: list[Profile], places: np.ndarray, columns: list[Any], decimal: Decimal) -> np.ndarray:
+    """The numbers [columns, rows]. They are parsed at once, since a table may have far more columns than rows."""
+    values = numbers.parsed(_joined(columns), decimal).reshape(len(columns), -1)
     if (large := np.abs(values) > np.finfo(np.float32).max).any():
-        row = int(large.argmax())
-        raise profile.table.fault(places[row], profile.column, f"{cells[row].as_py()!r} is too large for float32")
+        k, row = divmod(int(large.argmax()), len(places))
+        cause = f"{columns[k][row].as_py()!r} is too large for float32"
+        raise profiles[k].table.fault(places[row], profiles[k].column, cause)
     return values
 
 
@@ -142,7 +155,7 @@ def _role(
     if key == "label" and decimal:
         if profile.missing:
             raise profile.fault("missing", "is no label. Give the row one, or remove it")
-        values = _finite(profile, places, cells, decimal)
+        values = _finite([profile], places, [cells], decimal)[0]
         if len(np.unique(values)) < len(pc.unique(cells)) and np.abs(values).max() > 2**53:
             raise ConfigError(f"{profile.table.source}: labels this long must be named in data.categorical")
         return values
@@ -157,15 +170,14 @@ def _role(
     if key != "split":
         if profile.missing:
             notes.warn(f"{profile.fault('missing', f'is taken for a {key} of that name')}")
-        spellings: dict[str, str] = {}
-        if twice := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
-            notes.warn(f"{spellings[twice.casefold()]} and {twice} are two {key}s in column {profile.name}")
+        if key == "group":  # Labels and clients are checked for every source.
+            check_spellings(names.tolist(), f"groups of column {profile.name}", notes)
         if key != "group" and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
             fault = profile.table.fault(places[-1], profile.column, f"is the only row of the {key} {names[codes[-1]]}")
             notes.warn(f"{fault}. If it holds totals, remove it")
     if key == "label":
         counts = sorted(zip(names, np.bincount(codes), strict=True))
-        notes.info(f"classes: {_some([f'{name} ({count:,})' for name, count in counts])}")
+        notes.info(f"classes: {some([f'{name} ({count:,})' for name, count in counts])}")
     if key != "label" and not profile.first.keys() & {"not whole", "code", "either"} and max(map(len, names)) < 19:
         names = np.array([int(re.split("[.,]", name)[0]) for name in names])
     return names[codes]
@@ -186,13 +198,29 @@ def _is_useful(feature: _Feature, chosen: bool, notes: Notes) -> bool:
     elif feature.decimal is None and len(profile.values) > MOST_CATEGORIES:
         raise ConfigError(
             f"{profile.table.source}, column {profile.name}: has over {MOST_CATEGORIES:,} categories, the limit. "
-            "Add it to data.ignore, or if it names a patient or the like, say data.group"
+            + (
+                "Add it to data.ignore, or to test on the latest rows, name it in data.split_by"
+                if holds_dates(profile, False)
+                else "Add it to data.ignore, or if it names a patient or the like, say data.group"
+            )
         )
     elif ID_NAME.search(profile.name) or (differs and "not whole" not in profile.first and _is_dense(profile)):
         notes.warn(f"column {profile.name} looks like an id. If it is one, name it in data.ignore or data.group")
     if reason:
         notes.warn(f"{reason}, so it is left out")
+    elif feature.decimal is None:
+        check_spellings(profile.values, f"categories of column {profile.name}", notes, fold_case=False)
     return reason is None
+
+
+def _check_dates(features: list[_Feature], notes: Notes) -> None:
+    """For a table whose test rows are drawn at random."""
+    if names := [f.profile.name for f in features if f.profile.name and holds_dates(f.profile, bool(f.decimal))]:
+        notes.warn(
+            f"there are dates in {some(names)}, but the test rows are drawn at random, so training sees their days "
+            f"and later ones. To test on the latest rows, say data.split_by={names[0]}; if time doesn't matter, "
+            "name them in data.ignore"
+        )
 
 
 def _is_dense(profile: Profile) -> bool:
@@ -201,19 +229,23 @@ def _is_dense(profile: Profile) -> bool:
 
 
 def _encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[_Feature]) -> Iterator[np.ndarray]:
-    ends, at = np.cumsum([len(feature.names) for feature in features]), {column: k for k, column in enumerate(wanted)}
-    size = 16 * CELLS_A_CHUNK // ends[-1] + 1
+    widths, at = np.array([len(each.names) for each in features]), {column: k for k, column in enumerate(wanted)}
+    firsts, size = np.cumsum(widths) - widths, 16 * CELLS_A_CHUNK // widths.sum() + 1
+    categories = {k: pa.array(sorted(each.profile.values)) for k, each in enumerate(features) if not each.decimal}
+    by_mark = {mark: [k for k, each in enumerate(features) if each.decimal == mark] for mark in OTHER}
     for chunk in chunks:
         for start in range(0, len(chunk.places), size):
             places = chunk.places[start : start + size]
-            x = np.zeros((len(places), ends[-1]), np.float32)
-            for feature, out in zip(features, np.split(x, ends[:-1], 1), strict=True):
-                feature.encode(places, chunk.columns[at[feature.profile.column]][start : start + size], out)
+            cells = [chunk.columns[at[each.profile.column]].slice(start, size) for each in features]
+            x = np.zeros((len(places), widths.sum()), np.float32)
+            for k, values in categories.items():
+                x[np.arange(len(x)), firsts[k] + np.asarray(pc.index_in(cells[k], values))] = 1
+            for mark, own in by_mark.items():
+                if own:
+                    values = _finite([features[k].profile for k in own], places, [cells[k] for k in own], mark)
+                    flagged = widths[own] > 1
+                    x[:, firsts[own]], x[:, firsts[own][flagged] + 1] = values.T, np.isnan(values[flagged]).T
             yield x
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _described(features: list[_Feature]) -> str:
@@ -224,16 +256,19 @@ def _described(features: list[_Feature]) -> str:
             f"{f.profile.name} ({f.profile.missing:,})" for f in features if f.decimal and f.profile.missing
         ],
     }
-    return "; ".join(f"{kind}: {_some(names)}" for kind, names in kinds.items() if names)
+    return "; ".join(f"{kind}: {some(names)}" for kind, names in kinds.items() if names)
 
 
-def _by_split(table: Table, samples: Samples, splits: np.ndarray, places: np.ndarray) -> dict[str, Samples]:
+def _by_split(
+    table: Table, samples: Samples, splits: np.ndarray, places: np.ndarray, by_time: bool
+) -> dict[str, Samples]:
+    cause = ", since data.split_by cuts through it. Leave out data.group" if by_time else ""
     if samples.group is not None:
         _, first, groups = np.unique(samples.group, return_index=True, return_inverse=True)
         if (astray := splits != splits[first][groups]).any():
             row = astray.argmax()
             raise ConfigError(
                 f"{table.source}, {table.unit} {places[row]}: group {samples.group[row]} is in the {splits[row]} split "
-                f"here, and in {splits[first][groups][row]} above"
+                f"here, and in {splits[first][groups][row]} above{cause}"
             )
     return {str(name): samples[splits == name] for name in np.unique(splits)}

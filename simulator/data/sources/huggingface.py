@@ -16,7 +16,7 @@ from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.reader import SPLITS
-from simulator.data.sources.tokens import tokenized, windows
+from simulator.data.sources.tokens import LONGEST, check_room, tokenized, windows
 from simulator.errors import ConfigError, needs_extra, one_line, require
 from simulator.notes import WARNING, Notes
 
@@ -36,10 +36,10 @@ class HuggingFace(Columns):
         from simulator.data.sources.encoding import tabulate
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
-        require(self.length >= 1, "data.length", self.length, "at least 1")
+        require(1 <= self.length <= LONGEST, "data.length", self.length, f"from 1 to {LONGEST}")
         notes = Notes()
         dataset = self._loaded(notes)
-        table, columns = _table(dataset, self.path), replace(self, split=self.split or SPLIT)
+        table, columns = _table(dataset, self.path), self if self.split_by else replace(self, split=self.split or SPLIT)
         if self.text:
             source = self._of_text(dataset, table, columns)
         else:
@@ -64,11 +64,14 @@ class HuggingFace(Columns):
                     reason = "has no labels" if name in SPLITS else "is not train, validation or test"
                     notes.warn(f"the split {name} {reason}, so it is left out")
                     del parts[name]
-                elif not self.split:
+                elif not (self.split or self.split_by):
                     parts[name] = part.add_column(SPLIT, [name] * len(part))
-            return datasets.concatenate_datasets(list(parts.values()))
+            dataset = datasets.concatenate_datasets(list(parts.values()))
         except Exception as error:  # The kinds differ between versions.
             raise ConfigError(f"data.path={self.path}: can't be loaded as a data set ({one_line(error)})") from None
+        if self.split_by and len(parts) > 1:
+            notes.info(f"data.split_by takes the place of the splits {', '.join(parts)}, whose rows are pooled")
+        return dataset
 
     def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Features | None:
         """The features, if they are one column of pictures or of arrays rather than a table's."""
@@ -105,6 +108,7 @@ class HuggingFace(Columns):
             raise table.fault(row + 1, column, "is not text")
         tokens = tokenized(texts, self.tokenizer, special=bool(self.label))
         if self.label:
+            check_room(len(texts), self.length)
             x = np.full((len(texts), self.length), tokens.padding, np.int32)
             for own, ids in zip(x, tokens.ids, strict=True):
                 own[: len(ids)] = ids[: self.length]

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import Reader
 from simulator.errors import ConfigError, one_line
+
+# As Keras and MedMNIST name their arrays.
+ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
+    f"{split}_{name}": stem + suffix
+    for split, suffix in arrays.SUFFIXES.items()
+    for name, stem in (("images", "x"), ("labels", "y"))
+}
+MOST_SAMPLES = 250_000_000
+MOST_BYTES = 2**31
+"""Of what must be in memory whole: one sample, or an array of labels or ids."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,17 @@ class Npz(Reader):
         return Source(splits, test_fraction=self.test_fraction, positive=self.positive)
 
 
+class _Header(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    by_columns: bool
+    dtype: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
 def _arrays(path: Path) -> dict[str, Features]:
     if not path.is_file():
         raise ConfigError("is a folder, not a file" if path.is_dir() else "no such file")
@@ -38,32 +59,75 @@ def _arrays(path: Path) -> dict[str, Features]:
         raise ConfigError("not a whole npz archive; write one with numpy.savez(path, x=..., y=...)")
     found: dict[str, Features] = {}
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            for key in archive.files:
-                arrays.check_key(key)
-                if key[0] == "x" and archive.zip and archive.zip.getinfo(f"{key}.npy").file_size > cache.IN_MEMORY:
-                    with archive.zip.open(f"{key}.npy") as member:
-                        found[key] = cache.joined(_chunks(member, key))
-                else:
-                    found[key] = np.asarray(archive[key])
+        with zipfile.ZipFile(path) as archive:
+            for key, (member, header) in _members(archive).items():
+                with archive.open(member) as file:
+                    if key[0] == "x" and member.file_size > cache.IN_MEMORY:
+                        found[key] = cache.joined(_chunks(file, header.name))
+                    else:
+                        found[key] = np.lib.format.read_array(file, allow_pickle=False)
     except ConfigError:
         raise
     except Exception as error:  # A damaged archive can raise nearly anything.
-        if "allow_pickle" in str(error):
-            raise ConfigError(f"'{key}' holds Python objects; save it as numbers or with .astype(str)") from None
         raise ConfigError(f"can't be read ({one_line(error)})") from None
     return found
 
 
-def _chunks(member: IO[bytes], key: str) -> Iterator[np.ndarray]:
-    """The rows of a large array, a few at a time."""
+def _members(archive: zipfile.ZipFile) -> dict[str, tuple[zipfile.ZipInfo, _Header]]:
+    """By our name for each array. Whatever their headers show to be wrong is refused before any is unpacked."""
+    members: dict[str, tuple[zipfile.ZipInfo, _Header]] = {}
+    for member in archive.infolist():
+        name = member.filename.removesuffix(".npy")
+        arrays.check_key(key := ALIASES.get(name, name))
+        if key in members:
+            raise ConfigError(f"holds both '{members[key][1].name}' and '{name}', which stand for the same array")
+        with archive.open(member) as file:
+            header = _header(file, name)
+            if header.dtype.hasobject:
+                raise ConfigError(f"'{name}' holds Python objects; save it as numbers or with .astype(str)")
+            if file.tell() + math.prod(header.shape) * header.dtype.itemsize > member.file_size:
+                raise ConfigError(f"can't be read ('{name}' is shorter than its shape {header.shape} says)")
+        members[key] = member, header
+    _check_shapes({key: header for key, (_, header) in members.items()})
+    return members
+
+
+def _header(file: IO[bytes], name: str) -> _Header:
     npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-    (rows, *shape), by_columns, dtype = read_header(member)
-    if by_columns or dtype.hasobject:
-        raise ConfigError(f"'{key}' is large, so it must hold numbers by rows; save numpy.ascontiguousarray({key})")
-    size = 2**25 // (math.prod(shape) * dtype.itemsize) + 1
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    return _Header(name, *read(file))
+
+
+def _check_shapes(headers: dict[str, _Header]) -> None:
+    for suffix in arrays.suffixes_in(headers).values():
+        x, first = headers["x" + suffix], headers["x"]
+        if not x.shape:
+            raise ConfigError(f"'{x.name}' must hold a row of numbers for each sample, not {x.dtype} of shape ()")
+        rows = x.shape[0]
+        for own in (headers[stem + suffix] for stem in ("y", "client") if stem + suffix in headers):
+            if own.shape[:1] != (rows,):
+                raise ConfigError(f"'{own.name}' must hold one value for each of {rows} samples, not shape {own.shape}")
+            _check_size(f"'{own.name}'", rows * own.row_bytes)
+        if rows and (x.shape[1:] or (1,)) != (first.shape[1:] or (1,)):
+            shapes = f"rows of shape {first.shape[1:]}, but '{x.name}' holds {x.dtype} rows of shape {x.shape[1:]}"
+            raise ConfigError(f"'{first.name}' holds {first.dtype} {shapes}")
+        if rows > MOST_SAMPLES:
+            raise ConfigError(f"'{x.name}' has {rows:,} samples, and the limit is {MOST_SAMPLES:,}")
+        _check_size(f"one sample of '{x.name}'", x.row_bytes)
+
+
+def _check_size(what: str, size: int) -> None:
+    if size > MOST_BYTES:
+        raise ConfigError(f"{what} unpacks to {size / 2**30:,.1f} GB, and the limit is {MOST_BYTES // 2**30} GB")
+
+
+def _chunks(file: IO[bytes], name: str) -> Iterator[np.ndarray]:
+    """The rows of a large array, a few at a time."""
+    header = _header(file, name)
+    if header.by_columns:
+        raise ConfigError(f"'{name}' is large, so it must hold numbers by rows; save numpy.ascontiguousarray({name})")
+    (rows, *shape), size = header.shape, 2**25 // header.row_bytes + 1
     for start in range(0, rows, size):
         count = min(size, rows - start)
-        chunk = np.frombuffer(member.read(count * math.prod(shape) * dtype.itemsize), dtype)
-        yield arrays.features(chunk.reshape(count, *shape), key, start)
+        chunk = np.frombuffer(file.read(count * header.row_bytes), header.dtype)
+        yield arrays.features(chunk.reshape(count, *shape), name, start)

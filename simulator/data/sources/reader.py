@@ -47,7 +47,7 @@ class Reader(Choice, ABC):
         require(self.seed >= 0, "data.seed", self.seed, "at least 0")
         require(self.crop_padding >= 0, "data.crop_padding", self.crop_padding, "at least 0")
         require(0 < self.crop_area <= 1, "data.crop_area", self.crop_area, "above 0 and at most 1")
-        require(self.mixup_alpha > 0, "data.mixup_alpha", self.mixup_alpha, "above 0")
+        require(0 < self.mixup_alpha <= 1e9, "data.mixup_alpha", self.mixup_alpha, "above 0 and at most 1e9")
 
     @property
     def augmentation(self) -> Augmentation:

@@ -19,6 +19,7 @@ BACKGROUNDS = ("clouds", "gradient", "shapes", "stripes")
 FONT_SIZES, MOST_WORDS, LONGEST_SIDE = (14, 44), 4, 1000
 # The least difference in brightness between a word and what is behind it.
 CONTRAST = 70
+MOST_BYTES = 2**34
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class RenderedText(SceneReader):
         for key in ("height", "width"):
             side = getattr(self, key)
             require(64 <= side <= 2048 and side % 16 == 0, f"data.{key}", side, "a multiple of 16 from 64 to 2048")
+        most = MOST_BYTES // (3 * self.height * self.width)
+        require(self.scenes <= most, "data.scenes", self.scenes, f"at most {most:,}, which fill 16 GB at this size")
 
     def frame(self, width: int, height: int) -> Frame:
         scale = min(1, max(LONGEST_SIDE, self.width, self.height) / max(width, height))

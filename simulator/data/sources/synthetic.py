@@ -14,6 +14,8 @@ from simulator.errors import require
 from simulator.randomness import generator
 
 FEATURES, CLASSES = 60, 10
+# A client has 450 samples on average, or 110 kB.
+MOST_CLIENTS, WIDEST = 100_000, 1e30
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class Synthetic(Reader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.alpha >= 0, "data.alpha", self.alpha, "at least 0")
-        require(self.beta >= 0, "data.beta", self.beta, "at least 0")
-        require(self.clients >= 1, "data.clients", self.clients, "at least 1")
+        require(0 <= self.alpha <= WIDEST, "data.alpha", self.alpha, f"from 0 to {WIDEST:g}")
+        require(0 <= self.beta <= WIDEST, "data.beta", self.beta, f"from 0 to {WIDEST:g}")
+        require(1 <= self.clients <= MOST_CLIENTS, "data.clients", self.clients, f"from 1 to {MOST_CLIENTS:,}")
 
     def read(self) -> Source:
         features, labels = zip(*map(self._client, range(self.clients)), strict=True)

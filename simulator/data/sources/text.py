@@ -12,7 +12,7 @@ from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.samples import Source
 from simulator.data.sources.reader import Reader
-from simulator.data.sources.tokens import tokenized, windows
+from simulator.data.sources.tokens import LONGEST, tokenized, windows
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
 
@@ -36,7 +36,7 @@ class Text(Reader):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(1 <= self.length <= 2**20, "data.length", self.length, "from 1 to 1048576")
+        require(1 <= self.length <= LONGEST, "data.length", self.length, f"from 1 to {LONGEST}")
 
     def read(self) -> Source:
         root, notes = Path(self.path).expanduser(), Notes()

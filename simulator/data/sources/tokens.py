@@ -10,6 +10,7 @@ from simulator.errors import ConfigError, needs_extra, one_line
 
 NO_TOKEN = -100
 """A target that is not predicted."""
+LONGEST, MOST_TOKENS = 2**20, 2**31
 
 
 class Tokens(NamedTuple):
@@ -44,9 +45,18 @@ def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False
     )
 
 
+def check_room(samples: int, length: int) -> None:
+    if samples * length > MOST_TOKENS:
+        raise ConfigError(
+            f"data.length={length}: pads {samples:,} samples to {samples * length:,} tokens, "
+            f"and the limit is {MOST_TOKENS:,}"
+        )
+
+
 def windows(tokens: Tokens, length: int) -> tuple[Samples, np.ndarray]:
     """Every token but a text's first is a target once. Also gives the text of each window; a text's last is padded."""
     counts = np.array([-(-(len(own) - 1) // length) for own in tokens.ids]).clip(min=0)
+    check_room(int(counts.sum()), length)
     x, target = (np.full((counts.sum(), length), filler, np.int32) for filler in (tokens.padding, NO_TOKEN))
     for own, start in zip(tokens.ids, (np.cumsum(counts) - counts) * length, strict=True):
         x.reshape(-1)[start:][: len(own[1:])], target.reshape(-1)[start:][: len(own[1:])] = own[:-1], own[1:]

@@ -1,6 +1,6 @@
 """What a column holds, found in a first pass over the whole table: numbers, and with which decimal mark, or text."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from simulator.errors import ConfigError
 
 MOST_CATEGORIES = 1000
 OTHER: dict[Decimal, Decimal] = {"point": "comma", "comma": "point"}
+KINDS = ("point", "comma", "either", "text", "missing", "code", "not whole")
 
 
 class Profile:
@@ -20,33 +21,25 @@ class Profile:
         self.table, self.column, self.name = table, column, table.names[column]
         self.rows = self.missing = self.numbers = self.distinct = 0
         """`distinct` is added up over chunks."""
-        self.values: set[str] = set()
-        """All of them, unless there are too many for categories."""
+        self.values: dict[str, bool] = {}
+        """All of them, unless there are too many for categories; and whether each is a number."""
         self.first: dict[str, tuple[int, str]] = {}
         """The place and the text of the first cell of each kind."""
 
-    def add(self, places: np.ndarray, cells: Any) -> None:
-        encoded = pc.dictionary_encode(cells)
-        values, codes = encoded.dictionary, np.asarray(encoded.indices)
-        point, comma = (numbers.matching(values, pattern) for pattern in numbers.PATTERNS.values())
-        missing, counts = numbers.missing(values), np.bincount(codes)
-        kinds = {
-            "point": point & ~comma,
-            "comma": comma & ~point,
-            "either": point & comma & numbers.matching(values, "[.,]"),
-            "text": ~(point | comma | missing),
-            "missing": missing,
-            "code": numbers.matching(values, r"^0\d+$"),
-            "not whole": ~numbers.matching(values, r"^\d+([.,]0+)?$"),
-        }
-        for kind, mask in kinds.items():
+    def _add(self, places: np.ndarray, cells: Any, kinds: np.ndarray, is_number: np.ndarray) -> None:
+        """`cells` are dictionary-encoded. `kinds` [K, V] and `is_number` [V] describe their distinct values."""
+        values, codes = cells.dictionary, np.asarray(cells.indices)
+        for kind, mask in zip(KINDS, kinds, strict=True):
             if kind not in self.first and mask.any():
                 row = int(mask[codes].argmax())
-                self.first[kind] = int(places[row]), cells[row].as_py()
+                self.first[kind] = int(places[row]), values[codes[row]].as_py()
+        counts = np.bincount(codes)
         self.rows, self.distinct = self.rows + len(cells), self.distinct + len(values)
-        self.missing, self.numbers = self.missing + counts[missing].sum(), self.numbers + counts[point | comma].sum()
+        self.missing += counts[kinds[KINDS.index("missing")]].sum()
+        self.numbers += counts[is_number].sum()
         if len(self.values) <= MOST_CATEGORIES:
-            self.values.update(values[: MOST_CATEGORIES + 1].to_pylist())
+            some = slice(MOST_CATEGORIES + 1)
+            self.values.update(zip(values[some].tolist(), is_number[some].tolist(), strict=True))
 
     def is_numeric(self, advice: str) -> bool:
         """A column that is at least half numbers must be all numbers. Digits with a leading zero are codes."""
@@ -56,9 +49,7 @@ class Profile:
 
     def has_mostly_numbers(self) -> bool:
         """Among its distinct values."""
-        values = pa.array(list(self.values), pa.string())
-        point, comma = (numbers.matching(values, pattern) for pattern in numbers.PATTERNS.values())
-        return 2 * int((point | comma).sum()) > len(values)
+        return 2 * sum(self.values.values()) > len(self.values)
 
     def fault(self, kind: str, cause: str) -> ConfigError:
         place, text = self.first[kind]
@@ -77,3 +68,26 @@ class Profile:
         if "either" in self.first and (in_file or {"point": ".", "comma": ","}[usual] not in self.first["either"][1]):
             raise self.fault("either", f"may hold a decimal mark or thousands. {advice}")
         return usual
+
+
+def add_rows(profiles: Sequence[Profile], places: np.ndarray, columns: Sequence[Any]) -> None:
+    """Give each profile its column's cells. All are matched at once, since compiling a pattern takes long."""
+    if not columns:
+        return
+    encoded = [pc.dictionary_encode(cells) for cells in columns]
+    values = pa.concat_arrays([each.dictionary for each in encoded])
+    point, comma = (numbers.matching(values, pattern) for pattern in numbers.PATTERNS.values())
+    missing, is_number = numbers.missing(values), point | comma
+    masks = {
+        "point": point & ~comma,
+        "comma": comma & ~point,
+        "either": point & comma & numbers.matching(values, "[.,]"),
+        "text": ~(is_number | missing),
+        "missing": missing,
+        "code": numbers.matching(values, r"^0\d+$"),
+        "not whole": ~numbers.matching(values, r"^\d+([.,]0+)?$"),
+    }
+    kinds, start = np.stack([masks[kind] for kind in KINDS]), 0
+    for profile, cells in zip(profiles, encoded, strict=True):
+        own = slice(start, start := start + len(cells.dictionary))
+        profile._add(places, cells, kinds[:, own], is_number[own])

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,13 +35,20 @@ class Table:
 
     def find(self, name: str, key: str) -> int:
         """The column that the setting `key` names. Letter case and spaces count only if they must."""
-        exact = [number for number, own in enumerate(self.names) if own == name.strip()]
-        found = exact or [number for number, own in enumerate(self.names) if plain_name(own) == plain_name(name)]
+        alike = self._by_plain_name.get(plain_name(name), [])
+        found = [number for number in alike if self.names[number] == name.strip()] or alike
         if not found:
             raise no_column(key, name, self.source, self.names)
         if len(found) > 1:
             raise ConfigError(f"{key}={name}: {self.source} has {' and '.join(self.names[k] for k in found)}")
         return found[0]
+
+    @cached_property
+    def _by_plain_name(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for number, name in enumerate(self.names):
+            columns.setdefault(plain_name(name), []).append(number)
+        return columns
 
     def fault(self, place: int, column: int, cause: str) -> ConfigError:
         return ConfigError(f"{self.source}, {self.unit} {place}, column {self.names[column]}: {cause}")

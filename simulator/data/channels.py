@@ -1,0 +1,41 @@
+"""Pictures whose channels come last, as Keras and MedMNIST save them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.data.lazy import Features, Lazy, Store
+
+MOST_CHANNELS, WIDEST = 4, 16
+
+
+def are_last(x: Features) -> bool:
+    """Whether samples [N, ...] are (height, width, channels). A long, thin sample is taken for a signal."""
+    if x.ndim != 4:
+        return False
+    shorter, longer = sorted(x.shape[1:3])
+    return x.shape[3] <= MOST_CHANNELS < shorter and longer <= WIDEST * shorter
+
+
+def moved_first(x: Features) -> Features:
+    return Lazy(_Moved(x.store), x.numbers) if isinstance(x, Lazy) else np.ascontiguousarray(np.moveaxis(x, 3, 1))
+
+
+@dataclass(frozen=True)
+class _Moved:
+    store: Store
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.store.shape[2], *self.store.shape[:2])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.store.dtype
+
+    @property
+    def digest(self) -> str:
+        return f"{self.store.digest}, channels first"
+
+    def load(self, numbers: np.ndarray) -> np.ndarray:
+        return np.asarray(moved_first(self.store.load(numbers)))

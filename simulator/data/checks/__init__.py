@@ -1,0 +1,1 @@
+"""Looking for data that would flatter or spoil a score. Nothing here changes the data."""
