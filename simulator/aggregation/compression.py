@@ -15,6 +15,7 @@ from torch import Tensor
 
 from simulator.choices import Choice
 from simulator.errors import require
+from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
 
 
@@ -55,10 +56,7 @@ class TopK(Compression):
         return self.error_feedback
 
     def compressed(self, updates: Tensor, generators: Iterable[np.random.Generator]) -> Tensor:
-        largest = updates.abs().topk(self._kept(updates.shape[1]), sorted=False).indices
-        # torch-npu doesn't document `scatter_`.
-        sent, places = torch.zeros_like(updates), (torch.arange(len(updates), device=updates.device)[:, None], largest)
-        return sent.index_put_(places, updates.gather(1, largest))
+        return platform_of(updates.device).only_largest(updates, self._kept(updates.shape[1]))
 
     def size(self, numbers: int) -> int:
         return -(-self._kept(numbers) * (32 + (numbers - 1).bit_length()) // 8)

@@ -22,7 +22,7 @@ from simulator.algorithms.personalised import PERSONAL
 from simulator.engine.batches import Batch
 from simulator.engine.central import Pool, most_ranks
 from simulator.engine.local import LocalConfig
-from simulator.engine.weights import Layout, Weights
+from simulator.engine.weights import Layout, Weights, on_device
 from simulator.errors import ConfigError, require
 from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation
@@ -101,7 +101,7 @@ class FedGkt(Algorithm):
     def init(self, fed: Federation, model: Weights) -> State:
         """`model` is what every client starts from. The server's `logits` are by row of the data."""
         logits = torch.zeros(len(fed.data.y), self._server.outputs, device=fed.device)
-        central = {"model": Layout(self._server.module.to(fed.device)).copy()}
+        central = {"model": Layout(on_device(self._server.module, fed.device)).copy()}
         return {"model": model, "central": central, "logits": logits}
 
     def round(self, fed: Federation, state: State) -> State:

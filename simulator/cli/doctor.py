@@ -129,6 +129,7 @@ def installation() -> list[str]:
 def all_reduce(job: Job, group: Group) -> list[str]:
     """Add integers that float64 could not hold, over the devices' back end. Returns a line for each rank."""
     device = job.devices.claim(group.local_rank)
+    job.devices.platform.set_deterministic(job.config.deterministic)  # An NPU keeps the first setting.
     group.connect(device, job.config.timeout)
     values = torch.arange(-500, 500) * (2**45 + 1)
     total = (values + group.rank).to(device)

@@ -73,6 +73,8 @@ class Spawning(Launcher):
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
         job = self.once(lambda: make(config))
         size = job.processes()
+        if not job.devices.platform.switches_determinism:
+            self._ranks.keep_only_for(job.config.deterministic)
         if size > 1 and config.nprocs == "auto" and job.execution.central_ranks is None and not job.devices.ids:
             size = max(size, self._ranks.running)  # A sweep keeps the ranks that it has, rather than start fewer.
         return job, size
@@ -163,13 +165,14 @@ class UnderTorchrun(Launcher):
 @contextlib.contextmanager
 def launcher_here() -> Iterator[Launcher]:
     """The launcher that fits how this process was started."""
-    with signals.deferred():
-        if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            with (torchrun := Torchrun()).joined():
-                yield UnderTorchrun(torchrun)
-        else:
-            with LocalRanks() as ranks:
-                yield Spawning(ranks)
+    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        # Until all ranks are there, a signal ends this one at once: its agent may want to start it again.
+        torchrun = Torchrun()
+        with signals.deferred(), torchrun.joined():
+            yield UnderTorchrun(torchrun)
+    else:
+        with signals.deferred(), LocalRanks() as ranks:
+            yield Spawning(ranks)
 
 
 def launch(command: Callable[[Launcher], int]) -> int:

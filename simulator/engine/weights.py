@@ -36,6 +36,7 @@ class Layout:
                 for key, tensor in table.items():
                     if id(tensor) in known:
                         self._places[known[id(tensor)]].append((table, key))
+        self._recurrent: list[Any] = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
 
     def held(self) -> Weights:
         """The very tensors that the module holds now."""
@@ -46,6 +47,9 @@ class Layout:
         for name, tensor in tensors.items():
             for table, key in self._places[name]:
                 table[key] = tensor
+        # A recurrent layer lists its weights a second time. torch-npu's LSTM never checks that list.
+        for layer in self._recurrent:
+            layer._flat_weights[:] = map(layer._parameters.get, layer._flat_weights_names, layer._flat_weights)
 
     @contextlib.contextmanager
     def holding(self, weights: Weights) -> Iterator[None]:
@@ -97,6 +101,14 @@ class Layout:
         """The weights that belong to some of the module's layers."""
         inside = {id(tensor) for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
         return [name for name, tensor in self.held().items() if id(tensor) in inside]
+
+
+def on_device(module: nn.Module, device: torch.device) -> nn.Module:
+    """Move the module. Its own `to` would untie shared buffers, and parameters that it can't move in place."""
+    layout = Layout(module, dict(module.named_parameters()))
+    module.to(device)
+    layout.put(layout.held())
+    return module
 
 
 def each(values: Tensor, like: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from simulator.runtime.group import Group
+from simulator.runtime.platforms import platform_of
 from simulator.runtime.sums import LARGEST, NotFinite, OrderlessSum, peaks_of
 from simulator.runtime.transfers import Readback, to_device
 
@@ -77,7 +78,7 @@ class MessageReducer:
                 else:
                     added[name or key] = tensor = to_device(tensor.detach().float(), self._device)
                     factors = shares if isinstance(message, Mean) else torch.ones_like(shares)
-                    terms[key, name] = torch.tensordot(factors, tensor, 1)
+                    terms[key, name] = platform_of(self._device).weighted_sum(factors, tensor)
         if terms:
             self._add_up(terms, added, blame)
         return size

@@ -15,7 +15,7 @@ from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.trainer import Trainer
-from simulator.engine.weights import Layout
+from simulator.engine.weights import Layout, on_device
 from simulator.federation import packing
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
@@ -48,7 +48,7 @@ class Runner:
         Layout(module).load(first)
         config.task.move_to(device)
         trainer = _trainer(
-            job, module.to(device), Loader(config.attack.poisoned(job.data, population.attackers), device)
+            job, on_device(module, device), Loader(config.attack.poisoned(job.data, population.attackers), device)
         )
         room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu")
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator

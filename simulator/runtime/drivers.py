@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.errors import ConfigError, one_line
+from simulator.runtime.lstm import supported_lstms
 from simulator.runtime.platforms import OPTIMIZERS, platform_of
 
 
@@ -61,7 +63,7 @@ class Driver:
         return self._spec.make(kind, self.module)
 
     def forward(self) -> AbstractContextManager[Any]:
-        return autocast(self._device, self._dtype)
+        return forward_pass(self.module, self._device, self._dtype)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add to the gradients. They are whole after the `last` batch of a step."""
@@ -70,6 +72,37 @@ class Driver:
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
     return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+@contextlib.contextmanager
+def forward_pass(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """For a call of the module on its own kernels, under autocast if there is a `dtype`."""
+    with autocast(device, dtype), supported_lstms(module, device) if dtype else contextlib.nullcontext():
+        yield
+
+
+class _ApexCasts:
+    """Apex O1's patches of torch's own functions, made once for the process and active only in `on`.
+
+    `amp.initialize` would add a layer of them at each call, and switch them on after every step: for aggregation,
+    evaluation and later jobs too. It would also cache the casts, which fails for a weight that a pass uses twice.
+    """
+
+    def __init__(self, amp: Any) -> None:
+        amp.init(loss_scale=1.0, enable_caching=False)
+        self._amp, self._off = amp, contextlib.ExitStack()
+        self._off.enter_context(amp.disable_casts())
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        self._off.close()
+        try:
+            yield
+        finally:
+            self._off.enter_context(self._amp.disable_casts())
+
+
+_apex_casts = functools.cache(_ApexCasts)
 
 
 class ApexDriver(Driver):
@@ -82,7 +115,7 @@ class ApexDriver(Driver):
     def __init__(
         self, module: nn.Module, spec: OptimizerSpec, device: torch.device, opt_level: str, scale: float
     ) -> None:
-        self._amp, self.scale = load_amp(opt_level), scale
+        self._amp, self.scale, self._device = load_amp(opt_level), scale, device
         frozen = {id(p): p for p in module.parameters() if not p.requires_grad and opt_level != "O2"}
         module = copy.deepcopy(module, frozen)
         for name, parameter in module.named_parameters():
@@ -91,15 +124,11 @@ class ApexDriver(Driver):
             kind = getattr(importlib.import_module("apex.optimizers"), f"NpuFused{OPTIMIZERS[spec.name]}")
         else:
             kind = platform_of(device).optimizer(spec.name, spec.fused)
-        self.module, self._optimizer = self._amp.initialize(
-            module, spec.make(kind, module), opt_level=opt_level, loss_scale=scale, verbosity=0
-        )
+        options = {"opt_level": opt_level, "loss_scale": scale, "patch_torch_functions": False, "verbosity": 0}
+        self.module, self._optimizer = self._amp.initialize(module, spec.make(kind, module), **options)
         self._optimizer.zero_grad()  # O2 makes its master weights on first use.
         self.masters = dict(zip(spec.names, self._amp.master_params(self._optimizer), strict=True))
-        # O1 patches torch itself, which would also halve the products of aggregation and evaluation.
-        self._uncast = self._amp.disable_casts if opt_level == "O1" else contextlib.nullcontext
-        self._outside = contextlib.ExitStack()
-        self._outside.enter_context(self._uncast())
+        self._casts = _apex_casts(self._amp).on if opt_level == "O1" else contextlib.nullcontext
 
     def fresh_optimizer(self) -> torch.optim.Optimizer:
         self._optimizer.state.clear()
@@ -110,11 +139,8 @@ class ApexDriver(Driver):
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        self._outside.close()
-        try:
+        with self._casts(), supported_lstms(self.module, self._device):
             yield
-        finally:
-            self._outside.enter_context(self._uncast())
 
     def backward(self, loss: Tensor, last: bool) -> None:
         with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not last) as scaled:

@@ -51,7 +51,7 @@ class Group:
 
     def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
-        self._channels: dict[tuple[str, float], Any] = {}
+        self._channels: dict[tuple[object, ...], Any] = {}
         self.clock = 0.0
         """Rank 0's time at the last `together`: a clock by which all ranks decide alike."""
         self._host: Any = None
@@ -77,15 +77,18 @@ class Group:
         """Prepare the collectives of one job. Channels are kept for the next job."""
         if self.size == 1:
             return
-        own = platform_of(device).backend
-        with self._watched():
-            for backend in ("gloo", own):
-                if (backend, timeout) not in self._channels:
-                    seconds = timeout if backend == "gloo" else timeout + DEVICE_GRACE
-                    self._channels[backend, timeout] = dist.new_group(backend=backend, timeout=timedelta(0, seconds))
-        self._host, self._device = self._channels["gloo", timeout], self._channels[own, timeout]
+        self._host = self._device = self._channel("gloo", timeout)
+        if (own := platform_of(device).backend) != "gloo":
+            # On an old channel, a rank that has moved to another device would wait for the others to connect anew.
+            self._device = self._channel(own, timeout + DEVICE_GRACE, *self.gather(device.index))
         # HCCL connects on first use and gives up after two minutes, so use it before the ranks drift apart.
         self.add(torch.zeros(1, dtype=torch.int64, device=device))
+
+    def _channel(self, backend: str, seconds: float, *devices: int) -> Any:
+        if (key := (backend, seconds, *devices)) not in self._channels:
+            with self._watched():
+                self._channels[key] = dist.new_group(backend=backend, timeout=timedelta(0, seconds))
+        return self._channels[key]
 
     def disconnect(self) -> None:
         self._host = self._device = None

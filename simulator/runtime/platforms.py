@@ -39,6 +39,10 @@ class Platform:
     graph_class = ""
     """The name of its class of captured graphs, if it has one."""
     captures_by_default = False
+    has_half_lstm = True
+    """Whether its LSTM kernel takes 16-bit floats."""
+    switches_determinism = True
+    """Whether a process can change it after its first job."""
 
     def count(self) -> int:
         """The visible devices. Raises ConfigError if the platform's software is there but broken."""
@@ -84,6 +88,15 @@ class Platform:
     def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
         """Whether a data set's features should stay on the device."""
         return True
+
+    def weighted_sum(self, factors: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        """The sum of a stack [K, ...] times its factors [K], in full float32."""
+        return torch.tensordot(factors, stack, 1)
+
+    def only_largest(self, rows: torch.Tensor, count: int) -> torch.Tensor:
+        """A matrix with zeros in place of all but each row's `count` entries of the largest magnitude."""
+        largest = rows.abs().topk(count, sorted=False).indices
+        return torch.zeros_like(rows).index_put_(_places(largest), rows.gather(1, largest))
 
     def set_deterministic(self, on: bool) -> None:
         """Call it for every job, since a process runs one after another."""
@@ -196,6 +209,8 @@ class Npu(Accelerator):
     may_saturate = True
     maps = False  # torch-npu's documents disagree with each other on it.
     graph_class = "NPUGraph"  # It is documented for inference only.
+    has_half_lstm = switches_determinism = False
+    _began_deterministic: bool | None = None
 
     def software(self) -> str:
         return (
@@ -210,9 +225,14 @@ class Npu(Accelerator):
         if importlib.util.find_spec("torch_npu") is None:
             return 0
         # torch-npu stops reading at the first other character, and would silently show fewer devices.
+        # CANN shows none if the ids don't ascend.
         listed = os.environ.get(self.variable, "")
-        if not re.fullmatch(r"(-1|\d+(,\d+)*)?", listed) or len(set(listed.split(","))) <= listed.count(","):
-            raise ConfigError(f"{self.variable}={listed}: must be distinct ids with commas and no spaces, as in 0,1,2")
+        ids = [int(each) for each in re.findall(r"\d+", listed)]
+        if not re.fullmatch(r"(-1|\d+(,\d+)*)?", listed) or ids != sorted(set(ids)):
+            raise ConfigError(
+                f"{self.variable}={listed}: must be distinct ids with commas and no spaces, in ascending order, "
+                "as in 0,1,2. For another order, use device_list"
+            )
         return int(self._api.device_count()) if self._api.is_available() else 0
 
     def unused(self) -> str | None:
@@ -220,11 +240,34 @@ class Npu(Accelerator):
             return "torch-npu sees no NPU: check the driver with npu-smi, and in a container the --device options"
         return "this machine has an Ascend NPU, but no torch-npu" if Path("/dev/davinci_manager").exists() else None
 
+    def claim(self, index: int | None) -> torch.device:
+        device = super().claim(index)
+        # A 910A would compile each operator for each new shape, and packs and last batches have many.
+        self._api.set_compile_mode(jit_compile=False)
+        return device
+
+    def weighted_sum(self, factors: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        # A 910A rounds the inputs of every matrix product to float16, in which a small update is zero.
+        return (stack * factors.view(-1, *[1] * (stack.dim() - 1))).sum(0)
+
+    def only_largest(self, rows: torch.Tensor, count: int) -> torch.Tensor:
+        # torch-npu documents only a sorted `topk`, `index_put_` only for int64, and no `scatter_`.
+        largest = rows.abs().topk(count).indices
+        marks = torch.zeros_like(rows, dtype=torch.int64).index_put_(_places(largest), torch.ones_like(largest))
+        return rows.where(marks.bool(), 0)
+
     def keeps(self, device: torch.device, data: torch.Tensor) -> bool:
         # index_select is not documented for bytes.
         return data.dtype != torch.uint8 and super().keeps(device, data)
 
     def set_deterministic(self, on: bool) -> None:
+        if self._began_deterministic is None:
+            self._began_deterministic = on
+        if on and not self._began_deterministic:
+            raise ConfigError(
+                "deterministic=true: this process has used the NPU without it, and Ascend keeps a process's first "
+                "setting. Run the deterministic jobs first, or in a command of their own"
+            ).by_all()
         super().set_deterministic(on)
         self._api.conv.allow_hf32 = not on
         if on:
@@ -259,6 +302,11 @@ def _torch_npu() -> Any:
             f"torch-npu is installed but doesn't load ({one_line(error)}). It needs the CPU build of torch, and CANN: "
             "source /usr/local/Ascend/ascend-toolkit/set_env.sh. To run without it, set device=cpu"
         ) from None
+
+
+def _places(columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An index of these columns [K, N] in each of K rows."""
+    return torch.arange(len(columns), device=columns.device)[:, None], columns
 
 
 def _profiler(module: Any, kind: str) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.errors import RunError
+from simulator.runtime.scratch import scratch_file
 
 _ALIGNMENT = 64
 
@@ -35,7 +36,7 @@ def share(value: object) -> Iterator[Shared]:
     skeleton = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="fedstack-"))
+            file, path = stack.enter_context(scratch_file())
             extents = []
             while buffers:
                 start = file.tell()
@@ -49,4 +50,4 @@ def share(value: object) -> Iterator[Shared]:
                 "Set TMPDIR to a folder with room"
             ) from None
         del value  # It may be the last reference to the private copy.
-        yield Shared(file.name, skeleton, extents)
+        yield Shared(path, skeleton, extents)

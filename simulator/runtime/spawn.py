@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
@@ -18,6 +17,7 @@ import torch.multiprocessing
 from simulator.errors import ENDINGS, RunError, as_run_error
 from simulator.runtime import signals
 from simulator.runtime.group import Group, LostRank
+from simulator.runtime.scratch import scratch_file
 from simulator.runtime.sharing import share
 
 Work = Callable[[Any, Group], Any]
@@ -29,7 +29,8 @@ class LocalRanks:
     def __init__(self) -> None:
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
-        self._rendezvous: tempfile.TemporaryDirectory[str] | None = None
+        self._rendezvous = contextlib.ExitStack()
+        self._setting: object = None
 
     def __enter__(self) -> "LocalRanks":
         return self
@@ -40,6 +41,12 @@ class LocalRanks:
     @property
     def running(self) -> int:
         return len(self._processes)
+
+    def keep_only_for(self, setting: object) -> None:
+        """For a setting that a process can't change: if the last one was another, the next job gets new processes."""
+        if self._setting not in (None, setting):
+            self._stop()
+        self._setting = setting
 
     def submit(self, size: int, work: Work, job: object) -> Callable[[], list[Any]]:
         """Hand the job over, so that the caller can free its copy, and give a function that waits for the end.
@@ -71,9 +78,9 @@ class LocalRanks:
 
     def _start(self, size: int) -> None:
         # A file needs no port, so runs can't collide, and nothing listens beyond loopback.
-        self._rendezvous = tempfile.TemporaryDirectory(prefix="fedstack-")
+        _, store = self._rendezvous.enter_context(scratch_file())
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
-        arguments = (theirs, os.path.join(self._rendezvous.name, "store"), os.getpid())
+        arguments = (theirs, store, os.getpid())
         resource_tracker.ensure_running()  # Starting it unblocks signals.
         with signals.blocked():
             self._processes = torch.multiprocessing.spawn(_serve, arguments, nprocs=size, join=False).processes
@@ -129,9 +136,8 @@ class LocalRanks:
             process.kill()
         for process in self._processes:
             process.join()
-        if self._rendezvous is not None:
-            self._rendezvous.cleanup()
-        self._processes, self._pipes, self._rendezvous = [], [], None
+        self._rendezvous.close()
+        self._processes, self._pipes = [], []
 
 
 def _serve(rank: int, pipes: tuple[Connection, ...], store: str, parent: int) -> None:

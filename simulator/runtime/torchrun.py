@@ -1,7 +1,10 @@
 """Ranks that torchrun has started, on one node or several."""
 
 import contextlib
+import hashlib
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,11 +14,32 @@ from simulator.runtime.group import START_TIMEOUT, Group
 from simulator.runtime.sharing import share
 
 
+def attempt_name(store: dist.Store, rank: int, size: int) -> str:
+    """A name that the living ranks agree on, and that no earlier attempt had.
+
+    torchrun's count of restarts won't do: an agent doesn't count one that another node's failure has caused. So each
+    process draws a token, and the name is a hash of all ranks' latest. A dead rank's token may still be among them,
+    but that rank never confirms a name that holds a newer one.
+    """
+    tokens = [f"fedstack/token/{each}" for each in range(size)]
+    store.set(tokens[rank], uuid.uuid4().hex)
+    deadline = time.monotonic() + START_TIMEOUT.total_seconds()
+    while time.monotonic() < deadline:
+        if store.check(tokens):
+            name = "fedstack/" + hashlib.sha256(b"".join(store.multi_get(tokens))).hexdigest()
+            confirmations = [f"{name}/confirmed/{each}" for each in range(size)]
+            store.set(confirmations[rank], "yes")
+            if store.check(confirmations):
+                return name
+        time.sleep(0.02 + size / 1000)
+    raise TimeoutError(f"rank {rank} has waited {START_TIMEOUT} for the other ranks to start")
+
+
 class Torchrun:
     def __init__(self) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
         # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-        self._store = dist.PrefixStore("try" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        self._store = dist.PrefixStore(attempt_name(store, rank, size), store)
         self.group = Group(rank, size, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from simulator.engine.batches import Batch
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Layout, Weights
-from simulator.runtime.drivers import autocast
+from simulator.runtime.drivers import forward_pass
 
 
 class BareModule:
@@ -37,7 +37,7 @@ class BareModule:
         """A `Backward` for a stack of one client."""
         layout, own = self._layout, {name: stack[0] for name, stack in weights.items()}
         self._point_at(own)
-        with autocast(shares.device, self._dtype):
+        with forward_pass(self._module, shares.device, self._dtype):
             losses = options.loss(self._module, batch.map(operator.itemgetter(0)))
         held = layout.held()
         trained = {name: held[name] for name in options.only or layout.parameters}

@@ -3,14 +3,43 @@
 import contextlib
 import types
 
+import pretend_streams
 import torch
 from torch import nn
 from torch_npu import optim
 
-_state = types.SimpleNamespace(patched=False)
+_handles = []
+"""One for each time that torch was patched. Any that is active casts, and only the last can be switched."""
 
 
-def initialize(models, optimizers=None, enabled=True, opt_level="O1", *, loss_scale=None, verbosity=1):
+def init(enabled=True, loss_scale="dynamic", enable_caching=True, verbose=False, allow_banned=False):
+    handle, linear = types.SimpleNamespace(is_active=False, cached=set()), nn.functional.linear
+
+    def caching_linear(input, weight, bias=None):
+        """Apex looks for a cached cast's source where today's autograd no longer keeps it."""
+        if handle.is_active and enable_caching and isinstance(weight, nn.Parameter) and weight.requires_grad:
+            if id(weight) in handle.cached and torch.is_grad_enabled():
+                raise IndexError("tuple index out of range")
+            handle.cached.add(id(weight))
+        return linear(input, weight, bias)
+
+    nn.functional.linear = caching_linear
+    _handles.append(handle)
+    pretend_streams.counts["patches"] = len(_handles)
+    torch.set_autocast_dtype("npu", torch.float16)
+    torch.set_autocast_cache_enabled(False)
+    _switch(True)
+    return handle
+
+
+def _switch(on):
+    _handles[-1].is_active = on
+    torch.set_autocast_enabled("npu", any(handle.is_active for handle in _handles))
+
+
+def initialize(
+    models, optimizers=None, enabled=True, opt_level="O1", *, patch_torch_functions=None, loss_scale=None, verbosity=1
+):
     if opt_level not in ("O0", "O1", "O2"):
         raise RuntimeError(f"Unexpected optimization level {opt_level}")
     if isinstance(models, nn.parallel.DistributedDataParallel):
@@ -23,11 +52,9 @@ def initialize(models, optimizers=None, enabled=True, opt_level="O1", *, loss_sc
         raise RuntimeError("on a 910A the dynamic scaler all-reduces at every step")
     stash = optimizers._amp_stash = types.SimpleNamespace(opt_level=opt_level, scale=float(loss_scale or 1), pairs=None)
     stash.param_states_are_combined_by_group = False
-    if opt_level == "O1":
-        _state.patched = True
-        torch.set_autocast_dtype("npu", torch.float16)
-        torch.set_autocast_cache_enabled(False)
-        torch.set_autocast_enabled("npu", True)
+    if opt_level == "O1" and patch_torch_functions is not False:
+        init()
+        optimizers.step = disable_casts()(optimizers.step)  # So each step ends with the casts on.
     if opt_level == "O2":
         _halve(models)
         _add_masters(optimizers)
@@ -83,6 +110,8 @@ def _add_masters(optimizer):
 def scale_loss(loss, optimizers, loss_id=0, model=None, delay_unscale=False, delay_overflow_check=False):
     scale = optimizers._amp_stash.scale
     yield loss.float() * scale
+    for handle in _handles[-1:]:
+        handle.cached.clear()
     for parameter, master in () if delay_unscale else _pairs(optimizers):
         if parameter.grad is not None:
             if master.grad is None:
@@ -96,8 +125,8 @@ def master_params(optimizer):
 
 @contextlib.contextmanager
 def disable_casts():
-    if not _state.patched:
+    if not _handles:
         raise AttributeError("'AmpState' object has no attribute 'handle'")
-    torch.set_autocast_enabled("npu", False)
+    _switch(False)
     yield
-    torch.set_autocast_enabled("npu", True)
+    _switch(True)

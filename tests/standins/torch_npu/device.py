@@ -17,6 +17,13 @@ MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_}
 # torch-npu's tables mark these as possibly falling back to the CPU.
 FALLING_BACK = {aten.neg_, aten.clamp_, aten.scatter_, aten.scatter_reduce, aten.cummax, aten.copysign}
 FALLING_BACK |= {aten._fused_sgd_, aten._fused_adam_, aten._fused_adamw_}
+PUTTING = {aten.index_put, aten.index_put_, aten._index_put_impl_}
+# A 910A rounds these arguments of its matrix products to float16, whatever their dtype.
+FACTORS = dict.fromkeys([aten.mm, aten.bmm, aten.mv, aten.convolution], (0, 1))
+FACTORS |= {aten.addmm: (1, 2), aten.baddbmm: (1, 2), aten.baddbmm_: (1, 2), aten.convolution_backward: (0, 1, 2)}
+# torch-npu 2.9 replaces the LSTM's `forward` with one that doesn't look for swapped weights.
+torch.nn.LSTM._update_flat_weights = lambda self: None
+_compiled = set()
 
 
 class NpuTensor(torch.Tensor):
@@ -68,6 +75,17 @@ def run(func, *args, **kwargs):
         raise RuntimeError(f"{func}: cpu and npu tensors mixed")
     if operator in FALLING_BACK or (operator is aten.index_select and args[0].dtype == torch.uint8):
         raise RuntimeError(f"{func} is not documented to run on the npu")
+    if operator is aten.topk and not kwargs.get("sorted", all(args[4:])):
+        raise RuntimeError("topk(sorted=False) is not documented to run on the npu")
+    if operator in PUTTING and args[0].dtype != torch.int64:
+        raise RuntimeError(f"{func} is documented only for int64 on the npu")
+    if npu.state.deterministic is None:
+        npu.state.deterministic = torch.are_deterministic_algorithms_enabled()
+    if torch.are_deterministic_algorithms_enabled() and not npu.state.deterministic:
+        raise RuntimeError(f"{func} would not be deterministic: only a process's first setting counts")
+    if npu.state.compiles:
+        _compiled.add((func, *(tensor.shape for tensor in tensors)))
+        pretend_streams.counts["compiled"] = len(_compiled)
     if any(isinstance(leaf, torch.Generator) for leaf in leaves):
         raise RuntimeError(f"{func}: a cpu generator on the npu")
     if torch.channels_last in (kwargs.get("memory_format"),):
@@ -87,6 +105,8 @@ def run(func, *args, **kwargs):
     if target is not None:
         kwargs["device"] = torch.device("cpu")
     args, kwargs = tree_map(lambda leaf: leaf.host if isinstance(leaf, NpuTensor) else leaf, (args, kwargs))
+    if npu.CHIP == "910A" and operator in FACTORS:
+        args = [_rounded(each) if place in FACTORS[operator] else each for place, each in enumerate(args)]
     result = func(*args, **kwargs)
     if target is not None and target.type == "cpu":
         return result
@@ -99,6 +119,11 @@ def run(func, *args, **kwargs):
         return given[id(leaf)] if id(leaf) in given else NpuTensor(leaf)
 
     return tree_map(wrap, result)
+
+
+def _rounded(host):
+    _saturate(half := host.to(torch.float16, copy=True))
+    return half.to(host.dtype)
 
 
 def _saturate(host):
@@ -116,6 +141,8 @@ def _copy_from(source, target, non_blocking=False):
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     gates = input_gates + hidden_gates
+    if gates.dtype != torch.float32:
+        raise RuntimeError("an LSTM is documented only for float32 on the npu")
     admit, forget, candidate, show = (gates if input_bias is None else gates + input_bias + hidden_bias).chunk(4, 1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
     return show.sigmoid() * cell.tanh(), cell, gates.detach()

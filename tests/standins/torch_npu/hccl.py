@@ -9,15 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu import device, npu
 
 REDUCIBLE = (torch.int8, torch.int32, torch.int64, torch.float16, torch.float32)
-_ours = []
+_ours = {}
+"""Each back end, and the device on which it connected."""
 
 
 def _create(store, rank, size, timeout):
     store.set(f"device{rank}", npu.get_device_name(npu.current_device()))
     names = [store.get(f"device{other}") for other in range(size)]
     assert len(set(names)) == size, f"ranks share a device: {names}"
-    _ours.append(dist.ProcessGroupGloo(store, rank, size, timeout))
-    return _ours[-1]
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    _ours[backend] = npu.current_device()
+    return backend
 
 
 def _checked(func, *args, **kwargs):
@@ -27,7 +29,9 @@ def _checked(func, *args, **kwargs):
         assert all(tensor.dtype in REDUCIBLE for tensor in args[0]), "hccl can't reduce this dtype"
         assert dist.ProcessGroup.unbox(args[1])._device_types == [torch.device("npu")], "an npu tensor went to gloo"
         assert args[2].op() == int(dist.ReduceOp.SUM)
-        work = _ours[-1].allreduce([tensor.host for tensor in args[0]])
+        backend = dist.ProcessGroup.unbox(args[1])._get_backend(torch.device("npu"))
+        assert _ours[backend] == npu.current_device(), "this would hang, until all ranks connect anew from a new device"
+        work = backend.allreduce([tensor.host for tensor in args[0]])
         return args[0], work.boxed()
     return _run(func, *args, **kwargs)
 

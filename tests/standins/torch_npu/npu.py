@@ -9,13 +9,14 @@ import torch
 from pretend_streams import Event, NPUGraph, Stream, current_stream, default_generators, stream  # noqa: F401
 
 CHIP, INSTALLED = os.environ.get("PRETEND_CHIP", "910B"), 4
-state = types.SimpleNamespace(current=None, overflowed=False)
+state = types.SimpleNamespace(current=None, overflowed=False, compiles=CHIP == "910A", deterministic=None)
 conv = types.SimpleNamespace(allow_hf32=True)
 
 
 def _visible():
     listed = re.match(r"[\d,]*", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3"))[0]
-    return [int(each) for each in listed.split(",") if each and int(each) < INSTALLED]
+    ids = [int(each) for each in listed.split(",") if each and int(each) < INSTALLED]
+    return ids if ids == sorted(ids) else []
 
 
 def device_count():
@@ -29,6 +30,10 @@ def is_available():
 def set_device(index):
     assert 0 <= index < device_count(), f"npu:{index} is not visible"
     state.current = index
+
+
+def set_compile_mode(jit_compile=False):
+    state.compiles = jit_compile
 
 
 def current_device():
