@@ -19,8 +19,8 @@ fi
 
 python3 -m pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.9.0
 python3 -c 'import sys, torch; sys.exit(torch.version.cuda is not None)' || fail "TORCH_INDEX gave a CUDA build of torch"
-# The .post2 selects CANN 9.0.0. CANN's own Python tools need the other three.
-python3 -m pip install --no-cache-dir torch-npu==2.9.0.post2 attrs==25.4.0 decorator==5.2.1 psutil==7.1.0
+# The .post2 selects CANN 9.0.0. CANN's own Python tools need the other three; dp-accounting needs attrs below 24.
+python3 -m pip install --no-cache-dir torch-npu==2.9.0.post2 attrs==23.2.0 decorator==5.2.1 psutil==7.1.0
 bash "$here/install-fedstack.sh"
 if [[ ${APEX:-0} == 1 ]]; then
     bash "$here/install-apex.sh"

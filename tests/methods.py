@@ -1,11 +1,14 @@
 """An algorithm for tests, with every kind of state that a checkpoint must keep."""
 
 import json
+import os
+import time
 
 import pretend_streams
 import torch
 
 from simulator import Algorithm, Gather, Sum, Update
+from simulator.runtime import signals
 
 
 class Remembering(Algorithm):
@@ -36,6 +39,18 @@ class Remembering(Algorithm):
         log = [state["log"][-1] + out["all"].item() / 3]
         fed.metrics["train/visits"] = log[0].item()
         return {**fed.step(state, update), "damping": state["damping"] * 0.999, "visits": visits, "log": log}
+
+
+class Stalling(Remembering):
+    """Round N lasts until a signal comes, if it finds a file `stall-N` in the working directory."""
+
+    def round(self, fed, state):
+        if os.path.exists(f"stall-{fed.round}"):
+            print(f"stalled in {fed.round}, restarts: {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", flush=True)
+            while True:
+                signals.check()
+                time.sleep(0.05)
+        return super().round(fed, state)
 
 
 class Distilling(Algorithm):

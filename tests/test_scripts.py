@@ -30,9 +30,12 @@ def test_the_ascend_container_gets_its_devices_and_driver(tmp_path):
 def test_the_slurm_script_starts_torchrun_on_each_node(tmp_path):
     from torch.distributed.run import parse_args
 
-    programs = {"srun": 'printf "%s\\n" "$@"', "scontrol": "printf 'one\\ntwo\\n'"}
-    job = {"SLURM_JOB_NODELIST": "one,two", "SLURM_NNODES": "2", "SLURM_JOB_ID": "31234"}
-    options = parse_args(arguments_of("examples/slurm.sbatch", tmp_path, programs, job, "run_dir=x")[1:])
+    programs = {"srun": 'echo "$1"; shift; exec "$@"', "torchrun": 'printf "%s\\n" "$@"'}
+    programs["scontrol"] = "printf 'one\\ntwo\\n'"
+    job = {"SLURM_JOB_NODELIST": "one,two", "SLURM_NNODES": "2", "SLURM_JOB_ID": "31234", "SLURM_CPUS_PER_TASK": "32"}
+    cores, *words = arguments_of("examples/slurm.sbatch", tmp_path, programs, job, "run_dir=x")
+    assert cores == "--cpus-per-task=32"
+    options = parse_args(words)
     assert (options.nnodes, options.rdzv_endpoint, options.module) == ("2", "one:21234", True)
     assert [options.training_script, *options.training_script_args] == ["launch", "resume=auto", "run_dir=x"]
 
