@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from simulator.config import catalog
-from simulator.config.includes import check_includes
+from simulator.config.includes import check_includes, check_interpolations
 from simulator.errors import ConfigError
 from simulator.runs.yaml_limits import checked_yaml
 
@@ -54,6 +54,7 @@ def reading(file: Path) -> Iterator[None]:
 def resolved(values: dict[str, Any]) -> Any:
     if "${" not in repr(values):
         return values  # Resolving takes most of the time, which adds up in a large sweep.
+    check_interpolations(values)
     try:
         return OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     except OmegaConfBaseException as error:

@@ -1,14 +1,16 @@
-"""Following the defaults lists of a user's preset ahead of Hydra, which sees neither a loop nor a flood."""
+"""Following a user's defaults lists and interpolations ahead of Hydra, which sets them no bound."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from simulator.config import catalog
 from simulator.errors import ConfigError
-from simulator.runs.yaml_limits import checked_yaml
+from simulator.runs.yaml_limits import MOST_REPEATED, checked_yaml
 
 MOST_INCLUDES = 200
 
@@ -32,6 +34,39 @@ def check_includes(preset: str) -> None:
             visit(posixpath.join(posixpath.dirname(name), included).lstrip("/"), [*trail, file])
 
     visit(f"experiment/{preset}", [])
+
+
+def check_interpolations(values: dict[str, Any]) -> None:
+    """They can multiply as aliases do. OmegaConf itself names one that recurs or leads nowhere."""
+    nodes, repeated = dict(_nodes(values, ())), 0
+
+    def follow(key: tuple[str, ...], trail: list[tuple[str, ...]]) -> None:
+        nonlocal repeated
+        value = nodes.get(key)
+        if (repeated := repeated + 1) > MOST_REPEATED:
+            raise ConfigError(f"{'.'.join(trail[0])}: the interpolations repeat more than {MOST_REPEATED:,} values")
+        targets = [(*key, name) for name, _ in _items(value)]
+        for dots, path in re.findall(r"\$\{\s*(\.*)([^${}:\s]+)\s*}", value) if isinstance(value, str) else ():
+            targets.append((*(key[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path)))
+        for target in (each for each in targets if each not in trail):
+            follow(target, [*trail, target])
+
+    for key in (key for key, value in nodes.items() if isinstance(value, str) and "${" in value):
+        try:
+            follow(key, [key])
+        except RecursionError:
+            raise ConfigError(f"{'.'.join(key)}: its interpolations are nested too deeply") from None
+
+
+def _nodes(value: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield key, value
+    for name, inner in _items(value):
+        yield from _nodes(inner, (*key, name))
+
+
+def _items(value: Any) -> list[tuple[str, Any]]:
+    pairs = value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
+    return [(str(name), inner) for name, inner in pairs]
 
 
 def _included(content: bytes) -> Iterator[str]:

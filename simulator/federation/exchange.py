@@ -117,5 +117,5 @@ class Exchange:
 
 def _too_wide(clients: int, device: torch.device) -> RunError:
     if clients == 1:
-        return RunError(f"{device} ran out of memory for one client. Try a lower local.batch_size, or precision=bf16")
+        return RunError(f"{device} ran out of memory for one client. Lower local.batch_size or the model's size")
     return RunError(f"{device} ran out of memory for a pack of {clients} clients. Try pack_size={clients // 2}")

@@ -124,6 +124,8 @@ class LocalRanks:
             self._processes[rank].join(5)
             code = self._processes[rank].exitcode
             how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
+            if code == -signal.SIGKILL:
+                how += ". If the system ran out of memory, lower nprocs, pack_size or the model's size"
             return RunError(f"rank {rank} {how}")
 
     def _stop(self, patience: float = 10) -> None:

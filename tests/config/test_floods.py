@@ -56,6 +56,12 @@ def test_a_preset_that_never_ends_is_refused(tmp_path, files, message):
         configure(["+experiment=a"])
 
 
+def test_interpolations_that_multiply_are_refused(tmp_path):
+    text = HEAD + "a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{.a{n}}}\n" for n in range(40))
+    with with_files(tmp_path, {"experiment/a": text}), pytest.raises(ConfigError, match="interpolations repeat more"):
+        configure(["+experiment=a"])
+
+
 def test_a_choice_of_the_users_is_checked_too(tmp_path):
     with with_files(tmp_path, {"model/m": LAUGHS}), pytest.raises(ConfigError, match="its aliases repeat"):
         configure(["model=m"])
@@ -64,9 +70,9 @@ def test_a_choice_of_the_users_is_checked_too(tmp_path):
 def test_ordinary_aliases_and_includes_work(tmp_path):
     files = {
         "experiment/a": f"{HEAD}defaults: [b, _self_]\nrounds: &n 7\nseed: *n",
-        "experiment/b": f"{HEAD}defaults: [fedprox, _self_]\nthreads: 2",
+        "experiment/b": f"{HEAD}defaults: [fedprox, _self_]\nthreads: ${rounds}",
         "experiment/unused": LAUGHS,
     }
     with with_files(tmp_path, files):
         config = configure(["+experiment=a"])["job"]
-    assert (config.rounds, config.seed, config.threads, config.algorithm.name) == (7, 7, 2, "fedprox")
+    assert (config.rounds, config.seed, config.threads, config.algorithm.name) == (7, 7, 7, "fedprox")
