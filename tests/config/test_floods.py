@@ -70,7 +70,7 @@ def test_a_choice_of_the_users_is_checked_too(tmp_path):
 def test_ordinary_aliases_and_includes_work(tmp_path):
     files = {
         "experiment/a": f"{HEAD}defaults: [b, _self_]\nrounds: &n 7\nseed: *n",
-        "experiment/b": f"{HEAD}defaults: [fedprox, _self_]\nthreads: ${rounds}",
+        "experiment/b": f"{HEAD}defaults: [fedprox, _self_]\nthreads: ${{rounds}}",
         "experiment/unused": LAUGHS,
     }
     with with_files(tmp_path, files):
