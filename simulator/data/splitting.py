@@ -115,7 +115,9 @@ def _unseen(
     only_held_out &= sizes == 0
     chosen = partition.choose_unseen(names, np.flatnonzero(~only_held_out), generator(seed, "unseen"))
     chosen = chosen[~only_held_out[chosen]]
-    if len(chosen) and not ("test" in held_out and np.isin(held_out["test"].owner, chosen).any()):
+    # A partition file also lists those that had validation samples only, which are nobody's there.
+    needs_test = sizes[chosen].any() if isinstance(partition, FromFile) else len(chosen)
+    if needs_test and not ("test" in held_out and np.isin(held_out["test"].owner, chosen).any()):
         raise ConfigError("partition.unseen: these clients have no test data to be scored on")
     if only_held_out.any():
         notes.info(
