@@ -51,6 +51,8 @@ class FederatedData:
     augmentation: Augmentation = field(default_factory=Augmentation)
     unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The clients that never train, in ascending order."""
+    set_aside: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """Those of them that `partition.unseen` chose. The others have held-out samples only."""
     target: np.ndarray | None = None
     """What to predict [N, ...], if that is not the class."""
     target_scaling: Scaling | None = None
@@ -147,7 +149,7 @@ class FederatedData:
         """Equal for two runs if their clients hold the same rows and labels."""
         held_out = [array for split in self.held_out.values() for array in (split.y, split.owner)]
         return hash_of(
-            *(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out, self.unseen))
+            *(array.astype("<i8", copy=False) for array in (self.y, self.rows, self.offsets, *held_out, self.set_aside))
         )
 
     def fingerprint(self) -> dict[str, Any]:

@@ -68,11 +68,7 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
             kept = ~np.isin(rows, rows[cut])
             rows, owner = rows[kept], owner[kept]
     offsets = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(names)))])
-    unseen = _unseen(names, np.diff(offsets), held_out, partition, seed, notes)
-    if "val" in held_out:
-        # Validation data serves the global model, whoever it comes from.
-        val = held_out["val"]
-        held_out["val"] = replace(val, owner=np.where(np.diff(offsets)[val.owner] > 0, val.owner, -1))
+    unseen, set_aside = _unseen(names, np.diff(offsets), held_out, partition, seed, notes)
     data = FederatedData(
         train.x,
         train.y,
@@ -84,6 +80,7 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         None,
         augmentation=reader.augmentation.fitted(train.x, "data.augment"),
         unseen=unseen,
+        set_aside=set_aside,
         target=train.target,
         outputs=source.outputs or len(labels),
         index=train.index,
@@ -92,7 +89,7 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         positive=source.positive,
     )
     if not len(data.seen_rows):
-        raise ConfigError(f"partition{'.unseen' if len(unseen) else ''}: leaves no sample to train on")
+        raise ConfigError(f"partition{'.unseen' if len(set_aside) else ''}: leaves no sample to train on")
     if names.dtype.kind == "U":
         # A play's speakers are written in capitals or not as the printer liked.
         check_spellings(names.tolist(), "clients", notes, fold_case=source.task != "next_token")
@@ -107,24 +104,21 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
 
 def _unseen(
     names: np.ndarray, sizes: np.ndarray, held_out: dict[str, Split], partition: Partition, seed: int, notes: Notes
-) -> np.ndarray:
-    """The clients that never train: those with held-out samples only, and those that the partition chooses."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """All clients that never train, and those that the partition chose. The others have held-out samples only."""
     only_held_out = np.zeros(len(names), bool)
     for split in held_out.values():
         only_held_out[split.owner[split.owner >= 0]] = True
     only_held_out &= sizes == 0
     chosen = partition.choose_unseen(names, np.flatnonzero(~only_held_out), generator(seed, "unseen"))
-    chosen = chosen[~only_held_out[chosen]]
-    # A partition file also lists those that had validation samples only, which are nobody's there.
-    needs_test = sizes[chosen].any() if isinstance(partition, FromFile) else len(chosen)
-    if needs_test and not ("test" in held_out and np.isin(held_out["test"].owner, chosen).any()):
+    if len(chosen) and not ("test" in held_out and np.isin(held_out["test"].owner, chosen).any()):
         raise ConfigError("partition.unseen: these clients have no test data to be scored on")
     if only_held_out.any():
         notes.info(
             "clients with held-out samples only are never drawn, and their test scores are unseen/*: "
             + some(names[only_held_out].astype(str).tolist())
         )
-    return np.union1d(chosen, np.flatnonzero(only_held_out))
+    return np.union1d(chosen, np.flatnonzero(only_held_out)), chosen
 
 
 def _drawn(

@@ -158,7 +158,9 @@ class Evaluator:
         metrics: dict[str, float] = {}
         by_client: ByClient = {}
         for split, (owners, inverse, counts) in self._owners.items():
-            values, unseen = found[split], np.isin(owners, fed.data.unseen)[inverse]
+            # Clients that only have validation data are there to validate.
+            apart = fed.data.unseen if split == "test" else fed.data.set_aside
+            values, unseen = found[split], np.isin(owners, apart)[inverse]
             outputs = values.pop(OUTPUT, np.zeros(len(unseen)))
             for score, own in summary({name: np.bincount(inverse, v) / counts for name, v in values.items()}).items():
                 by_client[f"{split}/{score}"] = owners[owners >= 0], own[owners >= 0]

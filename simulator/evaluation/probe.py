@@ -49,7 +49,7 @@ class Probe:
     def score(self, fed: Federation, weights: Weights, backbone: Backbone) -> dict[str, float]:
         """Every rank must call it. The module stays in evaluation mode, and gets no gradient."""
         data = fed.data
-        rows = {name: np.flatnonzero(~np.isin(split.owner, data.unseen)) for name, split in data.held_out.items()}
+        rows = {name: np.flatnonzero(~np.isin(split.owner, data.set_aside)) for name, split in data.held_out.items()}
         rows = {name: own for name, own in rows.items() if len(own)} | {"train": data.seen_rows}
         found = measure_pooled(fed, weights, lambda module, x, y: {"x": backbone(module, x)}, rows)
         features = found.pop("train")["x"]

@@ -108,7 +108,10 @@ def metrics_to_show(groups: Sequence[RunGroup], asked: Sequence[str]) -> list[st
             )
     is_personal = any((run.path / folder.PERSONAL).is_dir() or run.settings["eval.finetune.epochs"] for run in runs)
     splits = ["personal", "test"] if is_personal else ["test"]
-    for names in (asked, *([f"{s}/{score}" for score in HEADLINES for s in each] for each in (splits, ["val"]))):
+    for names in (
+        asked,
+        *([f"{s}/{score}" for score in HEADLINES for s in each] for each in (splits, ["unseen"], ["val"])),
+    ):
         if found := [name for name in dict.fromkeys(names) if name in known]:
             return found
     return ["train/loss"]

@@ -7,6 +7,7 @@ import pytest
 from conftest import data_of
 from PIL import Image
 
+from simulator.cli.main import main
 from simulator.data.files import cache
 from simulator.data.partitions.file import saved
 from simulator.errors import ConfigError
@@ -148,7 +149,7 @@ def by_user(tmp_path, rng):
     return f"data=leaf data.path={tmp_path / 'leaf'}"
 
 
-def test_users_with_held_out_samples_only_are_unseen(run, by_user):
+def test_users_with_held_out_samples_only_are_unseen(run, by_user, tmp_path, capsys):
     result = run(by_user, "clients_per_round=3 rounds=4 system.speed_spread=1")
     assert [row["train/clients"] for row in result.metrics] == [3] * 4
     last = result.metrics[-1]
@@ -156,6 +157,9 @@ def test_users_with_held_out_samples_only_are_unseen(run, by_user):
     assert "personal/accuracy" not in last
     finished = next(line for line in result.log.splitlines() if line.startswith("finished"))
     assert f"unseen/accuracy {last['unseen/accuracy']:.4f}" in finished
+    capsys.readouterr()
+    assert main(["report", str(result.path), "--out", str(tmp_path / "report")]) == 0
+    assert "unseen/accuracy" in capsys.readouterr().out
 
 
 def test_a_split_by_user_survives_a_partition_file(by_user, tmp_path):

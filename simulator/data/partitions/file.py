@@ -31,7 +31,7 @@ def saved(data: FederatedData, sizes: dict[str, int]) -> str:
         content[name] = {}
         for owner, row in zip(split.owner.tolist(), np.asarray(split.index).tolist(), strict=True):
             content[name].setdefault(names[owner], []).append(row)
-    return json.dumps(content | {"unseen": [names[client] for client in data.unseen]}) + "\n"
+    return json.dumps(content | {"unseen": [names[client] for client in data.set_aside]}) + "\n"
 
 
 @dataclass(frozen=True)
