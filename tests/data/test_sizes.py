@@ -1,6 +1,7 @@
 """Absurd sizes of data are refused before anything large is made, and wide tables cost no more than long ones."""
 
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.compute as pc
@@ -68,18 +69,18 @@ def test_a_header_that_promises_more_than_there_is_is_refused(tmp_path):
 
 
 def test_a_wide_table_compiles_no_more_patterns_than_a_narrow_one(tmp_path, monkeypatch):
-    calls = []
-    for name in ("match_substring_regex", "replace_substring_regex"):
-        monkeypatch.setattr(pc, name, lambda *given, real=getattr(pc, name): calls.append(1) or real(*given))
+    spies = {name: Mock(wraps=getattr(pc, name)) for name in ("match_substring_regex", "replace_substring_regex")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(pc, name, spy)
 
     def patterns(pairs):
         header = "".join(f"n{k},c{k}," for k in range(pairs))
         rows = "".join("".join(f"{row + k / 4},{'uv'[row % 2]}," for k in range(pairs)) + "0\n" for row in range(4))
         (tmp_path / "t.csv").write_text(f"{header}y\n{rows}")
-        calls.clear()
+        before = sum(spy.call_count for spy in spies.values())
         overrides = f"data=csv data.path={tmp_path}/t.csv data.label=y partition.clients=1 data.test_fraction=0"
         x = data_of(*overrides.split())[0].x
         assert x[3].tolist() == [value for k in range(pairs) for value in (3 + k / 4, 0, 1)]
-        return len(calls)
+        return sum(spy.call_count for spy in spies.values()) - before
 
     assert patterns(200) == patterns(2)

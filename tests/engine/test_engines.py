@@ -173,10 +173,13 @@ def test_statistics_of_very_unlike_scales_all_survive(run, npz):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_clients_without_samples_change_nothing(run, npz, engine):
+def test_clients_without_samples_change_nothing(run, npz, engine, tmp_path):
     arrays = clients_of([5, 7])
     common = custom("Plain"), f"rounds=2 engine={engine} pack_size=2 server.momentum=0.5"
-    with_empty = npz(**arrays, x_test=arrays["x"][:2], y_test=[0, 1], client_test=[2, 3])
+    (listed := tmp_path / "rows.json").write_text(
+        str([np.flatnonzero(arrays["client"] == k).tolist() for k in range(4)])
+    )
+    with_empty = f"{npz(**arrays, x_test=arrays['x'][:2] + 1, y_test=[0, 1])} partition=file partition.path={listed}"
     assert run(with_empty, *common).model_bytes == run(npz(**arrays), *common).model_bytes
     few = run(with_empty, *common, "rounds=12 clients_per_round=1")
     idle = [(a, b) for a, b in zip(few.metrics, few.metrics[1:], strict=False) if b["train/clients"] == 0]
