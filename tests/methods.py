@@ -90,3 +90,80 @@ class Counter:
     def on_round(self, metrics):
         self._counts.append(dict(pretend_streams.counts))
         self._file.write_text(json.dumps(self._counts))
+
+
+class Choosing(Algorithm):
+    """FedAvg with the `only` of each round in turn, or with a loss of its own."""
+
+    def __init__(self, only=(None,), loss=None):
+        self.only, self.loss = only, loss
+
+    def own_loss(self, module, batch):
+        output = module(batch.x)
+        return {
+            "each": lambda: batch.loss(output),
+            "mean": lambda: batch.loss(output).mean(),
+            "centred": lambda: batch.loss(output - 0.01 * output.mean(0)),
+            "by_size": lambda: batch.loss(output) * 4 / len(output),
+            "classes": lambda: output.sum(0).repeat(5),
+        }[self.loss]()
+
+    def round(self, fed, state):
+        only = self.only[(fed.round - 1) % len(self.only)]
+
+        def work(pack):
+            update = pack.update(state["model"], only=only, **({"loss": self.own_loss} if self.loss else {}))
+            return {
+                "update": Update(
+                    {name: update[name] for name in update if not only or len(self.only) == 1 or name in only}
+                )
+            }
+
+        return fed.step(state, fed.exchange(fed.sample(), work)["update"])
+
+
+class OwnStep(Algorithm):
+    """Adds the mean update itself. With `every`, it only waits between its calls to `fed.step`."""
+
+    def __init__(self, every=None):
+        self.every = every
+
+    def round(self, fed, state):
+        update = fed.exchange(fed.sample(), lambda pack: {"update": Update(pack.update(state["model"]))})["update"]
+        if self.every:
+            return state if fed.round % self.every else fed.step(state, update)
+        return state | {"model": {name: w + update[name] for name, w in state["model"].items()}}
+
+
+class Defending(Algorithm):
+    """Takes the shortest update: of those that arrive, or of a side message."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def round(self, fed, state):
+        def work(pack):
+            update = pack.update(state["model"])
+            side = {} if self.source == "updates" else {"side": Gather({k: t.clone() for k, t in update.items()})}
+            return {"update": Update(update, each=self.source == "updates"), **side}
+
+        out = fed.exchange(fed.sample(), work)
+        each = {**out}["side"] if self.source == "both" else out[self.source]
+        norms = torch.cat([stack.flatten(1) for stack in each.values()], 1).norm(dim=1)
+        fed.metrics["longest"] = norms.max()
+        return fed.step(state, {name: stack[norms.argmin()] for name, stack in each.items()})
+
+
+class Tallying(Algorithm):
+    """Its loss counts the samples in a tensor of its own."""
+
+    def round(self, fed, state):
+        seen = torch.zeros(len(fed.data.y))
+
+        def loss(module, batch):
+            seen.index_add_(0, batch.rows, torch.ones(len(batch.rows)))
+            return batch.loss(module(batch.x))
+
+        out = fed.exchange(fed.sample(), lambda pack: {"update": Update(pack.update(state["model"], loss=loss))})
+        fed.metrics["seen"] = seen.sum()
+        return fed.step(state, out["update"])

@@ -173,8 +173,8 @@ class Unseeded(Plain):
         self.a.requires_grad_(False).weight.copy_(self.shift[:, None])
 
 
-def sparse():
-    return nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Flatten(), nn.Linear(8, 3))
+def sparse(sparse=True):
+    return nn.Sequential(nn.Embedding(5, 4, sparse=sparse), nn.Flatten(), nn.Linear(8, 3))
 
 
 def lazy():
@@ -374,3 +374,41 @@ class Misbehaving(Plain):
 class AdaptingInEvaluation(Plain):
     def between(self, h):
         return torch.tanh(h if self.training else h - h.mean(0))
+
+
+TEMPERATURE = {"now": 1.0}
+
+
+class Annealed(Plain):
+    def between(self, h):
+        return torch.tanh(h / TEMPERATURE["now"])
+
+
+class Annealing:
+    """A callback that changes Annealed's arithmetic late in a run."""
+
+    def on_start(self, config, run_dir):
+        TEMPERATURE["now"] = 1.0
+
+    def on_round(self, metrics):
+        TEMPERATURE["now"] = 1.0 if metrics["round"] < 6 else 2.0
+
+
+class RecurrentWithDropout(Recurrent):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 4, 2, batch_first=True, dropout=0.2)
+
+
+class Ending(Plain):
+    def __init__(self, last):
+        super().__init__()
+        self.last = last
+
+    def forward(self, x):
+        output = super().forward(x)
+        if self.last == "tuple":
+            return (output, output * 2) if self.training else output
+        if self.last == "softmax_in_evaluation":
+            return output if self.training else output.softmax(1)
+        return output.sigmoid() if self.last == "sigmoid" else getattr(output, self.last)(1)

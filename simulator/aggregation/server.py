@@ -19,7 +19,10 @@ class Server(Choice, ABC):
 
     @abstractmethod
     def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """What to add to each parameter, and the next state. Nothing is changed in place."""
+        """What to add to each parameter, and the next state. Nothing is changed in place.
+
+        A parameter that is not in `update` keeps its state, as one without a gradient does in `torch.optim`.
+        """
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Sgd(Server):
     def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if self.momentum:
             update = {name: u.add(state["velocity"][name], alpha=self.momentum) for name, u in update.items()}
-            state = {"velocity": update}
+            state = {"velocity": state["velocity"] | update}
         return update if self.lr == 1 else {name: self.lr * u for name, u in update.items()}, state
 
 
@@ -76,10 +79,16 @@ class Adaptive(Server):
         steps = state["steps"] + 1
         m = {name: state["m"][name].lerp(u, 1 - self.beta1) for name, u in update.items()}
         v = {name: self.second_moment(state["v"][name], u.square()) for name, u in update.items()}
-        first, second = (1 - self.beta1**steps, self.second_bias(steps)) if self.bias_correction else (1, 1)
-        # A v that has overflowed would freeze its weight unnoticed. Adding 0 * v turns that into a divergence.
-        change = {name: self.lr / first * m[name] / ((v[name] / second).sqrt() + self.tau) + 0 * v[name] for name in m}
-        return change, {"steps": steps, "m": m, "v": v}
+        missed, change = state.get("missed", {}), {}
+        for name in m:
+            own = steps - missed.get(name, 0)
+            first, second = (1 - self.beta1**own, self.second_bias(own)) if self.bias_correction else (1, 1)
+            # A v that has overflowed would freeze its weight unnoticed. Adding 0 * v turns that into a divergence.
+            change[name] = self.lr / first * m[name] / ((v[name] / second).sqrt() + self.tau) + 0 * v[name]
+        missed = missed | {name: missed.get(name, 0) + 1 for name in state["m"] if name not in m}
+        return change, {"steps": steps, "m": state["m"] | m, "v": state["v"] | v} | (
+            {"missed": missed} if missed else {}
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, RangeSweep
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -23,15 +26,20 @@ from simulator.runs.yaml_limits import checked_yaml
 to_yaml, missing_keys = OmegaConf.to_yaml, OmegaConf.missing_keys
 
 
-def compose(preset: str | None, folders: list[Path]) -> Any:
-    if preset and folders:
-        check_includes(preset)
+@contextlib.contextmanager
+def _initialised(preset: str | None, folders: list[Path]) -> Iterator[list[str]]:
+    """Gives the overrides that select a preset."""
     overrides = [f"hydra.searchpath=['file://{each}']" for each in folders]
     with warnings.catch_warnings(), hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
         warnings.simplefilter("ignore")
-        return OmegaConf.to_container(
-            hydra.compose("config", [f"+experiment='{preset}'", *overrides] if preset else overrides)
-        )
+        yield [f"+experiment='{preset}'", *overrides] if preset else overrides
+
+
+def compose(preset: str | None, folders: list[Path]) -> Any:
+    if preset and folders:
+        check_includes(preset)
+    with _initialised(preset, folders) as overrides:
+        return OmegaConf.to_container(hydra.compose("config", overrides))
 
 
 def load(file: Path) -> Any:
@@ -79,3 +87,18 @@ def is_longer(parsed: Any, most: int) -> bool:
 def swept_texts(parsed: Any, options: list[str]) -> list[str]:
     """The values of a parsed sweep, as they would be typed. A glob chooses among `options`."""
     return glob.filter(options) if isinstance(glob := parsed.value(), Glob) else list(parsed.sweep_string_iterator())
+
+
+def sets_partition(preset: str) -> bool:
+    """Whether a preset, or one that it includes, chooses a partition or a number of clients."""
+    with _initialised(preset, catalog.folders[1:]) as overrides:
+        defaults = GlobalHydra.instance().config_loader().compute_defaults_list("config", overrides, RunMode.RUN)
+    names = [str(each.config_path).removesuffix(".yaml") for each in defaults.defaults]
+    files = [folder / f"{name}.yaml" for name in names if name.startswith("experiment/") for folder in catalog.folders]
+    for values in (load(file) for file in files if file.is_file()):
+        chosen = [
+            re.split("[ /]", key)[-1] for each in values.get("defaults", ()) if isinstance(each, dict) for key in each
+        ]
+        if "partition" in chosen or {"name", "clients"} & set(values.get("partition") or ()):
+            return True
+    return False

@@ -47,6 +47,7 @@ class Epoch:
     """`model`, and the optimiser's `moments` and `loss_scale` to go on with."""
     loss: float | None
     samples_a_second: float
+    steps: int
     skipped_steps: int
 
 
@@ -102,7 +103,9 @@ class CentralTrainer:
             raise Diverged(f"{label}: the central model diverged. Try a lower rate, clipping or data.normalize=true")
         kept = {"loss_scale": scales.tensors()} if scales and scales.dynamic else {}
         speed = int(counts.sum()) / (time.perf_counter() - started)
-        return Epoch({"model": weights, "moments": learner.moments(), **kept}, mean, speed, int((~taken).sum()))
+        return Epoch(
+            {"model": weights, "moments": learner.moments(), **kept}, mean, speed, int(taken.sum()), int((~taken).sum())
+        )
 
     def _plan(self, pool: Pool, key: int) -> Plan:
         local, rows, rng = self._local, pool.rows.copy(), randomness.generator(key, "order")

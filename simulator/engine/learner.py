@@ -82,7 +82,7 @@ class Learner:
                 for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
                     if scale != 1:
                         gradient.mul_(1 / scale)
-                    if (proximal or correction) and gradient.is_sparse:
+                    if gradient.is_sparse and (proximal or correction or not self._local.takes_sparse_gradients):
                         parameter.grad = gradient = gradient.to_dense()
                     if name in correction:
                         gradient.add_(correction[name])

@@ -61,6 +61,10 @@ class LocalConfig:
             return ["momentum_buffer"] if self.momentum else []
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
 
+    @property
+    def takes_sparse_gradients(self) -> bool:
+        return self.optimizer == "sgd" and not (self.weight_decay or self.clip or self.fused)
+
     def effective_steps(self, steps: np.ndarray) -> np.ndarray:
         """How far so many steps of SGD go at rate 1 on a constant gradient of 1: `steps`, or more with momentum."""
         rho = self.momentum

@@ -1,5 +1,6 @@
 """Loss scales for float16. Each client has its own, so an overflow costs only that client a step."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from simulator.runtime.precision import FIRST_SCALE
 GROWTH_STEPS, LARGEST = 2000, 2.0**24
 SMALLEST = 2.0**-8
 """A client that still overflows at this scale has diverged."""
+HALVINGS = round(math.log2(FIRST_SCALE / SMALLEST))
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,10 @@ class Plan:
 
     def last_steps(self) -> "Plan":
         """Each client's last step alone."""
-        last = np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1])
-        return Plan(self.rows, self.first[last], self.count[last], self.step[last], self.member[last], self.seeds)
+        return self.entries(np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1]))
+
+    def entries(self, kept: np.ndarray) -> "Plan":
+        return Plan(self.rows, self.first[kept], self.count[kept], self.step[kept], self.member[kept], self.seeds)
 
     def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
         """Each client's mean loss a sample [K], from those entries' summed losses [S] that are finite; else NaN."""

@@ -61,7 +61,7 @@ def _share(
 ) -> Tensor:
     """A batch's share of the mean loss over a step's `count` samples."""
     batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
-    return options.loss(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
+    return options.losses(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:

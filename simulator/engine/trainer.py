@@ -18,6 +18,7 @@ from simulator.engine.local import LocalConfig
 from simulator.engine.loss_scales import LossScales
 from simulator.engine.plan import Plan
 from simulator.engine.weights import Layout, Weights
+from simulator.errors import ConfigError
 from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
@@ -45,6 +46,16 @@ class FitOptions:
     extras: Extras = field(default_factory=dict)
     client_extras: Extras = field(default_factory=dict)
     """For the loss: what all clients share, and what leads with a client axis."""
+
+    def losses(self, module: nn.Module, batch: Batch) -> Tensor:
+        """Each sample's loss [B]. One number for the batch is taken for their mean."""
+        found = self.loss(module, batch)
+        if not isinstance(found, Tensor) or found.shape[:1] not in ((), batch.y.shape[:1]):
+            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise ConfigError(
+                f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.y)} samples or their mean"
+            )
+        return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(len(batch.y))
 
     def with_extras(self, batch: Batch, members: slice) -> Batch:
         """The batch of some of the pack's members, as the loss is to see it."""

@@ -107,7 +107,9 @@ class Exchange:
             seconds += resources.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, self._info.now)
         stats = PackStats(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
+            sum(pack.taken_steps for pack in turns),
             sum(pack.skipped_steps for pack in turns),
+            set().union(*(pack.events for pack in turns)),
             sum(pack.bytes_up for pack in turns),
             sum(pack.bytes_down for pack in turns),
             float(seconds.max()),

@@ -20,7 +20,7 @@ from simulator.federation.packing import Packer
 from simulator.federation.pipeline import UpdatePipeline, UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.server_step import State, server_step
-from simulator.federation.stats import CLOCK, RoundStats
+from simulator.federation.stats import CLOCK, RoundStats, WatchedResult
 from simulator.federation.workload import Workload
 from simulator.population.cohort import Cohort
 from simulator.population.sampling import Forecast
@@ -103,7 +103,9 @@ class Federation(Resources):
             combined, packs = Exchange(self, self._info, cohort, weights, key, reducer, True).run(work, self.packer)
             stats.add(packs, self.data.sizes(cohort.clients.ravel()))
         stats.has_update |= reducer.names is not None
-        return combined
+        if not evenly:
+            stats.events.add("weighting")
+        return combined if self.pipeline.is_plain else WatchedResult(combined, stats.events)
 
     def survey(
         self, cohort: Cohort, work: Work, with_state: bool = True, packer: Packer | None = None
@@ -121,6 +123,7 @@ class Federation(Resources):
 
     def step(self, state: State, update: Weights) -> State:
         """The next state, after the server's step."""
+        self.stats.events.add("server step")
         state = server_step(self.server, self.trainer.layout, state, update)
         if changed := [state["model"][name] for name in self.trainer.layout.parameters if name in update]:
             self._checks.later(self._check_step, peaks_of(changed))

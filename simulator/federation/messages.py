@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,12 @@ class Mean(Message):
     """Averaged over the cohort: by the samples that each client holds, unless the aggregator weighs all alike."""
 
 
+@dataclass(frozen=True)
 class Update(Mean):
     """The change to the global weights, under the key `update`. The parts of a `UpdatePipeline` act on it."""
+
+    each: bool = field(default=False, kw_only=True)
+    """Whether the server also gets every client's update as it arrives, gathered under the key `updates`."""
 
 
 class Sum(Message):

@@ -19,9 +19,10 @@ from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import FitOptions, summed
 from simulator.engine.weights import Weights
-from simulator.errors import Diverged
+from simulator.errors import ConfigError, Diverged, nearest
 from simulator.federation.client_state import PackState
 from simulator.federation.resources import Resources, RoundInfo
+from simulator.federation.stats import Event
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, index_of, to_device
 
@@ -55,7 +56,8 @@ class Pack:
         self._steps = np.zeros(len(places), int)
         self.samples, self.traffic = np.zeros(len(places), int), np.zeros(len(places))
         """What each client has trained on in all its fits, and the bytes that it has sent and received."""
-        self.skipped_steps = self.bytes_up = self.bytes_down = 0
+        self.events: set[Event] = set()
+        self.taken_steps = self.skipped_steps = self.bytes_up = self.bytes_down = 0
         """Totals over all its clients and fits."""
         self.resources, self.info, self._cohort, self._key = resources, info, cohort, key
         self._received = received
@@ -96,7 +98,10 @@ class Pack:
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         """
         layout = self.resources.trainer.layout
-        names = layout.parameters if only is None else [name for name in layout.parameters if name in only]
+        chosen = set(layout.shapes) if only is None else self._named(only)
+        names = [name for name in layout.parameters if name in chosen]
+        if not names:  # The passes are still made, for the loss and for any buffers.
+            names, lr, optimizer = layout.parameters, 0.0, None
         moments = None
         if optimizer is not None:
             moments = self.state.get(optimizer, {key: t[0] for key, t in self.fresh_moments(names, 1).items()})
@@ -109,7 +114,7 @@ class Pack:
         if optimizer and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:
-            if only is not None and name not in only:
+            if name not in chosen:
                 trained[name].copy_(weights[name])
         return trained
 
@@ -201,6 +206,10 @@ class Pack:
         result = trainer.fit(weights, plan, replace(options, scales=scales) if scales else options)
         self._steps = steps = np.bincount(plan.member, minlength=clients)
         self.samples += np.bincount(plan.member, plan.count, clients).astype(int)
+        if (goes_on := steps.max() > 1) or options.moments or trainer.local.nesterov:
+            self.events.add("momentum")
+        if goes_on or options.anchor or not options.proximal:
+            self.events.add("pull")
 
         def note_steps(counts: np.ndarray, losses: Tensor, taken: Tensor) -> None:
             sums, skipped = summed(losses.numpy(), counts), ~taken.numpy()
@@ -209,7 +218,10 @@ class Pack:
             if reported:
                 self.losses = plan.mean_by_member(sums)
             steps[:] -= np.bincount(plan.member[skipped], minlength=clients)
-            self.skipped_steps += int(skipped.sum())
+            self.taken_steps, self.skipped_steps = (
+                self.taken_steps + int(steps.sum()),
+                self.skipped_steps + int(skipped.sum()),
+            )
 
         self.readback.later(functools.partial(note_steps, result.counts), result.losses, result.taken)
         if checked:
@@ -218,6 +230,18 @@ class Pack:
             self.readback.later(self._check_scales, scales.value)
             self.state.set(LOSS_SCALE, scales.tensors())
         return result.weights
+
+    def _named(self, only: Collection[str]) -> set[str]:
+        """The weights that `only` names. A tied one goes by any of its names, and a frozen one stays as it is."""
+        trainer, given = self.resources.trainer, {only} if isinstance(only, str) else set(only)
+        if given <= trainer.layout.shapes.keys():
+            return given
+        held = {id(tensor): name for name, tensor in trainer.layout.held().items()}
+        tensors = trainer.module.state_dict(keep_vars=True) | trainer.layout.held()
+        if unknown := sorted(given - tensors.keys(), key=str):
+            hint = nearest(str(unknown[0]), tensors, list(tensors)[-8:])
+            raise ConfigError(f"pack.fit: only= names {unknown[0]!r}, which is no weight of the model. {hint}")
+        return {held[id(tensors[name])] for name in given if id(tensors[name]) in held}
 
     def _check(self, trained: Weights, names: Collection[str]) -> None:
         # A buffer may hold infinities, as a mask does.

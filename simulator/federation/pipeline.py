@@ -15,13 +15,13 @@ from simulator.aggregation.privacy import Gaussian, Privacy
 from simulator.aggregation.rules import Aggregator, Robust
 from simulator.engine.weights import Weights, times
 from simulator.errors import ConfigError
-from simulator.federation.messages import Mean, Message, Update, refuse_infinite
+from simulator.federation.messages import Gather, Mean, Message, Update, refuse_infinite
 from simulator.federation.pack import Pack
 from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
 from simulator.runtime.transfers import to_device
 
-UPDATE, UNSENT = "update", "unsent"
+UPDATE, EACH_UPDATE, UNSENT = "update", "updates", "unsent"
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,13 @@ class UpdateReducer:
                 raise ValueError(f"an Update must be a dictionary of weights, sent under the key {UPDATE!r}")
             if pipeline.is_private and not isinstance(message, Update):
                 raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
-        if pipeline.is_plain or not isinstance(update, Update) or not isinstance(update.value, dict):
+        if not isinstance(update, Update) or not isinstance(update.value, dict):
             return shares, sent
+        if update.each and (pipeline.is_private or EACH_UPDATE in sent):
+            fault = "they would get no noise under privacy" if pipeline.is_private else "that key is taken"
+            raise ConfigError(f"Update(each=True): gives every update under the key {EACH_UPDATE!r}, but {fault}")
+        if pipeline.is_plain:
+            return shares, sent | {EACH_UPDATE: Gather(update.value, counted=False)} if update.each else sent
         self.names = [name for name in self._resources.trainer.layout.parameters if name in update.value]
         buffers = dict(update.value)
         parameters = {name: buffers.pop(name).detach() for name in self.names}
@@ -70,10 +75,17 @@ class UpdateReducer:
         size = len(shares) * pipeline.compression.size(numbers) + sum(tensor.nbytes for tensor in buffers.values())
         pack.count(up=size * update.counted)
 
+        if any(
+            isinstance(m, Gather) and isinstance(m.value, dict) and m.value.keys() >= update.value.keys()
+            for m in sent.values()
+        ):
+            pack.events.add("honest copies")
         if pipeline.attack.factor != 1 and (false := np.isin(pack.clients, pipeline.attackers)).any():
             parameters = times(parameters, np.where(false, pipeline.attack.factor, 1))
         if pipeline.compression.is_lossy:
             parameters = self._unflattened(self._compressed(pack, _flattened(parameters)))
+        if update.each:
+            sent = sent | {EACH_UPDATE: Gather(parameters | buffers, counted=False)}
         if isinstance(pipeline.privacy, Gaussian):
             pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
             shares = (pipeline.privacy.clipping(parameters) / self._resources.sampler.clients_per_round).float()

@@ -34,6 +34,7 @@ def train_centrally(
             key = randomness.key(fed.seed, "central", fed.round, number)
             epoch = fed.central_trainers[module].epoch(state, pool, loss, lr, key, f"round {fed.round}")
             state = epoch.state
+            fed.stats.steps += epoch.steps
             fed.metrics |= {f"{name}/loss": epoch.loss, "time/samples_per_second": epoch.samples_a_second}
             if epoch.skipped_steps:
                 fed.metrics["train/skipped_steps"] += epoch.skipped_steps

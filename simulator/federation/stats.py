@@ -1,8 +1,9 @@
 """A round's bytes, losses and virtual time."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,13 +12,18 @@ from simulator.errors import RunError
 
 CLOCK = "clock/seconds"
 
+Event = Literal["momentum", "pull", "server step", "weighting", "honest copies", "updates", "merged update"]
+"""Something on which a setting's effect depends. The last two are the algorithm's reading an exchange's result."""
+
 
 class PackStats(NamedTuple):
     """What a pack has done."""
 
     losses: list[tuple[np.ndarray, np.ndarray]]
     """Its clients' places in the flattened cohort, and their mean losses."""
+    steps: int
     skipped_steps: int
+    events: set[Event]
     bytes_up: int
     bytes_down: int
     seconds: float
@@ -30,6 +36,8 @@ class RoundStats:
 
     metrics: dict[str, Any]
     exchanges: int = 0
+    steps: int = 0
+    events: set[Event] = field(default_factory=set)
     has_update: bool = False
     silent: int = 0
     """Clients that receive the model, of `download` bytes, and send nothing."""
@@ -45,7 +53,8 @@ class RoundStats:
         metrics, down = self.metrics, sum(pack.bytes_down for pack in packs)
         metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
         metrics["bytes/down"] += down + (down * self.silent // len(sizes) if packs else self.download * self.silent)
-        self.silent = 0
+        self.silent, self.steps = 0, self.steps + sum(pack.steps for pack in packs)
+        self.events.update(*(pack.events for pack in packs))
         self.seconds += max((pack.seconds for pack in packs), default=0)
         if skipped := sum(pack.skipped_steps for pack in packs):
             metrics["train/skipped_steps"] += skipped
@@ -65,3 +74,36 @@ class RoundStats:
             if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
                 message = f"round {round_number}: fed.metrics[{name!r}] must be one finite number, not {value!r}"
                 raise RunError(message).by_all()
+
+
+class WatchedResult(dict[str, Any]):
+    """An exchange's result, which records whether the algorithm reads the updates in it."""
+
+    def __init__(self, result: dict[str, Any], events: set[Event]) -> None:
+        super().__init__(result)
+        self._events = events
+
+    def __getitem__(self, key: str) -> Any:
+        self._read(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read(key)
+        return super().get(key, default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read(key)
+        return super().pop(key, *default)
+
+    def __iter__(self) -> Iterator[str]:
+        return super().__iter__()  # With its own, a dictionary would be copied without `__getitem__`.
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def _read(self, key: str) -> None:
+        if key in ("update", "updates"):
+            self._events.update(("updates", "merged update") if key == "update" else ("updates",))

@@ -85,10 +85,10 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
     return {part: setting for part, (is_set, setting) in parts.items() if is_set}
 
 
-def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler, notes: Notes) -> None:
-    """Refuse a part that the algorithm or another part has no place for, and note a setting that can have no effect."""
+def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
+    """Refuse a part that the algorithm or another part has no place for."""
     clock, drawn, population = sampler.clock, sampler.clients_per_round, sampler.data.population
-    name, parts, system, local = config.algorithm.name, parts_in_use(config, clock), config.system, config.local
+    name, parts, system = config.algorithm.name, parts_in_use(config, clock), config.system
     refused = dict(algorithm.refuses)
     if not algorithm.has_server_step:
         refused |= dict.fromkeys(ON_UPDATES, "takes no server step")
@@ -114,15 +114,6 @@ def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler, notes: N
         fits = drawn < population or not system.over_selection
         require(fits, "system.over_selection", system.over_selection, "given with clients_per_round below all clients")
         config.aggregator.check(algorithm.cohort_size(drawn, system))
-        return
-    # A baseline is run by adding its name to a federated command, so these are not refused.
-    settings = {"clients_per_round": config.clients_per_round, "system.stragglers": system.stragglers}
-    settings |= {"local.epochs": local.epochs - 1, "local.steps": local.steps}
-    settings |= {"engine": config.engine in ("stacked", "lanes")}
-    settings |= {f"system.{key}": getattr(system, key) for key in ("speed_spread", "bandwidth_spread", "trace")}
-    settings |= {setting: True for part, setting in parts.items() if part != "label_flip"}
-    if idle := [key for key, is_set in settings.items() if is_set]:
-        notes.warn(f"a round of {name} is one epoch on all data, whatever {' and '.join(idle)} may say")
 
 
 def check_model(config: Config, data: FederatedData, has_clients: bool, needs_pairs: bool) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from simulator.choices import Custom
 from simulator.config.config import Config
 from simulator.engine.central import most_ranks
 from simulator.engine.loader import Loader
@@ -98,7 +99,9 @@ def _choose(
         if not found.allow_padding:
             notes.info("padding might change this model's results, so only batches of equal size are stacked")
         may_apply = devices.platform.maps and not is_first_revision
-        return _Choice("stacked", size, replace(found, allow_apply=found.allow_apply and may_apply), captures)
+        is_built_in = not isinstance(config.algorithm, Custom)
+        stacking = replace(found, allow_apply=found.allow_apply and may_apply, trusts_losses=is_built_in)
+        return _Choice("stacked", size, stacking, captures)
     if config.engine == "stacked":
         raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
     if found:

@@ -32,6 +32,8 @@ class Job:
     population: Population
     model: FirstModel
     execution: Execution
+    settings: list[str]
+    """Those that differ from their defaults, and can act."""
     notes: Notes
     checkpoint: Checkpoint | None
     """Where to go on from."""

@@ -134,6 +134,10 @@ class _Training:
             if (scores := self._rounds(remaining[skipped:][PROFILED_ROUNDS:], scores)) is None:
                 scores = self._scores_now()
                 self._metrics = {**self._metrics, **scores.metrics}
+            if remaining and self._job.population.has_clients:
+                self._runner.watch.judge(fed.notes)
+            if self._writer:
+                self._writer.notes(fed.notes)
         except (Interrupted, Diverged, NoClientsOnline):
             self._checkpoint()
             raise

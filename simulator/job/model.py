@@ -67,7 +67,12 @@ def set_up_model(
         if first.hash != checkpoint.manifest["model"]:
             # Weights that don't fit are refused later. Code that has changed around them may be a mend.
             notes.warn(f"the model's layers are not those that {previous.path} was trained with")
-        data = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
+        was_unscaled, data = (
+            data.target_scaling is None,
+            data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}"),
+        )
+        if was_unscaled and data.target_scaling is not None and getattr(config.task, "loss", None):
+            notes.warn("this run began by giving task.loss standardised targets, and goes on so. A new run would not")
     config = replace(config, task=config.task.fitted(data))
     compatibility.check_watchers(config, data, notes)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
@@ -87,6 +92,11 @@ def set_up_model(
     config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
     if isinstance(config.task, Supervised) and config.task.loss:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
+    elif config.task.smooths_labels and building.ends_in_probabilities(module, x[:4]):
+        notes.warn(
+            "the model's outputs are probabilities, and cross-entropy needs logits: it will learn slowly, "
+            "and its loss will be wrong. Remove the last Softmax or Sigmoid"
+        )
     return config, population.with_data(data), TrialModel(module, first, algorithm, planner, cost, x, y)
 
 

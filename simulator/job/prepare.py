@@ -8,6 +8,7 @@ from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
 from simulator.job.code import code_hashes
 from simulator.job.data import build_population, load_data
+from simulator.job.effects import Facts, changed_settings, check_needs
 from simulator.job.execution import plan_execution
 from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
@@ -28,9 +29,11 @@ def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
     config.precision.check(devices)
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
+    settings = changed_settings(config)
     with needs_memory("the data", limits.data_advice(config), ConfigError), hinting_at_moves(config, bool(previous)):
         config, source = load_data(config, devices.kind, previous, notes)
         population = build_population(config, source, notes)
+    splits = {name: samples.client is not None for name, samples in source.splits.items()}
     del source
     with within_memory(host_memory(), limits.model_advice(config)):
         config, population, model = set_up_model(config, population, previous, notes)
@@ -39,4 +42,5 @@ def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
         limits.check_round(config, population, execution)
         first = load_first_weights(config, model, checkpoint, notes)
     code = continued_code(code_hashes(config), previous, notes)
-    return Job(config, devices, population, first, execution, notes, checkpoint, code)
+    settings = check_needs(config, settings, Facts(population, splits, model.planner), notes)
+    return Job(config, devices, population, first, execution, settings, notes, checkpoint, code)

@@ -23,6 +23,7 @@ from simulator.federation.pipeline import UpdatePipeline
 from simulator.federation.server_step import State
 from simulator.job.job import Job
 from simulator.job.model import fitted_algorithm
+from simulator.job.watch import Watch
 from simulator.notes import Notes
 from simulator.runs.checkpointer import restore
 from simulator.runtime.group import Group
@@ -67,6 +68,9 @@ class Runner:
             server=config.server,
             pipeline=UpdatePipeline(*parts),
         )
+        self.watch = Watch(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
+        if config.eval.finetune.epochs:
+            self.watch.events.add("momentum")  # Those steps are no part of a round.
         self.close = fed.clients.close
         self.state = restore(job.checkpoint, fed) if job.checkpoint else self.algorithm.init(fed, trainer.layout.copy())
         """After the last complete round."""
@@ -78,6 +82,7 @@ class Runner:
         with self.fed.stopwatch.phase("server"):
             state = self.algorithm.round(self.fed, self.state)
         self.fed.end()
+        self.watch.add(number, self.fed.stats, self.state, state)
         yield state
         self.fed.clients.commit(number)
         self.state = state

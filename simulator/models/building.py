@@ -62,9 +62,9 @@ def try_out(module: nn.Module, x: Tensor) -> object:
         raise ConfigError(
             f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {one_line(error)}"
         ) from error
-    if (main := _main_output(module, (), output)) is not output:
+    if _main_output not in module._forward_hooks.values():  # Some return a tuple only in training.
         module.register_forward_hook(_main_output)
-    return main
+    return _main_output(module, (), output)
 
 
 def _main_output(module: nn.Module, inputs: object, output: object) -> object:
@@ -75,9 +75,19 @@ def _main_output(module: nn.Module, inputs: object, output: object) -> object:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module, which returns what its `forward` does again."""
-    for key in [key for key, hook in module._forward_hooks.items() if hook is _main_output]:
-        del module._forward_hooks[key]
+    for hooks in (layer._forward_hooks for layer in module.modules()):
+        for key in [key for key, hook in hooks.items() if hook is _main_output]:
+            del hooks[key]
     return module
+
+
+def ends_in_probabilities(module: nn.Module, x: Tensor) -> bool:
+    """Whether its output, in training or in evaluation, has been through a softmax or a sigmoid."""
+    for output in (module.train(mode)(x.clone()) for mode in (True, False)):
+        rows_add_up = output.shape[-1] > 1 and bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-4).all())
+        if rows_add_up or type(output.grad_fn).__name__.startswith("Sigmoid"):
+            return True
+    return False
 
 
 def attributes(module: nn.Module) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """One or more numbers a sample: squared error.
 
 With `data.normalize`, the model predicts standardised targets, and the loss is in those units. The other scores are in
-the user's.
+the user's. A loss of the user's gets the targets as they are, since they may be flags or counts.
 """
 
 from dataclasses import dataclass, replace
@@ -24,6 +24,9 @@ class Regression(Supervised):
     divisor: Tensor = derived()
 
     takes, headline = "regression", "rmse"
+
+    def fitted_data(self, data: FederatedData) -> FederatedData:
+        return data if self.loss is None else replace(data, target_scaling=None)
 
     def fitted(self, data: FederatedData) -> Task:
         shift, divisor = data.target_scaling or (np.zeros(1, np.float32), np.ones(1, np.float32))

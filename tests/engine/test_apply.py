@@ -109,3 +109,16 @@ def test_a_run_of_the_first_revision_goes_on_with_its_own_arithmetic(run, data, 
     assert max(stacked_passes) == 2  # The trial's.
     newest = checkpoints.committed(part.path / "checkpoints")[0]
     assert json.loads((newest / "checkpoint.json").read_text())["revision"] == 1
+
+
+@pytest.mark.parametrize("change", [lambda module: module.train(), lambda module: module.a.weight[:4].zero_()])
+def test_a_measure_that_changes_the_module_leaves_the_weights_alone(data, change):
+    fed, _, state = next(rounds_of(f"{data} {custom('Normed')} engine=stacked pack_size=8"))
+    before = {name: w.clone() for name, w in state["model"].items()}
+
+    def measure(module, x, y):
+        change(module)
+        return {"": module(x).sum(0)}
+
+    fed.survey(Cohort.without_stragglers(np.arange(8)), lambda pack: {"": Gather(pack.apply(measure, state["model"]))})
+    torch.testing.assert_close(state["model"], before, atol=0, rtol=0)

@@ -286,3 +286,20 @@ def test_doctor_compares_captured_steps_with_uncaptured_ones(monkeypatch, capsys
     monkeypatch.setattr(pretend_streams.state, "fault", "wrong")
     assert main(["doctor", "device=cpu", "nprocs=1"]) == 1
     assert "FAILED   captured steps" in capsys.readouterr().out
+
+
+def test_a_value_that_a_callback_changes_is_never_replayed_stale(run, on_gpu, npz):
+    common = npz(**clients_of(SIZES)), SMALL, custom("Annealed"), "rounds=8 callbacks.cool._target_=nets.Annealing"
+    assert_close(falls_back(on_gpu, common, "div is given the Python value 2.0"), run(*common, "engine=serial"))
+
+
+def test_a_loss_that_writes_to_a_tensor_of_its_own_is_called_once_a_step(on_gpu, npz):
+    common = npz(**clients_of(SIZES)), "rounds=2 local.batch_size=4 engine=lanes algorithm=custom"
+    found = falls_back(on_gpu, (*common, "algorithm._target_=methods.Tallying"), "a tensor that is not the model's")
+    assert [row["seen"] for row in found.metrics] == [sum(SIZES)] * 2
+
+
+def test_dropout_inside_a_recurrent_layer_is_stacked_or_not_captured(on_gpu, npz):
+    common = npz(**clients_of(SIZES)), SMALL, custom("RecurrentWithDropout")
+    assert [on_gpu(*common).summary[key] for key in ("engine", "capture")] == ["stacked", True]
+    assert "fused recurrent layer" in refusals(on_gpu(*common, "engine=lanes"))[0]

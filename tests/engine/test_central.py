@@ -77,7 +77,7 @@ def test_divergence_is_an_error_on_every_rank(run):
 
 def test_it_is_the_baseline_of_a_federated_command(run):
     result = run("+experiment=fedprox algorithm=centralized rounds=10")
-    assert "whatever clients_per_round and system.stragglers and local.epochs may say" in result.log
+    assert "clients_per_round and local.epochs and system.stragglers have no effect, since a round of" in result.log
     assert result.summary["test/accuracy"] > 0.93
     assert result.summary["personal/accuracy"] > 0.9
 

@@ -162,6 +162,13 @@ def test_a_failed_capture_is_survived(gpu, npz, monkeypatch):
     assert found.outcome == expected.outcome
 
 
+@pytest.mark.parametrize("engine", ["stacked", "lanes"])
+def test_attention_is_captured(run, gpu, npz, engine):
+    arrays = clients_of(SIZES) | {"x": torch.randint(7, (sum(SIZES), 5), generator=torch.manual_seed(0)).numpy()}
+    common = npz(**arrays), custom("Attending"), SMALL, f"engine={engine}"
+    torch.testing.assert_close(gpu(*common, "capture=true").weights, run(*common).weights, atol=1e-4, rtol=0)
+
+
 def test_device_memory_is_flat(gpu, monkeypatch):
     held = []
     monkeypatch.setattr(RunWriter, "round", lambda *_: held.append(torch.cuda.memory_allocated()))

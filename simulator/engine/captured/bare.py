@@ -38,7 +38,7 @@ class BareModule:
         layout, own = self._layout, {name: stack[0] for name, stack in weights.items()}
         self._point_at(own)
         with forward_pass(self._module, shares.device, self._dtype):
-            losses = options.loss(self._module, batch.map(operator.itemgetter(0)))
+            losses = options.losses(self._module, batch.map(operator.itemgetter(0)))
         held = layout.held()
         trained = {name: held[name] for name in options.only or layout.parameters}
         (losses * shares[0]).sum().backward(inputs=list(trained.values()))

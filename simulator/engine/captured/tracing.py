@@ -115,7 +115,8 @@ def python_values(module: nn.Module) -> list[Any]:
     """
     found: list[Any] = []
     for layer in module.modules():
-        names, spaces = _names_in_reach(layer.__class__)
+        kind: Any = type(layer)
+        names, spaces = _names_in_reach(kind)
         values = [space[name] for space in (vars(layer), *spaces) for name in names if name in space]
         for value in list(values):
             inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})

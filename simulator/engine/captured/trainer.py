@@ -48,7 +48,8 @@ class CapturedTrainer(StackedTrainer):
         return Lane(self, self.layout.stacked(self.layout.copy(), self._pack_size), self._capturing)
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
-        fit, chain = Fit(self, weights, plan, options, self._stacking.allow_padding), None
+        may_pad = self.may_pad(weights, plan, options, is_needed=len(np.unique(plan.count)) > 1)
+        fit, chain = Fit(self, weights, plan, options, may_pad), None
         self.module.train()
         if len(plan.step) and self.may_chain(options):
             chain = Chain.find(self.module, self.layout, fit.batches.batch(slice(1), slice(2)).x[0].clone())

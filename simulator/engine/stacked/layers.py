@@ -227,3 +227,10 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.avg_pool2d: _pooling(F.avg_pool2d),
     F.adaptive_avg_pool2d: _pooling(F.adaptive_avg_pool2d),
 }
+
+
+class NoDropout(TorchFunctionMode):
+    DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in self.DROPOUTS else func(*args, **(kwargs or {}))

@@ -31,22 +31,10 @@ class MappedModule:
 
         Buffers in `weights` change in place.
         """
-        layout = self._layout
-        leaves = {name: weights[name].detach().requires_grad_() for name in options.only or layout.parameters}
-        own = layout.held()
-        with ClientAxis(len(shares), self.randomness) as axis:
-            mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
-            names = {id(mapped[name]): name for name in leaves}
-            layout.put(mapped)
-            try:
-                layers = StackedLayers(axis, names, shares.sign() if padded else None, self._tap)
-                with autocast(shares.device, self._dtype), _attention_with_gradients(shares.device), layers:
-                    losses = options.loss(self._module, batch.map(axis.hide))
-                after = layout.held()
-            finally:
-                layout.put(own)
-            losses = axis.show(losses)
-            replaced = {name: axis.show(after[name]) for name in layout.buffers if after[name] is not mapped[name]}
+        leaves = {name: weights[name].detach().requires_grad_() for name in options.only or self._layout.parameters}
+        with autocast(shares.device, self._dtype), _attention_with_gradients(shares.device):
+            real = shares.sign() if padded else None
+            losses, layers, replaced = self.forward(weights, leaves, batch, options, real, self.randomness)
 
         targets: list[Any] = [*leaves.values(), *(edge for _, _, edge in layers.linear_calls)]
         found = torch.autograd.grad((losses * shares).sum(), targets, allow_unused=True)
@@ -61,6 +49,23 @@ class MappedModule:
         for name, value in replaced.items():
             weights[name].copy_(value.detach())
         return losses.detach()
+
+    def forward(
+        self, weights: Weights, leaves: Weights, batch: Batch, options: FitOptions, real: Tensor | None, randomness: str
+    ) -> tuple[Tensor, StackedLayers, Weights]:
+        """The losses [K, B], what the layers have recorded for the `leaves`, and the buffers that were replaced."""
+        layout, own = self._layout, self._layout.held()
+        with ClientAxis(len(batch.y), randomness) as axis:
+            mapped = {name: axis.hide(leaves.get(name, tensor)) for name, tensor in weights.items()}
+            layout.put(mapped)
+            try:
+                with StackedLayers(axis, {id(mapped[name]): name for name in leaves}, real, self._tap) as layers:
+                    losses = options.losses(self._module, batch.map(axis.hide))
+                after = layout.held()
+            finally:
+                layout.put(own)
+            replaced = {name: axis.show(after[name]) for name in layout.buffers if after[name] is not mapped[name]}
+            return axis.show(losses), layers, replaced
 
     @torch.no_grad()
     def measure(

@@ -19,6 +19,7 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
+from simulator.engine.stacked.padding import ignores_padding
 from simulator.engine.stacked.step import StepBatch, Stepper
 from simulator.engine.trainer import FitOptions, FitResult, Trainer
 from simulator.engine.weights import Weights
@@ -40,6 +41,8 @@ class StackingOptions:
     """The model may run as a `Chain`."""
     allow_apply: bool = False
     """Passes in evaluation mode are stacked too."""
+    trusts_losses: bool = True
+    """Whether a loss other than the task's is known to take each sample by itself."""
 
 
 class StackedTrainer(Trainer):
@@ -74,6 +77,7 @@ class StackedTrainer(Trainer):
                 at = entries, slice(start, min(start + batch_size, most))
                 yield StepBatch(batches.batch(*at), shares[at], fewest < at[1].stop, losses[at])
 
+        may_pad = self.may_pad(weights, plan, options, is_needed=plan.count.min() < plan.count.max())
         seed_globals(int(plan.seeds[0]), device)
         self.module.train()
         chain = None
@@ -82,7 +86,7 @@ class StackedTrainer(Trainer):
         stepper = Stepper(functools.partial(self.backward, chain), options, optimizer, frozenset(parameters))
         sliced, current = None, stack
         with torch.inference_mode() if chain else contextlib.nullcontext():
-            for entries, members, fewest, most in self._slices(plan):
+            for entries, members, fewest, most in self._slices(plan, may_pad):
                 signals.check()
                 if members != sliced:
                     sliced, current = members, {name: tensor[members] for name, tensor in stack.items()}
@@ -91,7 +95,7 @@ class StackedTrainer(Trainer):
         return FitResult(stack, losses, batches.real, taken)
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
-        """A measure that vmap can't run, draws random numbers or changes the module goes through the clients in turn."""
+        """A measure that vmap can't run, that draws or that changes the module goes through the clients in turn."""
         if self.stacks_passes:
             before = global_states(with_torch=False)
             try:
@@ -122,6 +126,11 @@ class StackedTrainer(Trainer):
                 raise NotImplementedError("the measure changes the module")
             yield Measured(members.tolist(), counts.tolist(), values)
 
+    def may_pad(self, weights: Weights, plan: Plan, options: FitOptions, is_needed: bool) -> bool:
+        if not self._stacking.allow_padding or self._stacking.trusts_losses or options.loss is task_loss:
+            return self._stacking.allow_padding
+        return is_needed and ignores_padding(self, self.mapped, weights, plan, options)
+
     def may_chain(self, options: FitOptions) -> bool:
         return self._stacking.allow_chain and options.loss is task_loss and not options.views
 
@@ -147,9 +156,9 @@ class StackedTrainer(Trainer):
         backward(gradient)
         return losses
 
-    def _slices(self, plan: Plan) -> list[tuple[slice, slice, int, int]]:
+    def _slices(self, plan: Plan, may_pad: bool) -> list[tuple[slice, slice, int, int]]:
         """The plan's entries that go together, their members, and the fewest and most samples among them."""
-        fit = -(-plan.count // self.local.batch_size) if self._stacking.allow_padding else plan.count
+        fit = -(-plan.count // self.local.batch_size) if may_pad else plan.count
         breaks = (np.diff(plan.step) != 0) | (np.diff(plan.member) != 1) | (np.diff(fit) != 0)
         starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
         fewest, most = (extreme.reduceat(plan.count, starts).tolist() for extreme in (np.minimum, np.maximum))

@@ -2,16 +2,14 @@
 
 import contextlib
 from dataclasses import replace
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from simulator.engine.batches import Batch
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.gradients import Gradients
+from simulator.engine.stacked.layers import NoDropout
 from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
 from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights
@@ -100,7 +98,7 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
         for layer in trainer.module.modules():
             if isinstance(layer, nn.MultiheadAttention):
                 layer.dropout = 0.0
-        with _NoDropout():
+        with NoDropout():
             _reseed()
             before = global_states(with_torch=True)
             expected = _plain(trainer, weights, x[:, real], y[:, real])
@@ -180,10 +178,3 @@ def _first_difference(found: Weights, expected: Weights, tolerance: float) -> st
         if (found[key] - expected[key]).norm() > relative * expected[key].norm() + absolute:
             return key
     return None
-
-
-class _NoDropout(TorchFunctionMode):
-    DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func in self.DROPOUTS else func(*args, **(kwargs or {}))

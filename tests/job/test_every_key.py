@@ -1,0 +1,268 @@
+"""No setting is ignored in silence: it changes the result or the output, is refused, or is warned about."""
+
+import contextlib
+import inspect
+import io
+import itertools
+import typing
+from dataclasses import is_dataclass
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from conftest import Run, clients_of, config_of
+from PIL import Image
+
+from simulator.choices import settings_of
+from simulator.cli.main import configure, main
+from simulator.config.config import GROUPS, Config, to_dict
+from simulator.reports.reading import flattened
+
+RIGHTLY_IDLE = {
+    "experiment": "it only names the preset, whose keys are tried here",
+    "run_dir": "every run here has its own",
+    "resume": "auto starts a run where there is none",
+    "nprocs": "the promise is that it changes nothing",
+    "threads": "it changes the speed, and at most the rounding",
+    "deterministic": "the CPU always is",
+    "state_memory": "it only moves state to the disk",
+    "timeout": "a limit, which a sound run doesn't reach",
+    "code_dir": "a place to search, where nothing needs to be",
+    "checkpoint.keep": "a limit, which a short run doesn't reach",
+    "data.alpha": "as the FedProx paper defines it, it shifts all of a client's logits alike",
+}
+
+COMMON = "device=cpu rounds=3 local.batch_size=3 data=npz data.path=flat.npz partition.clients=4 model.hidden=[4]"
+PICTURES = "data.path=pictures.npz rounds=1"
+SCENES = "model=ctpn model.width=2 model.hidden=2 partition.clients=2 rounds=1 local.lr=0.001"
+RENDERED = f"data=rendered_text data.scenes=6 data.height=64 data.width=64 {SCENES}"
+TEXT = "data=text data.path=play.txt data.length=4 partition=natural rounds=1 model=char_lstm model.width=4"
+TABLE = "data.label=kind data.normalize=false"
+CONTRASTIVE = f"{PICTURES} task.width=4 probe.epochs=0 local.batch_size=8"
+# What a choice needs in order to run, and a key in order to be put to the test.
+CONTEXTS = {
+    "algorithm=custom": "algorithm._target_=methods.Remembering",
+    "algorithm=fedbuff": "system.speed_spread=1 algorithm.buffer=2",
+    "algorithm=feddct": "algorithm.split=2",
+    "algorithm=fedgc": CONTRASTIVE,
+    "algorithm=fedgkt": "algorithm.server_blocks=1 algorithm.server_batch_size=8",
+    "aggregator=mean": "partition=quantity",
+    "aggregator=trimmed_mean": "partition.clients=8",
+    "aggregator=krum": "partition.clients=8 aggregator=multi_krum",
+    "attack": "attack.fraction=0.25",
+    "data=csv": f"data.path=table/rows.csv {TABLE}",
+    "data=huggingface": f"data.path=table {TABLE}",
+    "data=custom": f"data._target_={__name__}.arrays",
+    "data=icdar": f"data.path=scenes data.short_side=64 data.long_side=96 {SCENES}",
+    "data=image_folder": "data.path=classes",
+    "data=leaf": "data.path=leaf.json partition=natural",
+    "data=mnist": "data.path=nowhere",
+    "data=cifar10": "data.path=nowhere",
+    "data=rendered_text": RENDERED,
+    "data=synthetic": "data.clients=2 partition=natural local.batch_size=500 rounds=1",
+    "data=text": TEXT,
+    "model": PICTURES,
+    "model=char_lstm": TEXT,
+    "model=transformer": f"{TEXT} model=transformer model.heads=1",
+    "model=ctpn": RENDERED,
+    "model=custom": "data.path=flat.npz model._target_=nets.Plain",
+    "model=resnet18": "model=resnet20 model.width=2",
+    "model=wide_resnet": "model.depth=10 model.factor=1",
+    "partition=dominant": "partition.classes=1 partition.groups=2",
+    "partition=file": "partition.path=nowhere",
+    "precision=apex": "",
+    "privacy=gaussian": "privacy.noise_multiplier=1 privacy.clip=0.01",
+    "schedule=step": "schedule.every=1",
+    "task=next_token": TEXT,
+    "task=simclr": CONTRASTIVE,
+    "task=simsiam": f"{CONTRASTIVE} task.predictor=4",
+    "task=text_detection": RENDERED,
+    "task.neighbours": "task.neighbours=1",
+    "partition.min_size": "partition.alpha=0.1",
+    "data.decimal": "data.path=table/rows.csv",
+}
+# Where one more, half as much or the next option wouldn't do.
+VALUES = {
+    "clients_per_round": 2, "init_weights": "first.safetensors", "device": "cuda", "device_list": "[0]",
+    "engine": "serial", "pack_size": 1, "capture": "true", "callbacks": "{count:{_target_:methods.Counter}}",
+    "checkpoint.every": 1, "early_stop.metric": "val/loss", "eval.metrics": "[f1]", "eval.finetune.lr": 0.1,
+    "local.steps": 1, "local.clip": 0.01, "system.deadline": 0.05, "system.trace": "trace.csv", "schedule.rounds": 7,
+    "system.stragglers": 0.5, "system.client_dropout": 0.5, "probe.augment": "flip", "data.augment": "mixup",
+    "algorithm._target_": "methods.OwnStep", "algorithm.head": "body", "algorithm.cut": "head", "algorithm.buffer": 3,
+    "algorithm.personal_epochs": 2, "algorithm.server_target": "nets.Plain", "aggregator.byzantine": 1,
+    "aggregator.keep": 2, "attack.fraction": 0.5, "compression.bucket": 4, "privacy.epsilon": 1,
+    "precision.loss_scale": 2, "schedule.floor": 0.01, "task.loss": "torch.nn.functional.multi_margin_loss",
+    "task.class_weights": "[1,2,3]", "task.head": "none", "task.augment": "[flip]", "task.neighbours": 20,
+    "task.bank": 2, "data.split_by": "a",
+    "model.hidden": 3, "model.depth": 16, "model.pretrained": "nowhere.safetensors", "model._target_": "nets.Normed",
+    "partition.seed": 5, "partition.unseen": "[1]", "partition.min_size": 8, "partition.samples": 4,
+    "partition.test_samples": 2, "partition.path": "elsewhere", "data.path": "elsewhere", "data._target_": "a.B",
+    "data.label": "site", "data.client": "site", "data.features": "[a]", "data.ignore": "a", "data.categorical": "site",
+    "data.numeric": "kind", "data.group": "site", "data.split": "site", "data.positive": 1, "data.subset": "other",
+    "data.size": 4, "data.channels": 1, "data.text": "kind", "data.tokenizer": "./nowhere", "data.shape": "[2,3]",
+    "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
+    "data.decimal": "comma", "data.by": "file", "data.scenes": 9,
+}  # fmt: skip
+
+
+def arrays(seed=0):
+    found = clients_of([48], seed=seed)
+    return found["x"], found["y"]
+
+
+def keys_of(kind, prefix=""):
+    hints = typing.get_type_hints(kind)
+    for name in (field.name for field in settings_of(kind) if field.name not in ("name", "arguments")):
+        if not prefix and name in GROUPS:
+            continue
+        yield from (
+            keys_of(hints[name], f"{prefix}{name}.") if is_dataclass(hints[name]) else [(prefix + name, hints[name])]
+        )
+
+
+def every_key():
+    """With the choice that has it and its type. A key that several choices inherit is tried on the first."""
+    found = {key: ("", key, hint) for key, hint in keys_of(Config)}
+    for group, options in GROUPS.items():
+        for name, kind in options.items():
+            for key, hint in keys_of(kind, f"{group}."):
+                owner = next(each for each in kind.__mro__ if key.partition(".")[2] in inspect.get_annotations(each))
+                found.setdefault((owner, key), (f"{group}={name}", key, hint))
+    return list(found.values())
+
+
+def another(key, hint, value):
+    if key in VALUES and not (key == "model.hidden" and isinstance(value, list)):
+        return VALUES[key]
+    if isinstance(value, list):
+        return f"[{value[0] + 1}]"
+    if typing.get_origin(hint) is typing.Literal:
+        return [option for option in typing.get_args(hint) if option != value][-1]
+    return (
+        str(not value).lower()
+        if isinstance(value, bool)
+        else value + 1
+        if isinstance(value, int)
+        else value / 2 or 0.25
+    )
+
+
+@pytest.fixture(scope="module")
+def outcome_of(tmp_path_factory):
+    """Runs overrides once, beside a small file for each source. Gives the status, the output and the results."""
+    folder, numbers, known, rng = tmp_path_factory.mktemp("keys"), itertools.count(), {}, np.random.default_rng(0)
+    x, y = arrays()
+    np.savez(folder / "flat", x=x, y=y)
+    np.savez(folder / "pictures", x=rng.random((60, 3, 8, 8), np.float32), y=np.arange(60) % 3)
+    weights = {"body.1.weight": (4, 6), "body.1.bias": (4,), "head.weight": (3, 4), "head.bias": (3,)}
+    safetensors.torch.save_file(
+        {name: torch.ones(shape) for name, shape in weights.items()}, folder / "first.safetensors"
+    )
+    rows = "".join(
+        f"{a:.2f},{b:.2f},{'pqr'[kind]},{k % 8}\n" for k, ((a, b, *_), kind) in enumerate(zip(x, y, strict=True))
+    )
+    users = {name: {"x": x[k::2].tolist(), "y": y[k::2].tolist()} for k, name in enumerate("uv")}
+    texts = {
+        "table/rows.csv": f"a,b,kind,site\n{rows}",
+        "trace.csv": "client,speed\n0,1\n1,2\n2,3\n3,4\n",
+        "play.txt": "".join(f"{who}:\n{'to be or not, ' * 3}{who.lower()}\n\n" for who in ("Anna", "Bert") * 3),
+        "leaf.json": str({"users": ["u", "v"], "num_samples": [24, 24], "user_data": users}).replace("'", '"'),
+        **{f"scenes/gt_img_{k}.txt": '8, 8, 60, 30, "word"\n' for k in range(6)},
+    }
+    pictures = [f"scenes/img_{k}.png" for k in range(6)] + [f"classes/{k % 2}/{k}.png" for k in range(20)]
+    for name in (*texts, *pictures):
+        (file := folder / name).parent.mkdir(exist_ok=True, parents=True)
+        size = (64, 96, 3) if name.startswith("scenes") else (8, 8, 3)
+        file.write_text(texts[name]) if name in texts else Image.fromarray(
+            rng.integers(255, size=size, dtype="u1")
+        ).save(file)
+
+    def outcome_of(overrides):
+        if overrides not in known:
+            path, output = folder / f"run{next(numbers)}", io.StringIO()
+            with (
+                pytest.MonkeyPatch.context() as patch,
+                contextlib.redirect_stdout(output),
+                contextlib.redirect_stderr(output),
+            ):
+                patch.chdir(folder)
+                status = main([*overrides.split(), "nprocs=1", f"run_dir={path}"])
+            files = sorted(each.name for pattern in ("*", "checkpoints/*") for each in path.glob(pattern))
+            run = Run(path)
+            results = status or (run.outcome, files, run.summary["engine"], run.summary["pack_size"])
+            known[overrides] = status, output.getvalue(), results
+        return known[overrides]
+
+    return outcome_of
+
+
+def context_of(choice, key):
+    """COMMON's keys are left out where the context chooses an option that lacks them."""
+    needed = (CONTEXTS.get(each, "") for each in (choice.partition("=")[0], choice, key))
+    words = " ".join([choice, *needed]).split()
+    chosen = dict(word.split("=", 1) for word in ["partition=iid", "model=mlp", "data=npz", *words])
+    owners = {"data.path": chosen["data"] == "npz", "model.hidden": chosen["model"] == "mlp"}
+    owners["partition.clients"] = chosen["partition"] not in ("natural", "file")
+    common = [word for word in COMMON.split() if owners.get(word.partition("=")[0], True)]
+    return " ".join(
+        common + [word for word in words if not word.startswith("data.path=pictures") or owners["data.path"]]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("choice", "key", "hint"),
+    [pytest.param(*each, id=" ".join(each[:2])) for each in every_key() if each[1] not in RIGHTLY_IDLE],
+)
+def test_every_key_acts_or_is_refused_or_warned_about(outcome_of, choice, key, hint):
+    context = context_of(choice, key)
+    value = dict(flattened(to_dict(configure(context.split())["job"]))).get(key)
+    status, output, results = outcome_of(f"{context} {key}={another(key, hint, value)}")
+    if status:
+        assert status == 2, output
+        # Only what needs a download or another device may be refused whatever the key is.
+        assert (
+            choice in ("data=mnist", "data=cifar10", "partition=file", "precision=apex") or not outcome_of(context)[0]
+        )
+    elif not any(key in line for line in output.splitlines() if line.startswith("warning")):
+        assert results != outcome_of(context)[2]
+
+
+def test_the_keys_that_may_be_idle_exist():
+    assert RIGHTLY_IDLE.keys() <= {key for _, key, _ in every_key()}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("local.steps=2 local.epochs=3", "local.epochs has no effect, since local.steps takes its place"),
+        ("algorithm=fedprox local.batch_size=99", "algorithm=fedprox has no effect, since each client takes one step"),
+        ("local.momentum=0.9 local.steps=1", "local.momentum has no effect"),
+        ("algorithm=scaffold system.stragglers=0.5 local.steps=1", "system.stragglers has no effect"),
+        ("schedule=step", "schedule=step has no effect, since the run ends before"),
+        ("algorithm=fedbuff aggregator.weighting=uniform", "aggregator.weighting has no effect"),
+        ("system.trace=trace.csv system.speed=5", "system.speed has no effect, since system.trace gives the speed"),
+        ("algorithm=centralized server=adam attack=sign_flip", "server=adam and attack=sign_flip have no effect"),
+        ("data.test_fraction=0 eval.finetune.epochs=1", "there is no test or validation data"),
+        ("algorithm=fedprox local.momentum=0.9 system.stragglers=0.5 data.augment=mixup data.mixup_alpha=1", None),
+        ("algorithm=ditto local.momentum=0.9 local.nesterov=true local.steps=1", None),
+    ],
+)
+def test_a_setting_that_needs_another_says_so(outcome_of, overrides, warning):
+    status, output, _ = outcome_of(f"{COMMON} {overrides}")
+    found = {line for line in output.splitlines() if line.startswith("warning")}
+    assert (status, [warning in line for line in found]) == (0, [True] if warning else [])
+
+
+@pytest.mark.parametrize("body", ["defaults:\n  - override /partition: iid\n", "partition:\n  clients: 100\n"])
+def test_a_presets_partition_holds_also_where_it_is_the_default(tmp_path, capsys, body):
+    (tmp_path / "experiment").mkdir()
+    presets = {"pooled": body, "including": "defaults:\n  - pooled\n  - _self_\n", "open": "rounds: 3\n"}
+    for name, text in presets.items():
+        (tmp_path / f"experiment/{name}.yaml").write_text(f"# @package _global_\n{text}")
+    table = "data=csv data.path=a.csv data.label=y data.client=site"
+    for name, partition in (("pooled", "iid"), ("including", "iid"), ("open", "natural")):
+        assert main([f"--config-dir={tmp_path}", f"+experiment={name}", *table.split(), "--cfg", "job"]) == 0
+        assert f"partition:\n  name: {partition}" in capsys.readouterr().out
+    assert config_of(table).partition.name == "natural"
