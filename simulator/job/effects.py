@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import GROUPS, Config, differences, to_dict
@@ -25,6 +26,12 @@ class Facts:
     splits: dict[str, bool]
     """The source's own, and whether each names its clients."""
     planner: Planner
+    central: nn.Module | None
+    """What trains under DDP."""
+
+    @property
+    def uploads_images(self) -> bool:
+        return self.central is not None and any(isinstance(layer, nn.Conv2d) for layer in self.central.modules())
 
     @property
     def most_steps(self) -> int:
@@ -54,10 +61,9 @@ def _draws_data(c: Any, facts: Facts) -> object:
     return holds_out or c.data.name in ("synthetic", "rendered_text")
 
 
-FEDERATED = "clients_per_round system local.epochs local.steps server aggregator privacy compression attack.scale"
 NEEDS = [
     Need(
-        f"{FEDERATED} attack=scale attack=sign_flip engine pack_size",
+        "clients_per_round system local.epochs local.steps engine pack_size",
         lambda _, facts: facts.population.has_clients,
         "a round of this algorithm is one epoch on all data",
     ),
@@ -99,6 +105,8 @@ NEEDS = [
     Need(
         "data.positive", lambda c, _: {"auroc", "auprc", "f1"} & set(c.eval.metrics), "no score in eval.metrics uses it"
     ),
+    Need("data.size data.channels", lambda _, facts: facts.population.data.x.ndim == 4, "the data has no pictures"),
+    Need("data.length data.tokenizer", lambda c, _: getattr(c.data, "text", True), "data.text names no column"),
     Need("data.alpha data.beta", lambda c, _: not getattr(c.data, "iid", False), "data.iid is true"),
     Need(
         "partition.seed",
@@ -111,8 +119,8 @@ NEEDS = [
     Need("algorithm.ramp", lambda c, _: getattr(c.algorithm, "cotraining", 1), "algorithm.cotraining is 0"),
     Need(
         "algorithm.server_blocks",
-        lambda c, _: not getattr(c.algorithm, "server_target", None),
-        "algorithm.server_target takes its place",
+        lambda c, facts: not getattr(c.algorithm, "server_target", None) and facts.uploads_images,
+        "only the built-in server for feature maps has blocks",
     ),
     Need(
         "eval.finetune eval.metrics partition.test_samples",

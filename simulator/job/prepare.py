@@ -42,5 +42,6 @@ def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
         limits.check_round(config, population, execution)
         first = load_first_weights(config, model, checkpoint, notes)
     code = continued_code(code_hashes(config), previous, notes)
-    settings = check_needs(config, settings, Facts(population, splits, model.planner), notes)
+    central = model.algorithm.central(config.local, model.module)
+    settings = check_needs(config, settings, Facts(population, splits, model.planner, central and central[1]), notes)
     return Job(config, devices, population, first, execution, settings, notes, checkpoint, code)

@@ -78,9 +78,12 @@ CONTEXTS = {
     "task=simclr": CONTRASTIVE,
     "task=simsiam": f"{CONTRASTIVE} task.predictor=4",
     "task=text_detection": RENDERED,
-    "task.neighbours": "task.neighbours=1",
+    "task.neighbours": "task.neighbours=1 data.test_fraction=0.5",
     "partition.min_size": "partition.alpha=0.1",
-    "data.decimal": "data.path=table/rows.csv",
+    "eval.finetune.epochs": "local.lr=1",
+    "algorithm.server_optimizer": "algorithm.server_weight_decay=0.1",
+    "data.shape": "data.normalize=true",
+    "task.bank": "data.test_fraction=0.5",
 }
 # Where one more, half as much or the next option wouldn't do.
 VALUES = {
@@ -97,12 +100,12 @@ VALUES = {
     "task.bank": 2, "data.split_by": "a",
     "model.hidden": 3, "model.depth": 16, "model.pretrained": "nowhere.safetensors", "model._target_": "nets.Normed",
     "partition.seed": 5, "partition.unseen": "[1]", "partition.min_size": 8, "partition.samples": 4,
-    "partition.test_samples": 2, "partition.path": "elsewhere", "data.path": "elsewhere", "data._target_": "a.B",
+    "partition.test_samples": 5, "partition.path": "elsewhere", "data.path": "elsewhere", "data._target_": "a.B",
     "data.label": "site", "data.client": "site", "data.features": "[a]", "data.ignore": "a", "data.categorical": "site",
     "data.numeric": "kind", "data.group": "site", "data.split": "site", "data.positive": 1, "data.subset": "other",
     "data.size": 4, "data.channels": 1, "data.text": "kind", "data.tokenizer": "./nowhere", "data.shape": "[2,3]",
     "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
-    "data.decimal": "comma", "data.by": "file", "data.scenes": 9,
+    "data.decimal": "comma", "data.by": "file", "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
 
 
@@ -243,7 +246,7 @@ def test_the_keys_that_may_be_idle_exist():
         ("schedule=step", "schedule=step has no effect, since the run ends before"),
         ("algorithm=fedbuff aggregator.weighting=uniform", "aggregator.weighting has no effect"),
         ("system.trace=trace.csv system.speed=5", "system.speed has no effect, since system.trace gives the speed"),
-        ("algorithm=centralized server=adam attack=sign_flip", "server=adam and attack=sign_flip have no effect"),
+        ("algorithm=centralized local.steps=2 system.speed=1", "local.steps and system.speed have no effect"),
         ("data.test_fraction=0 eval.finetune.epochs=1", "there is no test or validation data"),
         ("algorithm=fedprox local.momentum=0.9 system.stragglers=0.5 data.augment=mixup data.mixup_alpha=1", None),
         ("algorithm=ditto local.momentum=0.9 local.nesterov=true local.steps=1", None),

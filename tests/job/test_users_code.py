@@ -157,7 +157,7 @@ def test_probabilities_in_place_of_logits_get_a_warning(run, data, last, warned)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_first_output_counts_also_if_only_training_has_several(run, data, engine):
     common = data, f"engine={engine}"
-    assert run(*common, custom("Ending +model.last=tuple")).model_bytes == run(*common).model_bytes
+    torch.testing.assert_close(run(*common, custom("Ending +model.last=tuple")).weights, run(*common).weights)
 
 
 def flags_only(output, y):
