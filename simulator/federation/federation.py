@@ -40,6 +40,7 @@ class Federation(Resources):
     now: float = 0.0
     """The virtual clock, at the start of the round."""
     central_trainers: dict[nn.Module, CentralTrainer] = field(default_factory=dict)
+    stats: RoundStats = field(default_factory=lambda: RoundStats({}))
 
     def begin(self, round_number: int) -> None:
         self.round, self._checks = round_number, Readback(self.device)
