@@ -3,15 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER := $(VENV)-pfl
 
-.PHONY: run test test-gpu lint bench reproduce
+.PHONY: run test test-slow test-all test-gpu lint bench reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
 
+test: KIND = not slow
+test-slow: KIND = slow
+
 # The tests start hundreds of processes, which must not each compile the package.
-test: $(VENV)/.installed-dev
+test test-slow test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q simulator
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "$(KIND)" $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/runtime/test_gpu.py $(ARGS)

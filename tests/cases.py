@@ -1,7 +1,5 @@
 """Overrides that several test files run."""
 
-from conftest import custom
-
 from simulator.config import catalog
 
 PRESETS = catalog.options("experiment")
@@ -20,13 +18,15 @@ NEEDS = {
 }
 
 UNDER_DDP = ["centralized", "fedgkt"]
+WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
 DIGITS = (
     "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
     "local.batch_size=16 local.momentum=0.5 data.val_fraction=0.1 schedule=cosine partition.unseen=0.1 eval.every=2"
 )
+NORMED_WITH_DROPOUT = "model=custom model._target_=nets.NormedWithDropout +model.inputs=64 +model.classes=10"
 
 
 def with_random_layers(name):
     if name == "feddct":
         return "model.dropout=0.3"
-    return custom("NormedWithDropout +model.inputs=64 +model.classes=10") + " algorithm.cut=a" * (name == "fedgkt")
+    return f"{NORMED_WITH_DROPOUT} algorithm.cut=a" if name == "fedgkt" else NORMED_WITH_DROPOUT

@@ -1,10 +1,14 @@
 import contextlib
+import copy
 import functools
+import gc
 import itertools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import cases
 import numpy as np
 import pretend_gpu
 import pretend_streams
@@ -17,6 +21,7 @@ from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
+from simulator.config import backend, catalog
 from simulator.data.federated import FederatedData
 from simulator.job.data import read_source, split
 from simulator.job.prepare import prepare
@@ -86,6 +91,21 @@ def cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker_start_ups():
+    """Thousands of runs would each parse the same overrides and files, and sweep the imported modules for garbage."""
+    parse, load, built_in = functools.cache(backend.parse), backend.load, functools.cache(backend.load)
+
+    def load_once(file):
+        return copy.deepcopy(built_in(file)) if file.is_relative_to(catalog.CONF) else load(file)
+
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "parse", parse)
+        patch.setattr(backend, "load", load_once)
+        yield
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """One group of real processes for each size, shared by all tests."""
@@ -93,18 +113,36 @@ def ranks():
         yield {size: stack.enter_context(LocalRanks()) for size in (1, 2, 3)}
 
 
-@pytest.fixture
-def run(ranks, tmp_path):
-    """Run overrides, given as one or more strings, as the command would."""
+def runner(ranks, parent):
     numbers = itertools.count()
 
     def run(*overrides, nprocs=1, folder=None):
-        path = folder or tmp_path / f"run{next(numbers)}"
+        path = folder or parent / f"run{next(numbers)}"
         arguments = ["device=cpu", *" ".join(overrides).split(), f"nprocs={nprocs}", f"run_dir={path}"]
         train(Spawning(ranks[nprocs]), *configure(arguments).values())
         return Run(path)
 
     return run
+
+
+@pytest.fixture
+def run(ranks, tmp_path):
+    """Run overrides, given as one or more strings, as the command would."""
+    return runner(ranks, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_run(ranks, tmp_path_factory):
+    """Like `run`, but tests that give the same strings share one run. So change nothing in it, and patch nothing."""
+    return functools.cache(runner(ranks, tmp_path_factory.mktemp("shared")))
+
+
+@pytest.fixture(scope="session")
+def few_digits(tmp_path_factory):
+    """Overrides like `cases.DIGITS` with a fifth of the data, for tests that compare bits and so need no tolerance."""
+    samples, path = config_of().data.read().splits["train"], tmp_path_factory.mktemp("digits") / "few.npz"
+    np.savez(path, x=samples.x[:360], y=samples.y[:360])
+    return f"{cases.DIGITS} data=npz data.path={path} partition.clients=14 clients_per_round=9"
 
 
 @pytest.fixture
@@ -128,6 +166,10 @@ def contents(path):
 
 def config_of(overrides=""):
     return configure(overrides.split())["job"]
+
+
+NO_NOTES = SimpleNamespace(info=pytest.fail, warn=pytest.fail)
+"""In place of `Notes`, where there must be nothing to say."""
 
 
 def data_of(*overrides):

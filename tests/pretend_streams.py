@@ -12,7 +12,6 @@ import types
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 READING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.bincount}
@@ -21,6 +20,21 @@ counts = collections.Counter()
 """Of `waits`, `launches`, `captures` and `replays`."""
 state = types.SimpleNamespace(current=None, forked=set(), downloads=[], fault=None, is_replaying=False)
 """`fault` makes the device misbehave: in `capture`, in `replay`, or by giving a `wrong` result."""
+
+
+def leaves_of(tree):
+    """Of an operator's arguments or results. This runs for every operator, where torch's pytree takes much longer."""
+    if not isinstance(tree, (tuple, list, dict)):
+        return [tree]
+    return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves_of(branch)]
+
+
+def map_tensors(function, tree):
+    if isinstance(tree, dict):
+        return {key: map_tensors(function, branch) for key, branch in tree.items()}
+    if isinstance(tree, (tuple, list)):
+        return type(tree)([map_tensors(function, branch) for branch in tree])
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
 
 
 def is_reading(operator, args):
@@ -130,7 +144,7 @@ class _Recorder(TorchDispatchMode):
             if id(tensor) not in self.seen and 0 not in tensor.stride():
                 self.older.append((tensor.detach(), tensor.detach().clone()))
             self.seen[id(tensor)] = tensor
-        frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+        frozen = map_tensors(torch.Tensor.detach, (args, kwargs or {}))
         result = operator(*args, **(kwargs or {}))
         self.seen |= {id(tensor): tensor for tensor in _tensors(result)}
         if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
@@ -198,7 +212,7 @@ class Graph:
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
 
 
 CUDAGraph = NPUGraph = Graph

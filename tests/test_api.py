@@ -174,6 +174,7 @@ def python(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_table_example_with_a_tracker():
     python("sites.py")
     assert (
@@ -186,6 +187,7 @@ def test_the_table_example_with_a_tracker():
     assert main(["run_dir=r", "resume=true"]) == 0
 
 
+@pytest.mark.slow
 def test_the_script_example_needs_no_guard():
     assert float(python("from_python.py").split("accuracy:")[1].split()[0]) > 0.9
 
@@ -208,6 +210,7 @@ def test_the_algorithm_example_is_its_papers_rule_and_short(run, npz):
         start, error = found, wanted - sent
 
 
+@pytest.mark.slow
 def test_the_lora_example_trains_keeps_and_sends_only_adapters():
     import tokenizers
     import transformers

@@ -23,13 +23,22 @@ WORDS = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
 
 
 @functools.cache
+def usual():
+    return dict(flattened(to_dict(config_of())))
+
+
+@functools.cache
 def defaults():
-    """For each key, its default under each choice that has it."""
+    """For each key, its default under each option of its group that has it, or else under None."""
     found = {}
-    choices = [f"{group}={name}" for group, options in GROUPS.items() for name in options]
-    for choice in [*choices, "privacy=gaussian privacy.noise_multiplier=1"]:
-        for key, value in flattened(to_dict(config_of(f"{choice} {NEEDS.get(choice, '')}"))):
-            found.setdefault(key, []).append(value)
+    choices = [(group, name, NEEDS.get(f"{group}={name}", "")) for group, options in GROUPS.items() for name in options]
+    for group, name, needs in [*choices, ("privacy", "gaussian", "privacy.noise_multiplier=1")]:
+        for key, value in flattened(to_dict(config_of(f"{group}={name} {needs}"))):
+            section, own = key.partition(".")[0], found.setdefault(key, {})
+            if key in GROUPS or section not in GROUPS:
+                own[None] = usual()[key]
+            elif section == group and f"{key}=" not in needs:
+                own[name] = value
     return found
 
 
@@ -44,19 +53,50 @@ def test_every_key_in_the_manual_exists():
     assert {key for key in keys - files if not any(f"{known}.".startswith(f"{key}.") for known in defaults())} == set()
 
 
-def test_the_manuals_defaults_are_the_real_ones():
-    stated = re.findall(r"`([a-z_.]+)` \(`?(\[\d*]|-?\d[\d.e-]*|null|true|false)`?[);,:]", MANUAL)
-    for table in re.findall(r"^\| Key \| Default \|.*\n.*\n((?:\|.*\n)+)", MANUAL, re.MULTILINE):
-        for row in table.splitlines():
-            keys, values = (cell.split(";")[0].replace("`", "").strip().split(", ") for cell in row.split("|")[1:3])
+def stated_defaults(page):
+    """Each key with the default that a page gives it, the line that does, and the headings so far, latest first."""
+    headings, in_table = [], False
+    for line in page.splitlines():
+        if line.startswith("#"):
+            headings = [line, *headings]
+        stated = re.findall(r"`([a-z_.]+)` \(`?(\[\d*]|-?\d[\d.e-]*|null|true|false)`?[);,:]", line)
+        in_table = line.startswith("| Key | Default |") or (in_table and line.startswith("|"))
+        if in_table and line.startswith("| `"):
+            keys, values = (cell.split(";")[0].replace("`", "").strip().split(", ") for cell in line.split("|")[1:3])
             stated += zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
-    stated = [(key, text) for key, text in stated if key in defaults() and text]
-    assert len(stated) > 150
+        yield from ((key, text, line, headings) for key, text in stated if defaults().get(key) and text)
 
+
+def options_meant(key, line, headings):
+    """Of those with all the row's keys: any in its first cell, or in the nearest heading, or the default, or all."""
+    options, first_cell = list(defaults()[key]), line.split("|")[1] if line.startswith("|") else ""
+    if len({repr(value) for value in defaults()[key].values()}) == 1:
+        return options
+    for other in re.findall(rf"`({key.partition('.')[0]}\.\w+)`", first_cell):
+        options = [option for option in options if option in defaults()[other]]
+    for words in [re.findall(r"`(\w+)`", first_cell), *(re.findall(r"\w+", each.lower()) for each in headings)]:
+        if named := [option for option in options if option in words]:
+            return named
+    default = usual()[key.partition(".")[0]]
+    return [default] if default in options else options
+
+
+def test_the_manuals_defaults_are_the_real_ones():
     def read(text):
         return float(text) if re.fullmatch(r"[\d.]+e-?\d+", text) else yaml.safe_load(text)
 
-    assert [(key, text) for key, text in stated if read(text) not in defaults()[key]] == []
+    stated, wrong = [each for page in PAGES.values() for each in stated_defaults(page)], []
+    assert len(stated) > 150
+    for key, text, line, headings in stated:
+        expected = dict.fromkeys(options_meant(key, line, headings), text)
+        # An exception follows the rule: "(0.9; for `adagrad` 0)", or "512, 2; for SimSiam 2048, 3".
+        if exception := re.search(rf"`{key}` \([^)]*; for `(\w+)` `?([\w.]+)", line):
+            expected[exception[1]] = exception[2]
+        elif exception := re.match(r"\| ([^|]*) \| [^|]*; for `?(\w+)`? ([\d., ]+) \|", line):
+            place = exception[1].replace("`", "").split(", ").index(key)
+            expected[exception[2].lower()] = exception[3].split(", ")[place]
+        wrong += [(key, option, text) for option, text in expected.items() if read(text) != defaults()[key][option]]
+    assert wrong == []
 
 
 def test_every_link_leads_somewhere():
@@ -82,6 +122,7 @@ def commands(text):
 NOT_QUICK = r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|street\.jpg|OVERRIDES|doctor"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if any(commands(text))], ids=lambda p: p.name)
 def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypatch):
     """Training is cut to two rounds, in one process."""

@@ -24,6 +24,7 @@ def call(*command, cwd):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_both_commands_run_the_preset(tmp_path, source):
     copy, home, work = tmp_path / "copy", tmp_path / "venv", tmp_path / "work"

@@ -164,19 +164,21 @@ def test_dissimilarity(run, npz, engine):
     assert result.summary["train/dissimilarity"] == pytest.approx((9 + 1) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_the_preset_learns(run, seed):
-    summary = run(f"+experiment=fedprox seed={seed} eval.every=0", nprocs=2).summary
+    summary = run(f"+experiment=fedprox seed={seed} eval.every=0").summary
     assert summary["engine"] == "stacked"
     assert summary["test/accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_papers_orderings_on_synthetic_data(run):
     """Shortened from the paper's 200 rounds, and on the mean over seeds."""
 
     def curves(overrides):
         common = "+experiment=fedprox_synthetic rounds=30 local.epochs=10 local.batch_size=20 local.lr=0.04"
-        runs = [run(common, f"seed={seed} eval.every=3", overrides, nprocs=2) for seed in (0, 1, 2)]
+        runs = [run(common, f"seed={seed} eval.every=3", overrides) for seed in (0, 1, 2)]
         return np.array([[row["test/loss"] for row in result.metrics[14::3]] for result in runs])
 
     dropping, keeping, proximal = curves("algorithm=fedavg"), curves("algorithm.mu=0"), curves("algorithm.mu=1")

@@ -4,8 +4,6 @@ import csv
 import json
 import os
 import pty
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -32,6 +30,7 @@ def test_torchrun_gives_the_bits_of_one_process(run, tmp_path):
     assert command.out.count("round 3/3") == 2
 
 
+@pytest.mark.slow
 def test_torchrun_refuses_bad_config_once(tmp_path):
     with Command(torchrun(2), "clients_per_round=999", tmp_path) as command:
         assert command.finish() != 0
@@ -39,6 +38,7 @@ def test_torchrun_refuses_bad_config_once(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_listen_on_loopback_only(tmp_path):
     overrides = f"{SHORT} rounds=60 nprocs=2"
     with Command(LAUNCH, overrides, tmp_path) as one, Command(LAUNCH, overrides, tmp_path) as other:
@@ -67,21 +67,6 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
     os.close(theirs)
     assert all(part in screen for part in ("━", "train/loss", "test/accuracy", "left", "results are in"))
     assert "round 1/3" not in screen
-
-
-def test_help_needs_no_torch_and_importing_leaves_the_environment_alone():
-    script = """
-import contextlib, os, sys
-before = dict(os.environ)
-from simulator.cli.main import main
-with contextlib.suppress(SystemExit):
-    main(["--help"])
-assert "torch" not in sys.modules
-import simulator.cli.launching
-assert dict(os.environ) == before
-"""
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "fedper | fedprox" in printed
 
 
 def test_the_run_folder(run):

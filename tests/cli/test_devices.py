@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import NO_NOTES
 
 from simulator.cli import doctor
 from simulator.cli.main import main
 from simulator.errors import ConfigError
+from simulator.notes import Notes
 from simulator.runtime.devices import Devices
 from simulator.runtime.platforms import PLATFORMS
 
@@ -30,11 +32,11 @@ def gpus(monkeypatch):
 
 def test_auto_takes_what_is_there(gpus):
     gpus(3)
-    assert Devices.find("auto", None, pytest.fail) == Devices("cuda", (0, 1, 2))
-    assert Devices.find("cuda", (2, 0), pytest.fail) == Devices("cuda", (2, 0))
-    assert Devices.find("cpu", None, pytest.fail) == Devices("cpu")
+    assert Devices.find("auto", None, NO_NOTES) == Devices("cuda", (0, 1, 2))
+    assert Devices.find("cuda", (2, 0), NO_NOTES) == Devices("cuda", (2, 0))
+    assert Devices.find("cpu", None, NO_NOTES) == Devices("cpu")
     gpus(0, visible="", plugged_in=True)
-    assert Devices.find("auto", None, pytest.fail) == Devices("cpu")
+    assert Devices.find("auto", None, NO_NOTES) == Devices("cpu")
 
 
 @pytest.mark.parametrize(
@@ -50,13 +52,13 @@ def test_auto_takes_what_is_there(gpus):
 def test_a_missing_device_is_never_replaced_by_the_cpu(gpus, count, visible, device, ids, message):
     gpus(count, visible)
     with pytest.raises(ConfigError, match=message):
-        Devices.find(device, ids, pytest.fail)
+        Devices.find(device, ids, NO_NOTES)
 
 
 def test_a_gpu_that_torch_cannot_use_gets_a_warning(gpus):
     gpus(0, plugged_in=True)
-    notes = []
-    assert Devices.find("auto", None, notes.append) == Devices("cpu")
+    notes = Notes()
+    assert Devices.find("auto", None, notes) == Devices("cpu")
     assert "running on the CPU, although this machine has an NVIDIA GPU" in notes[0]
 
 
@@ -65,7 +67,7 @@ def test_a_list_of_npus_that_would_be_misread_is_refused(monkeypatch, listed):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", listed)
     with pytest.raises(ConfigError, match="must be distinct ids with commas and no spaces"):
-        Devices.find("npu", None, pytest.fail)
+        Devices.find("npu", None, NO_NOTES)
 
 
 def test_deterministic_is_set_for_each_job(run):
@@ -74,6 +76,7 @@ def test_deterministic_is_set_for_each_job(run):
         assert torch.are_deterministic_algorithms_enabled() == setting
 
 
+@pytest.mark.slow
 def test_doctor_checks_real_ranks_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["doctor", "device=cpu", "nprocs=2"]) == 0
@@ -87,6 +90,7 @@ def test_doctor_checks_real_ranks_and_writes_nothing(tmp_path, monkeypatch, caps
 def test_doctor_reports_a_wrong_result_and_a_crash_and_goes_on(monkeypatch, capsys):
     checks = {"rough": ("precision=bf16", 1e-6), "broken": ("local.lr=1e30", 1), "sound": ("engine=serial", 0)}
     monkeypatch.setattr(doctor, "TRAININGS", checks)
+    monkeypatch.setattr(doctor, "CAPTURED", {})
     assert main(["doctor", "device=cpu", "nprocs=1"]) == 1
     verdicts = [line.split(":")[0].split() for line in capsys.readouterr().out.splitlines()[-4:-1]]
     assert verdicts == [["FAILED", "rough"], ["FAILED", "broken"], ["ok", "sound"]]

@@ -22,6 +22,7 @@ def on_two_nodes(folder, first, second):
         return [one.finish(), two.finish()], one.err + two.err
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_bits_of_one_process(run, npz, tmp_path):
     """Each has the data at a path of its own."""
     arrays, common = clients_of([5, 9, 4, 7] * 3), f"{STATEFUL} rounds=3 pack_size=2 checkpoint.every=1"
@@ -31,6 +32,7 @@ def test_two_nodes_give_the_bits_of_one_process(run, npz, tmp_path):
     assert Run(tmp_path / "nodes").outcome == run(npz(**arrays), common).outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "more", "message"),
     [

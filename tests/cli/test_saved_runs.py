@@ -60,6 +60,7 @@ def test_a_run_resumes_from_another_working_directory(run, tmp_path, monkeypatch
     assert run("resume=true rounds=2", folder=Path("project/run"), nprocs=2).outcome == whole.outcome
 
 
+@pytest.mark.slow
 def test_a_module_of_the_same_name_in_the_new_working_directory_is_not_taken(tmp_path):
     for name, activation in (("first", "ReLU"), ("second", "Tanh")):
         (tmp_path / name).mkdir()

@@ -28,7 +28,7 @@ def test_every_preset_composes_with_every_choice(preset):
 
 @pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.endswith(("_cifar10", "_mnist"))])
 def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
-    data = npz(**{key: array for key, array in clients_of([60], (3, 8, 8), 10).items() if key != "client"})
+    data = npz(**{key: array for key, array in clients_of([40], (3, 8, 8), 10).items() if key != "client"})
     smaller = {
         "fedpac": "partition.samples=10",
         "fedgkt": "algorithm.server_epochs=1",
@@ -37,6 +37,7 @@ def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
     assert run(f"+experiment={preset} rounds=1 partition.clients=4", data, smaller).summary["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["fedpac", "fedgkt", "feddct"])
 def test_the_offline_presets_end_above_80_per_cent(run, preset):
     assert run(f"+experiment={preset} eval.every=0").summary["personal/accuracy"] > 0.8

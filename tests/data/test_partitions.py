@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import config_of
+from conftest import NO_NOTES, config_of
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -14,6 +14,7 @@ from simulator.data.samples import Samples, Source
 from simulator.data.splitting import federate
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
+from simulator.notes import Notes
 
 READER = config_of().data
 clients, alphas, minimums = st.integers(1, 40), st.sampled_from([1e-3, 0.01, 0.5, 100]), st.integers(0, 5)
@@ -39,7 +40,7 @@ def histograms(partition, labels):
 def test_every_sample_lands_in_exactly_one_place(partition, size, classes, val_fraction, seed):
     source = Source({"train": Samples(np.arange(size)[:, None], rng(seed).integers(classes, size=size))}, None, 0.2)
     reader = replace(READER, val_fraction=val_fraction)
-    data, again = (federate(source, reader, partition, seed, pytest.fail) for _ in range(2))
+    data, again = (federate(source, reader, partition, seed, NO_NOTES) for _ in range(2))
     everywhere = np.concatenate([data.x[data.rows], *(split.x for split in data.held_out.values())])
     assert sorted(everywhere.ravel()) == list(range(size))
     assert len(data.held_out["test"].y) == pytest.approx(0.2 * size, abs=1)
@@ -58,7 +59,7 @@ def test_each_client_gets_test_data_like_its_own(partition, seed):
     train, test = rng(seed).integers(5, size=400), rng(seed + 1).integers(5, size=200)
     assume(len(set(train)) == 5)
     source = Source({"train": Samples(np.zeros((400, 1)), train), "test": Samples(np.zeros((200, 1)), test)})
-    data = federate(source, READER, partition, seed, pytest.fail)
+    data = federate(source, READER, partition, seed, NO_NOTES)
     trained, tested = np.zeros((2, data.clients, 5))
     np.add.at(trained, (np.arange(data.clients).repeat(np.diff(data.offsets)), data.y[data.rows]), 1)
     np.add.at(tested, (data.held_out["test"].owner, test), 1)
@@ -123,7 +124,9 @@ def test_natural_clients_keep_their_names_order_and_test_data(npz):
 def test_held_out_labels_have_the_pooled_shares_when_clients_are_of_one_size(clients, size, fraction):
     y = np.random.default_rng(0).choice(4, clients * size, p=[0.1, 0.2, 0.3, 0.4])
     source = Source({"train": Samples(np.zeros((len(y), 1), np.float32), y, np.arange(len(y)) // size)}, None, fraction)
-    data = federate(source, replace(READER, val_fraction=fraction), config_of("partition=natural").partition, 0, print)
+    data = federate(
+        source, replace(READER, val_fraction=fraction), config_of("partition=natural").partition, 0, Notes()
+    )
     for split in data.held_out.values():
         assert np.bincount(split.y) / len(split.y) == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.035)
 
@@ -138,7 +141,7 @@ def test_labels_that_only_the_test_split_has_get_a_warning(run, npz):
 def test_the_dominant_split_is_the_fedpac_papers():
     train, test = (Samples(np.arange(10 * n)[:, None], np.arange(10 * n) % 10) for n in (6000, 1000))
     partition = config_of("+experiment=fedpac_fashion_mnist").partition
-    data = federate(Source({"train": train, "test": test}), READER, partition, 0, pytest.fail)
+    data = federate(Source({"train": train, "test": test}), READER, partition, 0, NO_NOTES)
     assert (data.clients, len(np.unique(data.x[data.rows]))) == (20, 12_000)
     for client in range(20):
         dominant = [{0, 1, 2}, {2, 3, 4}, {4, 5, 6}, {6, 7, 8}, {8, 9, 0}][client % 5]
@@ -160,6 +163,6 @@ def test_dominant_clients_have_the_size_asked_for(clients, classes, size, unifor
 def test_dominant_clients_that_share_samples_never_train_on_validation_data():
     source = Source({"train": Samples(np.arange(500)[:, None], np.arange(500) % 10)})
     partition = config_of("partition=dominant partition.clients=20 partition.samples=100").partition
-    data = federate(source, replace(READER, val_fraction=0.2), partition, 0, lambda _: None)
+    data = federate(source, replace(READER, val_fraction=0.2), partition, 0, Notes())
     assert (set(np.diff(data.offsets)), set(np.bincount(data.held_out["val"].owner))) == ({80}, {20})
     assert not len(np.intersect1d(data.x[data.rows], data.held_out["val"].x))

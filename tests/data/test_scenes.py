@@ -221,6 +221,7 @@ def test_the_backbone_starts_from_a_file(imagenet, file):
         prepare(config_of(f"{overrides} model.backbone=resnet34"))
 
 
+@pytest.mark.slow
 def test_the_backbone_starts_from_a_hub_name(imagenet, tmp_path):
     content = (imagenet[0] / "model.safetensors").read_bytes()
 
@@ -247,6 +248,7 @@ def test_the_backbone_starts_from_a_hub_name(imagenet, tmp_path):
     assert torch.equal(Run(tmp_path / "r").weights["backbone.conv1.weight"], imagenet[1]["conv1.weight"])
 
 
+@pytest.mark.slow
 def test_a_detector_learns_a_few_scenes_and_detect_writes_what_was_scored(run, tmp_path, capsys):
     reader, data, truths = config_of(RENDERED).data, tmp_path / "data", {}
     (data / "train").mkdir(parents=True)

@@ -45,22 +45,25 @@ def refusals(result):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", WITH_CLIENTS)
-def test_every_algorithm_is_replayed_and_agrees_with_the_serial_engine(run, on_gpu, name, engine):
-    found = on_gpu(CHANGING, some(name), f"engine={engine} capture=true")
+def test_every_algorithm_is_replayed_and_agrees_with_the_serial_engine(shared_run, on_gpu, name, engine):
+    # Each lane captures graphs of its own, which is what takes the time.
+    found = on_gpu(CHANGING, some(name), f"engine={engine} capture=true", "pack_size=2" if engine == "lanes" else "")
     assert found.summary["capture"] is True
     assert found.summary["replayed_steps"] > 0.3
-    assert_close(found, run(CHANGING, some(name), "engine=serial"))
+    assert_close(found, shared_run(DIGITS, some(name), "engine=serial"))
 
 
 @pytest.mark.parametrize("name", WITH_CLIENTS)
-def test_a_captured_run_resumes_exactly_and_on_any_ranks(on_gpu, name):
-    common = CHANGING, some(name), with_random_layers(name), "capture=true schedule.rounds=4"
+def test_a_captured_run_resumes_exactly_and_on_any_ranks(on_gpu, few_digits, name):
+    common = few_digits, some(name), with_random_layers(name), "pack_size=5 capture=true schedule.rounds=4"
     whole, part = on_gpu(*common, "rounds=4"), on_gpu(*common, "rounds=2", nprocs=1 if name in UNDER_DDP else 2)
+    assert whole.summary["capture"] is True
     assert on_gpu("resume=true rounds=4", folder=part.path).outcome == whole.outcome
 
 
-def test_lanes_resume_exactly_and_on_any_ranks(on_gpu):
-    common = CHANGING, some("fedprox"), with_random_layers("fedprox"), "engine=lanes capture=true schedule.rounds=4"
+def test_lanes_resume_exactly_and_on_any_ranks(on_gpu, few_digits):
+    common = few_digits, some("fedprox"), with_random_layers("fedprox")
+    common += ("engine=lanes pack_size=3 capture=true schedule.rounds=4",)
     whole, part = on_gpu(*common, "rounds=4"), on_gpu(*common, "rounds=2", nprocs=2)
     assert on_gpu("resume=true rounds=4", folder=part.path).outcome == whole.outcome
 
@@ -83,7 +86,7 @@ def test_lanes_resume_exactly_and_on_any_ranks(on_gpu):
 )
 def test_every_local_option_is_captured(run, on_gpu, npz, engine, model, options):
     common = npz(**clients_of(SIZES, (2, 8, 8) if model == "Convolutional" else (6,))), SMALL, custom(model), options
-    found = on_gpu(*common, f"engine={engine} capture=true")
+    found = on_gpu(*common, f"engine={engine} capture=true", "pack_size=3" if engine == "lanes" else "")
     assert found.summary["replayed_steps"] > 0.25
     assert_close(found, run(*common, "engine=serial"))
 

@@ -82,6 +82,7 @@ def test_it_is_the_baseline_of_a_federated_command(run):
     assert result.summary["personal/accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_signal_in_mid_epoch_saves_the_epoch_before(run, tmp_path):
     with Command(LAUNCH, f"{CENTRAL} rounds=100000 nprocs=2 run_dir=run", tmp_path) as command:
         command.wait_for_round(1)

@@ -1,5 +1,7 @@
 """Both trainers against a loop written by hand, and the choice between them."""
 
+import itertools
+
 import nets
 import numpy as np
 import pytest
@@ -112,14 +114,13 @@ def test_a_model_that_mixes_samples_is_not_padded(compare, name, settings):
     assert "only batches of equal size are stacked" in compare(name, "stacked", settings).log
 
 
-@pytest.mark.parametrize("pack_size", [1, 3, 8])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_an_update_does_not_depend_on_its_neighbours(run, npz, engine, pack_size):
+def test_an_update_does_not_depend_on_its_neighbours(run, npz):
     common = npz(**clients_of(SIZES)), custom("Normed"), "rounds=3 local.batch_size=4 local.epochs=3 local.momentum=0.9"
     common += ("algorithm=fedprox system.stragglers=0.5 clients_per_round=6",)
     expected = run(*common, "engine=serial")
-    found = run(*common, f"engine={engine} pack_size={pack_size}")
-    torch.testing.assert_close(found.weights, expected.weights, atol=1e-5, rtol=0)
+    for engine, pack_size in itertools.product(ENGINES, [1, 3, 8]):
+        found = run(*common, f"engine={engine} pack_size={pack_size}")
+        torch.testing.assert_close(found.weights, expected.weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_the_rules_equal_plain_ones_in_blocks_and_any_order_of_packs(clients, wi
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_under_attack_the_mean_collapses_and_the_robust_rules_hold(run):
     def accuracy(overrides):
         return run("+experiment=robust eval.every=0", overrides).summary["test/accuracy"]

@@ -33,6 +33,7 @@ def assert_resumes_exactly(run, folder):
     assert resumed.outcome == run(BASE, STATEFUL, f"rounds={done + 2}").outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "nprocs", "target"),
     [
@@ -53,6 +54,7 @@ def test_a_signal_saves_the_last_complete_round(run, tmp_path, number, nprocs, t
     assert_resumes_exactly(run, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_signal_to_torchrun_saves_the_last_complete_round(run, tmp_path):
     with Command(torchrun(2), f"{ENDLESS} {STATEFUL}", tmp_path) as command:
         command.wait_for_round(3)
@@ -80,6 +82,7 @@ def test_a_round_that_is_cut_short_anywhere_leaves_no_trace(run, tmp_path, monke
         assert run(command, folder=tmp_path / str(nth)).outcome == expected
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     with Command(LAUNCH, f"{faulty('hang')} nprocs=2", tmp_path) as command:
         command.wait_for(lambda: "hanging" in command.out)
@@ -92,6 +95,7 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert Run(tmp_path / "run").summary["status"] == "interrupted"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [LAUNCH, torchrun(2)], ids=["spawn", "torchrun"])
 def test_no_worker_outlives_a_killed_launcher_and_its_lock_blocks_nothing(run, tmp_path, program):
     def as_a_background_job():
@@ -109,6 +113,7 @@ def test_no_worker_outlives_a_killed_launcher_and_its_lock_blocks_nothing(run, t
     assert run(f"resume=true rounds={rounds}", folder=tmp_path / "run").summary["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "overrides", "status", "message"),
     [
@@ -148,6 +153,7 @@ def test_a_failing_rank_ends_the_job_with_one_message(tmp_path, program, overrid
     assert message in summary["error"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_answer_meets_the_timeout(tmp_path):
     with Command(LAUNCH, f"{ENDLESS} nprocs=2 timeout=4", tmp_path) as command:
         command.wait_for_round(3)
@@ -156,6 +162,7 @@ def test_a_rank_that_cannot_answer_meets_the_timeout(tmp_path):
     assert "no answer from rank 1; rank 0 timed out" in command.err
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_by_itself(run, tmp_path):
     overrides = f"{BASE} {STATEFUL} rounds=60 checkpoint.every=2"
     with Command(torchrun(2, "--max-restarts=1"), f"{overrides} resume=auto run_dir=run", tmp_path) as command:
@@ -166,10 +173,12 @@ def test_torchrun_restarts_by_itself(run, tmp_path):
     assert Run(tmp_path / "run").outcome == run(overrides).outcome
 
 
+@pytest.mark.slow
 def test_a_run_survives_random_kills(tmp_path):
     assert sum(kills.survives(3, 0, tmp_path, ["in a write", "in a round"]).values()) == 3
 
 
+@pytest.mark.slow
 def test_a_disk_without_room_leaves_the_earlier_checkpoints_whole(run, tmp_path):
     """A limit on file sizes makes the kernel refuse a write part of the way through, as a full disk does."""
     overrides = f"{BASE} model.hidden=[512] checkpoint.every=1"
@@ -206,6 +215,7 @@ def test_a_full_disk_at_any_write_is_named_and_loses_nothing(run, tmp_path, monk
         assert run(command, folder=tmp_path / str(nth)).outcome == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs a folder that not even root can write to")
 def test_an_unwritable_folder_is_refused(tmp_path):
     with Command(LAUNCH, "nprocs=2 run_dir=/proc/fedstack", tmp_path) as command:
@@ -213,6 +223,7 @@ def test_an_unwritable_folder_is_refused(tmp_path):
     assert command.err.startswith("fedstack: error: run_dir=/proc/fedstack: can't write there")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_output(tmp_path):
     with Command(LAUNCH, f"{BASE} rounds=3 nprocs=1 run_dir=run", tmp_path, stdout=subprocess.PIPE) as command:
         command.process.stdout.close()

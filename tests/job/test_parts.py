@@ -5,22 +5,25 @@ import re
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
-from conftest import clients_of, rounds_of, some
+from conftest import clients_of, config_of, rounds_of, some
 
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import ConfigError
+from simulator.job.prepare import prepare
 
+# Each is strong enough to show in the first round.
 PARTS = {
     "server": "server=adam",
     "robust": "aggregator=median",
     "privacy": "privacy=gaussian privacy.noise_multiplier=1.5",
     "compression": "compression=topk",
-    "false updates": "attack=sign_flip",
-    "false labels": "attack=label_flip",
-    "absence": "system.availability=0.9 system.client_dropout=0.05",
-    "deadline": "system.deadline=1000",
-    "over-selection": "system.over_selection=0.1",
+    "false updates": "attack=sign_flip attack.fraction=0.4",
+    "false labels": "attack=label_flip attack.fraction=0.4",
+    "absence": "system.availability=0.7 system.client_dropout=0.2",
+    "deadline": "system.deadline=1.2",
+    "over-selection": "system.over_selection=0.3",
 }
 
 
@@ -33,26 +36,36 @@ def table():
     }
 
 
+def first_round(overrides):
+    """Its training loss, and the server's model after it."""
+    fed, _, state = next(itertools.islice(rounds_of(overrides), 1, None))
+    assert fed.metrics["train/loss"] is not None
+    return fed.metrics["train/loss"], safetensors.torch.save({name: w.clone() for name, w in state["model"].items()})
+
+
 @pytest.mark.parametrize("name", [*(name for name in ALGORITHMS if name != "custom"), *PARTS])
-def test_every_pair_runs_a_round_or_is_refused_as_the_manual_says(npz, name):
-    data = npz(**clients_of([4] * 14, (1, 8, 8), 10))
-    first = PARTS.get(name) or some(name).replace("server.momentum=0.5", "")
+def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, name):
+    first = f"{npz(**clients_of([4] * 16, (1, 8, 8), 10))} engine=serial clients_per_round=12 system.speed=4 "
+    first += "system.speed_spread=1 " + (PARTS.get(name) or some(name).replace("server.momentum=0.5", ""))
+    alone = first_round(first)
     for part, cell in table()[name].items():
+        pair = f"{first} {PARTS[part]}"
         if name == part or {name, part} == {"false updates", "false labels"}:
             assert cell == "", "they are choices of one group"
-            continue
-        pair = f"{data} engine=serial clients_per_round=12 {first} {PARTS[part]}"
-        if cell == "timed":
+        elif cell == "no":
+            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) "):
+                next(rounds_of(pair))
+        elif cell == "timed":
             with pytest.raises(ConfigError, match=r"needs system\.deadline"):
                 next(rounds_of(pair))
-            pair, cell = f"{pair} {PARTS['deadline']}", "yes"
-        rounds = rounds_of(pair)
-        if cell == "no":
-            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) "):
-                next(rounds)
+            assert first_round(f"{pair} {PARTS['deadline']}") != first_round(f"{first} {PARTS['deadline']}"), part
+        elif cell == "idle":
+            key, notes = PARTS[part].split()[-1].partition("=")[0], prepare(config_of(f"device=cpu {pair}")).notes
+            assert any(key in line for line in notes.warnings), part
+            assert first_round(pair) == alone, part
         else:
-            assert cell == ("idle" if name == "centralized" and part != "false labels" else "yes")
-            assert next(itertools.islice(rounds, 1, None))[0].metrics["train/loss"] is not None
+            assert cell == "yes"
+            assert first_round(pair) != alone, part
 
 
 MIXES = [
@@ -81,6 +94,7 @@ def test_parts_agree_in_both_engines(run, mix):
     torch.testing.assert_close(stacked, serial, atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["scaffold", "clock", "compression", "privacy"])
 def test_the_presets_learn(run, preset):
     assert run(f"+experiment={preset} rounds=30 eval.every=0").summary["test/accuracy"] > 0.6

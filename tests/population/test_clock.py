@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulator.errors import ConfigError, RunError
+from simulator.notes import Notes
 from simulator.population.flights import run_until
 from simulator.population.trace import read_trace
 
@@ -167,7 +168,7 @@ def test_a_changed_trace_is_refused_on_resume(run, three, trace):
     ],
 )
 def test_a_trace_is_read_as_people_save_it(trace, lines, encoding):
-    found = read_trace(trace(*lines, encoding=encoding).partition("=")[2], data_of("partition.clients=2")[0], print)
+    found = read_trace(trace(*lines, encoding=encoding).partition("=")[2], data_of("partition.clients=2")[0], Notes())
     assert found.at("speed", np.arange(2), 5).tolist() == [1.5, 2000]
 
 

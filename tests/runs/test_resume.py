@@ -140,10 +140,10 @@ def test_frozen_weights_come_from_the_checkpoint(run, npz):
 
 @pytest.mark.parametrize("damage", [flip, Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:40])])
 @pytest.mark.parametrize("pattern", ["round-000004/*.json", "round-000004/*.safetensors", "shared/clients-000004-*"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, pattern, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, shared_run, pattern, damage):
     result = run(SMALL, STATEFUL, "rounds=4")
     damage(next((result.path / "checkpoints").glob(pattern)))
-    assert run("resume=true rounds=5", folder=result.path).outcome == run(SMALL, STATEFUL, "rounds=5").outcome
+    assert run("resume=true rounds=5", folder=result.path).outcome == shared_run(SMALL, STATEFUL, "rounds=5").outcome
     assert "warning: checkpoint round-000004 is damaged" in result.log
     assert (result.path / "checkpoints/round-000004.damaged").is_dir()
     events = EventAccumulator(str(result.path / "tensorboard")).Reload().Scalars("train/loss")

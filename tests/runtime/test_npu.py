@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from cases import WITHOUT_LABELS
 from commands import LAUNCH, Command
 from conftest import PARTS, STATEFUL, Run, clients_of, custom, some
 
@@ -70,43 +72,63 @@ def assert_close(found, expected, tolerance=1e-6):
     torch.testing.assert_close(*both, atol=tolerance, rtol=0)
 
 
-def test_every_algorithm_gives_the_cpus_result_through_the_real_command(run, npz, tmp_path):
-    """One sweep for the ones that take the default model, and so one pair of processes."""
-    names = [name for name in ALGORITHMS if name not in ("custom", "fedbn", "simclr", "simsiam", "fedgc")]
-    arrays = clients_of(SIZES)
-    common = f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {SMALL} pack_size=2 deterministic=true"
-    overrides = f"-m {common} algorithm={','.join(names)} device=auto device_list=[2,0] run_dir=all"
+# The methods that take the default model, and the engine that each must get. A loss of its own would need vmap.
+ENGINES = dict.fromkeys(
+    ["fedavg", "fedprox", "fednova", "scaffold", "feddyn", "fedbuff", "fedper", "fedrep", "ditto", "local"], "stacked"
+) | dict.fromkeys(["moon", "fedpac", "fedgkt", "feddct", "centralized"], "serial")
+OTHER_MODELS = {
+    "stacked": (
+        f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
+        "stacked",
+    ),
+    "client state": (
+        f"{custom('Normed')} {STATEFUL} server.momentum=0.5 eval.metrics=[dissimilarity] data.normalize=true",
+        "serial",
+    ),
+    "LSTM": (custom("Recurrent"), "serial"),
+    "fedbn": (f"{custom('Normed')} algorithm=fedbn eval.finetune.epochs=1 partition.unseen=[1]", "serial"),
+    "DDP": (f"{custom('Normed')} algorithm=centralized local.accumulate=2", "serial"),
+    "scaffold": (PARTS[0], "stacked"),
+    "fedbuff": (PARTS[1], "stacked"),
+    "privacy": (PARTS[2], "serial"),
+}
+
+
+def test_every_algorithm_is_run_on_the_device():
+    with_other_models = re.findall(r"\balgorithm=(\w+)", " ".join(case for case, _ in OTHER_MODELS.values()))
+    assert {*ENGINES, *with_other_models, *WITHOUT_LABELS} == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize(("name", "engine"), ENGINES.items())
+def test_an_algorithm_gives_the_cpus_result(run, npu, data, name, engine):
+    common = data, SMALL, f"algorithm={name} pack_size=2 deterministic=true"
+    found, expected = npu(*common), run(*common, f"engine={engine}", nprocs=2)
+    assert found.summary["engine"] == engine
+    assert_close(found, expected)
+    for key in ("train/loss", "personal/accuracy"):
+        assert found.summary[key] == pytest.approx(expected.summary[key], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_the_real_command_finds_the_devices_for_each_job_of_a_sweep(run, data, tmp_path):
+    common = f"{data} {SMALL} pack_size=2 deterministic=true"
+    overrides = f"-m {common} algorithm=fedavg,scaffold device=auto device_list=[2,0] run_dir=all"
     with Command(LAUNCH, overrides, tmp_path, {**PATH, "ASCEND_RT_VISIBLE_DEVICES": "1,2,3"}) as command:
         assert command.finish() == 0, command.err
-    for name in names:
+    for name in ("fedavg", "scaffold"):
         found = Run(tmp_path / f"all/algorithm={name}")
         assert "rank 0 on npu:2 (Pretend910B #3); rank 1 on npu:0 (Pretend910B #1)" in found.log
-        expected = run(common, f"algorithm={name} engine={found.summary['engine']}", nprocs=2)
-        assert_close(found, expected)
-        for key in ("train/loss", "personal/accuracy"):
-            assert found.summary[key] == pytest.approx(expected.summary[key], abs=1e-6)
-    engines = [Run(tmp_path / f"all/algorithm={name}").summary["engine"] for name in ("fedavg", "fedrep", "fedpac")]
-    assert engines == ["stacked", "stacked", "serial"]
+        assert_close(found, run(common, f"algorithm={name}"))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
-        f"{custom('Normed')} {STATEFUL} server.momentum=0.5 eval.metrics=[dissimilarity] data.normalize=true",
-        custom("Recurrent"),
-        f"{custom('Normed')} algorithm=fedbn eval.finetune.epochs=1 partition.unseen=[1]",
-        f"{custom('Normed')} algorithm=centralized local.accumulate=2",
-        *PARTS,
-    ],
-    ids=["stacked", "client state", "LSTM", "fedbn", "DDP", "scaffold", "fedbuff", "privacy"],
-)
-def test_other_models_and_options_give_the_cpus_result(run, npu, data, case):
+@pytest.mark.parametrize(("case", "engine"), OTHER_MODELS.values(), ids=OTHER_MODELS)
+def test_other_models_and_options_give_the_cpus_result(run, npu, data, case, engine):
     found = npu(data, SMALL, case)
-    assert_close(found, run(data, SMALL, case, f"engine={found.summary['engine']}", nprocs=2), 1e-5)
+    assert found.summary["engine"] == engine
+    assert_close(found, run(data, SMALL, case, f"engine={engine}", nprocs=2), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["simsiam", "fedgc", "ctpn"])
+@pytest.mark.parametrize("name", [*WITHOUT_LABELS, "ctpn"])
 def test_other_tasks_give_the_cpus_result(run, npu, npz, name):
     arrays = clients_of(SIZES, (3, 6, 6))
     case = (
@@ -257,6 +279,7 @@ def test_what_the_device_cannot_do_is_refused(old_npu, data, overrides, message)
         old_npu(data, SMALL, overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "status", "message"), [("auto", 2, "doesn't load (ImportError: libhccl.so"), ("cpu", 0, "")]
 )

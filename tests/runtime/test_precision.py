@@ -17,11 +17,14 @@ ENGINES = ["stacked", "serial"]
 SIZES = [3, 4, 9, 14]
 
 
-def test_the_default_preset_ends_within_a_point_of_fp32(run):
-    full = run("+experiment=fedprox eval.every=0").summary["test/accuracy"]
-    for precision in ("bf16", "fp16"):
-        result = run(f"+experiment=fedprox eval.every=0 precision={precision}")
-        assert result.summary["test/accuracy"] == pytest.approx(full, abs=0.01)
+@pytest.mark.slow
+def test_the_default_preset_learns_to_within_a_point_of_fp32(run):
+    full, *mixed = (
+        run(f"+experiment=fedprox rounds=30 eval.every=0 precision={precision}").summary["test/accuracy"]
+        for precision in ("fp32", "bf16", "fp16")
+    )
+    assert full > 0.9
+    assert mixed == pytest.approx([full, full], abs=0.01)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -2,7 +2,7 @@
 
 import pretend_streams
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from pretend_streams import leaves_of, map_tensors
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from torch_npu import npu
@@ -66,7 +66,7 @@ class NpuTensor(torch.Tensor):
 
 
 def run(func, *args, **kwargs):
-    leaves = tree_leaves((args, kwargs))
+    leaves = leaves_of((args, kwargs))
     tensors, operator = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], func.overloadpacket
     target = kwargs.get("device")
     if target is not None and target.type == "npu" and target.index not in (None, npu.current_device()):
@@ -104,7 +104,7 @@ def run(func, *args, **kwargs):
     given = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors}
     if target is not None:
         kwargs["device"] = torch.device("cpu")
-    args, kwargs = tree_map(lambda leaf: leaf.host if isinstance(leaf, NpuTensor) else leaf, (args, kwargs))
+    args, kwargs = map_tensors(lambda leaf: leaf.host if isinstance(leaf, NpuTensor) else leaf, (args, kwargs))
     if npu.CHIP == "910A" and operator in FACTORS:
         args = [_rounded(each) if place in FACTORS[operator] else each for place, each in enumerate(args)]
     result = func(*args, **kwargs)
@@ -112,13 +112,11 @@ def run(func, *args, **kwargs):
         return result
 
     def wrap(leaf):
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
         if npu.CHIP == "910A" and leaf.dtype == torch.float16 and "empty" not in str(func):
             _saturate(leaf)
         return given[id(leaf)] if id(leaf) in given else NpuTensor(leaf)
 
-    return tree_map(wrap, result)
+    return map_tensors(wrap, result)
 
 
 def _rounded(host):
