@@ -139,7 +139,7 @@ def test_labels_that_only_the_test_split_has_get_a_warning(run, npz):
 
 
 def test_the_dominant_split_is_the_fedpac_papers():
-    train, test = (Samples(np.arange(10 * n)[:, None], np.arange(10 * n) % 10) for n in (6000, 1000))
+    train, test = (Samples(rows[:, None], rows % 10) for rows in np.split(np.arange(70_000), [60_000]))
     partition = config_of("+experiment=fedpac_fashion_mnist").partition
     data = federate(Source({"train": train, "test": test}), READER, partition, 0, NO_NOTES)
     assert (data.clients, len(np.unique(data.x[data.rows]))) == (20, 12_000)
