@@ -1,52 +1,23 @@
 """The Ascend path, on the strict stand-ins for torch-npu and Apex in standins/."""
 
-import contextlib
-import itertools
 import json
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 from cases import WITHOUT_LABELS
 from commands import LAUNCH, Command
 from conftest import PARTS, STATEFUL, Run, clients_of, custom, some
+from pretend_npu import PATH, SIZES, SMALL, assert_close, machine, needs_python_devices
 
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import RunError
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch is too old for a device that is written in Python",
-)
+pytestmark = needs_python_devices
 
-TESTS = Path(__file__).parents[1]
-PATH = {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS / "standins")])}
-SMALL = "rounds=2 local.batch_size=4 local.momentum=0.5"
-SIZES = [3, 4, 9, 6]
 ADAMW = "local.optimizer=adamw local.momentum=0 local.lr=0.01 local.weight_decay=0.1 local.amsgrad=true"
-
-
-@contextlib.contextmanager
-def machine(folder, **environment):
-    """Gives a function like the `run` fixture, on two pretend devices."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = {**os.environ, **PATH, **environment}
-    numbers = itertools.count()
-
-    def run(*overrides, path=None):
-        path = path or folder / f"npu{next(numbers)}"
-        print("device=npu device_list=[3,1]", *overrides, f"run_dir={path}", file=server.stdin, flush=True)
-        if error := json.loads(next(line for line in server.stdout if line.startswith("reply "))[6:]):
-            raise RunError(error)
-        return Run(path)
-
-    with subprocess.Popen([sys.executable, TESTS / "serving.py"], env=environment, **pipes) as server:
-        yield run
-        server.communicate()
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +36,6 @@ def old_npu(tmp_path_factory):
 def data(npz):
     arrays = clients_of(SIZES)
     return npz(**arrays, x_test=arrays["x"], y_test=arrays["y"])
-
-
-def assert_close(found, expected, tolerance=1e-6):
-    both = ([(each.path / "model.safetensors").exists() and each.weights, each.personal] for each in (found, expected))
-    torch.testing.assert_close(*both, atol=tolerance, rtol=0)
 
 
 # The methods that take the default model, and the engine that each must get. A loss of its own would need vmap.

@@ -5,11 +5,13 @@ import json
 
 import pytest
 from conftest import clients_of, custom, some
-from test_npu import SIZES, SMALL, assert_close, machine, pytestmark  # noqa: F401
+from pretend_npu import SIZES, SMALL, assert_close, machine, needs_python_devices
 
 from simulator.errors import ConfigError, RunError
 from simulator.notes import Notes
 from simulator.runtime.devices import Devices
+
+pytestmark = needs_python_devices
 
 COUNT = "callbacks.count._target_=methods.Counter"
 O1, O2 = (f"precision=apex precision.opt_level={level} precision.loss_scale=128" for level in ("O1", "O2"))
