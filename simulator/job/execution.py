@@ -90,11 +90,7 @@ def _choose(
     recurrent = [layer for layer in model.module.modules() if isinstance(layer, nn.RNNBase)]
     # cuDNN keeps one state for its dropout on each device, and seeds it by reading a value.
     has_own_dropout = any(layer.dropout and layer.num_layers > 1 for layer in recurrent)
-    found = (
-        ""
-        if config.engine == "lanes"
-        else _stacking(config, devices, model, min(size, cohort), captures and not has_own_dropout)
-    )
+    found = "" if config.engine == "lanes" else _stacking(config, devices, model, min(size, cohort), captures)
     if isinstance(found, StackingOptions):
         if not found.allow_padding:
             notes.info("padding might change this model's results, so only batches of equal size are stacked")

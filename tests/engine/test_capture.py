@@ -302,7 +302,7 @@ def test_a_loss_that_writes_to_a_tensor_of_its_own_is_called_once_a_step(on_gpu,
     assert [row["seen"] for row in found.metrics] == [sum(SIZES)] * 2
 
 
-def test_dropout_inside_a_recurrent_layer_is_stacked_or_not_captured(on_gpu, npz):
+def test_dropout_inside_a_recurrent_layer_is_not_captured(on_gpu, npz):
     common = npz(**clients_of(SIZES)), SMALL, custom("RecurrentWithDropout")
-    assert [on_gpu(*common).summary[key] for key in ("engine", "capture")] == ["stacked", True]
+    assert [on_gpu(*common).summary[key] for key in ("engine", "capture")] == ["serial", False]
     assert "fused recurrent layer" in refusals(on_gpu(*common, "engine=lanes"))[0]

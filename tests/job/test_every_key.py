@@ -96,7 +96,7 @@ VALUES = {
     "algorithm.personal_epochs": 2, "algorithm.server_target": "nets.Plain", "aggregator.byzantine": 1,
     "aggregator.keep": 2, "attack.fraction": 0.5, "compression.bucket": 4, "privacy.epsilon": 1,
     "precision.loss_scale": 2, "schedule.floor": 0.01, "task.loss": "torch.nn.functional.multi_margin_loss",
-    "task.class_weights": "[1,2,3]", "task.head": "none", "task.augment": "[flip]", "task.neighbours": 20,
+    "task.class_weights": "[1,2,3]", "task.head": "none", "task.augment": "[flip]", "task.neighbours": 4,
     "task.bank": 2, "data.split_by": "a",
     "model.hidden": 3, "model.depth": 16, "model.pretrained": "nowhere.safetensors", "model._target_": "nets.Normed",
     "partition.seed": 5, "partition.unseen": "[1]", "partition.min_size": 8, "partition.samples": 4,
