@@ -10,6 +10,7 @@ import numpy as np
 
 from simulator.data import channels
 from simulator.data.augment.augmentation import Augmentation
+from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features, Lazy
 from simulator.data.samples import Samples
 from simulator.data.scaling import Scaling, scaling_of
@@ -64,6 +65,8 @@ class FederatedData:
     """Whether features may be NaN, which a model gets as 0."""
     encoding: dict[str, Any] = field(default_factory=dict)
     positive: str | None = None
+    inputs: Inputs | None = None
+    padding: int | None = None
 
     @property
     def clients(self) -> int:

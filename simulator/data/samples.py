@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features
 
 
@@ -50,3 +51,7 @@ class Source:
     """For a table: the column that each feature comes from."""
     has_cut_val: bool = False
     """Whether its validation split is what `data.val_fraction` asks for."""
+    inputs: Inputs | None = None
+    """What a row of features holds, if it is not simply the model's one argument."""
+    padding: int | None = None
+    """The token id that fills up short texts, and that an attention mask should hide."""

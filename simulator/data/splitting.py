@@ -38,6 +38,9 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
     labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
     splits = {name: replace(s, y=np.searchsorted(labels, s.y), index=np.arange(len(s.y))) for name, s in splits.items()}
     first, rng = splits["train"], generator(seed, "partition")
+    packed = source.inputs if source.inputs and source.inputs.is_packed else None
+    if packed and reader.augmentation.names:
+        raise ConfigError("data.augment: needs samples that are one tensor each, and all of one size")
     if first.target is None:
         check_held_out_labels(splits, labels, notes)
         check_spellings(labels.tolist(), "labels", notes)
@@ -84,8 +87,10 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         target=train.target,
         outputs=source.outputs or len(labels),
         index=train.index,
-        has_gaps=source.numeric is not None,
-        encoding=source.encoding,
+        has_gaps=source.numeric is not None or packed is not None,
+        encoding=source.encoding | ({"inputs": packed.plain()} if packed else {}),
+        inputs=source.inputs,
+        padding=source.padding,
         positive=source.positive,
     )
     if not len(data.seen_rows):
@@ -99,6 +104,8 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         notes.info(f"data.augment takes samples of shape {train.x.shape[1:]} for (height, width, channels)")
     if source.task == "regression" and train.target is not None:
         data = replace(data, target_scaling=scaling_of(train.target, data.seen_rows, reader.normalize))
+    if packed:
+        return replace(data, scaling=packed.scaling(train.x, data.seen_rows, reader.normalize))
     return replace(data, scaling=scaling_of(train.x, data.seen_rows, reader.normalize, source.numeric))
 
 

@@ -1,5 +1,6 @@
 """Reading and splitting a job's data, and the population of clients that holds it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from simulator.data import channels
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
 from simulator.data.samples import Source
+from simulator.data.sources.reader import Purpose
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
@@ -52,7 +54,9 @@ class Population:
 
 def load_data(config: Config, device: str, previous: PreviousRun | None, notes: Notes) -> tuple[Config, Source]:
     """The source, and the config with what follows from it and from an earlier start."""
-    config, source = read_source(resume.inherit(config, device, previous) if previous else config, notes)
+    is_first_revision = bool(previous and previous.checkpoint and previous.checkpoint.revision == 1)
+    config = resume.inherit(config, device, previous) if previous else config
+    config, source = read_source(config, notes, is_first_revision)
     config = resolve_defaults(config, notes)
     if previous:
         resume.check_same_training(config, device, previous, notes)
@@ -74,9 +78,10 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
     return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting)
 
 
-def read_source(config: Config, notes: Notes) -> tuple[Config, Source]:
+def read_source(config: Config, notes: Notes, is_first_revision: bool = False) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
-    source = for_task(config.data.read(), "auto" if config.task.name == "auto" else config.task.takes)
+    purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision)
+    source = for_task(config.data.read_for(purpose), "auto" if config.task.name == "auto" else config.task.takes)
     notes.extend(source.notes)
     return replace(config, task=implied_task(config.task, source.task)), source
 

@@ -92,6 +92,8 @@ def _choose(
     has_own_dropout = any(layer.dropout and layer.num_layers > 1 for layer in recurrent)
     found = "" if config.engine == "lanes" else _stacking(config, devices, model, min(size, cohort), captures)
     if isinstance(found, StackingOptions):
+        if is_first_revision and found.has_attention_dropout:
+            found = replace(found, allow_padding=False)
         if not found.allow_padding:
             notes.info("padding might change this model's results, so only batches of equal size are stacked")
         may_apply = devices.platform.maps and not is_first_revision

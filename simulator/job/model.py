@@ -23,6 +23,8 @@ from simulator.job import compatibility, resume
 from simulator.job.data import Population, fit_channels
 from simulator.job.resume import PreviousRun
 from simulator.models import building
+from simulator.models.architecture import WithArguments, takes_integers
+from simulator.models.arguments import explain_hooks
 from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
@@ -60,6 +62,7 @@ def set_up_model(
     """Also gives the task and the data as they fit the model."""
     classes = population.data.outputs
     module, data = fit_channels(config, population.data, _fitted_module, notes)
+    explain_hooks(module, notes)
     first = FirstModel(_saved(module), building.model_hash(module), classes)
     algorithm = fitted_algorithm(config, data, module, notes)
     if previous and (checkpoint := previous.checkpoint):
@@ -115,8 +118,10 @@ def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint
 
 
 def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
-    architecture = config.task.architecture(config.algorithm.build().architecture(config.model))
-    return building.build(architecture, data.x.shape[1:], classes, config.seed)
+    architecture = config.algorithm.build().architecture(config.model)
+    if data.inputs or data.padding is not None:
+        architecture = WithArguments(architecture, data.inputs, data.padding)
+    return building.build(config.task.architecture(architecture), data.x.shape[1:], classes, config.seed)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:
@@ -157,7 +162,7 @@ def some_samples(data: FederatedData, task: Task, count: int) -> tuple[Tensor, T
 def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
     module = build_model(config, data, data.outputs)
-    if data.x.dtype.kind != "f" and not config.data.normalize and building.takes_integers(module):
+    if data.x.dtype.kind != "f" and not config.data.normalize and takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
     x, _ = some_samples(data, config.task, 3)

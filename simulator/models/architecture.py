@@ -7,8 +7,11 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from simulator import randomness
 from simulator.choices import LIVE, Choice, Custom
+from simulator.data.inputs import Inputs
 from simulator.errors import ConfigError
+from simulator.models.arguments import Signature, give_attention_masks, unpacker
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Architecture(Choice, ABC):
         """Refuse data for a task that it is not made for."""
         if advice := {"next_token": "char_lstm or transformer", "text_detection": "ctpn"}.get(task):
             raise ConfigError(f"model={self.name}: is not for {task}; try model={advice}")
+
+    def count_inputs(self) -> int:
+        """How many arguments its `forward` needs, masks aside."""
+        return 1
 
     @property
     def is_pretrained(self) -> bool:
@@ -55,11 +62,44 @@ class CustomModel(Custom, Architecture):
     def check_task(self, task: str) -> None:
         """Its output will tell."""
 
+    def count_inputs(self) -> int:
+        generators = randomness.global_states(with_torch=True)
+        try:
+            return Signature.of(self.build((), 0)).required
+        except ConfigError:
+            return 1  # It will fail again, where that is not taken for the data's fault.
+        finally:
+            randomness.restore_globals(generators)
+
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         module = self.instantiate("model")
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
         return copy.deepcopy(module) if self._target_.startswith(LIVE) else module
+
+
+@dataclass(frozen=True)
+class WithArguments(Architecture):
+    """Its modules are called with `x`, and their `forward` gets the tensors and masks which that stands for."""
+
+    inner: Architecture
+    inputs: Inputs | None
+    padding: int | None
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        if self.inputs and self.inputs.is_packed:
+            first, *others = self.inputs.leaves
+            shape = (sum(leaf.size for leaf in self.inputs.leaves),) if others else first.shape
+        module = self.inner.build(shape, classes)
+        give_attention_masks(module, self.padding)
+        if self.inputs:
+            hook = unpacker(module, self.inputs, isinstance(self.inner, CustomModel), takes_integers(module))
+            module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        return module
+
+
+def takes_integers(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
 
 
 class WithChannels(nn.Module):

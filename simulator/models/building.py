@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from simulator import randomness
 from simulator.errors import ConfigError, needs_memory, one_line
 from simulator.models.architecture import Architecture
+from simulator.models.arguments import remove_hooks
 from simulator.models.parts import find_head
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
@@ -45,10 +46,6 @@ def within_memory(room: int, advice: str) -> Iterator[None]:
         yield
 
 
-def takes_integers(module: nn.Module) -> bool:
-    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
-
-
 def try_out(module: nn.Module, x: Tensor) -> object:
     """The module's output for a batch. This also gives lazy layers their shapes.
 
@@ -74,7 +71,8 @@ def _main_output(module: nn.Module, inputs: object, output: object) -> object:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module, which returns what its `forward` does again."""
+    """The module, which takes and returns what its `forward` does again."""
+    remove_hooks(module)
     for hooks in (layer._forward_hooks for layer in module.modules()):
         for key in [key for key, hook in hooks.items() if hook is _main_output]:
             del hooks[key]

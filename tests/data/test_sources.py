@@ -203,8 +203,9 @@ def test_hugging_face_data_sets_of_pictures_tables_arrays_and_text(tmp_path):
             3,
         )
     assert decoded(source_of(f"{common} data.text=words")) == {"w0": "abbc", "w1": "abcb", "w2": "abbc"}
-    with pytest.raises(ConfigError, match="must name one column alone, among image, vector"):
-        source_of(f"{common} data.label=label")
+    both = source_of(f"{common} data.label=label")
+    assert [(leaf.path, leaf.kind) for leaf in both.inputs.leaves] == [(("image",), "pixels"), (("vector",), "float")]
+    assert both.splits["train"].x[5].tolist() == [5] * 17 + [0.5]
 
     (tmp_path / "files").mkdir()
     part(6).select_columns(["size", "writer"]).to_csv(tmp_path / "files/train.csv")
@@ -236,8 +237,8 @@ def test_a_users_dataset_and_its_test_split():
     noisy, again = (source_of(f"{common} +data.noisy=true") for _ in range(2))
     assert "random transforms" in noisy.notes[0]
     assert np.array_equal(noisy.splits["train"].x, again.splits["train"].x)
-    with pytest.raises(ConfigError, match="sample 5 of the train data: differs from the first in shape"):
-        source_of(f"{common} +data.odd=true")
+    (uneven,) = source_of(f"{common} +data.odd=true").inputs.leaves
+    assert (uneven.shape, uneven.kind, uneven.ragged) == ((3, 3, 3), "pixels", (1,))
 
 
 def test_a_large_npz_file_is_mapped_and_trains_alike(run, npz, monkeypatch):

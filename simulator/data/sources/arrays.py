@@ -13,14 +13,16 @@ KEYS = [stem + suffix for suffix in SUFFIXES.values() for stem in ("x", "y", "cl
 
 
 def check_key(key: str) -> None:
-    if key not in KEYS:
+    """`x.NAME` is one of several tensors in `x`."""
+    if (key.partition(".")[0] if key[:1] == "x" else key) not in KEYS:
         raise ConfigError(f"unknown array '{key}'. {nearest(key.removesuffix('_train'), KEYS)}")
 
 
-def splits_of(arrays: Mapping[str, Features]) -> dict[str, Samples]:
+def splits_of(arrays: Mapping[str, Features], is_packed: bool = False) -> dict[str, Samples]:
+    """Packed features have been checked already, and hold NaN for padding."""
     for key in arrays:
         check_key(key)
-    splits = {split: _samples(arrays, suffix) for split, suffix in suffixes_in(arrays).items()}
+    splits = {split: _samples(arrays, suffix, is_packed) for split, suffix in suffixes_in(arrays).items()}
     check_alike(splits)
     return splits
 
@@ -37,9 +39,9 @@ def suffixes_in(keys: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _samples(arrays: Mapping[str, Features], suffix: str) -> Samples:
+def _samples(arrays: Mapping[str, Features], suffix: str, is_packed: bool) -> Samples:
     x, of_y, of_client = arrays["x" + suffix], "y" + suffix, "client" + suffix
-    x = x if isinstance(x, Lazy) else features(x, "x" + suffix)
+    x = x if is_packed or isinstance(x, Lazy) else features(x, "x" + suffix)
     client = names(np.asarray(arrays[of_client]), of_client, len(x)) if of_client in arrays else None
     return Samples(x, labels(np.asarray(arrays[of_y]), of_y, len(x)), client)
 

@@ -15,10 +15,12 @@ from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import SPLITS
+from simulator.data.sources.items import naming
+from simulator.data.sources.reader import SPLITS, Purpose
 from simulator.data.sources.tokens import LONGEST, check_room, tokenized, windows
+from simulator.data.sources.trees import Column, Tree, packed
 from simulator.errors import ConfigError, needs_extra, one_line, require
-from simulator.notes import WARNING, Notes
+from simulator.notes import Notes
 
 SPLIT, BATCH = "(split)", 4096
 
@@ -33,6 +35,9 @@ class HuggingFace(Columns):
     tokenizer: str | None
 
     def read(self) -> Source:
+        return self.read_for(Purpose())
+
+    def read_for(self, purpose: Purpose) -> Source:
         from simulator.data.sources.encoding import tabulate
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
@@ -41,9 +46,12 @@ class HuggingFace(Columns):
         dataset = self._loaded(notes)
         table, columns = _table(dataset, self.path), self if self.split_by else replace(self, split=self.split or SPLIT)
         if self.text:
-            source = self._of_text(dataset, table, columns)
+            source = self._of_text(dataset, table, columns, purpose.is_first_revision, notes)
         else:
-            source = tabulate(table, columns, self._tensors(dataset, table, notes))
+            tensors = self._tensors(dataset, table, notes)
+            with naming(f"data.path={self.path}"):
+                features, inputs = packed({"x": tensors}) if tensors else ({}, None)
+            source = replace(tabulate(table, columns, features.get("x")), inputs=inputs)
         return replace(source, notes=(*notes, *source.notes))
 
     def _loaded(self, notes: Notes) -> Any:
@@ -73,23 +81,26 @@ class HuggingFace(Columns):
             notes.info(f"data.split_by takes the place of the splits {', '.join(parts)}, whose rows are pooled")
         return dataset
 
-    def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Features | None:
-        """The features, if they are one column of pictures or of arrays rather than a table's."""
+    def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Tree:
+        """The features, if they are columns of pictures or of arrays rather than a table's."""
         import datasets
 
         ignored = [table.find(name, "data.ignore") for name in self.named("ignore")]
-        chosen = [table.find(name, "data.features") for name in self.named("features")] or range(len(table.names))
-        names = [table.names[column] for column in chosen if column not in ignored]
+        listed = [table.find(name, "data.features") for name in self.named("features")]
+        names = [table.names[column] for column in listed or range(len(table.names)) if column not in ignored]
         large = [name for name in names if not isinstance(dataset.features[name], datasets.Value | datasets.ClassLabel)]
-        if not large:
-            return None
-        if len(large) > 1 or len(self.named("features")) > 1:
-            raise ConfigError(f"data.features: must name one column alone, among {', '.join(large)}")
-        name, own = large[0], dataset.select_columns(large)
-        notes.info(f"the features are the column {name} alone")
-        if not isinstance(dataset.features[name], datasets.Image):
-            return joined(_rows(own, name, self.path))
+        if not (large := [name for name in large if name != self.label]):
+            return {}
+        names = names if listed else large
+        notes.info(f"the features are the column{'s' * (len(names) > 1)} {', '.join(names)} alone")
+        columns: Tree = {}
+        for name in names:
+            own, is_picture = dataset.select_columns([name]), isinstance(dataset.features[name], datasets.Image)
+            columns[name,] = self._pictures(own, name, notes) if is_picture else _column(own, name, self.path)
+        is_plain = len(names) == 1 and not isinstance(columns[names[0],], list)
+        return {(): columns[names[0],]} if is_plain else columns
 
+    def _pictures(self, own: Any, name: str, notes: Notes) -> Features:
         @contextlib.contextmanager
         def picture(row: int) -> Iterator[Any]:
             with failures_named(f"{self.path}, row {row + 1}"):
@@ -99,23 +110,28 @@ class HuggingFace(Columns):
         notes += more
         return joined(decoding.chunks(len(own), picture))
 
-    def _of_text(self, dataset: Any, table: Table, columns: Columns) -> Source:
+    def _of_text(self, dataset: Any, table: Table, columns: Columns, as_released: bool, notes: Notes) -> Source:
         from simulator.data.sources.encoding import tabulate
 
         column = table.find(str(self.text), "data.text")
         texts = list(dataset[table.names[column]])
         if (row := next((k for k, text in enumerate(texts) if not isinstance(text, str)), None)) is not None:
             raise table.fault(row + 1, column, "is not text")
-        tokens = tokenized(texts, self.tokenizer, special=bool(self.label))
+        is_masked = bool(self.label and self.tokenizer) and not as_released
+        tokens = tokenized(texts, self.tokenizer, bool(self.label), self.length if is_masked else None)
         if self.label:
             check_room(len(texts), self.length)
             x = np.full((len(texts), self.length), tokens.padding, np.int32)
             for own, ids in zip(x, tokens.ids, strict=True):
                 own[: len(ids)] = ids[: self.length]
-            cut = sum(len(ids) > self.length for ids in tokens.ids)
-            source = replace(tabulate(table, columns, x), encoding=tokens.encoding)
-            cuts = [f"{WARNING}data.length cuts {cut:,} texts short"] if cut else []
-            return replace(source, notes=(*source.notes, *cuts))
+            if cut := tokens.cut + sum(len(ids) > self.length for ids in tokens.ids):
+                notes.warn(f"data.length cuts {cut:,} texts short")
+            if is_masked and (hidden := sum(len(ids) and ids[-1] == tokens.padding for ids in tokens.ids)):
+                notes.warn(f"{hidden:,} texts end in the token that pads, so the attention mask hides their end")
+            if self.tokenizer and as_released:
+                notes.warn("this run began without attention masks and closing tokens, and goes on so. Start a new one")
+            padding = tokens.padding if is_masked else None
+            return replace(tabulate(table, columns, x), encoding=tokens.encoding, padding=padding)
         source, (everything, rows) = tabulate(table, columns, np.arange(len(texts))), windows(tokens, self.length)
         splits = {}
         for name, of_rows in source.splits.items():
@@ -138,6 +154,17 @@ def _table(dataset: Any, source: str) -> Table:
             yield pa.record_batch(cells)
 
     return of_arrow(dataset.column_names, batches, source)
+
+
+def _column(dataset: Any, name: str, source: str) -> Column:
+    """Arrays of unequal size come as a list."""
+    batches = dataset.with_format("numpy")
+    forms = {(each.dtype.kind, each.shape[1:]) for each in (batch[name] for batch in batches.iter(BATCH))}
+    if len({shape for _, shape in forms}) > 1 or any(kind == "O" for kind, _ in forms):
+        return [np.asarray(row) for batch in batches.iter(BATCH) for row in batch[name]]
+    if all(not shape for _, shape in forms):
+        return np.concatenate([batch[name] for batch in batches.iter(BATCH)])
+    return joined(_rows(dataset, name, source))
 
 
 def _rows(dataset: Any, name: str, source: str) -> Iterator[np.ndarray]:

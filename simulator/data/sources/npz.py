@@ -14,6 +14,7 @@ from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import Reader
+from simulator.data.sources.trees import with_trees_packed
 from simulator.errors import ConfigError, one_line
 
 # As Keras and MedMNIST name their arrays.
@@ -35,10 +36,11 @@ class Npz(Reader):
 
     def read(self) -> Source:
         try:
-            splits = arrays.splits_of(_arrays(Path(self.path).expanduser()))
+            found, inputs = with_trees_packed(_arrays(Path(self.path).expanduser()))
+            splits = arrays.splits_of(found, is_packed=bool(inputs and inputs.is_packed))
         except ConfigError as error:
             raise ConfigError(f"data.path={self.path}: {error}") from None
-        return Source(splits, test_fraction=self.test_fraction, positive=self.positive)
+        return Source(splits, test_fraction=self.test_fraction, positive=self.positive, inputs=inputs)
 
 
 class _Header(NamedTuple):
@@ -78,7 +80,8 @@ def _members(archive: zipfile.ZipFile) -> dict[str, tuple[zipfile.ZipInfo, _Head
     members: dict[str, tuple[zipfile.ZipInfo, _Header]] = {}
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
-        arrays.check_key(key := ALIASES.get(name, name))
+        stem, dot, path = name.partition(".")
+        arrays.check_key(key := ALIASES.get(stem, stem) + dot + path)
         if key in members:
             raise ConfigError(f"holds both '{members[key][1].name}' and '{name}', which stand for the same array")
         with archive.open(member) as file:
@@ -99,8 +102,10 @@ def _header(file: IO[bytes], name: str) -> _Header:
 
 
 def _check_shapes(headers: dict[str, _Header]) -> None:
-    for suffix in arrays.suffixes_in(headers).values():
-        x, first = headers["x" + suffix], headers["x"]
+    arrays.suffixes_in({key.partition(".")[0] for key in headers})
+    for key, x in ((key, header) for key, header in headers.items() if key[0] == "x"):
+        suffix, dot, path = key[1:].partition(".")
+        first = headers.get("x" + dot + path, x)
         if not x.shape:
             raise ConfigError(f"'{x.name}' must hold a row of numbers for each sample, not {x.dtype} of shape ()")
         rows = x.shape[0]

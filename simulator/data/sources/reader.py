@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import ClassVar
@@ -13,6 +14,16 @@ from simulator.errors import require
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a source may need to know of the run that it is read for."""
+
+    count_inputs: Callable[[], int] = lambda: 1
+    """How many arguments the model needs. Finding out builds it."""
+    is_first_revision: bool = False
+    """Whether the run began with the first release, and so goes on with the data as that read it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,9 @@ class Reader(Choice, ABC):
 
     @abstractmethod
     def read(self) -> Source: ...
+
+    def read_for(self, purpose: Purpose) -> Source:
+        return self.read()
 
 
 def split_named_in(path: PurePath) -> str | None:

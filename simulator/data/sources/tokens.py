@@ -19,10 +19,16 @@ class Tokens(NamedTuple):
     vocabulary: int
     padding: int
     encoding: dict[str, Any]
+    cut: int = 0
+    """How many texts were too long."""
 
 
-def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False) -> Tokens:
-    """Without a tokenizer, the ids number the characters that occur, in sorted order."""
+def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False, longest: int | None = None) -> Tokens:
+    """Without a tokenizer, the ids number the characters that occur, in sorted order.
+
+    With `longest`, they are for a classifier: a text that is cut keeps its closing token, and if the tokenizer has
+    no token for padding, its end-of-text token serves.
+    """
     if tokenizer is None:
         points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
         present = np.zeros(0x110000, bool)
@@ -39,10 +45,15 @@ def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False
     except Exception as error:  # The kinds differ between versions.
         raise ConfigError(f"data.tokenizer={tokenizer}: can't be loaded ({one_line(error)})") from None
     found = loaded(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
-    padding = loaded.pad_token_id or 0
-    return Tokens(
-        [np.array(own, np.int32) for own in found], len(loaded), padding, {"tokens": len(loaded), "padding": padding}
-    )
+    padding = loaded.pad_token_id
+    too_long = [row for row, own in enumerate(found) if longest and len(own) > longest]
+    if too_long:
+        shorter = loaded([texts[row] for row in too_long], truncation=True, max_length=longest)["input_ids"]
+        for row, own in zip(too_long, shorter, strict=True):
+            found[row] = own[:longest]
+    padding = (loaded.eos_token_id if longest and padding is None else padding) or 0
+    encoding = {"tokens": len(loaded), "padding": padding}
+    return Tokens([np.array(own, np.int32) for own in found], len(loaded), padding, encoding, len(too_long))
 
 
 def check_room(samples: int, length: int) -> None:

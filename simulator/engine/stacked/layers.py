@@ -231,6 +231,9 @@ RULES: dict[Any, Callable[..., Any]] = {
 
 class NoDropout(TorchFunctionMode):
     DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
+    was_in_attention = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and kwargs and kwargs.get("dropout_p"):
+            self.was_in_attention, kwargs = True, kwargs | {"dropout_p": 0.0}
         return args[0] if func in self.DROPOUTS else func(*args, **(kwargs or {}))

@@ -43,6 +43,8 @@ class StackingOptions:
     """Passes in evaluation mode are stacked too."""
     trusts_losses: bool = True
     """Whether a loss other than the task's is known to take each sample by itself."""
+    has_attention_dropout: bool = False
+    """The first revision never padded such a model, and its runs go on so."""
 
 
 class StackedTrainer(Trainer):

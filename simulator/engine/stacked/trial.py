@@ -98,7 +98,7 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
         for layer in trainer.module.modules():
             if isinstance(layer, nn.MultiheadAttention):
                 layer.dropout = 0.0
-        with NoDropout():
+        with NoDropout() as no_dropout:
             _reseed()
             before = global_states(with_torch=True)
             expected = _plain(trainer, weights, x[:, real], y[:, real])
@@ -106,15 +106,13 @@ def _compare(trainer: StackedTrainer, x: Tensor, y: Tensor, tolerance: float) ->
             if (what := fault(stacked(real))) is not None:
                 raise Unstackable(f"{what} differs from a plain pass")
             if draws:
-                return StackingOptions(
-                    allow_padding=False, allow_chain=False
-                )  # A padded batch draws differently, so there is no telling.
+                # A padded batch draws differently, so there is no telling.
+                return StackingOptions(allow_padding=False, allow_chain=False)
             one, other = (stacked([*real, *range(start, start + PADDING)]) for start in (REAL, REAL + PADDING))
         allow_padding = fault(one) is None and all(torch.equal(one[k], other[k]) for k in one)
         chain = Chain.find(trainer.module, trainer.layout, x[0].clone()) if trainer.task.has_own_gradient else None
-        return StackingOptions(
-            allow_padding, allow_padding and chain is not None and fault(stacked(real, chain)) is None
-        )
+        allow_chain = allow_padding and chain is not None and fault(stacked(real, chain)) is None
+        return StackingOptions(allow_padding, allow_chain, has_attention_dropout=no_dropout.was_in_attention)
     except Unstackable:
         raise
     except Exception as error:
