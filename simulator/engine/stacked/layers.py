@@ -4,6 +4,7 @@ Each rule has the signature of the function that it replaces, and returns NotImp
 as every function without a rule is. Images are folded to [B, K * C, H, W], where a client is a group of channels.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from simulator.engine.stacked.axis import ClientAxis, is_mapped
 from simulator.engine.stacked.narrow import NarrowConvolution, is_narrow
+from simulator.engine.stacked.recurrent import CELLS, unrolled
 
 
 class StackedLayers(TorchFunctionMode):
@@ -174,31 +176,6 @@ def _embedding(
     return pack.axis.hide(vectors)
 
 
-def _lstm(pack: StackedLayers, input: Tensor, first: Any, weights: Any, *settings: Any) -> Any:
-    """vmap has no rule for the fused kernel, so the cells are written out."""
-    if isinstance(first, Tensor):
-        raise NotImplementedError("an LSTM on packed sequences")
-    has_biases, layers, dropout, training, both_ways, batch_first = settings
-    x, size = input if batch_first else input.transpose(0, 1), 4 if has_biases else 2
-    last: list[tuple[Tensor, Tensor]] = []
-    if len(weights) != layers * (1 + both_ways) * size:
-        raise NotImplementedError("an LSTM with projections")
-    for layer in range(layers):
-        x, directions = F.dropout(x, dropout, training and layer > 0), []
-        for order in (1, -1)[: 1 + both_ways]:
-            of_input, of_state, *biases = weights[len(last) * size :][:size]
-            hidden, cell, outputs = first[0][len(last)], first[1][len(last)], []
-            for driven in F.linear(x, of_input, biases[0] + biases[1] if biases else None).unbind(1)[::order]:
-                admit, forget, candidate, show = (driven + F.linear(hidden, of_state)).chunk(4, 1)
-                cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-                hidden = show.sigmoid() * cell.tanh()
-                outputs.append(hidden)
-            directions.append(torch.stack(outputs[::order], 1))
-            last.append((hidden, cell))
-        x = torch.cat(directions, 2)
-    return x if batch_first else x.transpose(0, 1), *(torch.stack(each) for each in zip(*last, strict=True))
-
-
 def _cross_entropy(pack: StackedLayers, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs.get("reduction") != "none" or kwargs.get("weight") is not None or input.dim() < 2:
         return NotImplemented
@@ -217,7 +194,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
     F.embedding: _embedding,
-    torch.lstm: _lstm,
+    **{function: functools.partial(unrolled, cell) for function, cell in CELLS.items()},
     F.cross_entropy: _cross_entropy,
     Tensor.view: _view,
     # On CUDA a recurrent layer would move its weights into one buffer, unless their addresses are alike.
