@@ -1,7 +1,8 @@
 """fedstack: a federated-learning simulator that trains clients in stacks.
 
 `run` trains from Python and gives a `Result`. `Algorithm`, with `Update`, `Mean`, `Sum`, `Gather` and `Models`, is for
-writing a method, and `Callback` for watching a run. Bad input raises `ConfigError`, and any other failure `RunError`.
+writing a method, `Task` for a loss with its metrics, and `Callback` for watching a run. Bad input raises `ConfigError`,
+and any other failure `RunError`.
 """
 
 import importlib
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from simulator.evaluation.evaluator import Models
     from simulator.federation.messages import Gather, Mean, Sum, Update
     from simulator.runs.callbacks import Callback
+    from simulator.tasks.custom import Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,11 +29,13 @@ __all__ = [
     "Result",
     "RunError",
     "Sum",
+    "Task",
     "Update",
     "run",
 ]
 
 _HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "evaluation.evaluator"}
+_HOMES |= {"Task": "tasks.custom"}
 _HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
     ["Gather", "Mean", "Sum", "Update"], "federation.messages"
 )

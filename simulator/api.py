@@ -47,6 +47,7 @@ def run(
     model: nn.Module | Callable[..., nn.Module] | None = None,
     data: Any = None,
     algorithm: Any = None,
+    task: Any = None,
     loss: Callable[..., torch.Tensor] | None = None,
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] | None = None,
     callbacks: Sequence[Any] = (),
@@ -61,14 +62,14 @@ def run(
         raise ConfigError("simulator.run: must be called on the main thread, which alone gets signals")
     if not isinstance(callbacks, list | tuple) or not isinstance(metrics or {}, Mapping):
         raise ConfigError("simulator.run: callbacks must be a list, and metrics a dictionary of functions by name")
-    given = {"model": model, "data": data, "algorithm": algorithm, "loss": loss}
+    given = {"model": model, "data": data, "algorithm": algorithm, "task": task, "loss": loss}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
     given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}
     live = {LIVE + name: Live(name, value, name != "data") for name, value in given.items() if value is not None}
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     if words and "=" not in words[0] and words[0][0] != "~":
         raise ConfigError(f"{words[0]}: expected KEY=VALUE")
-    for name in ("model", "data", "algorithm"):
+    for name in ("model", "data", "algorithm", "task"):
         if given[name] is not None:
             if any(word.startswith(f"{name}=") and word != f"{name}=custom" for word in words):
                 raise ConfigError(f"{name}: is given both as an object and in the overrides")

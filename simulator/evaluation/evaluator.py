@@ -89,7 +89,8 @@ class Chunks(NamedTuple):
 class Evaluator:
     def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
-        self._pooled = pooled_scores(settings.pooled, fed.trainer.task.name, fed.data, Notes())
+        self._pooled = pooled_scores(settings.pooled, fed.trainer.task, fed.data, Notes())
+        self._keeps_outputs = bool(self._pooled) or fed.trainer.task.has_metrics
         self._owners = {
             name: np.unique(split.owner, return_inverse=True, return_counts=True)
             for name, split in fed.data.held_out.items()
@@ -97,7 +98,7 @@ class Evaluator:
 
     def score(self, models: Models) -> Scores:
         advice = f"Lower {'task.bank' if self._fed.trainer.task.views else 'data.test_fraction'} or the model's size"
-        advice = "Drop eval.metrics, which keeps every output" if self._pooled else advice
+        advice = "Drop eval.metrics, which keeps every output" if self._settings.pooled else advice
         with needs_memory("scoring", advice), bounded_heap() as check_heap:
             return self._score(models, check_heap)
 
@@ -108,7 +109,7 @@ class Evaluator:
         def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
             check_heap()
             found = (models.scores or usual)(module, x, y)
-            return {name: values for name, values in found.items() if name != OUTPUT or self._pooled}
+            return {name: values for name, values in found.items() if name != OUTPUT or self._keeps_outputs}
 
         by_client: ByClient = {}
         own: ByClient = {}
@@ -125,6 +126,8 @@ class Evaluator:
         unseen = _among(by_client, data.unseen, True)
         if finetunes and model is not None:
             unseen = self._score_clients(data.unseen, Models(model), measure)[0]
+        if fed.trainer.task.mixes_samples:
+            seen, unseen, by_client = {}, {}, {}
 
         headline = fed.trainer.task.headline
         for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
@@ -172,14 +175,15 @@ class Evaluator:
         return metrics, by_client
 
     def _of_outputs(self, prefix: str, outputs: np.ndarray, split: str, rows: np.ndarray) -> dict[str, float]:
-        if not self._pooled:
+        if not self._keeps_outputs:
             return {}
         if not np.isfinite(outputs).all():
             raise Diverged(f"round {self._fed.round}: the model's {split} outputs are not finite. Try a lower local.lr")
         samples = self._fed.data.held_out[split]
         y = samples.y if samples.target is None else samples.target
-        found = {prefix + name: score(outputs.copy(), y[rows]) for name, score in self._pooled.items()}
-        return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}
+        found = self._fed.trainer.task.metrics(outputs.copy(), y[rows])
+        found |= {name: score(outputs.copy(), y[rows]) for name, score in self._pooled.items()}
+        return {prefix + name: float(v) for name, v in found.items() if v is not None and math.isfinite(v)}
 
     def _score_clients(
         self, clients: np.ndarray, models: Models, measure: Measure

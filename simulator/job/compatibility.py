@@ -43,6 +43,8 @@ def check_task(config: Config, algorithm: Algorithm, offered: str, notes: Notes)
         smoothing,
         f"0 with task={task.name} or task.loss",
     )
+    if task.mixes_samples and not algorithm.has_clients:
+        notes.info("under DDP each rank has a part of the batch, so a loss that mixes samples depends on nprocs")
     if not task.views:
         return
     if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
@@ -56,7 +58,7 @@ def check_task(config: Config, algorithm: Algorithm, offered: str, notes: Notes)
 
 def check_watchers(config: Config, data: FederatedData, notes: Notes) -> None:
     """Refuse extra scores, early stopping and callbacks that can't work."""
-    pooled_scores(config.eval.pooled, config.task.name, data, notes)
+    pooled_scores(config.eval.pooled, config.task, data, notes)
     callbacks.check(config.callbacks)
     if config.task.views:
         config.probe.augmentation(data)

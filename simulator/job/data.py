@@ -13,6 +13,7 @@ from simulator.config.config import Config
 from simulator.data import channels
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
+from simulator.data.masks import IGNORED
 from simulator.data.samples import Source
 from simulator.data.sources.reader import Purpose
 from simulator.data.splitting import federate
@@ -24,7 +25,7 @@ from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.population.trace import read_trace
-from simulator.tasks import implied_task
+from simulator.tasks.implied import implied_task
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,11 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
 def read_source(config: Config, notes: Notes, is_first_revision: bool = False) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
     purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision)
-    source = for_task(config.data.read_for(purpose), "auto" if config.task.name == "auto" else config.task.takes)
+    task = config.task
+    wanted, ignored = "auto" if task.name == "auto" else task.takes, getattr(task, "ignore_label", IGNORED)
+    source = for_task(config.data.read_for(purpose), wanted, ignored, has_own_loss=bool(getattr(task, "loss", None)))
     notes.extend(source.notes)
-    return replace(config, task=implied_task(config.task, source.task)), source
+    return replace(config, task=implied_task(task, source.task)), source
 
 
 def split(config: Config, source: Source, notes: Notes) -> FederatedData:

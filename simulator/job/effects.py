@@ -58,7 +58,7 @@ def _untraced(column: str) -> Callable[[Any, Facts], bool]:
 
 def _draws_data(c: Any, facts: Facts) -> object:
     holds_out = c.data.val_fraction or ("test" not in facts.splits and getattr(c.data, "test_fraction", 0))
-    return holds_out or c.data.name in ("synthetic", "rendered_text")
+    return holds_out or c.data.name in ("synthetic", "rendered_text", "shapes")
 
 
 NEEDS = [
@@ -103,7 +103,9 @@ NEEDS = [
     Need("data.test_fraction", lambda _, facts: "test" not in facts.splits, "the data has a test split of its own"),
     Need("data.seed", _draws_data, "no samples are generated or held out at random"),
     Need(
-        "data.positive", lambda c, _: {"auroc", "auprc", "f1"} & set(c.eval.metrics), "no score in eval.metrics uses it"
+        "data.positive",
+        lambda c, _: {"auroc", "auprc", "f1"} & {*c.eval.metrics, *c.task.pooled},
+        "no score in eval.metrics uses it",
     ),
     Need("data.size data.channels", lambda _, facts: facts.population.data.x.ndim == 4, "the data has no pictures"),
     Need("data.length data.tokenizer", lambda c, _: getattr(c.data, "text", True), "data.text names no column"),

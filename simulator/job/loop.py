@@ -95,7 +95,8 @@ class _Training:
         self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
         self._writer, self._has_results = None, False
         if group.rank == 0:
-            self._writer = stack.enter_context(RunWriter(folder, job.config.rounds, self._metrics["round"], lines))
+            writer = RunWriter(folder, job.config.rounds, self._metrics["round"], lines, job.config.task.name)
+            self._writer = stack.enter_context(writer)
 
     def run(self) -> Metrics:
         """Train and save. Gives the last round's metrics, with the `status`."""

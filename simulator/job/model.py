@@ -29,6 +29,8 @@ from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
 from simulator.tasks.classification import Classification
+from simulator.tasks.implied import check_implied
+from simulator.tasks.logits import Binary, MultiLabel
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import Task
 
@@ -93,9 +95,10 @@ def set_up_model(
     if population.sampler.poisson and changed_buffers:
         raise unprotected(changed_buffers[0])
     config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
-    if isinstance(config.task, Supervised) and config.task.loss:
+    if isinstance(config.task, Supervised) and config.task.loss_setting:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
-    elif config.task.smooths_labels and building.ends_in_probabilities(module, x[:4]):
+    needs_logits = config.task.smooths_labels or isinstance(config.task, Binary | MultiLabel)
+    if needs_logits and building.ends_in_probabilities(module, x[:4]):
         notes.warn(
             "the model's outputs are probabilities, and cross-entropy needs logits: it will learn slowly, "
             "and its loss will be wrong. Remove the last Softmax or Sigmoid"
@@ -167,13 +170,14 @@ def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[n
         data = replace(data, keep_integers=True, scaling=None)
     x, _ = some_samples(data, config.task, 3)
     output = building.try_out(module, x)
+    check_implied(config.task, data, output, config.eval.pooled)
     (config.task.fitted(data) if data.target is not None else config.task).check_output(output, x, data.outputs)
     building.check_trainable(module)
     if not isinstance(config.task, Classification):
         return module, data
 
     assert isinstance(output, Tensor)
-    labels, outputs = data.labels, output.shape[1]
+    labels, outputs = data.labels, 2 if isinstance(config.task, Binary) else output.shape[1]
     if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < outputs:
         if labels[-1] >= len(labels):
             data = data.with_labels_as_classes(outputs)

@@ -1,5 +1,7 @@
 """From a config to a job: all that can be loaded, checked and decided before any rank starts."""
 
+from dataclasses import replace
+
 import torch
 
 from simulator.choices import import_from
@@ -17,11 +19,21 @@ from simulator.models.building import within_memory
 from simulator.notes import Notes
 from simulator.runtime.devices import Devices
 from simulator.runtime.memory import host_memory
+from simulator.tasks.implied import OtherTask
 
 
 def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
-    notes, checkpoint = Notes(previous.notes if previous else ()), previous.checkpoint if previous else None
+    notes = previous.notes if previous else []
+    try:
+        return _prepare(config, previous, Notes(notes))
+    except OtherTask as other:
+        config, notes = replace(config, task=other.task), [*notes, str(other)]
+    return _prepare(config, previous, Notes(notes))
+
+
+def _prepare(config: Config, previous: PreviousRun | None, notes: Notes) -> Job:
+    checkpoint = previous.checkpoint if previous else None
     limits.check_settings(config)
     import_from(config.code_dir, config.live)
     torch.set_num_threads(config.threads)

@@ -12,6 +12,7 @@ from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint, Lost
+from simulator.tasks.implied import implied_task
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
     if previous.config is None:
         return config
     saved, schedule = previous.config, config.schedule
+    config = replace(config, task=replace(implied_task(config.task, saved["task"]["name"]), is_implied=False))
     if schedule.rounds is None:
         config = replace(config, schedule=replace(schedule, rounds=saved["schedule"]["rounds"]))
     # The engine was chosen for a device, a precision and an optimiser, and another of them may not allow it.

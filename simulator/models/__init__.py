@@ -6,6 +6,7 @@ from simulator.models.ctpn import Ctpn
 from simulator.models.dense import Linear, Mlp
 from simulator.models.language import CharLstm, Transformer
 from simulator.models.resnet import ResNet, ResNet8
+from simulator.models.unet import UNet
 from simulator.models.wide_resnet import WideResNet
 
 MODELS = {
@@ -22,6 +23,7 @@ MODELS = {
     "wide_resnet": WideResNet,
     "char_lstm": CharLstm,
     "transformer": Transformer,
+    "unet": UNet,
     "ctpn": Ctpn,
     "custom": CustomModel,
 }

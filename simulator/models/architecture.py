@@ -29,7 +29,8 @@ class Architecture(Choice, ABC):
 
     def check_task(self, task: str) -> None:
         """Refuse data for a task that it is not made for."""
-        if advice := {"next_token": "char_lstm or transformer", "text_detection": "ctpn"}.get(task):
+        made_for = {"next_token": "char_lstm or transformer", "text_detection": "ctpn", "segmentation": "unet"}
+        if advice := made_for.get(task):
             raise ConfigError(f"model={self.name}: is not for {task}; try model={advice}")
 
     def count_inputs(self) -> int:

@@ -83,7 +83,7 @@ def ends_in_probabilities(module: nn.Module, x: Tensor) -> bool:
     """Whether its output, in training or in evaluation, has been through a softmax or a sigmoid."""
     for output in (module.train(mode)(x.clone()) for mode in (True, False)):
         rows_add_up = output.shape[-1] > 1 and bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-4).all())
-        if rows_add_up or type(output.grad_fn).__name__.startswith("Sigmoid"):
+        if rows_add_up or type(output.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
             return True
     return False
 

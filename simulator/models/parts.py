@@ -31,10 +31,15 @@ def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]
 
 
 def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algorithm.head") -> str:
-    """Check the head that the setting `key` names, or find the last linear layer that `forward` calls."""
+    """Check the head that the setting `key` names, or find the last linear layer that `forward` calls.
+
+    A model that has none, and gives an output for each pixel, has its last convolution for a head.
+    """
     calls = _calls(module, x)
     if name is None:
         linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Linear)]
+        if not linear and isinstance(output := calls[-1][2], Tensor) and output.dim() == 4:
+            linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Conv2d)]
         if not linear:
             raise ConfigError(f"{key}: the model calls no nn.Linear, so name its head, as in {key}=fc")
         name = linear[-1]

@@ -21,6 +21,15 @@ STAGES = {"resnet18": (4, 2), "resnet20": (3, 3), "resnet56": (3, 9), "resnet110
 Norm = Callable[[int], nn.Module]
 
 
+def check_norm(width: int, norm: str, groups: int) -> None:
+    require(width >= 1, "model.width", width, "at least 1")
+    require(groups >= 1 and (norm == "batch" or width % groups == 0), "model.groups", groups, f"a divisor of {width}")
+
+
+def norm_of(norm: str, groups: int) -> Norm:
+    return nn.BatchNorm2d if norm == "batch" else functools.partial(nn.GroupNorm, groups)
+
+
 @dataclass(frozen=True)
 class ResNet(Architecture):
     width: int
@@ -30,9 +39,7 @@ class ResNet(Architecture):
     stem = "body.2"
 
     def __post_init__(self) -> None:
-        require(self.width >= 1, "model.width", self.width, "at least 1")
-        fits = self.groups >= 1 and (self.norm == "batch" or self.width % self.groups == 0)
-        require(fits, "model.groups", self.groups, f"a divisor of {self.width}")
+        check_norm(self.width, self.norm, self.groups)
 
     def divided(self, split: int) -> Architecture:
         width = math.ceil(self.width / math.sqrt(split))
@@ -40,7 +47,7 @@ class ResNet(Architecture):
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         stages, blocks = STAGES[self.name]
-        norm: Norm = nn.BatchNorm2d if self.norm == "batch" else functools.partial(nn.GroupNorm, self.groups)
+        norm = norm_of(self.norm, self.groups)
         channels, layers = self.width, stem(self.image_shape(shape)[0], self.width, norm)
         for width in (self.width * 2**stage for stage in range(stages)):
             for _ in range(blocks):

@@ -13,7 +13,7 @@ from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import RunGroup, short_labels
 from simulator.reports.reading import BYTES, Run, number
 from simulator.runs import folder
-from simulator.runs.progress import HEADLINES
+from simulator.runs.progress import headlines
 
 UNITS = {"round": "rounds", CLOCK: "simulated seconds", BYTES: "megabytes"}
 USUAL_TARGET = 0.95  # Of the best final mean.
@@ -108,9 +108,10 @@ def metrics_to_show(groups: Sequence[RunGroup], asked: Sequence[str]) -> list[st
             )
     is_personal = any((run.path / folder.PERSONAL).is_dir() or run.settings["eval.finetune.epochs"] for run in runs)
     splits = ["personal", "test"] if is_personal else ["test"]
+    scores = dict.fromkeys(name for run in runs for name in headlines(run.scores, run.settings.get("task", "")))
     for names in (
         asked,
-        *([f"{s}/{score}" for score in HEADLINES for s in each] for each in (splits, ["unseen"], ["val"])),
+        *([f"{s}/{score}" for score in scores for s in each] for each in (splits, ["unseen"], ["val"])),
     ):
         if found := [name for name in dict.fromkeys(names) if name in known]:
             return found

@@ -13,7 +13,7 @@ from simulator.reports.counts import Counts
 from simulator.reports.reading import Run, number, shown
 from simulator.runs import folder
 from simulator.runs.files import replace_file
-from simulator.runs.progress import HEADLINES
+from simulator.runs.progress import headlines
 from simulator.runs.summary import warnings_of
 
 SPLITS = ("train", "val", "test", "personal", "unseen")
@@ -28,7 +28,7 @@ def write_page(path: Path, counts: Counts) -> None:
     facts += f" Engine: {summary['engine']}."
     if "best" in summary:
         facts += f" The scores are those of the saved model, from round {summary['best']['round']}."
-    scores = [key for key in run.scores if key.partition("/")[2] in (*HEADLINES, "loss", "epsilon")]
+    scores = [key for key in run.scores if key.partition("/")[2] in (*_headlines(run), "loss", "epsilon")]
     html = page.page(
         f"{settings['algorithm']} on {settings['data']}: {path.resolve().name}",
         page.element("p", facts),
@@ -41,19 +41,23 @@ def write_page(path: Path, counts: Counts) -> None:
     replace_file(path / folder.REPORT, html, synced=False)
 
 
+def _headlines(run: Run) -> tuple[str, ...]:
+    return headlines(run.scores, run.settings["task"])
+
+
 def _lines(run: Run, metrics: list[str]) -> list[Series]:
     return [line for style, name in enumerate(metrics) for line in mean_curve(name, [run], name, "round", style)]
 
 
 def _curves(run: Run) -> Iterator[Chart]:
-    for score in (*HEADLINES, "loss"):
+    for score in (*_headlines(run), "loss"):
         yield Chart(f"Learning curves: {score}", "round", score, _lines(run, [f"{split}/{score}" for split in SPLITS]))
     yield Chart("Privacy spent", "round", "epsilon", _lines(run, ["privacy/epsilon"]))
 
 
 def _spread(run: Run) -> Iterator[Chart]:
     """clients.csv is that of the last time that the run finished."""
-    for score in HEADLINES if run.has_finished else ():
+    for score in _headlines(run) if run.has_finished else ():
         if f"personal/{score}" in run.scores and len(values := run.by_client(f"personal/{score}")):
             clients, edges = np.histogram(values, 20, (0, 1) if 0 <= values.min() <= values.max() <= 1 else None)
             bars = Series("", (edges[1:] + edges[:-1]) / 2, clients)

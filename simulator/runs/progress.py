@@ -3,13 +3,30 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from simulator.errors import printable
 
-HEADLINES = ("accuracy", "auroc", "f1", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
-SHOWN = ("train/loss", *(f"{split}/{score}" for split in ("test", "val", "personal", "unseen") for score in HEADLINES))
-SHOWN += ("privacy/epsilon",)
+HEADLINES = ("accuracy", "auroc", "f1", "dice", "iou", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
+SPLITS = ("test", "val", "personal", "unseen")
+
+
+def headlines(keys: Iterable[str], task: str) -> tuple[str, ...]:
+    """The scores to show of a run with these metrics. With the user's own task, they are the user's."""
+    if task != "custom":
+        return HEADLINES
+    found = (name for split, _, name in (key.partition("/") for key in keys) if split in SPLITS)
+    return tuple(dict.fromkeys(name for name in found if name != "loss"))
+
+
+def headline_scores(metrics: dict[str, Any], task: str) -> list[str]:
+    names = headlines(metrics, task)
+    return formatted(metrics, [*(f"{split}/{name}" for split in SPLITS for name in names), "privacy/epsilon"])
+
+
+def formatted(metrics: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    return [f"{key} {metrics[key]:.4f}" for key in keys if metrics.get(key) is not None]
 
 
 def say(text: str) -> None:
@@ -22,17 +39,17 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def round_line(metrics: dict[str, Any], rounds: int) -> str:
-    return f"round {metrics['round']}/{rounds}  {shown_scores(metrics)}  {metrics['elapsed']:.1f} s"
+def round_line(metrics: dict[str, Any], rounds: int, task: str) -> str:
+    return f"round {metrics['round']}/{rounds}  {shown_scores(metrics, task)}  {metrics['elapsed']:.1f} s"
 
 
-def shown_scores(metrics: dict[str, Any]) -> str:
-    return "  ".join(f"{key} {metrics[key]:.4f}" for key in SHOWN if metrics.get(key) is not None)
+def shown_scores(metrics: dict[str, Any], task: str) -> str:
+    return printable("  ".join([*formatted(metrics, ["train/loss"]), *headline_scores(metrics, task)]))
 
 
 class Progress:
-    def __init__(self, rounds: int, done: int) -> None:
-        self._rounds = rounds
+    def __init__(self, rounds: int, done: int, task: str) -> None:
+        self._rounds, self._task_name = rounds, task
         self._latest: dict[str, Any] = {}
         self._bar = None
         if sys.stdout.isatty() and done < rounds:
@@ -42,7 +59,7 @@ class Progress:
                 "round",
                 progress.MofNCompleteColumn(),
                 progress.BarColumn(None),
-                "{task.description}",
+                progress.TextColumn("{task.description}", markup=False),
                 progress.TimeRemainingColumn(compact=True),
                 "left",
                 refresh_per_second=4,
@@ -54,10 +71,11 @@ class Progress:
 
     def show(self, metrics: dict[str, Any]) -> None:
         if self._bar is None:
-            say(round_line(metrics, self._rounds))
+            say(round_line(metrics, self._rounds, self._task_name))
         else:
             self._latest |= metrics
-            self._bar.update(self._task, completed=metrics["round"], description=shown_scores(self._latest))
+            scores = shown_scores(self._latest, self._task_name)
+            self._bar.update(self._task, completed=metrics["round"], description=scores)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -18,7 +18,7 @@ from simulator.notes import WARNING, Notes
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
 from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, MODEL, PERSONAL, RESERVED, SUMMARY
-from simulator.runs.progress import SHOWN, say, shown_scores
+from simulator.runs.progress import formatted, headline_scores, say, shown_scores
 
 FORMAT = 1
 # Removed when a run ends, which makes room for its summary on a full disk.
@@ -58,13 +58,13 @@ class RunFolder:
             self._log(warning)
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        scores = [f"{key} {metrics[key]:.4f}" for key in (*SHOWN[1:], "test/loss") if metrics.get(key) is not None]
-        if not scores and metrics.get("train/loss") is not None:
-            scores = [f"train/loss {metrics['train/loss']:.4f}"]
+        task = self._facts["task"]
+        scores = headline_scores(metrics, task) + formatted(metrics, ["test/loss"])
+        scores = scores or formatted(metrics, ["train/loss"])
         result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"
         if best := metrics.get("best"):
             result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
-            result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best)}"
+            result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best, task)}"
         self._facts["capture"] = metrics.get("capture", False)  # It was only planned until now.
         self._facts["has_model"] = (self.path / MODEL).exists()
         self._end(metrics["status"], metrics)

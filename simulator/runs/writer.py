@@ -26,8 +26,9 @@ EMPTY_ROUNDS = 5  # So many in a row get a warning.
 
 
 class RunWriter(contextlib.ExitStack):
-    def __init__(self, path: Path, rounds: int, done: int, introduction: list[str]) -> None:
+    def __init__(self, path: Path, rounds: int, done: int, introduction: list[str], task: str) -> None:
         super().__init__()
+        self._task = task
         self._path, self._rounds, self._empty, self._has_warned = path, rounds, 0, False
         self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
         self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
@@ -35,12 +36,12 @@ class RunWriter(contextlib.ExitStack):
         self._noted: set[str] = set()
         for line in introduction:
             self._note(line)
-        self._progress = self.enter_context(contextlib.closing(Progress(rounds, done)))
+        self._progress = self.enter_context(contextlib.closing(Progress(rounds, done, task)))
 
     def round(self, metrics: Metrics) -> None:
         self._metrics.write(f"{json.dumps(metrics, allow_nan=False)}\n".encode())
         self._events.write(metrics)
-        self._log.write(f"{round_line(metrics, self._rounds)}\n".encode())
+        self._log.write(f"{round_line(metrics, self._rounds, self._task)}\n".encode())
         self._progress.show(metrics)
         self._empty = self._empty + 1 if CLOCK in metrics and not metrics["train/clients"] else 0
         if self._empty == min(EMPTY_ROUNDS, self._rounds) and not self._has_warned:

@@ -53,6 +53,7 @@ class Classification(Supervised):
             raise ConfigError(
                 f"model: returns shape {tuple(output.shape)} for {len(x)} samples of {outputs} classes, "
                 f"not {(len(x), outputs)}. It needs an output for each class"
+                + (", or task=binary for one logit" if outputs == 2 else "")
             )
 
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:

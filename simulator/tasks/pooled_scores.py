@@ -9,28 +9,37 @@ from simulator.choices import LIVE, locate
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
+from simulator.tasks.task import Task
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 """Of the outputs [N, ...] and the targets. None where it is not defined."""
 
 OF_CLASSES = ("auroc", "auprc", "balanced_accuracy", "f1")
-USUAL = ("accuracy", "loss", "rmse", "mae")
+WITH_CLASSES = ("classification", "binary", "multi_label")
+WITH_OUTPUTS = (*WITH_CLASSES, "regression", "segmentation", "custom")
+USUAL = {"custom": ("loss",), "segmentation": ("dice", "foreground_dice", "iou", "accuracy", "loss")}
 
 
-def pooled_scores(names: Sequence[str], task: str, data: FederatedData, notes: Notes) -> dict[str, Score]:
-    """By the names under which they are reported."""
+def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: Notes) -> dict[str, Score]:
+    """Those that the task always has, and those asked for, by the names under which they are reported."""
     found: dict[str, Score] = {}
-    positive = _positive(data, notes if set(names) & {"auroc", "auprc", "f1"} else Notes())
-    for name in dict.fromkeys(names):
-        short = name.removeprefix(LIVE).rpartition(".")[2]
+    shorts = {name: name.removeprefix(LIVE).rpartition(".")[2] for name in names}
+    shorts = {name: name for name in task.pooled if name not in shorts.values()} | shorts
+    positive = _positive(data, notes if shorts.keys() & {"auroc", "auprc", "f1"} else Notes())
+    for name, short in shorts.items():
         if name == short and name not in OF_CLASSES:
             hint = nearest(name, [*OF_CLASSES, "dissimilarity"])
             raise ConfigError(f"eval.metrics={name}: unknown. {hint} Name your own as module.function")
-        if task not in ("classification", "regression")[: 1 + (name != short)]:
-            raise ConfigError(f"eval.metrics={name}: doesn't apply to task={task}")
-        if short in found or short in USUAL:
+        if task.name not in (WITH_CLASSES if name == short else WITH_OUTPUTS):
+            raise ConfigError(f"eval.metrics={name}: doesn't apply to task={task.name}")
+        if short in found or short in USUAL.get(task.name, ("accuracy", "loss", "rmse", "mae")):
             raise ConfigError(f"eval.metrics={name}: another score is called {short}")
-        found[short] = _of_classes(name, positive) if name == short else locate(name, "eval.metrics")
+        if name != short:
+            found[short] = locate(name, "eval.metrics")
+        elif task.name == "multi_label":
+            found[short] = _of_labels(name)
+        else:
+            found[short] = _of_classes(name, positive, is_logit=task.name == "binary")
     return found
 
 
@@ -49,13 +58,15 @@ def _positive(data: FederatedData, notes: Notes) -> int | None:
     return 1 if len(names) == 2 else None
 
 
-def _of_classes(name: str, positive: int | None) -> Score:
+def _of_classes(name: str, positive: int | None, is_logit: bool) -> Score:
     """For the positive class against the rest, or else the plain mean over the classes that the samples hold."""
 
     def score(output: np.ndarray, y: np.ndarray) -> float | None:
         from scipy.special import logsumexp
         from sklearn import metrics
 
+        if is_logit:
+            output = np.stack([np.zeros(len(y)), output.ravel()], 1)
         held, predicted = np.unique(y), output.argmax(1)
         if name == "balanced_accuracy":
             return float(np.mean([(predicted[y == label] == label).mean() for label in held]))
@@ -68,5 +79,17 @@ def _of_classes(name: str, positive: int | None) -> Score:
         # Log-odds rank as probabilities do, and don't round to ties near 1.
         wide = output.astype(float)
         return float(np.mean([area(y == k, wide[:, k] - logsumexp(np.delete(wide, k, 1), 1)) for k in classes]))
+
+    return score
+
+
+def _of_labels(name: str) -> Score:
+    """The plain mean over the labels for which the score is defined."""
+    of_one = _of_classes(name, 1, is_logit=True)
+
+    def score(output: np.ndarray, y: np.ndarray) -> float | None:
+        found = [of_one(logits, flags.astype(int)) for logits, flags in zip(output.T, y.T, strict=True)]
+        defined = [value for value in found if value is not None]
+        return float(np.mean(defined)) if defined else None
 
     return score

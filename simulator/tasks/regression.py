@@ -15,7 +15,7 @@ from simulator.choices import derived
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import OUTPUT, Task
+from simulator.tasks.task import OUTPUT, Task, described
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ class Regression(Supervised):
     def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
         shapes = [(len(x), 1), (len(x),)] if outputs == 1 else [(len(x), outputs)]
         if not isinstance(output, Tensor) or output.shape not in shapes:
-            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            raise ConfigError(f"model: returns {found} for {len(x)} samples, and regression needs {shapes[0]}")
+            raise ConfigError(
+                f"model: returns {described(output)} for {len(x)} samples, and regression needs {shapes[0]}. "
+                "If the outputs are not the targets' values, use task=custom"
+            )
 
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return super().losses(output.reshape(y.shape), (y - self.shift) / self.divisor)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,9 +26,16 @@ def lower_is_better(metric: str) -> bool:
     return metric.endswith(("loss", "rmse", "mse", "mae", "error", "perplexity", "dissimilarity"))
 
 
+def described(output: Any) -> str:
+    return f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+
+
 @dataclass(frozen=True)
 class Task(Choice, ABC):
     """Written for one client's batch of B samples; the stacked trainer maps it over a pack."""
+
+    is_implied: bool = field(default=False, kw_only=True, compare=False, metadata={"derived": True})
+    """Whether `task=auto` has taken it for the data, so that the model's output may still change that."""
 
     takes: ClassVar[str]
     """What its data must be for."""
@@ -38,6 +45,11 @@ class Task(Choice, ABC):
     """If not 0, the module is trained on this many augmentations of each sample [B, V, ...]."""
     large_samples: ClassVar[bool] = False
     """Whether one sample alone gives BatchNorm its statistics."""
+    pooled: ClassVar[tuple[str, ...]] = ()
+    """Scores of `eval.metrics` that it always has."""
+    mixes_samples: ClassVar[bool] = False
+    """Whether a sample's loss may depend on its batch in ways that no trial is sure to show. Then no batch is padded,
+    and no client is scored apart."""
 
     @property
     def smooths_labels(self) -> bool:
@@ -46,6 +58,11 @@ class Task(Choice, ABC):
     @property
     def has_own_gradient(self) -> bool:
         """Whether `loss_and_gradient` may stand for `losses`."""
+        return False
+
+    @property
+    def has_metrics(self) -> bool:
+        """Whether `metrics` has anything to say."""
         return False
 
     def architecture(self, chosen: Architecture) -> Architecture:
@@ -92,3 +109,7 @@ class Task(Choice, ABC):
     def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The reported scores of some sets of samples, such as the clients'."""
         return means
+
+    def metrics(self, outputs: np.ndarray, y: np.ndarray) -> dict[str, float | None]:
+        """Scores of a whole split's outputs and targets."""
+        return {}

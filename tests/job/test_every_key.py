@@ -14,6 +14,7 @@ import torch
 from conftest import Run, clients_of, config_of
 from PIL import Image
 
+from simulator import Task
 from simulator.choices import settings_of
 from simulator.cli.main import configure, main
 from simulator.config.config import GROUPS, Config, to_dict
@@ -38,6 +39,7 @@ PICTURES = "data.path=pictures.npz rounds=1"
 SCENES = "model=ctpn model.width=2 model.hidden=2 partition.clients=2 rounds=1 local.lr=0.001"
 RENDERED = f"data=rendered_text data.scenes=6 data.height=64 data.width=64 {SCENES}"
 TEXT = "data=text data.path=play.txt data.length=4 partition=natural rounds=1 model=char_lstm model.width=4"
+SHAPES = "data=shapes data.pictures=10 partition.clients=2 model=unet model.width=2 rounds=1"
 TABLE = "data.label=kind data.normalize=false"
 CONTRASTIVE = f"{PICTURES} task.width=4 probe.epochs=0 local.batch_size=8"
 # What a choice needs in order to run, and a key in order to be put to the test.
@@ -66,6 +68,10 @@ CONTEXTS = {
     "model=char_lstm": TEXT,
     "model=transformer": f"{TEXT} model=transformer model.heads=1",
     "model=ctpn": RENDERED,
+    "model=unet": f"{SHAPES} model.groups=1",
+    "data=shapes": SHAPES,
+    "task=segmentation": SHAPES,
+    "task=custom": f"task._target_={__name__}.Squares",
     "model=custom": "data.path=flat.npz model._target_=nets.Plain",
     "model=resnet18": "model=resnet20 model.width=2",
     "model=wide_resnet": "model.depth=10 model.factor=1",
@@ -98,6 +104,7 @@ VALUES = {
     "precision.loss_scale": 2, "schedule.floor": 0.01, "task.loss": "torch.nn.functional.multi_margin_loss",
     "task.class_weights": "[1,2,3]", "task.head": "none", "task.augment": "[flip]", "task.neighbours": 4,
     "task.bank": 2, "data.split_by": "a",
+    "task._target_": "a.B",
     "model.hidden": 3, "model.depth": 16, "model.pretrained": "nowhere.safetensors", "model._target_": "nets.Normed",
     "partition.seed": 5, "partition.unseen": "[1]", "partition.min_size": 8, "partition.samples": 4,
     "partition.test_samples": 5, "partition.path": "elsewhere", "data.path": "elsewhere", "data._target_": "a.B",
@@ -107,6 +114,11 @@ VALUES = {
     "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
     "data.decimal": "comma", "data.by": "file", "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
+
+
+class Squares(Task):
+    def loss(self, output, y):
+        return output.square().mean(1)
 
 
 def arrays(seed=0):

@@ -32,7 +32,7 @@ def test_sizes_are_the_known_ones(model, shape, parameters):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MODELS if name not in ("custom", "ctpn", "char_lstm", "transformer")]
+    "name", [name for name in MODELS if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer")]
 )
 def test_models_size_themselves_from_the_data(name):
     architecture = config_of(f"model={name}").model

@@ -43,6 +43,12 @@ class Augmentation:
     """A pixel goes from `black` to `black + span`. Once it is scaled, these are tensors by channel."""
     channels_last: bool = False
     """Whether images come, and must leave, as [N, H, W, C]."""
+    ignore_label: int | None = None
+    """Given if the targets are masks [N, H, W], which move with the pixels. What a crop uncovers gets this label."""
+
+    @property
+    def moves_pixels(self) -> bool:
+        return any(step.move for step in self._steps)
 
     @property
     def draws_for_images(self) -> bool:
@@ -96,7 +102,10 @@ class Augmentation:
         if self.channels_last:
             images = images.movedim(3, 1).contiguous()
         for step in self._steps:
-            images = step.apply(self, images, *(next(columns) for _ in range(step.columns)))
+            own = [next(columns) for _ in range(step.columns)]
+            images = step.apply(self, images, *own)
+            if step.move and (ignored := self.ignore_label) is not None:
+                y = (step.move(self, y.unsqueeze(1).int() - ignored, *own).squeeze(1) + ignored).to(y.dtype)
         return images.movedim(1, 3).contiguous() if self.channels_last else images, y
 
     def coefficients(self, keys: np.ndarray) -> np.ndarray:
@@ -112,6 +121,8 @@ class _Step(NamedTuple):
     draw: Callable[[Augmentation, np.ndarray, int, int], list[np.ndarray]]
     columns: int
     apply: Callable[..., Tensor]
+    move: Callable[..., Tensor] | None = None
+    """If it moves pixels: the same for masks [N, 1, H, W], where it may fill in 0."""
 
 
 def _sides(area: np.ndarray, u: np.ndarray, aspects: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
@@ -143,6 +154,18 @@ def _resized_crop(_: Augmentation, images: Tensor, top: Tensor, bottom: Tensor, 
 def _grid(images: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = (torch.arange(size, device=images.device) for size in images.shape[2:])
     return rows[:, None], columns
+
+
+def _resized_mask(_: Augmentation, masks: Tensor, top: Tensor, bottom: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Each pixel takes the label under its centre."""
+    for axis, places, start, end in zip((2, 3), _grid(masks), (top, left), (bottom, right), strict=True):
+        nearest = start.long() + (2 * places + 1) * (end - start).long() // (2 * masks.shape[axis])
+        masks = masks.gather(axis, nearest.expand(masks.shape))
+    return masks
+
+
+def _flip(_: Augmentation, images: Tensor, is_on: Tensor) -> Tensor:
+    return images.flip(3).where(is_on > 0, images)
 
 
 def _crop(settings: Augmentation, images: Tensor, top: Tensor, left: Tensor) -> Tensor:
@@ -190,9 +213,9 @@ def _erase(_: Augmentation, images: Tensor, top: Tensor, bottom: Tensor, left: T
 
 # In the order in which they apply.
 STEPS = {
-    "resized_crop": _Step(range(16, 18 + 2 * CROP_TRIES), _draw_window, 4, _resized_crop),
-    "crop": _Step(range(2), lambda settings, u, *_: list(np.floor(u * (2 * settings.padding + 1))), 2, _crop),
-    "flip": _Step(range(2, 3), lambda _, u, *size: [u[0] < 0.5], 1, lambda _, x, on: x.flip(3).where(on > 0, x)),
+    "resized_crop": _Step(range(16, 18 + 2 * CROP_TRIES), _draw_window, 4, _resized_crop, _resized_mask),
+    "crop": _Step(range(2), lambda settings, u, *_: list(np.floor(u * (2 * settings.padding + 1))), 2, _crop, _crop),
+    "flip": _Step(range(2, 3), lambda _, u, *size: [u[0] < 0.5], 1, _flip, _flip),
     "jitter": _Step(range(8, 13), _draw_jitter, 4, _in_colours(colours.jittered)),
     "grey": _Step(
         range(13, 14), lambda _, u, *size: [u[0] < GREYING], 1, _in_colours(lambda x, on: x.lerp(colours.grey(x), on))

@@ -11,6 +11,7 @@ from simulator.data.sources.leaf import Leaf
 from simulator.data.sources.mnist import Mnist
 from simulator.data.sources.npz import Npz
 from simulator.data.sources.rendered_text import RenderedText
+from simulator.data.sources.shapes import Shapes
 from simulator.data.sources.synthetic import Synthetic
 from simulator.data.sources.text import Text
 
@@ -28,6 +29,7 @@ READERS = {
     "text": Text,
     "icdar": Icdar,
     "rendered_text": RenderedText,
+    "shapes": Shapes,
     "huggingface": HuggingFace,
     "custom": CustomData,
 }

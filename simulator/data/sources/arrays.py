@@ -1,5 +1,6 @@
 """The user's arrays, checked: `x`, `y` and optionally `client`, and the same three with `_val` and `_test`."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -47,14 +48,17 @@ def _samples(arrays: Mapping[str, Features], suffix: str, is_packed: bool) -> Sa
 
 
 def labels(values: np.ndarray, key: str, rows: int) -> np.ndarray:
-    """Text, or one or more numbers for each sample."""
-    if values.dtype.kind not in "fiub" or values.ndim != 2 or values.shape[0] != rows or values.shape[1] < 2:
+    """Text, or one or more numbers for each sample, such as a mask. Whole numbers stay whole."""
+    is_several = values.dtype.kind in "fiub" and values.shape[:1] == (rows,) and math.prod(values.shape[1:]) > 1
+    if not is_several:
         if values.dtype.kind != "f" or values.shape not in ((rows,), (rows, 1)):
             return names(values, key, rows)
         values = values.reshape(rows)
+    if values.dtype.kind != "f":
+        return values.view(np.uint8) if values.dtype.kind == "b" else values
     if (wrong := np.argwhere(~np.isfinite(values))).size:
-        raise ConfigError(f"row {wrong[0, 0]} of '{key}' is {values[wrong[0, 0]]}, not a finite number")
-    return values.astype(np.float64)
+        raise ConfigError(f"row {wrong[0, 0]} of '{key}' is {values[tuple(wrong[0])]}, not a finite number")
+    return values.astype(np.float64) if values.ndim < 3 else values
 
 
 def features(x: np.ndarray, key: str, first_row: int = 0) -> np.ndarray:

@@ -41,6 +41,8 @@ def check_stackable(trainer: StackedTrainer, x: Tensor, y: Tensor) -> StackingOp
             raise Unstackable(f"{name} has a gradient hook")
     x, y = x.unflatten(0, (CLIENTS, -1)), y.unflatten(0, (CLIENTS, -1))
     stacking = _in_training(trainer, x, y)
+    if trainer.task.mixes_samples:
+        stacking = replace(stacking, allow_padding=False)
     with contextlib.suppress(Exception):
         return replace(stacking, allow_apply=_evaluates_alike(trainer, x, y, REAL + PADDING * stacking.allow_padding))
     return stacking

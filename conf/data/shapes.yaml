@@ -1,0 +1,11 @@
+# Made-up shapes with masks, for segmentation; needs no download
+name: shapes
+pictures: 400
+test_fraction: 0.2
+val_fraction: 0.0
+seed: 0
+normalize: false
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2

@@ -1,0 +1,17 @@
+# @package _global_
+# A small U-Net on made-up shapes, trained by 4 clients; needs no download
+defaults:
+  - override /data: shapes
+  - override /model: unet
+
+rounds: 12
+data:
+  augment: [flip]
+partition:
+  clients: 4
+model:
+  width: 8
+local:
+  batch_size: 8
+  optimizer: adam
+  lr: 0.02

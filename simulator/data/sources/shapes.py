@@ -1,0 +1,44 @@
+"""Made-up pictures of discs, squares and diamonds, with a mask for each. Outlines have the ignored label."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator.data.masks import IGNORED
+from simulator.data.samples import Samples, Source
+from simulator.data.sources.reader import Reader
+from simulator.errors import require
+from simulator.randomness import generator
+
+SIDE, RADII, NOISE = 24, (4.0, 7.0), 0.1
+MOST_PICTURES = 1_000_000
+# For the classes from 1 on: the norm whose ball is the shape, and the colour about which it varies.
+KINDS = ((2, (0.75, 0.4, 0.4)), (np.inf, (0.4, 0.75, 0.4)), (1, (0.4, 0.4, 0.75)))
+
+
+@dataclass(frozen=True)
+class Shapes(Reader):
+    pictures: int
+    test_fraction: float
+
+    task = "segmentation"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1 <= self.pictures <= MOST_PICTURES, "data.pictures", self.pictures, f"from 1 to {MOST_PICTURES:,}")
+
+    def read(self) -> Source:
+        x, y = np.empty((self.pictures, 3, SIDE, SIDE), np.uint8), np.empty((self.pictures, SIDE, SIDE), np.uint8)
+        for number in range(self.pictures):
+            x[number], y[number] = _picture(generator(self.seed, "shapes", number))
+        return Source({"train": Samples(x, y)}, test_fraction=self.test_fraction)
+
+
+def _picture(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    pixels, mask = np.full((SIDE, SIDE, 3), rng.uniform(0.1, 0.5)), np.zeros((SIDE, SIDE), np.uint8)
+    for kind in rng.integers(len(KINDS), size=rng.integers(1, 4)):
+        (norm, colour), centre = KINDS[kind], rng.uniform(RADII[0], SIDE - RADII[0], (2, 1, 1))
+        beyond = np.linalg.norm(np.indices(mask.shape) - centre, norm, 0) - rng.uniform(*RADII)
+        pixels[beyond < 0], mask[beyond < 0] = rng.normal(colour, NOISE), kind + 1
+        mask[np.abs(beyond) < 0.5] = IGNORED
+    return (255 * rng.normal(pixels, NOISE).clip(0, 1)).transpose(2, 0, 1), mask

@@ -1,0 +1,97 @@
+"""The user's own task: the public class, and the choice `task=custom` that trains with it."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator.choices import Custom
+from simulator.data.federated import FederatedData
+from simulator.errors import ConfigError, require
+from simulator.tasks.supervised import Supervised
+from simulator.tasks.task import OUTPUT, described
+
+BARE = "simulator.Task"
+
+
+class Task:
+    """A loss and metrics of your own. Both get the model's output and the targets as they are."""
+
+    outputs: int | None = None
+    """How many outputs a built-in model gets, if not one for each class or for each number of a target."""
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        """For one client's batch, which is never padded: each sample's loss [B], or their mean."""
+        raise NotImplementedError
+
+    def metrics(self, outputs: np.ndarray, y: np.ndarray) -> Mapping[str, float | None]:
+        """Scores by name, of all of a held-out split's outputs and targets. None or NaN where one is not defined."""
+        return {}
+
+
+@dataclass(frozen=True)
+class CustomTask(Custom, Supervised):
+    takes, mixes_samples = "custom", True
+
+    @functools.cached_property
+    def _users_task(self) -> Task:
+        task, setting = self.instantiate("task"), f"task._target_={self._target_}"
+        if not isinstance(task, Task):
+            raise ConfigError(f"{setting}: gave a {type(task).__name__}, not a simulator.Task")
+        has_loss = getattr(task.loss, "__func__", None) is not Task.loss
+        if self.loss is None and not has_loss:
+            fault = "task=custom: needs task._target_" if self._target_ == BARE else f"{setting}: needs a method loss"
+            raise ConfigError(f"{fault}, or task.loss")
+        require(self.loss is None or not has_loss, "task.loss", self.loss, "null with a Task that has its own loss")
+        fits = task.outputs is None or (isinstance(task.outputs, int) and task.outputs >= 1)
+        require(fits, f"{setting}: outputs", task.outputs, "None or at least 1")
+        return copy.copy(task)
+
+    @property
+    def loss_setting(self) -> str:
+        return super().loss_setting or f"task._target_={self._target_}"
+
+    @property
+    def has_metrics(self) -> bool:
+        return getattr(self._users_task.metrics, "__func__", None) is not Task.metrics
+
+    def fitted_data(self, data: FederatedData) -> FederatedData:
+        if data.augmentation.moves_pixels and data.target is not None and data.target.ndim > 2:
+            raise ConfigError(
+                f"data.augment: flips and crops would move the pictures and leave the targets, of shape "
+                f"{data.target.shape[1:]}, as they are. For masks, use task=segmentation with task.loss"
+            )
+        return replace(data, outputs=self._users_task.outputs or data.outputs)
+
+    def move_to(self, device: torch.device) -> None:
+        super().move_to(device)
+        if isinstance(task := self._users_task, nn.Module):
+            task.to(device)
+        for key, value in vars(task).items():
+            if isinstance(value, Tensor | nn.Module):
+                vars(task)[key] = value.to(device)
+
+    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+        if not isinstance(output, Tensor) or output.shape[:1] != (len(x),):
+            raise ConfigError(f"model: returns {described(output)} for {len(x)} samples, not a tensor with a row each")
+
+    def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
+        return self.by_sample(self._users_task.loss(output, y), y)
+
+    def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"loss": self.losses(output, y), OUTPUT: output}
+
+    def metrics(self, outputs: np.ndarray, y: np.ndarray) -> dict[str, float | None]:
+        found, setting = self._users_task.metrics(outputs, y), f"task._target_={self._target_}"
+        try:
+            scores = {name: None if value is None else float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise ConfigError(f"{setting}: metrics must return a dictionary of numbers by name") from None
+        if odd := [name for name in scores if not isinstance(name, str) or name in ("", "loss") or "/" in name]:
+            raise ConfigError(f"{setting}: a metric is called {odd[0]!r}. A name is text without a slash, and not loss")
+        return scores
