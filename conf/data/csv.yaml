@@ -1,7 +1,8 @@
-# A table in a CSV, TSV or Parquet file
+# A table in a CSV, TSV or Parquet file, or a folder with one for each client
 name: csv
 path: ???
 label: ???
+header: auto
 client: null
 features: null
 ignore: null

@@ -36,7 +36,7 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
     for override in overrides:
         if not _selects(override):
             _apply(values, override)
-    has_clients = GROUPS["data"][values["data"]["name"]].has_clients or values["data"].get("client")
+    has_clients = GROUPS["data"][values["data"]["name"]].names_clients(values["data"])
     if open_partition and has_clients and not (preset and backend.sets_partition(preset)):
         _choose(values, "partition", "natural")
     return dict(backend.resolved(values))

@@ -7,7 +7,7 @@ import numpy as np
 
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.files.tables.formats import open_table
-from simulator.data.files.tables.table import Table, plain_name
+from simulator.data.files.tables.table import Table, plain_name, trimmed
 from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
 
@@ -44,7 +44,7 @@ class Trace:
 
 
 def read_trace(path: str, data: FederatedData, notes: Notes) -> Trace:
-    table = open_table(Path(path).expanduser(), "client", f"{KEY}: column")
+    table = open_table(Path(path).expanduser(), "client", f"{KEY}: column", has_header=True)
     names = [name for name in RANGES if name in map(plain_name, table.names)]
     for name in (name for name in table.names if plain_name(name) not in ("client", *RANGES)):
         if hint := nearest(name, RANGES.keys() - names, otherwise=()):
@@ -90,11 +90,11 @@ def _columns(table: Table, names: list[str]) -> tuple[list[int], list[str], dict
     if not (chunks := list(table.chunks(wanted))):
         raise ConfigError(f"{table.source}: has no rows")
     lines = np.concatenate([chunk.places for chunk in chunks])
-    ids, *cells = (pa.concat_arrays(parts) for parts in zip(*(chunk.columns for chunk in chunks), strict=True))
+    ids, *cells = (trimmed(pa.concat_arrays(parts)) for parts in zip(*(chunk.columns for chunk in chunks), strict=True))
     profiles = [Profile(table, column) for column in wanted[1:]]
     add_rows(profiles, lines, cells)
     for profile in profiles:
-        for kind in {"text", "missing"} & profile.first.keys():
+        for kind in {"text", "missing", "infinite"} & profile.first.keys():
             raise profile.fault(kind, "is not a number")
     proven = {mark for mark in OTHER for profile in profiles if mark in profile.first}
     columns = {}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from simulator.cli.main import configure, main
 from simulator.data.files import cache
-from simulator.data.files.tables import formats
+from simulator.data.files.tables import delimited
 from simulator.data.lazy import Lazy
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
@@ -131,7 +131,6 @@ def test_the_first_rows_features(table, content, more, expected):
         ("a;y\n1.234;0\n", [], "line 2, column a: '1.234' may hold a decimal mark or thousands"),
         ("a;y\n1,5;0\n2.5;1\n", [], "line 3, column a: '2.5' doesn't have a decimal comma"),
         ("a,y\n1e39,0\n", [], "'1e39' is too large for float32"),
-        ("a,a,y\n1,2,0\n", [], "has two columns named a"),
         ("age,y\n1,0\n", ["data.ignore=agee"], "has no such column. Did you mean age?"),
         ("age,outcome\n1,0\n", ["data.label=outcom"], "Did you mean outcome?"),
         ("a,y\n1,0\n", ["data.features=[a,y]"], "includes the label"),
@@ -205,7 +204,7 @@ def test_a_large_table_is_mapped_and_trains_alike(run, table, monkeypatch):
     overrides = table(patients(), "data.client=site", "data.group=patient", "data.ignore=[number,note]", "rounds=2")
     small = run(*overrides)
     monkeypatch.setattr(cache, "IN_MEMORY", 500)
-    monkeypatch.setattr(formats, "CELLS_A_CHUNK", 200)
+    monkeypatch.setattr(delimited, "CELLS_A_CHUNK", 200)
     assert isinstance(data_of(*overrides)[0].x, Lazy)
     assert run(*overrides, nprocs=2).outcome == small.outcome
     assert '"age is missing"' in (small.path / "encoding.json").read_text()

@@ -47,6 +47,8 @@ def encoding_of(path: Path, limit: int) -> str:
         # UTF-16 without a mark has a zero in most of its odd or even places.
         for name, places in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
             marked = marked or (name if 2 * places.count(0) > len(places) else None)
+        if not marked and _is_ascii(path):
+            return "utf-8"
         line, has_other_letters = _first_fault(path, marked or "utf-8")
         if line is None:
             return marked or "utf-8"
@@ -57,6 +59,12 @@ def encoding_of(path: Path, limit: int) -> str:
         if (line := _first_fault(path, "cp1252")[0]) is not None:
             raise ConfigError(f"{path}, line {line}: neither UTF-8 nor Windows-1252. Save the file as UTF-8")
         return "cp1252"
+
+
+def _is_ascii(path: Path) -> bool:
+    """It is several times quicker to tell than whether a file decodes."""
+    with path.open("rb") as file:
+        return all(block.isascii() and 0 not in block for block in iter(lambda: file.read(2**18), b""))
 
 
 def _first_fault(path: Path, encoding: str) -> tuple[int | None, bool]:

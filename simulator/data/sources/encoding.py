@@ -11,15 +11,16 @@ import pyarrow.compute as pc
 from simulator.data.checks.spellings import check_spellings
 from simulator.data.files.cache import joined
 from simulator.data.files.tables import numbers
-from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile, add_rows
-from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table
+from simulator.data.files.tables.profile import MOST_CATEGORIES, OTHER, Profile
+from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table, trimmed
 from simulator.data.lazy import Features
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.latest import holds_dates, splits_by_time
+from simulator.data.sources.latest import TIME_NAME, holds_dates, splits_by_time
 from simulator.data.sources.reader import SPLITS
+from simulator.data.sources.survey import survey
 from simulator.errors import ConfigError, nearest
-from simulator.notes import Notes, some
+from simulator.notes import Notes, counted, some
 
 MOST_FEATURES = 200_000
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|key|index|idx|no|nr|row|mrn)($|[\W_]))|[a-z]I[dD]$")
@@ -37,7 +38,7 @@ class _Feature(NamedTuple):
         name = self.profile.name
         if self.decimal is None:
             return [f"{name}={value}" for value in sorted(self.profile.values)]
-        return [name, f"{name} is missing"][: 1 + bool(self.profile.missing)]
+        return [name, f"{name} is missing"][: 1 + bool(self.profile.missing + self.profile.infinite)]
 
 
 def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Source:
@@ -47,20 +48,14 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Sourc
     roles = {key: table.find(name, f"data.{key}") for key, name in keys.items() if name is not None}
     candidates = _candidates(table, columns, roles) if x is None else []
     wanted = list(dict.fromkeys([*candidates, *roles.values()]))
-    profiles, kept = {column: Profile(table, column) for column in wanted}, list[Chunk]()
-    of_roles: list[Chunk] = []
-    for chunk in table.chunks(wanted):
-        add_rows(list(profiles.values()), chunk.places, chunk.columns)
-        of_roles.append(Chunk(chunk.places, [chunk.columns[wanted.index(column)] for column in roles.values()]))
-        kept = [] if len(of_roles) > 1 else [chunk]  # A small table is read once.
-    if not of_roles:
-        raise ConfigError(f"{table.source}: has no row below its header")
-    places, notes = np.concatenate([chunk.places for chunk in of_roles]), Notes(table.notes)
-    texts = {key: _joined([chunk.columns[k] for chunk in of_roles]) for k, key in enumerate(roles)}
+    surveyed = survey(table, wanted, roles.values(), _to_skim(table, columns, candidates, roles))
+    profiles, places, notes = surveyed.profiles, surveyed.places, Notes(table.notes)
+    texts = {key: trimmed(surveyed.texts[column]) for key, column in roles.items()}
+    labels = [profiles[roles["label"]]] if "label" in roles else []
+    if labels and labels[0].holds_classes():
+        texts["label"] = _with_spaces(labels.pop(), texts["label"], surveyed.texts[roles["label"]])
 
-    numeric = _numeric(
-        table, columns, [profiles[k] for k in [*candidates, *([roles["label"]] if "label" in roles else [])]], notes
-    )
+    numeric = _numeric(table, columns, [*(profiles[column] for column in candidates), *labels], notes)
     in_file = {mark for column in numeric for mark in OTHER if mark in profiles[column].first}
     typed = columns.decimal_of(table)
     marks = {column: profiles[column].decimal(typed, in_file, "Say data.decimal=point or comma") for column in numeric}
@@ -81,7 +76,7 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Sourc
         names = [name for feature in features for name in feature.names]
         if not 0 < len(names) <= MOST_FEATURES:
             raise ConfigError(f"{table.source}: gives {len(names):,} features, and it takes 1 to {MOST_FEATURES:,}")
-        x = joined(_encoded(iter(kept) if kept else table.chunks(wanted), wanted, features))
+        x = joined(_encoded(surveyed.chunks(), wanted, features))
         is_number = np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))])
         facts, origins = {"features": names}, [each.profile.name for each in features for _ in each.names]
         notes.info(_described(features))
@@ -103,8 +98,20 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None) -> Sourc
     )
 
 
-def _joined(parts: list[Any]) -> Any:
-    return pa.concat_arrays([part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part for part in parts])
+def _to_skim(table: Table, columns: Columns, candidates: list[int], roles: dict[str, int]) -> set[int]:
+    """The columns of which only the numbers matter, if they hold numbers."""
+    if columns.decimal_of(table) == "comma":
+        return set()
+    as_text = {table.find(name, "data.categorical") for name in columns.named("categorical")}
+    as_text |= {column for key, column in roles.items() if key != "label"}
+    return {k for k in (*candidates, *roles.values()) if k not in as_text and not TIME_NAME.search(table.names[k])}
+
+
+def _with_spaces(profile: Profile, cells: Any, untrimmed: Any) -> Any:
+    """Among an alphabet's labels, a space is one too. In a CSV file it may only be padding."""
+    if profile.table.unit != "row" or max(map(len, profile.values)) > 1:
+        return cells
+    return pc.if_else(pc.equal(pc.utf8_length(untrimmed), 1), untrimmed, cells)
 
 
 def _candidates(table: Table, columns: Columns, roles: dict[str, int]) -> list[int]:
@@ -133,14 +140,17 @@ def _numeric(table: Table, columns: Columns, profiles: list[Profile], notes: Not
         if profile.column in forced or profile.is_numeric("name the column in data.categorical"):
             found.append(profile.column)
         elif profile.has_mostly_numbers():
-            fault = profile.fault("text" if "text" in profile.first else "code", "makes the column categories")
+            fault = profile.fault(
+                next(kind for kind in ("text", "code", "infinite") if kind in profile.first),
+                "makes the column categories",
+            )
             notes.warn(f"{fault}, though most of its values are numbers. Say data.categorical or data.numeric")
     return found
 
 
 def _finite(profiles: list[Profile], places: np.ndarray, columns: list[Any], decimal: Decimal) -> np.ndarray:
     """The numbers [columns, rows]. They are parsed at once, since a table may have far more columns than rows."""
-    values = numbers.parsed(_joined(columns), decimal).reshape(len(columns), -1)
+    values = numbers.parsed(pa.concat_arrays(columns), decimal).reshape(len(columns), -1)
     if (large := np.abs(values) > np.finfo(np.float32).max).any():
         k, row = divmod(int(large.argmax()), len(places))
         cause = f"{columns[k][row].as_py()!r} is too large for float32"
@@ -155,8 +165,10 @@ def _role(
     if key == "label" and decimal:
         if profile.missing:
             raise profile.fault("missing", "is no label. Give the row one, or remove it")
+        if profile.infinite:
+            raise profile.fault("infinite", "is no label. Give the row a finite one, or remove it")
         values = _finite([profile], places, [cells], decimal)[0]
-        if len(np.unique(values)) < len(pc.unique(cells)) and np.abs(values).max() > 2**53:
+        if np.abs(values).max() > 2**53 and len(np.unique(values)) < len(pc.unique(cells)):
             raise ConfigError(f"{profile.table.source}: labels this long must be named in data.categorical")
         return values
     encoded = pc.dictionary_encode(cells)
@@ -168,11 +180,12 @@ def _role(
         cause = f"{text!r} is not a split. {nearest(text, ['train', 'val', 'test'])}" if text else f"has no {key}"
         raise profile.table.fault(places[empty.argmax()], profile.column, cause)
     if key != "split":
-        if profile.missing:
+        if profile.missing and not (key == "label" and profile.holds_classes()):
             notes.warn(f"{profile.fault('missing', f'is taken for a {key} of that name')}")
         if key == "group":  # Labels and clients are checked for every source.
             check_spellings(names.tolist(), f"groups of column {profile.name}", notes)
-        if key != "group" and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
+        may_be_totals = key != "group" and not profile.holds_classes() and not profile.table.parts
+        if may_be_totals and (rows := np.bincount(codes))[codes[-1]] == 1 and np.median(rows) >= FEW_ROWS:
             fault = profile.table.fault(places[-1], profile.column, f"is the only row of the {key} {names[codes[-1]]}")
             notes.warn(f"{fault}. If it holds totals, remove it")
     if key == "label":
@@ -206,6 +219,9 @@ def _is_useful(feature: _Feature, chosen: bool, notes: Notes) -> bool:
         )
     elif ID_NAME.search(profile.name) or (differs and "not whole" not in profile.first and _is_dense(profile)):
         notes.warn(f"column {profile.name} looks like an id. If it is one, name it in data.ignore or data.group")
+    if feature.decimal and profile.infinite and not reason:
+        cause = f"counts as missing, in {counted(profile.infinite, 'row')}. To keep them, write a finite number"
+        notes.warn(str(profile.fault("infinite", cause)))
     if reason:
         notes.warn(f"{reason}, so it is left out")
     elif feature.decimal is None:
@@ -236,16 +252,20 @@ def _encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[_Feature
     for chunk in chunks:
         for start in range(0, len(chunk.places), size):
             places = chunk.places[start : start + size]
-            cells = [chunk.columns[at[each.profile.column]].slice(start, size) for each in features]
-            x = np.zeros((len(places), widths.sum()), np.float32)
+            cells = [chunk.columns[at[each.profile.column]][start : start + size] for each in features]
+            x = np.zeros((widths.sum(), len(places)), np.float32)
             for k, values in categories.items():
-                x[np.arange(len(x)), firsts[k] + np.asarray(pc.index_in(cells[k], values))] = 1
+                x[firsts[k] + np.asarray(pc.index_in(cells[k], values)), np.arange(len(places))] = 1
             for mark, own in by_mark.items():
-                if own:
-                    values = _finite([features[k].profile for k in own], places, [cells[k] for k in own], mark)
-                    flagged = widths[own] > 1
-                    x[:, firsts[own]], x[:, firsts[own][flagged] + 1] = values.T, np.isnan(values[flagged]).T
-            yield x
+                for k in own:
+                    if isinstance(cells[k], np.ndarray):
+                        x[firsts[k]] = cells[k]
+                if text := [k for k in own if not isinstance(cells[k], np.ndarray)]:
+                    profiles = [features[k].profile for k in text]
+                    x[firsts[text]] = _finite(profiles, places, [cells[k] for k in text], mark)
+                flagged = firsts[own][widths[own] > 1]
+                x[flagged + 1] = np.isnan(x[flagged])
+            yield np.ascontiguousarray(x.T)
 
 
 def _described(features: list[_Feature]) -> str:
@@ -253,7 +273,9 @@ def _described(features: list[_Feature]) -> str:
         "numbers": [each.profile.name for each in features if each.decimal],
         "categories": [f"{each.profile.name} ({len(each.names)})" for each in features if not each.decimal],
         "missing numbers": [
-            f"{f.profile.name} ({f.profile.missing:,})" for f in features if f.decimal and f.profile.missing
+            f"{f.profile.name} ({f.profile.missing + f.profile.infinite:,})"
+            for f in features
+            if f.decimal and f.names[1:]
         ],
     }
     return "; ".join(f"{kind}: {some(names)}" for kind, names in kinds.items() if names)
@@ -268,7 +290,7 @@ def _by_split(
         if (astray := splits != splits[first][groups]).any():
             row = astray.argmax()
             raise ConfigError(
-                f"{table.source}, {table.unit} {places[row]}: group {samples.group[row]} is in the {splits[row]} split "
+                f"{table.where(places[row])}: group {samples.group[row]} is in the {splits[row]} split "
                 f"here, and in {splits[first][groups][row]} above{cause}"
             )
     return {str(name): samples[splits == name] for name in np.unique(splits)}

@@ -153,7 +153,8 @@ def _table(dataset: Any, source: str) -> Table:
                     cells[name] = pa.array(np.array([*classes, ""], object)[numbers], pa.string())
             yield pa.record_batch(cells)
 
-    return of_arrow(dataset.column_names, batches, source)
+    declared = frozenset(name for name, kind in dataset.features.items() if getattr(kind, "names", None))
+    return replace(of_arrow(dataset.column_names, batches, source), classes=declared)
 
 
 def _column(dataset: Any, name: str, source: str) -> Column:

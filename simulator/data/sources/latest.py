@@ -28,8 +28,9 @@ def holds_dates(profile: Profile, is_numeric: bool) -> bool:
 
 def splits_by_time(profile: Profile, places: np.ndarray, cells: Any, columns: Columns, notes: Notes) -> np.ndarray:
     """Each row's split. One moment divides all clients, and rows of the same time stay together."""
-    if profile.missing:
-        raise profile.fault("missing", "is no time, which data.split_by needs. Give the row one, or remove it")
+    for kind in ("missing", "infinite"):
+        if kind in profile.first:
+            raise profile.fault(kind, "is no time, which data.split_by needs. Give the row one, or remove it")
     ranks = _ranks(profile, places, cells, columns)
     before = np.concatenate([[0], np.cumsum(np.bincount(ranks))])
     splits, end = np.full(len(ranks), "train"), len(before) - 1

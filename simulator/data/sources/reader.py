@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from simulator.choices import Choice
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
@@ -59,6 +59,11 @@ class Reader(Choice, ABC):
         require(self.crop_padding >= 0, "data.crop_padding", self.crop_padding, "at least 0")
         require(0 < self.crop_area <= 1, "data.crop_area", self.crop_area, "above 0 and at most 1")
         require(0 < self.mixup_alpha <= 1e9, "data.mixup_alpha", self.mixup_alpha, "above 0 and at most 1e9")
+
+    @classmethod
+    def names_clients(cls, values: dict[str, Any]) -> bool:
+        """Whether it is read for its own clients with these settings, which are yet to be checked."""
+        return cls.has_clients or bool(values.get("client"))
 
     @property
     def augmentation(self) -> Augmentation:

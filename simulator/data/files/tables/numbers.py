@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from simulator.data.files.tables.table import Decimal
+from simulator.data.files.tables.table import Decimal, bytes_of
 
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\u2013", "\u2014", ".", "\\n"]
+INFINITE = [sign + word for sign in ("", "+", "-", "\u2212") for word in ("inf", "infinity", "\u221e")]
 # What may stand between groups of three digits, besides the mark that is not the decimal one.
 GAPS = " \xa0\u202f\u2009'\u2019"
 CURRENCIES, MINUS = "$€£¥₹", "\u2212"
@@ -32,9 +33,42 @@ def missing(cells: Any) -> np.ndarray:
     return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
 
 
+def infinite(cells: Any) -> np.ndarray:
+    return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(INFINITE)))
+
+
+def plain(cells: Any) -> np.ndarray | None:
+    """The numbers, if each cell is missing or written as a program would, and fits float32. This is quick."""
+    content, offsets = bytes_of(cells)
+    lengths = np.diff(offsets)
+    present = lengths > 0
+    if content.max(initial=0) > ord("9") and (short := np.flatnonzero(lengths <= max(map(len, MISSING)))).size:
+        present[short] = ~missing(cells.take(short))
+    if not present.all():
+        mask = pa.py_buffer(np.packbits(present, bitorder="little"))
+        cells = pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(content), mask)
+    try:
+        pc.cast(cells[:16], pa.float64())  # A cast that fails is slow to do so.
+        values = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    fitting = np.count_nonzero(np.abs(values) <= np.finfo(np.float32).max)
+    return values if fitting == np.count_nonzero(present) else None
+
+
+def has_leading_zero(cells: Any) -> bool:
+    """Whether a cell begins with 0 and another digit."""
+    content, offsets = bytes_of(cells)
+    starts = offsets[:-1][np.diff(offsets) > 1]
+    second = content[starts[content.take(starts) == ord("0")] + 1]
+    return bool(((second >= ord("0")) & (second <= ord("9"))).any())
+
+
 def parsed(cells: Any, decimal: Decimal) -> np.ndarray:
-    """Cells that are missing, which gives NaN, or that match the pattern for `decimal`. 12% is 0.12."""
-    cells = pc.if_else(missing(cells), "nan", cells)
+    """Cells that are missing or infinite, which gives NaN, or that match the pattern for `decimal`. 12% is 0.12."""
+    if decimal == "point" and (values := plain(cells)) is not None:
+        return values
+    cells = pc.if_else(missing(cells) | infinite(cells), "nan", cells)
     percent = np.asarray(pc.ends_with(cells, "%"))
     cells = pc.replace_substring_regex(cells, f"^[+]|[{GAPS}{CURRENCIES}%{',' if decimal == 'point' else '.'}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), MINUS, "-")

@@ -12,19 +12,57 @@ from simulator.data.files.tables.table import Decimal, Table
 from simulator.errors import ConfigError
 
 MOST_CATEGORIES = 1000
+LEAST_SKIMMED, LEAST_LETTERS = 2000, 11
 OTHER: dict[Decimal, Decimal] = {"point": "comma", "comma": "point"}
-KINDS = ("point", "comma", "either", "text", "missing", "code", "not whole")
+KINDS = ("point", "comma", "either", "text", "missing", "infinite", "code", "not whole")
 
 
 class Profile:
     def __init__(self, table: Table, column: int) -> None:
         self.table, self.column, self.name = table, column, table.names[column]
-        self.rows = self.missing = self.numbers = self.distinct = 0
+        self.rows = self.missing = self.infinite = self.numbers = self.distinct = 0
         """`distinct` is added up over chunks."""
         self.values: dict[str, bool] = {}
         """All of them, unless there are too many for categories; and whether each is a number."""
         self.first: dict[str, tuple[int, str]] = {}
         """The place and the text of the first cell of each kind."""
+        self.is_skimmed = False
+        """Whether some cells were only read as numbers, so that `values` and `first` may lack them."""
+
+    def skim(self, places: np.ndarray, cells: Any) -> np.ndarray | None:
+        """Add a chunk of plain numbers and return them, with no look at most cells' text. None adds nothing."""
+        if len(cells) < LEAST_SKIMMED or self.first.keys() & {"text", "comma"}:
+            return None
+        if (values := numbers.plain(cells)) is None:
+            return None
+        start = 0 if self.rows else MOST_CATEGORIES + 1
+        if "point" not in self.first and numbers.has_leading_zero(cells):
+            return None
+        if start:
+            add_rows([self], places[:start], [cells[:start]])
+        rest = values[start:]
+        if count := np.count_nonzero(gaps := np.isnan(rest)):
+            row = start + int(gaps.argmax())
+            self.first.setdefault("missing", (int(places[row]), cells[row].as_py()))
+        if "not whole" not in self.first and self.distinct >= 0.9 * self.rows:  # It may be an id.
+            self.distinct += np.count_nonzero(np.diff(np.sort(rest)) >= 1)
+        self.rows, self.missing = self.rows + len(rest), self.missing + count
+        self.numbers, self.is_skimmed = self.numbers + len(rest) - count, True
+        return values
+
+    def needs_all_cells(self, commas_in_file: bool) -> bool:
+        """Whether what skimming passed over may matter, since the column is not simply numbers with points."""
+        has_doubts = "point" not in self.first and ("code" in self.first or commas_in_file)
+        return self.is_skimmed and ("text" in self.first or has_doubts)
+
+    def has_commas(self) -> bool:
+        return "comma" in self.first or "," in self.first.get("either", (0, ""))[1]
+
+    def holds_classes(self) -> bool:
+        """Whether its text is declared to be classes, or is an alphabet. Either may have digits among it."""
+        letters = [value for value, is_number in self.values.items() if not is_number]
+        is_alphabet = len(letters) >= LEAST_LETTERS and max(map(len, self.values)) == 1
+        return "text" in self.first and (is_alphabet or self.name in self.table.classes)
 
     def _add(self, places: np.ndarray, cells: Any, kinds: np.ndarray, is_number: np.ndarray) -> None:
         """`cells` are dictionary-encoded. `kinds` [K, V] and `is_number` [V] describe their distinct values."""
@@ -36,6 +74,7 @@ class Profile:
         counts = np.bincount(codes)
         self.rows, self.distinct = self.rows + len(cells), self.distinct + len(values)
         self.missing += counts[kinds[KINDS.index("missing")]].sum()
+        self.infinite += counts[kinds[KINDS.index("infinite")]].sum()
         self.numbers += counts[is_number].sum()
         if len(self.values) <= MOST_CATEGORIES:
             some = slice(MOST_CATEGORIES + 1)
@@ -45,6 +84,8 @@ class Profile:
         """A column that is at least half numbers must be all numbers. Digits with a leading zero are codes."""
         if "text" in self.first and 2 * self.numbers >= self.rows - self.missing:
             raise self.fault("text", f"is not a number, though most of the column is. Mend it, or {advice}")
+        if self.infinite and not self.numbers:
+            return False
         return "text" not in self.first and ("code" not in self.first or bool(self.first.keys() & OTHER))
 
     def has_mostly_numbers(self) -> bool:
@@ -77,13 +118,14 @@ def add_rows(profiles: Sequence[Profile], places: np.ndarray, columns: Sequence[
     encoded = [pc.dictionary_encode(cells) for cells in columns]
     values = pa.concat_arrays([each.dictionary for each in encoded])
     point, comma = (numbers.matching(values, pattern) for pattern in numbers.PATTERNS.values())
-    missing, is_number = numbers.missing(values), point | comma
+    missing, infinite, is_number = numbers.missing(values), numbers.infinite(values), point | comma
     masks = {
         "point": point & ~comma,
         "comma": comma & ~point,
         "either": point & comma & numbers.matching(values, "[.,]"),
-        "text": ~(is_number | missing),
+        "text": ~(is_number | missing | infinite),
         "missing": missing,
+        "infinite": infinite,
         "code": numbers.matching(values, r"^0\d+$"),
         "not whole": ~numbers.matching(values, r"^\d+([.,]0+)?$"),
     }

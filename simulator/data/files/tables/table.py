@@ -11,6 +11,8 @@ import numpy as np
 from simulator.errors import ConfigError, nearest
 
 MOST_COLUMNS, CELLS_A_CHUNK = 100_000, 2_000_000
+LINES_A_FILE = 2**40
+"""In a table of several files, a row's place is its file's number times this, plus its place there."""
 Decimal = Literal["point", "comma"]
 
 
@@ -18,7 +20,7 @@ class Chunk(NamedTuple):
     places: np.ndarray
     """For messages: each row's line or number."""
     columns: list[Any]
-    """Arrow arrays of text, without nulls or outer spaces."""
+    """Arrow arrays of text, without nulls."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Table:
     """The decimal mark, if the format fixes it."""
     delimiter: str = ","
     notes: tuple[str, ...] = ()
+    parts: tuple["Table", ...] = ()
+    """Its files, if it has several."""
+    classes: frozenset[str] = frozenset()
+    """The columns that the format declares to hold classes."""
 
     def find(self, name: str, key: str) -> int:
         """The column that the setting `key` names. Letter case and spaces count only if they must."""
@@ -50,11 +56,17 @@ class Table:
             columns.setdefault(plain_name(name), []).append(number)
         return columns
 
+    def where(self, place: int) -> str:
+        part = self.parts[place // LINES_A_FILE] if self.parts else self
+        return f"{part.source}, {part.unit} {place % LINES_A_FILE}"
+
     def fault(self, place: int, column: int, cause: str) -> ConfigError:
-        return ConfigError(f"{self.source}, {self.unit} {place}, column {self.names[column]}: {cause}")
+        return ConfigError(f"{self.where(place)}, column {self.names[column]}: {cause}")
 
 
 def plain_name(name: str) -> str:
+    if name.isascii():
+        return " ".join(name.lower().split())
     return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "").casefold().split())
 
 
@@ -64,9 +76,19 @@ def no_column(key: str, name: str, source: str, names: Sequence[str]) -> ConfigE
     return ConfigError(f"{key}={name}: {source} has no such column. {hint}")
 
 
+def bytes_of(cells: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 of an Arrow array of text, and the offsets [N + 1] of its cells in that."""
+    _, offsets, content = cells.buffers()
+    offsets = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
+    return np.frombuffer(content or b"", np.int8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
 def trimmed(column: Any) -> Any:
     import pyarrow.compute as pc
 
+    # Bytes beyond ASCII are negative here.
+    if len(column) > 1000 and bytes_of(column)[0].min(initial=127) > ord(" "):
+        return column
     return pc.utf8_trim(column, " \t\n\r\xa0\u202f\u200b\ufeff")
 
 
@@ -77,7 +99,7 @@ def of_arrow(names: list[str], batches: Callable[[list[str]], Iterable[Any]], so
 
     def text(column: Any, name: str) -> Any:
         try:
-            return trimmed(pc.fill_null(pc.cast(column, pa.string()), ""))
+            return pc.fill_null(pc.cast(column, pa.string()), "")
         except pa.ArrowException:
             raise ConfigError(
                 f"{source}, column {name}: holds {column.type}, not numbers or text; add it to data.ignore"

@@ -1,0 +1,65 @@
+"""The first pass over a table: what each column holds, and the cells that are worth keeping."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from simulator.data.files import cache
+from simulator.data.files.tables.profile import Profile, add_rows
+from simulator.data.files.tables.table import Chunk, Table, trimmed
+from simulator.errors import ConfigError
+
+
+class Survey:
+    def __init__(self, table: Table, wanted: list[int], roles: Collection[int], to_skim: Collection[int]) -> None:
+        """The columns of `roles` are kept whole. Those of `to_skim` are likely to be plain numbers."""
+        self._table, self._wanted = table, wanted
+        self._kept: list[Chunk] | None = []
+        self.profiles = {column: Profile(table, column) for column in wanted}
+        places, size = [], 0
+        texts: dict[int, list[Any]] = {column: [] for column in roles}
+        for chunk in table.chunks(wanted):
+            places.append(chunk.places)
+            for column, parts in texts.items():
+                parts.append(chunk.columns[wanted.index(column)])
+            columns = self._add(chunk, to_skim)
+            size += sum(each.nbytes for each in columns)
+            if self._kept is not None and size <= cache.IN_MEMORY // 2:
+                self._kept.append(Chunk(chunk.places, columns))
+            else:
+                self._kept = None
+        if not places:
+            raise ConfigError(f"{table.source}: has no row below its header")
+        self.places = np.concatenate(places)
+        self.texts = {column: pa.concat_arrays(parts) for column, parts in texts.items()}
+        """As the file has them, with any outer spaces."""
+
+    def _add(self, chunk: Chunk, to_skim: Collection[int]) -> list[Any]:
+        columns, profiles, unread = list(map(trimmed, chunk.columns)), list(self.profiles.values()), []
+        for k, profile in enumerate(profiles):
+            if profile.column in to_skim and (values := profile.skim(chunk.places, columns[k])) is not None:
+                columns[k] = values.astype(np.float32)
+            else:
+                unread.append(k)
+        add_rows([profiles[k] for k in unread], chunk.places, [columns[k] for k in unread])
+        return columns
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Once more, without outer spaces, and from memory if they fit. A skimmed column may come as its numbers."""
+        if self._kept is None:
+            for chunk in self._table.chunks(self._wanted):
+                yield Chunk(chunk.places, list(map(trimmed, chunk.columns)))
+        while self._kept:
+            yield self._kept.pop(0)
+
+
+def survey(table: Table, wanted: list[int], roles: Collection[int], to_skim: Collection[int]) -> Survey:
+    """Where later rows show that a column should not have been skimmed, the table is read again."""
+    found = Survey(table, wanted, roles, to_skim)
+    commas = table.delimiter == ";" or any(profile.has_commas() for profile in found.profiles.values())
+    if again := {column for column, profile in found.profiles.items() if profile.needs_all_cells(commas)}:
+        del found
+        return survey(table, wanted, roles, set(to_skim) - again)
+    return found
