@@ -2,6 +2,9 @@
 name: leaf
 path: ???
 shape: auto
+size: 84
+length: null
+vocabulary: 10000
 test_fraction: 0.2
 val_fraction: 0.0
 seed: 0

@@ -11,6 +11,7 @@ from simulator.config.compose import with_new_defaults
 from simulator.config.config import GROUPS, Config, differences, to_dict
 from simulator.config.keys import OPEN
 from simulator.data.augment.augmentation import listed
+from simulator.data.partitions.partition import LEAST_CAPPED
 from simulator.engine.plan import Planner
 from simulator.engine.schedules import Step
 from simulator.job.data import Population
@@ -54,6 +55,10 @@ def _augments(step: str) -> Callable[[Any, Facts], bool]:
 
 def _untraced(column: str) -> Callable[[Any, Facts], bool]:
     return lambda _, facts: not (trace := facts.population.sampler.clock.trace) or column not in trace.columns
+
+
+def _leaf_form(*forms: str) -> Callable[[Any, Facts], bool]:
+    return lambda c, facts: c.data.name != "leaf" or facts.population.data.encoding.get("form") in forms
 
 
 def _draws_data(c: Any, facts: Facts) -> object:
@@ -109,6 +114,15 @@ NEEDS = [
     ),
     Need("data.size data.channels", lambda _, facts: facts.population.data.x.ndim == 4, "the data has no pictures"),
     Need("data.length data.tokenizer", lambda c, _: getattr(c.data, "text", True), "data.text names no column"),
+    Need("data.shape", lambda _, facts: not facts.population.data.encoding, "the samples are not numbers"),
+    Need("data.size", _leaf_form("pictures"), "the samples name no pictures"),
+    Need("data.length", _leaf_form("posts", "comments"), "the samples are not whole posts or comments"),
+    Need("data.vocabulary", _leaf_form("posts", "comments", "rows of words"), "the samples are not words"),
+    Need(
+        "partition.min_size",
+        lambda c, _: not getattr(c.partition, "capped", False) or c.partition.min_size >= LEAST_CAPPED,
+        f"partition.capped gives each client at least {LEAST_CAPPED} samples",
+    ),
     Need("data.alpha data.beta", lambda c, _: not getattr(c.data, "iid", False), "data.iid is true"),
     Need(
         "partition.seed",

@@ -2,12 +2,14 @@
 
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
+from simulator.data.partitions.labels import Labels
 from simulator.data.partitions.partition import Dirichlet, Iid, Natural, Quantity, Shards
 
 PARTITIONS = {
     "iid": Iid,
     "dirichlet": Dirichlet,
     "shards": Shards,
+    "labels": Labels,
     "quantity": Quantity,
     "dominant": Dominant,
     "natural": Natural,

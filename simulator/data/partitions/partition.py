@@ -12,6 +12,7 @@ from simulator.errors import ConfigError, nearest, require
 MOST_CLIENTS = 10_000_000
 """Unless there is a sample for each."""
 MOST_SHARES, LARGEST_ALPHA = 10**9, 1e100
+MOST_DRAWS, LEAST_CAPPED = 1000, 10
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,9 @@ class Dirichlet(_Skewed):
     Redrawing until every client has `min_size` may never end, so small clients are topped up from the others' surplus.
     """
 
+    capped: bool = False
+    """As in NIID-Bench (arXiv 2102.02079): a client that holds the mean size gets no more, and none is topped up."""
+
     by_label = True
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -150,6 +154,8 @@ class Dirichlet(_Skewed):
                 f"partition.clients={self.clients}: with {classes:,} classes, that is over the limit of "
                 f"{MOST_SHARES:,} shares to draw. Try partition=shards"
             )
+        if self.capped:
+            return self._assign_capped(labels, rng)
         everyone = np.arange(self.clients)
         owners = np.empty(len(labels), np.int64)
         owners[shuffled_by(labels, rng)] = np.concatenate(
@@ -164,6 +170,28 @@ class Dirichlet(_Skewed):
         # In label order, so that a client's top-up is as skewed as the rest of the partition.
         owners[moved[np.argsort(labels[moved], kind="stable")]] = takers
         return owners
+
+    def _assign_capped(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        least, counts = max(self.min_size, LEAST_CAPPED), np.bincount(labels)
+        self._check_enough(len(labels), least, f"{least} each for partition.capped")
+        draws = int(np.clip(MOST_SHARES // 100 // (len(counts) * self.clients), 1, MOST_DRAWS))
+        for _ in range(draws):
+            sizes, dealt = np.zeros(self.clients, np.int64), []
+            for count in counts[counts > 0]:
+                # Dir over these alone is Dir over all, renormalised; but it can't be 0 for all of them.
+                takers = np.flatnonzero(sizes * self.clients < len(labels))
+                ends = (np.cumsum(rng.dirichlet(np.full(len(takers), self.alpha))) * count).astype(np.int64)
+                ends[-1] = count
+                sizes[takers] += (taken := np.diff(ends, prepend=0))
+                dealt.append((takers[taken > 0], taken[taken > 0]))
+            if sizes.min() >= least:
+                owners = np.empty(len(labels), np.int64)
+                owners[shuffled_by(labels, rng)] = np.concatenate([who.repeat(taken) for who, taken in dealt])
+                return owners
+        raise ConfigError(
+            f"partition.capped=true: none of {draws:,} draws gave each client {least} samples. "
+            "Lower partition.clients, raise partition.alpha, or leave it uncapped"
+        )
 
 
 def check_clients(clients: int, samples: int) -> None:

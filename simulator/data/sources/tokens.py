@@ -72,3 +72,10 @@ def windows(tokens: Tokens, length: int) -> tuple[Samples, np.ndarray]:
     for own, start in zip(tokens.ids, (np.cumsum(counts) - counts) * length, strict=True):
         x.reshape(-1)[start:][: len(own[1:])], target.reshape(-1)[start:][: len(own[1:])] = own[:-1], own[1:]
     return Samples(x, np.zeros(len(x), np.int64), target=target), np.arange(len(counts)).repeat(counts)
+
+
+def last_only(ids: np.ndarray, following: np.ndarray) -> Samples:
+    """Windows [N, length] of which only the token after the last [N] is predicted."""
+    target = np.full_like(ids, NO_TOKEN)
+    target[:, -1] = following
+    return Samples(ids, np.zeros(len(ids), np.int64), target=target)

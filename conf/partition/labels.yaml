@@ -1,0 +1,6 @@
+# Label skew: a fixed number of classes for each client, as in NIID-Bench
+name: labels
+clients: 100
+per_client: 2
+seed: null
+unseen: 0.0
