@@ -64,7 +64,7 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
 
     train, rows, owner, held_out, names = layout
     for name, fraction in fractions.items():
-        if fraction and name not in held_out:
+        if fraction and name not in held_out and len(rows):
             group = None if train.group is None else train.group[rows]
             cut = _cut(owner, train.y[rows], group, fraction, reader.seed, name)
             held_out[name] = Split.of(train[rows[cut]], owner[cut])

@@ -81,7 +81,7 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
 
 def read_source(config: Config, notes: Notes, is_first_revision: bool = False) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
-    purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision)
+    purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision, task=config.task.name)
     task = config.task
     wanted, ignored = "auto" if task.name == "auto" else task.takes, getattr(task, "ignore_label", IGNORED)
     source = for_task(config.data.read_for(purpose), wanted, ignored, has_own_loss=bool(getattr(task, "loss", None)))

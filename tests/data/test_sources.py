@@ -84,7 +84,7 @@ def test_leafs_shakespeare_predicts_the_character_after_each_window(run, tmp_pat
         (leaf({"u": ([[1], [2]], [0, "1"])}), "user u: y of sample 1"),
         (leaf({"u": ([[1], [float("nan")]], [0, 1])}), "user u: x of sample 1"),
         (leaf({"u": ([[1]], [0]), "v": ([[1, 2]], [0])}), "user v: has x of shape (2,)"),
-        (leaf({"u": (["1.jpg"], [0])}), "user u: sample 0: where x is text"),
+        (leaf({"u": (["good"], [0])}), "user u: sample 0: where x is text"),
         (leaf({"u": ([[1]], [0])}) | {"users": ["v"]}, "user u: is in only one of"),
         ('{"users": [], "users": ["a"]}', "the key 'users' stands twice"),
         pytest.param("[" * 10**6, "nested too deeply", id="deep"),

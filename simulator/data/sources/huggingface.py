@@ -17,7 +17,7 @@ from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import naming
 from simulator.data.sources.reader import SPLITS, Purpose
-from simulator.data.sources.tokens import LONGEST, check_room, tokenized, windows
+from simulator.data.sources.tokens import LONGEST, check_room, last_only, tokenized, windows
 from simulator.data.sources.trees import Column, Tree, packed
 from simulator.errors import ConfigError, needs_extra, one_line, require
 from simulator.notes import Notes
@@ -45,7 +45,9 @@ class HuggingFace(Columns):
         notes = Notes()
         dataset = self._loaded(notes)
         table, columns = _table(dataset, self.path), self if self.split_by else replace(self, split=self.split or SPLIT)
-        if self.text:
+        if self.text and self.label and purpose.task == "next_token":
+            source = self._of_windows(dataset, table, columns)
+        elif self.text:
             source = self._of_text(dataset, table, columns, purpose.is_first_revision, notes)
         else:
             tensors = self._tensors(dataset, table, notes)
@@ -109,6 +111,28 @@ class HuggingFace(Columns):
         decoding, more = Decoding.choose(self.size, self.channels, len(own), picture)
         notes += more
         return joined(decoding.chunks(len(own), picture))
+
+    def _of_windows(self, dataset: Any, table: Table, columns: Columns) -> Source:
+        """Texts of one length, each with the character after it, as LEAF's Shakespeare has them."""
+        from simulator.data.sources.encoding import tabulate
+
+        require(self.tokenizer is None, "data.tokenizer", self.tokenizer, "null where data.label is the next character")
+        source = tabulate(table, replace(columns, label=None), np.arange(len(dataset)))
+        joined_cells = []
+        for key, name in (("data.text", self.text), ("data.label", self.label)):
+            column = table.find(str(name), key)
+            cells = [cell for chunk in table.chunks([column]) for cell in chunk.columns[0].to_pylist()]
+            length = 1 if key == "data.label" else max(len(cells[0]), 1)
+            if (row := next((k for k, cell in enumerate(cells) if len(cell) != length), None)) is not None:
+                raise table.fault(row + 1, column, f"has {len(cells[row])} characters; task=next_token needs {length}")
+            joined_cells.append("".join(cells))
+        tokens = tokenized(joined_cells, None)
+        everything = last_only(tokens.ids[0].reshape(len(dataset), -1), tokens.ids[1])
+        splits = {
+            name: replace(everything[np.asarray(rows.x)], client=rows.client, group=rows.group)
+            for name, rows in source.splits.items()
+        }
+        return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
 
     def _of_text(self, dataset: Any, table: Table, columns: Columns, as_released: bool, notes: Notes) -> Source:
         from simulator.data.sources.encoding import tabulate

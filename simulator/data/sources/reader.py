@@ -24,6 +24,8 @@ class Purpose:
     """How many arguments the model needs. Finding out builds it."""
     is_first_revision: bool = False
     """Whether the run began with the first release, and so goes on with the data as that read it."""
+    task: str = "auto"
+    """The task that the config asks for."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Texts:
         self._ends.append(len(self._words))
 
     def numbered(self, size: int, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """All ids end to end, the offsets [texts + 1], and up to `size` words: the commonest in the texts that count."""
+        """All ids end to end, the offsets [texts + 1], and the `size` commonest words of the texts that count."""
         words, found, offsets = list(self._numbers), np.asarray(self._words), np.asarray(self._ends)
         uses = np.bincount(found[counts.repeat(np.diff(offsets))], minlength=len(words))
         used = (np.flatnonzero(uses[2:]) + 2).tolist()

@@ -17,7 +17,7 @@ from simulator.data.files.tables.table import CELLS_A_CHUNK, Chunk, Table
 from simulator.errors import ConfigError
 
 MOST_BYTES, LONGEST_LINE, HEADER_WITHIN = 2**40, 2**24, 100
-BLOCK = 2**20
+BLOCK, BLOCK_A_COLUMN = 2**20, 2048
 QUOTE, CTRL_Z = '"', "\x1a"
 
 
@@ -59,7 +59,7 @@ class _File:
 
     def _blocks(self, wanted: list[int]) -> Iterator[tuple[np.ndarray, Any]]:
         """The line of each row, and an Arrow table of the rows' text."""
-        size, number = min(max(BLOCK, 2048 * self.width), LONGEST_LINE // 2), self.skipped + 1
+        size, number = min(max(BLOCK, BLOCK_A_COLUMN * self.width), LONGEST_LINE // 2), self.skipped + 1
         with opened_text(self.path, self.encoding) as file:
             for _ in range(self.skipped):
                 file.readline()

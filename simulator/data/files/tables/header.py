@@ -43,7 +43,8 @@ def find_header(lines: list[str], label: str, key: str, path: Path, has_header: 
     if sum(map(bool, header.names)) < 2 or not found:
         # Only where the usual delimiters fail, since names may hold spaces.
         spaced_found, spaced = _naming(lines, label, SPACES)
-        if not set(lines[spaced.above]) & set(",;|") and (spaced_found or len(header.names) < 2):
+        marks = set(lines[spaced.above]) & set(DELIMITERS)
+        if (spaced_found and marks <= {"\t"}) or not (found or marks):
             found, header = spaced_found, spaced
     if has_header == "auto":
         below = [row for row in _first_rows(lines[header.above :], header.delimiter)[1:] if row != header.names]

@@ -12,7 +12,7 @@ from simulator.data.files.tables.table import Decimal, Table
 from simulator.errors import ConfigError
 
 MOST_CATEGORIES = 1000
-LEAST_SKIMMED, LEAST_LETTERS = 2000, 11
+LEAST_SKIMMED, FIRST_ROWS, LEAST_LETTERS = 2000, 1000, 11
 OTHER: dict[Decimal, Decimal] = {"point": "comma", "comma": "point"}
 KINDS = ("point", "comma", "either", "text", "missing", "infinite", "code", "not whole")
 
@@ -35,7 +35,7 @@ class Profile:
             return None
         if (values := numbers.plain(cells)) is None:
             return None
-        start = 0 if self.rows else MOST_CATEGORIES + 1
+        start = 0 if self.rows else FIRST_ROWS
         if "point" not in self.first and numbers.has_leading_zero(cells):
             return None
         if start:
