@@ -3,11 +3,11 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import Run
 
 ROOT = Path(__file__).parents[1]
@@ -43,7 +43,7 @@ def test_both_commands_run_the_preset(tmp_path, source):
     shutil.rmtree(copy)
     # The dependencies are borrowed. A path added this way doesn't bring the editable checkout with it.
     (packages,) = home.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(torch.__file__).parents[1]))
 
     (work / "conf").mkdir(parents=True)
     (work / "conf/__init__.py").touch()
