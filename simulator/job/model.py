@@ -121,10 +121,11 @@ def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint
 
 
 def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
-    architecture = config.algorithm.build().architecture(config.model)
+    chosen = config.model
     if data.inputs or data.padding is not None:
-        architecture = WithArguments(architecture, data.inputs, data.padding)
-    return building.build(config.task.architecture(architecture), data.x.shape[1:], classes, config.seed)
+        chosen = WithArguments(chosen, data.inputs, data.padding, name=chosen.name)
+    architecture = config.task.architecture(config.algorithm.build().architecture(chosen))
+    return building.build(architecture, data.x.shape[1:], classes, config.seed)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:

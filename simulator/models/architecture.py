@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -86,6 +86,13 @@ class WithArguments(Architecture):
     inner: Architecture
     inputs: Inputs | None
     padding: int | None
+
+    @property
+    def stem(self) -> str | None:  # type: ignore[override]
+        return self.inner.stem
+
+    def divided(self, split: int) -> Architecture:
+        return replace(self, inner=self.inner.divided(split))
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         if self.inputs and self.inputs.is_packed:

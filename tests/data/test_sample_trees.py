@@ -116,11 +116,12 @@ def test_a_dictionary_of_one_input_trains_like_that_input(run, model):
     assert run(given_as("pixels", model), common).model_bytes == run(given_as("series", model), common).model_bytes
 
 
-def test_a_built_in_model_gets_the_tensors_side_by_side(run, npz):
+@pytest.mark.parametrize("method", ["", "algorithm=feddct algorithm.split=2"])
+def test_a_built_in_model_gets_the_tensors_side_by_side(run, npz, method):
     data = records.Records("nested")
     joined = npz(x=torch.cat([data.facts, data.series.flatten(1)], 1), y=data.y)
-    found = run(given_as("nested"), "rounds=1 data.test_fraction=0 engine=serial")
-    assert found.model_bytes == run(joined, "partition.clients=4 rounds=1 engine=serial").model_bytes
+    found = run(given_as("nested"), method, "rounds=1 data.test_fraction=0 engine=serial")
+    assert found.model_bytes == run(joined, method, "partition.clients=4 rounds=1 engine=serial").model_bytes
     assert "x.facts, x.series flattened and side by side" in found.log
 
 
