@@ -58,6 +58,10 @@ def test_sent140s_posts_are_bags_of_the_training_words_or_their_ids(leaf, origin
     assert source_of(f"{overrides} data.length=2").splits["train"].x.tolist() == [[2, 4], [1, 3]]
 
 
+def test_an_accent_may_stand_apart_from_its_letter(leaf):
+    assert source_of(leaf(train={"u": (posts("caf\xe9 Cafe\u0301"), [1])})).encoding["words"][2:] == ["caf\xe9"]
+
+
 def test_sent140_is_learnt_and_many_bags_are_made_batch_by_batch(run, leaf, monkeypatch):
     def users(first, count):
         texts = [f"day {k} was {('dull', 'fine')[k % 2]}" for k in range(first, first + count)]

@@ -97,6 +97,16 @@ def test_numbers_can_be_names(read, header):
     assert read(f"{header}\n1,0,2\n0,1,1\n", f"data.label={header[-1]}").splits["train"].y.tolist() == [2, 1]
 
 
+@pytest.mark.parametrize("content", ["a,y\nu,y\nv,n\n", "a,x,y\n1,x,y\n2,o,n\n"])
+def test_a_label_can_be_named_as_one_of_its_values(read, content):
+    assert read(content).splits["train"].y.tolist() == ["y", "n"]
+
+
+def test_a_title_above_rows_without_a_header_is_named(read):
+    with pytest.raises(ConfigError, match="line 1: has 1 cells, and most rows have 2"):
+        read("Trees\n1,oak\n2,elm\n", "data.header=false data.label=2")
+
+
 @pytest.mark.parametrize("content", ["1.5,7,oak\n2.5,8,elm\n", "1,5;7;oak\n2,5;8;elm", "\n 1.5  7 oak\n2.5\t8 elm \n"])
 def test_without_a_header_columns_go_by_number(read, content):
     train = read(content, "data.header=false data.label=3 data.features=[2,1]").splits["train"]
@@ -114,7 +124,7 @@ def test_spaces_divide_columns_where_nothing_else_does(read, content):
 
 
 def test_a_repeated_name_is_read_once_if_the_cells_agree_and_numbered_if_not(read):
-    source = read("a,b,a,b,b_2,y\n1,2,1,2,0,u\n3,4,3,5,0,v\n")
+    source = read("a,b,a,b,b_2,y\n1,2,1.0,2,0,u\n3,4,3,5,0,v\n")
     assert source.encoding["features"] == ["a", "b", "b_3", "b_2"]
     assert source.splits["train"].x.tolist() == [[1, 2, 2, 0], [3, 4, 5, 0]]
     same, other = warnings(source)

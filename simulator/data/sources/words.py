@@ -1,6 +1,7 @@
 """Text as words: a vocabulary of the commonest ones, and texts as rows of ids or as bags of words."""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ WORD = re.compile(r"\w+(?:['\u2019]\w+)*|[^\w\s]")
 
 def words_of(text: str) -> list[str]:
     """In lower case. Each punctuation mark is a word."""
-    return WORD.findall(text.lower())
+    return WORD.findall(unicodedata.normalize("NFC", text).lower())
 
 
 class Texts:

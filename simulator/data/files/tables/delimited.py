@@ -133,8 +133,8 @@ class _File:
             for cells in reader:
                 if "".join(cells).strip():
                     if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
-                        others = "the header" if self.header else "the first row"
-                        raise ConfigError(f"{self.path}, line {line}: has {len(cells)} cells, and {others} has {width}")
+                        others = "the header has" if self.header else "most rows have"
+                        raise ConfigError(f"{self.path}, line {line}: has {len(cells)} cells, and {others} {width}")
                     if cells[:1] == self.header[:1] and cells[:width] == self.header:
                         raise ConfigError(f"{self.path}, line {line}: repeats the header")
                     places.append(line)

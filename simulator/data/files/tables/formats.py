@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from simulator.data.files.tables.delimited import open_delimited
 from simulator.data.files.tables.header import HasHeader
 from simulator.data.files.tables.table import CELLS_A_CHUNK, MOST_COLUMNS, Chunk, Table, of_arrow, trimmed
@@ -36,7 +38,7 @@ def _without_repeats(table: Table, repeats: dict[int, int]) -> Table:
     wanted, copies = sorted({*repeats, *repeats.values()}), set(repeats)
     for chunk in table.chunks(wanted):
         cells = dict(zip(wanted, map(trimmed, chunk.columns), strict=True))
-        if not (copies := {column for column in copies if cells[column].equals(cells[repeats[column]])}):
+        if not (copies := {column for column in copies if _are_equal(cells[column], cells[repeats[column]])}):
             break
     names, taken, notes = list(table.names), set(table.names), Notes(table.notes)
     renamed, last = sorted(repeats.keys() - copies), dict.fromkeys(names, 1)
@@ -59,6 +61,16 @@ def _without_repeats(table: Table, repeats: dict[int, int]) -> Table:
         return table.chunks([kept[column] for column in columns])
 
     return replace(table, names=[names[column] for column in kept], chunks=chunks, notes=tuple(notes))
+
+
+def _are_equal(cells: Any, others: Any) -> bool:
+    """As text, or as numbers."""
+    from simulator.data.files.tables.numbers import plain
+
+    if cells.equals(others):
+        return True
+    one, other = plain(cells), plain(others)
+    return one is not None and other is not None and np.array_equal(one, other, equal_nan=True)
 
 
 def _parquet(path: Path) -> Table:

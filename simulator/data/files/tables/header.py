@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -34,8 +35,7 @@ def find_header(lines: list[str], label: str, key: str, path: Path, has_header: 
         raise ConfigError(f"{path}: is empty")
     if has_header is False:
         delimiter, rows = _even_rows(lines)
-        width = max((number for row in rows for number, cell in enumerate(row, 1) if cell), default=1)
-        width = min(width, len(rows[0])) if rows else width
+        width = statistics.mode(map(len, rows)) if rows else 1
         if label.strip() not in (names := [str(number + 1) for number in range(width)]):
             raise ConfigError(f"{key}={label}: with data.header=false, the columns of {path} are 1 to {width}")
         return Header(0, delimiter, names)
@@ -94,6 +94,8 @@ def _even_rows(lines: list[str]) -> tuple[str, list[list[str]]]:
 
 def _looks_like_data(names: list[str], rows: list[list[str]], label: str | None) -> bool:
     """Numbers can be names too, such as years, wavelengths or genes' ids, so they alone don't make a row data."""
+    from simulator.data.files.tables.numbers import INFINITE, MISSING
+
     below = [set(cells) for cells in itertools.zip_longest(*rows, fillvalue="")] + [set()] * len(names)
     numbers = {
         k: float(name.replace(",", "."))
@@ -101,7 +103,11 @@ def _looks_like_data(names: list[str], rows: list[list[str]], label: str | None)
         if NUMBER.fullmatch(name) and any(map(NUMBER.fullmatch, below[k]))
     }
     recurring = {k for k, name in enumerate(names) if name and k not in numbers and name in below[k]}
-    if 2 * (len(numbers) + len(recurring)) < len(names):
+    names_numbers = any(
+        name.lower() not in (*MISSING, *INFINITE) and k not in numbers and cells and all(map(NUMBER.fullmatch, cells))
+        for k, (name, cells) in enumerate(zip(names, below, strict=False))
+    )
+    if names_numbers or 2 * (len(numbers) + len(recurring)) <= len(names):
         return False
     values = list(numbers.values())
     in_order = values in (sorted(set(values)), sorted(set(values), reverse=True))
