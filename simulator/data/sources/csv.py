@@ -14,7 +14,7 @@ from simulator.data.files.tables.stacked import stacked
 from simulator.data.files.tables.table import Table
 from simulator.data.samples import Source
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import SPLITS
+from simulator.data.sources.reader import SPLITS, Purpose
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes, some
 
@@ -32,6 +32,10 @@ class Csv(Columns):
     def names_clients(cls, values: dict[str, Any]) -> bool:
         root = Path(str(values.get("path"))).expanduser()
         return super().names_clients(values) or (root.is_dir() and any(_named(root, _tables_in(root)[0])[0]))
+
+    def read_for(self, purpose: Purpose) -> Source:
+        # The first release took any row that names the label for the header.
+        return (replace(self, header=True) if purpose.is_first_revision else self).read()
 
     def read(self) -> Source:
         from simulator.data.sources.encoding import tabulate

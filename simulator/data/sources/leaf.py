@@ -219,7 +219,7 @@ class Leaf(Reader):
 
     def _numbered(self, texts: Texts, users: _Users) -> tuple[np.ndarray, np.ndarray, list[str]]:
         ids, offsets, words = texts.numbered(self.vocabulary, users.owners()[0] == "train")
-        unknown = np.count_nonzero(ids == 1) / max(np.count_nonzero(ids), 1)
+        unknown = np.count_nonzero(ids == 1) / (np.count_nonzero(ids) or 1)
         users.notes.info(f"the vocabulary has {len(words):,} words, and {unknown:.1%} of the text is outside it")
         return ids, offsets, words
 

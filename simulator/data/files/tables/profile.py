@@ -41,11 +41,11 @@ class Profile:
         if start:
             add_rows([self], places[:start], [cells[:start]])
         rest = values[start:]
-        if count := np.count_nonzero(gaps := np.isnan(rest)):
+        if count := int(np.count_nonzero(gaps := np.isnan(rest))):
             row = start + int(gaps.argmax())
             self.first.setdefault("missing", (int(places[row]), cells[row].as_py()))
         if "not whole" not in self.first and self.distinct >= 0.9 * self.rows:  # It may be an id.
-            self.distinct += np.count_nonzero(np.diff(np.sort(rest)) >= 1)
+            self.distinct += int(np.count_nonzero(np.diff(np.sort(rest)) >= 1))
         self.rows, self.missing = self.rows + len(rest), self.missing + count
         self.numbers, self.is_skimmed = self.numbers + len(rest) - count, True
         return values
