@@ -4,21 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simulator.data.partitions.partition import MOST_DRAWS, Drawn, rows_by_label
+from simulator.data.partitions.partition import MOST_DRAWS, PerClient, rows_by_label
 from simulator.errors import ConfigError, require
 
 
 @dataclass(frozen=True)
-class Labels(Drawn):
+class Labels(PerClient):
     """Client i has class i mod K and `per_client` - 1 random others. A class is divided equally among its holders."""
-
-    per_client: int
-
-    by_label = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.per_client >= 1, "partition.per_client", self.per_client, "at least 1")
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self._check_enough(len(labels), self.per_client, f"partition.per_client={self.per_client}")

@@ -85,8 +85,8 @@ class Iid(Drawn):
 
 
 @dataclass(frozen=True)
-class Shards(Drawn):
-    """McMahan et al.: sort by label, cut into equal shards, and deal `per_client` to each client."""
+class PerClient(Drawn):
+    """Each client gets `per_client` parts of the classes."""
 
     per_client: int
 
@@ -95,6 +95,11 @@ class Shards(Drawn):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.per_client >= 1, "partition.per_client", self.per_client, "at least 1")
+
+
+@dataclass(frozen=True)
+class Shards(PerClient):
+    """McMahan et al.: sort by label, cut into equal shards, and deal `per_client` to each client."""
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self._check_enough(len(labels), self.per_client, f"partition.per_client={self.per_client}")
