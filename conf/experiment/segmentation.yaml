@@ -3,8 +3,9 @@
 defaults:
   - override /data: shapes
   - override /model: unet
+  - override /schedule: cosine
 
-rounds: 12
+rounds: 10
 data:
   augment: [flip]
 partition:
@@ -13,5 +14,5 @@ model:
   width: 8
 local:
   batch_size: 8
-  optimizer: adam
-  lr: 0.02
+  lr: 0.25
+  momentum: 0.9

@@ -88,8 +88,25 @@ def _of_labels(name: str) -> Score:
     of_one = _of_classes(name, 1, is_logit=True)
 
     def score(output: np.ndarray, y: np.ndarray) -> float | None:
-        found = [of_one(logits, flags.astype(int)) for logits, flags in zip(output.T, y.T, strict=True)]
-        defined = [value for value in found if value is not None]
-        return float(np.mean(defined)) if defined else None
+        flags = y > 0
+        if name == "f1":
+            found = (2 * (flags & (output > 0)).sum(0) / np.maximum(flags.sum(0) + (output > 0).sum(0), 1))[
+                flags.any(0)
+            ]
+        elif name == "auroc":
+            found = _areas(output, flags)
+        else:
+            each = (of_one(logits, own.astype(int)) for logits, own in zip(output.T, flags.T, strict=True))
+            found = np.array([value for value in each if value is not None])
+        return float(found.mean()) if len(found) else None
 
     return score
+
+
+def _areas(output: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """The AUROC of each column that has both values, by ranks: it is wanted every round, of perhaps thousands."""
+    from scipy.stats import rankdata
+
+    positives = flags.sum(0)
+    pairs, wins = positives * (len(flags) - positives), (rankdata(output, axis=0) * flags).sum(0, float)
+    return np.asarray((wins - positives * (positives + 1) / 2)[pairs > 0] / pairs[pairs > 0])

@@ -230,7 +230,7 @@ X, Y = np.zeros((4, 2), np.float32), np.array([0, 1, 0, 1])
         ({"x_train": X, "x": X, "y": Y}, "holds both 'x_train' and 'x'"),
         ({"x": X, "y": Y, "clients": Y}, "Did you mean client"),
         ({"x": X, "y": Y[:3]}, "one value for each of 4 samples"),
-        ({"x": X, "y": np.zeros((4, 2, 2))}, r"not shape \(4, 2, 2\)"),
+        ({"x": X, "y": np.full((4, 2, 2), "a")}, r"not shape \(4, 2, 2\)"),
         ({"x": X, "y": Y, "client": Y + 0.5}, "row 0 of 'client' is 0.5"),
         ({"x": X, "y": [0, 1, np.nan, 1]}, "row 2 of 'y' is nan"),
         ({"x": np.array([[0], [1], [np.inf], [0]]), "y": Y}, "row 2 of 'x' holds NaN, infinity"),

@@ -3,18 +3,20 @@
 import copy
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import config_of, data_of
+from conftest import NO_NOTES, config_of, data_of
 from sklearn import metrics
 from torch import nn
 
 import simulator
 from simulator.cli.main import main
 from simulator.errors import ConfigError
+from simulator.tasks.pooled_scores import pooled_scores
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLIENT = np.arange(4).repeat([5, 8, 11, 8])
@@ -183,6 +185,15 @@ def test_columns_of_flags_have_f1_and_auroc(run, case):
             "auprc": metrics.average_precision_score(y, logits),
         }
     )
+
+
+def test_labels_without_a_positive_sample_are_left_out_and_ties_count_half():
+    y, logits = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]]), np.array([[1.0, 1, 1], [1, 1, -1], [0, 1, -1]])
+    scores = pooled_scores(
+        [], config_of("task=multi_label").task, SimpleNamespace(class_names=[], positive=None), NO_NOTES
+    )
+    assert {name: score(logits, y) for name, score in scores.items()} == pytest.approx({"f1": 7 / 12, "auroc": 0.75})
+    assert [score(logits, 0 * y) for score in scores.values()] == [None, None]
 
 
 def test_a_resumed_run_keeps_its_task(run, case):
