@@ -62,7 +62,7 @@ def plain_fedgkt(first, server, data, rounds):
 
 @pytest.mark.parametrize(("engine", "nprocs", "memory"), [("stacked", 1, 9), ("serial", 1, 0), ("stacked", 3, 0)])
 def test_three_rounds_match_a_plain_loop(run, npz, tmp_path, engine, nprocs, memory):
-    """A client has test data only. With no memory, the features go to disk."""
+    """A fourth client has test data only, so it is unseen. With no memory, the features go to disk."""
     arrays, test = clients_of([9, 14, 6]), clients_of([8, 8, 8, 8], seed=1)
     torch.manual_seed(0)
     safetensors.torch.save_file((first := nets.Plain()).state_dict(), tmp_path / "first")
@@ -76,10 +76,11 @@ def test_three_rounds_match_a_plain_loop(run, npz, tmp_path, engine, nprocs, mem
     )
     (server := nets.Behind()).load_state_dict(run(*common, "rounds=0").weights)
     data = [[torch.from_numpy(arrays[key][arrays["client"] == k]) for key in "xy"] for k in range(3)]
-    clients = [*plain_fedgkt(first, server, data, 3), first]
+    clients = plain_fedgkt(first, server, data, 3)
 
     result = run(*common, "rounds=3", nprocs=nprocs)
     torch.testing.assert_close(result.weights, dict(server.state_dict()), atol=1e-4, rtol=0)
+    assert list(result.personal) == ["0", "1", "2"]
     scores = []
     for k, client in enumerate(clients):
         torch.testing.assert_close(result.personal[str(k)], dict(client.state_dict()), atol=1e-4, rtol=0)

@@ -48,7 +48,7 @@ def test_two_ranks_match_one_with_shuffling_and_frozen_tied_or_unused_weights(ru
 @pytest.mark.parametrize("case", ["local.momentum=0.9", f"{ADAMW} local.fused=true", f"{ADAMW} precision=fp16"])
 def test_it_resumes_exactly_on_three_ranks_and_with_a_warning_on_two(run, case):
     common = custom("NormedWithDropout +model.inputs=64 +model.classes=10"), CENTRAL, "local.batch_size=100", case
-    whole, part = run(*common, "rounds=3", nprocs=3), run(*common, "rounds=1 schedule.rounds=3", nprocs=3)
+    whole, part = run(*common, "rounds=3", nprocs=3), run(*common, "rounds=1", nprocs=3)
     assert run("resume=true rounds=3", nprocs=3, folder=part.path).outcome == whole.outcome
     assert "warning" not in part.log
     assert "DDP ran on 3 ranks and now runs on 2" in run("resume=true rounds=4", nprocs=2, folder=part.path).log
