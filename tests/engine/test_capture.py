@@ -21,6 +21,13 @@ from simulator.runtime.platforms import PLATFORMS
 
 WITH_CLIENTS = [name for name in ALGORITHMS if name != "centralized"]
 ENGINES = ["stacked", "lanes"]
+# Between them: a proximal term, corrections, a loss with extras, personal layers and a server that trains.
+SOME = [
+    name
+    if name in ("fedprox", "scaffold", "moon", "fedpac", "fedgkt")
+    else pytest.param(name, marks=pytest.mark.exhaustive)
+    for name in WITH_CLIENTS
+]
 SIZES = [1, 3, 4, 5, 9, 14, 19, 16]
 SMALL = "rounds=4 local.batch_size=4 schedule=cosine pack_size=8 clients_per_round=7"
 # The cohort changes in size, and the rate in every round.
@@ -53,7 +60,7 @@ def test_every_algorithm_is_replayed_and_agrees_with_the_serial_engine(shared_ru
     assert_close(found, shared_run(DIGITS, some(name), "engine=serial"))
 
 
-@pytest.mark.parametrize("name", WITH_CLIENTS)
+@pytest.mark.parametrize("name", SOME)
 def test_a_captured_run_resumes_exactly_and_on_any_ranks(on_gpu, few_digits, name):
     common = few_digits, some(name), with_random_layers(name), "pack_size=5 capture=true schedule.rounds=4"
     whole, part = on_gpu(*common, "rounds=4"), on_gpu(*common, "rounds=2", nprocs=1 if name in UNDER_DDP else 2)
