@@ -8,16 +8,13 @@ PEER := $(VENV)-pfl
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
 
-WORKERS = 2
 test: KIND = not slow and not exhaustive
 test-slow: KIND = slow
-# Many of these wait for a timeout or a signal.
-test-slow: WORKERS = 3
 
 # The tests start hundreds of processes, which must not each compile the package.
 test test-slow test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q simulator
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal -m "$(KIND)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "$(KIND)" $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/runtime/test_gpu.py $(ARGS)
