@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features, Lazy
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest
@@ -19,8 +20,9 @@ def check_key(key: str) -> None:
         raise ConfigError(f"unknown array '{key}'. {nearest(key.removesuffix('_train'), KEYS)}")
 
 
-def splits_of(arrays: Mapping[str, Features], is_packed: bool = False) -> dict[str, Samples]:
+def splits_of(arrays: Mapping[str, Features], inputs: Inputs | None = None) -> dict[str, Samples]:
     """Packed features have been checked already, and hold NaN for padding."""
+    is_packed = bool(inputs and inputs.is_packed)
     for key in arrays:
         check_key(key)
     splits = {split: _samples(arrays, suffix, is_packed) for split, suffix in suffixes_in(arrays).items()}

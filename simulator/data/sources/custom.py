@@ -48,7 +48,7 @@ class CustomData(Custom, Reader):
                     found |= _named([None, *rest], SPLITS[name])
                 features, inputs = packed(trees)
                 found |= features
-            splits = arrays.splits_of(found, is_packed=bool(inputs and inputs.is_packed))
+            splits = arrays.splits_of(found, inputs)
         return Source(splits, None, self.test_fraction, notes=tuple(notes), positive=self.positive, inputs=inputs)
 
 

@@ -109,8 +109,7 @@ class DatasetReader:
         elif not isinstance(item, tuple | list) or len(item) < 2:
             raise ConfigError("must be (x, y) or (x, y, client), or a dictionary with inputs and a `label`")
         elif len(item) > 3 or (len(item) == 3 and self._has_two_inputs(item)):
-            x, rest = dict(enumerate(item[:-1])), [item[-1]]
-            tensors = {(place, *path): leaf for place, own in x.items() for path, leaf in leaves_of(own).items()}
+            tensors = {at: leaf for place, own in enumerate(item[:-1]) for at, leaf in leaves_of(own, (place,)).items()}
             return Item({path: as_array(leaf) for path, leaf in tensors.items()}, [as_array(item[-1])])
         else:
             x, *rest = item

@@ -37,7 +37,7 @@ class Npz(Reader):
     def read(self) -> Source:
         try:
             found, inputs = with_trees_packed(_arrays(Path(self.path).expanduser()))
-            splits = arrays.splits_of(found, is_packed=bool(inputs and inputs.is_packed))
+            splits = arrays.splits_of(found, inputs)
         except ConfigError as error:
             raise ConfigError(f"data.path={self.path}: {error}") from None
         return Source(splits, test_fraction=self.test_fraction, positive=self.positive, inputs=inputs)
