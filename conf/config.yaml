@@ -15,6 +15,8 @@ defaults:
   - precision: fp32
 
 experiment: null
+label: null
+note: null
 seed: 0
 rounds: 100
 clients_per_round: null

@@ -25,6 +25,8 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
     values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
+    if values["algorithm"]["name"] != base["algorithm"]["name"]:
+        values["label"] = None  # It named the other method.
     if selections.get("task", "auto") == "auto":
         _imply_task(values)
     for group, options in GROUPS.items():

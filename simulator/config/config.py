@@ -50,6 +50,9 @@ GROUPS: dict[str, Mapping[str, Any]] = {
 @dataclass(frozen=True)
 class Config:
     experiment: str | None
+    label: str | None
+    """What reports call the method."""
+    note: str | None
     seed: int
     rounds: int
     clients_per_round: int | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.config import backend, catalog, schema
+from simulator.config.keys import NEVER_SWEPT
 from simulator.errors import ConfigError
 from simulator.runs.files import fitting_name
 
@@ -57,7 +58,7 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
     if schema.is_names(key) and re.fullmatch(rf"{NAMES}(,{NAMES})*" if sweep else NAMES, text):
         return [Override(prefix, key, _names(each), each) for each in re.findall(NAMES, text)]
     if schema.is_text(key) and not text.startswith(("'", '"')):
-        texts = text.split(",") if sweep and key != "run_dir" else [text]
+        texts = text.split(",") if sweep and key not in NEVER_SWEPT else [text]
         return [Override(prefix, key, None if each == "null" else each, each) for each in texts]
 
     override = backend.parse(key, text)

@@ -35,7 +35,7 @@ def for_scoring(overrides: list[Override], path: Path) -> Values:
 def for_repeating(overrides: list[Override], path: Path) -> Values:
     """What the run decided for itself is decided again if the overrides could bear on it."""
     base = _required(path)
-    typed = {override.key for override in overrides} - {"run_dir", "nprocs", "resume"}
+    typed = {override.key for override in overrides} - {"run_dir", "nprocs", "resume", "label", "note"}
     for key in folder.start_of(path).get("automatic", []):
         if "rounds" in typed if key == "schedule.rounds" else typed:
             section, last = place(base, key)

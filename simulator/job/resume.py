@@ -64,7 +64,9 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
 def is_done(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     """Whether a run that `config` may continue has all its results, so that resuming would add nothing."""
     has_results = (previous.path / folder.REPORT).exists() and not folder.lacks_model(previous.path)
-    return has_results and _asks_no_more(config, previous, upgrade)
+    summary = folder.summary_of(previous.path)
+    is_named_alike = (summary.get("label"), summary.get("note")) == (config.label, config.note)
+    return has_results and is_named_alike and _asks_no_more(config, previous, upgrade)
 
 
 def _asks_no_more(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:

@@ -234,3 +234,14 @@ def test_cfg_prints_the_composed_config(capsys):
     assert main(["+experiment=fedprox", "--cfg", "job", "data=npz", "algorithm.mu=0.5"]) == 0
     printed = yaml.safe_load(capsys.readouterr().out)
     assert (printed["algorithm"], printed["data"]["path"]) == ({"name": "fedprox", "mu": 0.5}, "???")
+
+
+def test_a_label_and_a_note_are_kept_as_typed_and_may_change_on_resume(run):
+    first = run("rounds=1 label=1e3 note=${algorithm.name}")
+    assert (first.summary["label"], first.summary["note"], first.config["label"]) == ("1e3", "fedavg", "1e3")
+    again = run("resume=true label=Ours", folder=first.path)
+    assert (again.summary["label"], again.summary["note"], "warning" in again.log) == ("Ours", "fedavg", False)
+    assert configure(["repeat", str(first.path), "seed=1"])["job"].label == "Ours"
+    assert configure(["repeat", str(first.path), "algorithm=fedprox"])["job"].label is None
+    jobs = configure(["seed=0,1", "label=Ours, tuned", "note=a, b"], sweep=True)
+    assert [(job.label, job.note) for job in jobs.values()] == [("Ours, tuned", "a, b")] * 2

@@ -22,6 +22,8 @@ from simulator.reports.reading import flattened
 
 RIGHTLY_IDLE = {
     "experiment": "it only names the preset, whose keys are tried here",
+    "label": "it only names the run in reports",
+    "note": "it is only kept",
     "run_dir": "every run here has its own",
     "resume": "auto starts a run where there is none",
     "nprocs": "the promise is that it changes nothing",
