@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator import __version__
+from simulator.cli.report import report
 from simulator.config import catalog
 from simulator.errors import RunError, show
 from simulator.runtime.autoload import defer_plugins
@@ -40,35 +41,12 @@ EXAMPLES = """examples:
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return _report(arguments[1:]) if arguments[:1] == ["report"] else _command(arguments)
+        return report(arguments[1:]) if arguments[:1] == ["report"] else _command(arguments)
     except RunError as error:
         show(error)
         return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-
-
-def _report(arguments: list[str]) -> int:
-    def names(text: str) -> list[str]:
-        return text.split(",")
-
-    parser = argparse.ArgumentParser(
-        "fedstack report", description="Compare runs, grouped by the settings that differ.", allow_abbrev=False
-    )
-    parser.add_argument("folders", nargs="+", type=_path, metavar="DIR", help="a run, or a folder with runs under it")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="where to write a page, CSV, LaTeX and PDF figures")
-    several: dict[str, Any] = {"type": names, "action": "extend", "default": []}
-    parser.add_argument("--metric", **several, metavar="NAME,...", help="what to show; by default the headline scores")
-    parser.add_argument("--target", type=float, help="count the rounds until the first metric reaches this")
-    parser.add_argument("--lower", **several, metavar="NAME,...", help="your own metrics for which lower is better")
-    parser.add_argument("--select", metavar="NAME", help="a validation score, such as val/accuracy")
-    parser.add_argument("--over", **several, metavar="KEY,...", help="the settings to choose by it, such as local.lr")
-    options = parser.parse_intermixed_args(arguments)
-    defer_plugins()
-    from simulator.cli.report import report
-
-    report(options)
-    return 0
 
 
 def _command(arguments: list[str]) -> int:

@@ -1,55 +1,65 @@
-"""`fedstack report`: from run folders to a table and figures."""
+"""`fedstack report`: its flags."""
 
 import argparse
-import math
+from pathlib import Path
+from typing import Any
 
-from simulator.config.compose import with_new_defaults
-from simulator.errors import ConfigError, warn
-from simulator.notes import WARNING
-from simulator.reports import grouping, saving
-from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
-from simulator.reports.reading import Run, find_runs
-from simulator.reports.text import aligned
-from simulator.runs.progress import say
-from simulator.tasks.task import lower_is_better
+from simulator.runtime.autoload import defer_plugins
 
-
-def report(options: argparse.Namespace) -> None:
-    if bool(options.select) != bool(options.over):
-        raise ConfigError("--select and --over go together, as in --select val/accuracy --over local.lr")
-    if options.target is not None and not math.isfinite(options.target):
-        raise ConfigError(f"--target {options.target}: must be a finite number")
-
-    def sign(metric: str) -> int:
-        return -1 if lower_is_better(metric) or any(metric.endswith(name) for name in options.lower) else 1
-
-    runs = [Run.read(path, with_new_defaults) for path in find_runs(options.folders)]
-    warnings: list[str] = []
-    groups = grouping.grouped(runs, warnings.append)
-    grouping.check_comparable(groups, warnings.append)
-    keys, metrics = grouping.differing(groups), metrics_to_show(groups, options.metric)
-    endings = [_ending(run) for run in runs if not run.has_finished]
-    method = "Mean ± sample standard deviation over the finished runs, of the saved model's scores."
-    if options.select:
-        groups = grouping.selected(groups, options.select, sign(options.select), options.over, warnings.append)
-        metrics = list(dict.fromkeys([*metrics, options.select]))
-        extreme = "highest" if sign(options.select) > 0 else "lowest"
-        method += f" {', '.join(options.over)}: that of the {extreme} {options.select}."
-    target = usual_target(groups, metrics[0], sign(metrics[0])) if options.target is None else options.target
-    if target is not None and target > 1 and metrics[0].endswith("accuracy"):
-        raise ConfigError(f"--target {target:g}: {metrics[0]} is a fraction, from 0 to 1")
-    comparison = Comparison(groups, keys, metrics, target, sign(metrics[0]))
-    method += f" The target is for {metrics[0]}." if target is not None and len(metrics) > 1 else ""
-
-    say("\n".join([aligned(comparison.rows(), len(keys)), method, *endings]))
-    for line in warnings:
-        warn(f"{WARNING}{line}")
-    if options.out:
-        files = saving.files_of(comparison, method, [*(f"{WARNING}{line}" for line in warnings), *endings])
-        saving.write(options.out, files)
-        say(f"{', '.join(files)} are in {options.out}")
+EXAMPLES = """examples:
+  fedstack report sweeps/all --out figures
+  fedstack report sweeps/all --select val/accuracy --last 5 --baseline fedavg --decimals 2
+  fedstack report sweeps/all --where partition=dirichlet --rows aggregator --columns attack
+"""
 
 
-def _ending(run: Run) -> str:
-    error = str(run.summary.get("error", "")).strip().splitlines()
-    return f"{run.status} after round {run.rounds_done}: {run.path}" + "".join(f" ({line})" for line in error[-1:])
+def report(arguments: list[str]) -> int:
+    values = vars(_parser().parse_intermixed_args(arguments))
+    folders, out = values.pop("folders"), values.pop("out")
+    defer_plugins()
+    # Imported late, so that --help doesn't wait for torch.
+    from simulator.reports.options import ReportOptions
+    from simulator.reports.report import write_report
+
+    write_report(folders, ReportOptions.from_dict(values | {"headings": dict(values["headings"] or [])}), out)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    def path(word: str) -> Path:
+        return Path(word).expanduser()
+
+    parser = argparse.ArgumentParser(
+        "fedstack report",
+        usage="fedstack report DIR... [--out DIR] [OPTIONS]",
+        description="Compare runs, grouped by the settings that differ, in tables and figures for a paper.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    names: dict[str, Any] = {"action": "append", "metavar": "NAME,..."}
+    keys: dict[str, Any] = {"action": "append", "metavar": "KEY,..."}
+    add = parser.add_argument
+    add("folders", nargs="+", type=path, metavar="DIR", help="a run, or a folder with runs under it")
+    add("--out", type=path, metavar="DIR", help="where to write a page, tables and figures")
+    add("--where", action="append", metavar="KEY=VALUE,...", help="keep only these runs; also with != < <= > >=")
+
+    add = parser.add_argument_group("scores").add_argument
+    add("--metric", **names, help="what to show; by default the headline scores")
+    add("--lower", **names, help="your own metrics for which lower is better")
+    add("--last", type=int, metavar="K", help="score a run by the mean of its last K evaluations")
+    add("--best", metavar="NAME", help="score a run at its best round by this validation score")
+    add("--select", metavar="NAME", help="keep each method's best setting by this validation score")
+    add("--over", **keys, help="the settings to choose, such as local.lr; by default all")
+    add("--target", type=float, help="count the rounds until the first metric reaches this")
+    add("--baseline", metavar="METHOD", help="compare the others with it, seed by seed")
+
+    add = parser.add_argument_group("the paper's table and figures").add_argument
+    add("--rows", **keys, help="by default the method")
+    add("--columns", **keys, help="by default the data and the split, where they differ")
+    add("--order", action="extend", nargs="+", metavar="NAME", help="rows and columns that come first, in this order")
+    add("--headings", action="append", nargs=2, metavar=("NAME", "TEXT"), help="your words for a row, column or key")
+    add("--percent", action=argparse.BooleanOptionalAction, help="by default for accuracy and its like")
+    add("--decimals", type=int, metavar="N", help="by default 1 for per cent, and otherwise 3")
+    add("--width", type=float, metavar="POINTS", help="of the paper's column; by default 229")
+    return parser

@@ -45,19 +45,22 @@ class Comparison:
         rows = [[*self.keys, "runs", *(column.name for column in columns)]]
         for place, group in enumerate(self.groups):
             cells = [_cell(c.values[place], len(group.finished), c.decimals) or c.otherwise[place] for c in columns]
-            rows.append([*(group.cell(key) or "-" for key in self.keys), _runs(group), *cells])
+            rows.append([*(group.name(key) or "-" for key in self.keys), _runs(group), *cells])
         return rows
 
     def records(self) -> list[list[object]]:
         """For programs and spreadsheets, with one number in a cell and all its digits."""
         columns = self._columns(list(UNITS))
         names = [f"{column.name} {part}" for column in columns for part in ("mean", "std", "count")]
-        rows: list[list[object]] = [[*self.keys, "finished", "not finished", *names]]
+        # A choice stays `custom` in its own column, which programs read.
+        custom = [key for key in self.keys if any(group.cell(key) == "custom" for group in self.groups)]
+        rows: list[list[object]] = [[*self.keys, "finished", "not finished", *names, *(f"{k} name" for k in custom)]]
         for place, group in enumerate(self.groups):
             numbers = [
                 each for column in columns for each in (*_moments(column.values[place]), len(column.values[place]))
             ]
             rows.append([*map(group.cell, self.keys), len(group.finished), _endings(group), *numbers])
+            rows[-1] += map(group.name, custom)
         return rows
 
     def chart(self, metric: str, against: str) -> Chart:

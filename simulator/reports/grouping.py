@@ -1,22 +1,20 @@
-"""Runs that differ only in their seeds, as groups; and choosing among groups on validation data."""
+"""Runs that differ only in their seeds, as groups."""
 
-import itertools
-import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from simulator.config.keys import IGNORED_IN_REPORTS
-from simulator.errors import ConfigError, nearest, require
-from simulator.reports.reading import Run, number, shown
+from simulator.errors import ConfigError
+from simulator.reports.names import METHOD, name_of, shown
+from simulator.reports.reading import SEEDS, Run, number
 from simulator.runs import folder
-from simulator.runs.early_stop import ALLOWED
 
 Warn = Callable[[str], None]
 
-SEEDS = ("seed", "partition.seed", "data.seed")
 # These usually follow from other settings, and then need no column.
 FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
+NAMING = (METHOD, "label", "algorithm")
 LABEL_KEYS = 3
 
 
@@ -35,15 +33,23 @@ class RunGroup:
     def cell(self, key: str) -> str:
         return shown(self.settings[key]) if key in self.settings else ""
 
+    def name(self, key: str) -> str:
+        """As `cell`, but for people."""
+        return name_of(self.settings, key)
+
+    def values_of(self, keys: Sequence[str]) -> tuple[str, ...]:
+        """Equal for two groups if they have the same settings of these keys."""
+        return tuple(f"{self.cell(key)} {self.name(key)}" for key in keys)
+
     def label(self, keys: Sequence[str]) -> str:
-        cells = ((key, self.cell(key)) for key in keys)
-        return ", ".join(cell if key == "algorithm" else f"{key}={cell}" for key, cell in cells if cell)
+        names = ((key, self.name(key)) for key in keys)
+        return ", ".join(name if key in NAMING else f"{key}={name}" for key, name in names if name)
 
 
 def short_labels(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
     """For a legend. Where many settings differ, as between presets, only enough to tell the groups apart."""
     kept = list(keys)
-    for key in sorted(keys, key=lambda key: (key == "algorithm", "." not in key)):
+    for key in sorted(keys, key=lambda key: (key == "label", key == "algorithm", "." not in key)):
         others = [other for other in kept if other != key]
         if len(kept) > LABEL_KEYS and len({group.label(others) for group in groups}) == len(groups):
             kept = others
@@ -82,7 +88,7 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
         fault = next(filter(None, (folder.config_fault(run.path) for run in runs)), None)
         raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
     keys = differing(list(groups.values()))
-    return sorted(groups.values(), key=lambda group: [_in_order(group.settings.get(key)) for key in keys])
+    return sorted(groups.values(), key=lambda group: [in_order(group.settings.get(key)) for key in keys])
 
 
 def _edited_code(runs: Sequence[Run], warn: Warn) -> list[str]:
@@ -99,10 +105,10 @@ def _edited_code(runs: Sequence[Run], warn: Warn) -> list[str]:
 
 def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that bear on the result."""
-    idle = {*SEEDS, *IGNORED_IN_REPORTS} - ({"eval.every"} if settings["early_stop.metric"] else set())
+    idle = {*SEEDS, *IGNORED_IN_REPORTS} - {"label", *(["eval.every"] if settings["early_stop.metric"] else [])}
     if settings["schedule"] != "cosine" and not settings.get("privacy.epsilon"):
         idle.add("schedule.rounds")
-    return {key: value for key, value in settings.items() if not _within(key, idle)}
+    return {key: value for key, value in settings.items() if not within(key, idle)}
 
 
 def differing(groups: Sequence[RunGroup]) -> list[str]:
@@ -120,68 +126,28 @@ def differing(groups: Sequence[RunGroup]) -> list[str]:
         if rows(others := [other for other in keys if other != key]) == rows(keys):
             keys = others
     # The method comes last, so that the rows to be compared stand together.
-    return sorted(keys, key=lambda key: _within(key, ["algorithm"])) or ["algorithm"]
+    return sorted(keys, key=lambda key: within(key, NAMING)) or ["algorithm"]
 
 
-def selected(groups: list[RunGroup], metric: str, sign: int, over: Sequence[str], warn: Warn) -> list[RunGroup]:
-    """Of the groups that differ only in the keys `over`, the one with the highest mean of `sign` times `metric`."""
-    require(metric.startswith(ALLOWED), "--select", metric, "one such as val/accuracy, and never a score on test data")
-    known = {key for group in groups for key in group.settings}
-    for key in over:
-        require(key not in SEEDS, "--over", key, "a setting; seeds are averaged, and never chosen")
-        if key not in known:
-            raise ConfigError(f"--over {key}: is no setting to choose. {nearest(key, known, differing(groups))}")
-    others = [key for key in differing(groups) if not _within(key, over)]
-    contests: dict[str, list[RunGroup]] = {}
-    for group in groups:
-        contests.setdefault(group.label(others), []).append(group)
-        if lacking := next((run for run in group.finished if metric not in run.scores), None):
-            hint = nearest(metric, [name for name in lacking.scores if name.startswith(ALLOWED[:2])])
-            raise ConfigError(f"--select {metric}: {lacking.path} has no such score. {hint or 'Set data.val_fraction'}")
-    chosen = []
-    for label, rivals in contests.items():
-        # The seeds that survive a setting would flatter it.
-        whole = [group for group in rivals if len(group.finished) == len(group.runs)]
-        if not whole:
-            warn(f"{label or 'the method'} has no setting whose runs all finished")
-        if scored := whole or [group for group in rivals if group.finished]:
-            rivals = [max(scored, key=lambda group: sign * statistics.fmean(group.values(metric)))]
-        chosen += rivals
-    return chosen
+def distinguishing(groups: Sequence[RunGroup], keys: Sequence[str], given: Sequence[str] = ()) -> list[str]:
+    """`given`, and as few of `keys` as tell the groups apart as well as all of them do. Earlier keys are preferred."""
+
+    def kinds(keys: list[str]) -> int:
+        return len({group.values_of(keys) for group in groups})
+
+    kept = list(dict.fromkeys([*given, *keys]))
+    wanted = kinds(kept)
+    for key in reversed(kept[len(given) :]):
+        # A choice stays while one of its keys does, since `alpha = 0.1` alone would not say of what.
+        others = [other for other in kept if other != key]
+        if not any(other.startswith(f"{key}.") for other in others) and kinds(others) == wanted:
+            kept = others
+    return kept
 
 
-def check_comparable(groups: Sequence[RunGroup], warn: Warn) -> None:
-    labelled = list(zip(short_labels(groups, differing(groups)), groups, strict=True))
-    for label, group in labelled:
-        sources = {(shown(run.settings["data.seed"]), str(run.summary.get("source_hash"))) for run in group.finished}
-        if len(sources) > len(dict(sources)):
-            warn(f"the runs of {label} read different data, so their mean means little")
-    if len({run.settings["eval.every"] for group in groups for run in group.finished} - {0}) > 1:
-        warn("the runs differ in eval.every, and one that is scored less often seems to reach a target later")
-    for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
-        described = [(label, text) for label, group in labelled if (text := describe(group))]
-        for (one, first), (other, second) in itertools.pairwise(described):
-            if first != second:
-                warn(f"the runs used different {what}: {first} for {one}, but {second} for {other}")
-                break
-
-
-def _splits(group: RunGroup) -> str:
-    return "+".join(sorted({str(run.summary["split_hash"])[:6] for run in group.runs if "split_hash" in run.summary}))
-
-
-def _straggler_rule(group: RunGroup) -> str:
-    if group.cell("algorithm") == "centralized":
-        return ""
-    keys = [key for key in ("system.stragglers", "system.deadline") if group.settings.get(key)]
-    keys += ["system.partial_work"] if keys else []
-    keys += [key for key in ("system.client_dropout", "system.over_selection") if group.settings.get(key)]
-    return " ".join(f"{key}={group.cell(key)}" for key in keys) or "none"
-
-
-def _within(key: str, sections: Collection[str]) -> bool:
+def within(key: str, sections: Collection[str]) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
-def _in_order(value: Any) -> tuple[int, float, str]:
+def in_order(value: Any) -> tuple[int, float, str]:
     return (0, 0, "") if value is None else (1, value, "") if number(value) is not None else (2, 0, shown(value))

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import functools
 import itertools
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from simulator.federation.stats import CLOCK
 from simulator.runs import folder
 from simulator.runs.summary import FORMAT, read_metrics
 
+SEEDS = ("seed", "partition.seed", "data.seed")
 BYTES = "bytes"
 """Stands for `bytes/up` and `bytes/down` together, in a run with clients."""
 
@@ -29,6 +29,8 @@ class Run:
     settings: dict[str, Any]
     """The config by dotted keys. A choice stands under its group's name."""
     summary: dict[str, Any]
+    other_scores: dict[str, float] | None = None
+    """Those of other rounds, if they are to stand for the run."""
 
     @classmethod
     def read(cls, path: Path, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> "Run":
@@ -85,8 +87,14 @@ class Run:
     def scores(self) -> dict[str, float]:
         """Those of the saved model: the last round's, or under early stopping those of the round that was best."""
         best = self.summary.get("best")
-        values = self.summary | (best if isinstance(best, dict) else {})
-        return {key: value for key, value in values.items() if "/" in key and number(value) is not None}
+        saved = self.summary | (best if isinstance(best, dict) else {})
+        return scores_in(saved) if self.other_scores is None else self.other_scores
+
+    @property
+    def seeds(self) -> tuple[Any, ...]:
+        """Runs with the same seeds draw the same split, cohorts and batches."""
+        seed = self.settings.get("seed")
+        return tuple(seed if (own := self.settings.get(key)) is None else own for key in SEEDS)
 
     def curve(self, metric: str, against: str = "round") -> dict[int, tuple[float, float]]:
         """By round, wherever both are defined."""
@@ -107,13 +115,8 @@ def number(value: Any) -> float | None:
     return value if type(value) in (int, float) and math.isfinite(value) else None
 
 
-def shown(value: Any) -> str:
-    """A setting as it would be typed."""
-    if isinstance(value, float):
-        return repr(value).removesuffix(".0")
-    return (
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
-    )
+def scores_in(values: dict[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in values.items() if "/" in key and number(value) is not None}
 
 
 def find_runs(given: Sequence[Path]) -> list[Path]:

@@ -10,7 +10,8 @@ import numpy as np
 from simulator.reports import page
 from simulator.reports.charts import Chart, Series, mean_curve
 from simulator.reports.counts import Counts
-from simulator.reports.reading import Run, number, shown
+from simulator.reports.names import METHOD, name_of, shown
+from simulator.reports.reading import Run, number
 from simulator.runs import folder
 from simulator.runs.files import replace_file
 from simulator.runs.progress import headlines
@@ -30,8 +31,9 @@ def write_page(path: Path, counts: Counts) -> None:
         facts += f" The scores are those of the saved model, from round {summary['best']['round']}."
     scores = [key for key in run.scores if key.partition("/")[2] in (*_headlines(run), "loss", "epsilon")]
     html = page.page(
-        f"{settings['algorithm']} on {settings['data']}: {path.resolve().name}",
+        f"{name_of(settings, METHOD)} on {name_of(settings, 'data')}: {path.resolve().name}",
         page.element("p", facts),
+        page.element("p", settings["note"]) if settings.get("note") else "",
         page.warnings([*filter(None, [summary.get("error")]), *warnings_of(path)]),
         page.table([scores, [f"{run.scores[key]:.4f}" for key in scores]], 0),
         page.charts([*_curves(run), counts.chart(), *_spread(run), _time(run), _bytes(run)]),
