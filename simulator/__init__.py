@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
+    from simulator.aggregation.server import ServerOptimizer
     from simulator.algorithms.algorithm import Algorithm
     from simulator.api import Result, run
+    from simulator.data.partitions.custom import Partition
     from simulator.evaluation.evaluator import Models
     from simulator.federation.messages import Gather, Mean, Sum, Update
     from simulator.runs.callbacks import Callback
@@ -26,8 +28,10 @@ __all__ = [
     "Gather",
     "Mean",
     "Models",
+    "Partition",
     "Result",
     "RunError",
+    "ServerOptimizer",
     "Sum",
     "Task",
     "Update",
@@ -35,7 +39,7 @@ __all__ = [
 ]
 
 _HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "evaluation.evaluator"}
-_HOMES |= {"Task": "tasks.custom"}
+_HOMES |= {"Task": "tasks.custom", "Partition": "data.partitions.custom", "ServerOptimizer": "aggregation.server"}
 _HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
     ["Gather", "Mean", "Sum", "Update"], "federation.messages"
 )

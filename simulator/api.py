@@ -48,6 +48,8 @@ def run(
     data: Any = None,
     algorithm: Any = None,
     task: Any = None,
+    partition: Any = None,
+    server: Any = None,
     loss: Callable[..., torch.Tensor] | None = None,
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] | None = None,
     callbacks: Sequence[Any] = (),
@@ -62,15 +64,17 @@ def run(
         raise ConfigError("simulator.run: must be called on the main thread, which alone gets signals")
     if not isinstance(callbacks, list | tuple) or not isinstance(metrics or {}, Mapping):
         raise ConfigError("simulator.run: callbacks must be a list, and metrics a dictionary of functions by name")
-    given = {"model": model, "data": data, "algorithm": algorithm, "task": task, "loss": loss}
+    chosen = {"model": model, "data": data, "algorithm": algorithm, "task": task}
+    chosen |= {"partition": partition, "server": server}
+    given = chosen | {"loss": loss}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
     given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}
     live = {LIVE + name: Live(name, value, name != "data") for name, value in given.items() if value is not None}
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     if words and "=" not in words[0] and words[0][0] != "~":
         raise ConfigError(f"{words[0]}: expected KEY=VALUE")
-    for name in ("model", "data", "algorithm", "task"):
-        if given[name] is not None:
+    for name, value in chosen.items():
+        if value is not None:
             if any(word.startswith(f"{name}=") and word != f"{name}=custom" for word in words):
                 raise ConfigError(f"{name}: is given both as an object and in the overrides")
             words += [f"{name}=custom", f"{name}._target_={LIVE}{name}"]

@@ -1,6 +1,7 @@
 """Overrides that several test files run."""
 
 from simulator.config import catalog
+from simulator.config.config import GROUPS
 
 PRESETS = catalog.options("experiment")
 # What a choice must be given before its config is complete.
@@ -10,11 +11,9 @@ NEEDS = {
     "data=icdar": "data.normalize=false data.augment=none data.path=place",
     **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface")},
     "data=csv": "data.path=file data.label=y",
-    "data=custom": "data._target_=a.B",
     "partition=file": "partition.path=file",
     "privacy=gaussian": "privacy.epsilon=1",
-    "model=custom": "model._target_=a.B",
-    "algorithm=custom": "algorithm._target_=a.B",
+    **{f"{group}=custom": f"{group}._target_=a.B" for group in GROUPS if group != "task"},
 }
 
 UNDER_DDP = ["centralized", "fedgkt"]

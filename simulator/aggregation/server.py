@@ -1,5 +1,6 @@
 """Server optimisers, which apply the aggregated update to the trainable parameters (Reddi et al., arXiv 2003.00295)."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -8,21 +9,35 @@ import torch
 from torch import Tensor
 
 from simulator.choices import Choice
-from simulator.errors import require
+from simulator.errors import ConfigError, require
+from simulator.parts import CustomPart
+
+Tensors = dict[str, Tensor]
+
+
+class ServerOptimizer:
+    """How the server applies the aggregated update to the trainable parameters. Every rank makes the same calls."""
+
+    def init(self, parameters: Tensors) -> dict[str, Any]:
+        """The optimiser's state before the first round, which is checkpointed."""
+        return {}
+
+    def step(self, update: Tensors, state: dict[str, Any], parameters: Tensors) -> tuple[Tensors, dict[str, Any]]:
+        """What to add to each of the `parameters` that is in `update`, and the next state."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Server(Choice, ABC):
-    @abstractmethod
-    def init(self, parameters: dict[str, Tensor]) -> dict[str, Any]:
-        """The optimiser's state before the first round."""
+class Server(Choice, ServerOptimizer):
+    """Its step changes nothing in place.
 
-    @abstractmethod
-    def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """What to add to each parameter, and the next state. Nothing is changed in place.
+    A parameter that is not in the update keeps its state, as one without a gradient does in `torch.optim`.
+    """
 
-        A parameter that is not in `update` keeps its state, as one without a gradient does in `torch.optim`.
-        """
+    @property
+    def is_plain(self) -> bool:
+        """Whether it just adds the update."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -36,10 +51,14 @@ class Sgd(Server):
         require(self.lr >= 0, "server.lr", self.lr, "at least 0")
         require(0 <= self.momentum < 1, "server.momentum", self.momentum, "at least 0 and below 1")
 
-    def init(self, parameters: dict[str, Tensor]) -> dict[str, Any]:
+    @property
+    def is_plain(self) -> bool:
+        return self.lr == 1 and not self.momentum
+
+    def init(self, parameters: Tensors) -> dict[str, Any]:
         return {"velocity": {name: torch.zeros_like(w) for name, w in parameters.items()}} if self.momentum else {}
 
-    def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def step(self, update: Tensors, state: dict[str, Any], parameters: object = None) -> tuple[Tensors, dict[str, Any]]:
         if self.momentum:
             update = {name: u.add(state["velocity"][name], alpha=self.momentum) for name, u in update.items()}
             state = {"velocity": state["velocity"] | update}
@@ -47,7 +66,7 @@ class Sgd(Server):
 
 
 @dataclass(frozen=True)
-class Adaptive(Server):
+class Adaptive(Server, ABC):
     """m <- beta1 * m + (1 - beta1) * update; w <- w + lr * m / (sqrt(v) + tau), where v starts at tau^2.
 
     With `bias_correction`, which the paper's algorithm lacks, v starts at 0 and the averages are corrected as in Adam.
@@ -70,12 +89,12 @@ class Adaptive(Server):
     def second_bias(self, steps: int) -> float:
         return 1.0
 
-    def init(self, parameters: dict[str, Tensor]) -> dict[str, Any]:
+    def init(self, parameters: Tensors) -> dict[str, Any]:
         firsts = {"m": 0.0, "v": 0.0 if self.bias_correction else self.tau**2}
         moments = {key: {name: torch.full_like(w, v) for name, w in parameters.items()} for key, v in firsts.items()}
         return {"steps": 0, **moments}
 
-    def step(self, update: dict[str, Tensor], state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def step(self, update: Tensors, state: dict[str, Any], parameters: object = None) -> tuple[Tensors, dict[str, Any]]:
         steps = state["steps"] + 1
         m = {name: state["m"][name].lerp(u, 1 - self.beta1) for name, u in update.items()}
         v = {name: self.second_moment(state["v"][name], u.square()) for name, u in update.items()}
@@ -114,4 +133,31 @@ class Yogi(Adam):
         return v - (1 - self.beta2) * square * (v - square).sign()
 
 
-SERVERS = {"sgd": Sgd, "adam": Adam, "yogi": Yogi, "adagrad": Adagrad}
+@dataclass(frozen=True)
+class CustomServer(CustomPart, Server):
+    """The user's optimiser gets copies, which it may change. The steps are counted, to seed its random draws."""
+
+    group, base, required = "server", ServerOptimizer, ("step",)
+
+    def init(self, parameters: Tensors) -> dict[str, Any]:
+        state = self.call("init", self.key(0), copy.deepcopy(parameters))
+        if not isinstance(state, dict):
+            raise self.misfit("init", "a dictionary", state)
+        return {"steps": 0, "own": state}
+
+    def step(self, update: Tensors, state: dict[str, Any], parameters: Tensors) -> tuple[Tensors, dict[str, Any]]:
+        if not update:
+            return {}, state
+        steps, device = state["steps"] + 1, next(iter(update.values())).device
+        found = self.call("step", self.key(steps), *copy.deepcopy((update, state["own"], parameters)), device=device)
+        if not (isinstance(found, tuple) and len(found) == 2 and all(isinstance(each, dict) for each in found)):
+            raise self.misfit("step", "two dictionaries, the changes and the next state", found)
+        if odd := sorted(found[0].keys() ^ update.keys(), key=str):
+            raise ConfigError(f"{self.setting}: step must return a change for each name in the update; see {odd[0]!r}")
+        change = {name: self.tensor(f"step, for {name},", found[0][name], u.shape) for name, u in update.items()}
+        change = {name: each.to(device) for name, each in change.items()}
+        self.require_finite("step", torch.stack([each.isfinite().all() for each in change.values()]).all())
+        return change, {"steps": steps, "own": found[1]}
+
+
+SERVERS = {"sgd": Sgd, "adam": Adam, "yogi": Yogi, "adagrad": Adagrad, "custom": CustomServer}

@@ -1,7 +1,7 @@
 """A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
+from simulator.parts import CustomPart
 from simulator.population.system import SystemConfig
 from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
@@ -101,6 +102,9 @@ class Config:
         return None if self.run_dir is None else Path(self.run_dir).expanduser()
 
     def __post_init__(self) -> None:
+        for group, part in vars(self).items():
+            if isinstance(part, CustomPart) and part.run_seed != self.seed:
+                vars(self)[group] = replace(part, run_seed=self.seed)
         require(
             not self.resume or self.run_dir,
             "resume",

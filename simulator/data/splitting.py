@@ -11,7 +11,7 @@ from simulator.data.checks.spellings import check_held_out_labels, check_spellin
 from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
-from simulator.data.partitions.partition import Drawn, Natural, Partition, rows_by_label, shuffled_by
+from simulator.data.partitions.partition import Counted, Natural, Partition, rows_by_label, shuffled_by
 from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
 from simulator.data.sources.reader import Reader
@@ -140,9 +140,9 @@ def _drawn(
     if isinstance(partition, Dominant):
         train, owner, held_out = _pick(train, splits, classes, reader, partition, rng, notes)
         return _Layout(train, np.arange(len(owner)), owner, held_out, np.arange(partition.clients))
-    if isinstance(partition, Drawn):
+    if isinstance(partition, Counted):
         try:
-            owner, names = partition.assign(train.y, rng), np.arange(partition.clients)
+            owner, names = partition.divide(train, rng), np.arange(partition.clients)
         except ConfigError as error:
             raise (
                 error

@@ -48,6 +48,7 @@ class Federation(Resources):
         if self.trainer.precision.scaling == "dynamic":
             metrics["train/skipped_steps"] = 0
         self.stats = RoundStats(metrics)
+        self.parts.begin(round_number)
 
     def end(self) -> None:
         """After the algorithm's round: check it, and move the clock."""
@@ -59,6 +60,7 @@ class Federation(Resources):
             ).by_all()
         if stats.exchanges:
             self.metrics[CLOCK] = self.now = max(self.now + stats.seconds * stats.is_timed, stats.earliest_end)
+        self.metrics |= self.parts.metrics
         stats.check_metrics(self.round)
         if isinstance(privacy, Gaussian):
             self.metrics["privacy/epsilon"] = privacy.spent(self.round)

@@ -12,6 +12,7 @@ from simulator.engine.trainer import Trainer
 from simulator.federation.client_state import ClientStore
 from simulator.federation.packing import Packer
 from simulator.notes import Notes
+from simulator.parts import PartContexts
 from simulator.population.sampling import Sampler
 from simulator.runtime.group import Group
 from simulator.runtime.profiler import Stopwatch
@@ -30,6 +31,7 @@ class Resources:
     stopwatch: Stopwatch
     notes: Notes
     """What has come up during the run, on any rank."""
+    parts: PartContexts
 
     @property
     def data(self) -> FederatedData:

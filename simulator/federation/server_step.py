@@ -12,6 +12,7 @@ State = dict[str, Any]
 
 def server_step(server: Server, layout: Layout, state: State, update: Weights) -> State:
     """For the weights in `update`. Parameters go through the server's optimiser; buffers are averaged."""
-    change, kept = server.step({name: update[name] for name in layout.parameters if name in update}, state["server"])
+    parameters = {name: state["model"][name] for name in layout.parameters if name in update}
+    change, kept = server.step({name: update[name] for name in parameters}, state["server"], parameters)
     model = state["model"] | {name: moved(state["model"][name], change.get(name, u)) for name, u in update.items()}
     return {**state, "model": model, "server": kept}

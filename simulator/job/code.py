@@ -33,7 +33,7 @@ _sources: dict[Path, tuple[object, bytes]] = {}
 
 def code_hashes(config: Config) -> dict[str, str]:
     """By dotted name. The code must have been loaded. Callbacks are left out, since they change no result."""
-    names = [getattr(part, "_target_", None) for part in (config.model, config.data, config.algorithm, config.task)]
+    names = [getattr(part, "_target_", None) for part in vars(config).values()]
     names += [getattr(config.algorithm, "server_target", None), getattr(config.task, "loss", None)]
     texts: dict[str, list[str]] = {}
     for name in (each for each in (*names, *config.eval.metrics) if isinstance(each, str)):

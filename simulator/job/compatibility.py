@@ -9,7 +9,6 @@ import numpy as np
 from simulator.aggregation.attacks import LabelFlip, Scale
 from simulator.aggregation.privacy import Gaussian
 from simulator.aggregation.rules import Robust
-from simulator.aggregation.server import Sgd
 from simulator.algorithms.algorithm import Algorithm, Part
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
@@ -73,7 +72,7 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
     system, aggregator, attack = config.system, config.aggregator, config.attack
     absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
     parts: dict[Part, tuple[object, str]] = {
-        "server": (config.server != Sgd(1, 0, name="sgd"), "server"),
+        "server": (not config.server.is_plain, "server"),
         "aggregator": (isinstance(aggregator, Robust), f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
         "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),

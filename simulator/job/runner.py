@@ -25,6 +25,7 @@ from simulator.job.job import Job
 from simulator.job.model import fitted_algorithm
 from simulator.job.watch import Watch
 from simulator.notes import Notes
+from simulator.parts import PartContexts
 from simulator.runs.checkpointer import restore
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
@@ -48,6 +49,8 @@ class Runner:
         self.algorithm = fitted_algorithm(config, job.data, module, Notes())
         Layout(module).load(first)
         config.task.move_to(device)
+        notes = Notes()
+        contexts = PartContexts(config.seed, notes, vars(config).values())
         trainer = _trainer(
             job, on_device(module, device), Loader(config.attack.poisoned(job.data, population.attackers), device)
         )
@@ -63,7 +66,8 @@ class Runner:
             clients=ClientStore(group, config.state_memory),
             group=group,
             stopwatch=Stopwatch(device),
-            notes=Notes(),
+            notes=notes,
+            parts=contexts,
             schedule=config.schedule,
             server=config.server,
             pipeline=UpdatePipeline(*parts),
@@ -85,6 +89,7 @@ class Runner:
         self.watch.add(number, self.fed.stats, self.state, state)
         yield state
         self.fed.clients.commit(number)
+        self.fed.parts.commit()
         self.state = state
 
 

@@ -17,6 +17,7 @@ from simulator.errors import RunError, require
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import State
+from simulator.parts import HOST
 from simulator.runs import checkpoints, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals
@@ -118,6 +119,8 @@ class Checkpointer:
         tensors: dict[str, Tensor] = {}
         manifest = {**progress, **self._identity(), "files": self._checksums}
         manifest |= {"clients": self._generations, "state": trees.encode(state, tensors, trainer.loader.device)}
+        if self._fed.parts.states:
+            manifest["parts"] = trees.encode(self._fed.parts.states, tensors, HOST, "parts")
         checkpoints.commit(self._root, manifest, safetensors.torch.save(tensors))
         checkpoints.prune(self._root, self._settings.keep)
 
@@ -137,7 +140,7 @@ def _client_files(store: ClientStore, since: int) -> Iterator[bytes]:
 
 
 def restore(checkpoint: Checkpoint, fed: Federation) -> State:
-    """Fill this rank's store with its clients, whichever ranks saved them, and return the server's state."""
+    """Load the state of this rank's clients, whichever ranks saved them, and the parts'. Return the server's."""
     for generation in checkpoint.manifest["clients"]:
         for name in generation["files"]:
             signals.beat()
@@ -151,6 +154,8 @@ def restore(checkpoint: Checkpoint, fed: Federation) -> State:
                 {client: safetensors.torch.save(kept) for client, kept in clients.items()}, generation["round"]
             )
     tensors = safetensors.torch.load_file(checkpoint.file(SERVER))
+    if "parts" in checkpoint.manifest:
+        fed.parts.states = trees.decode(checkpoint.manifest["parts"], tensors, HOST)
     return dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
 
 

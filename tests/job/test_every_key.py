@@ -79,6 +79,7 @@ CONTEXTS = {
     "model=wide_resnet": "model.depth=10 model.factor=1",
     "partition=dominant": "partition.classes=1 partition.groups=2",
     "partition=file": "partition.path=nowhere",
+    "partition=custom": "partition._target_=own_parts.InTurn",
     "precision=apex": "",
     "privacy=gaussian": "privacy.noise_multiplier=1 privacy.clip=0.01",
     "schedule=step": "schedule.every=1",

@@ -1,5 +1,6 @@
 """Ways to divide the samples among clients."""
 
+from simulator.data.partitions.custom import CustomPartition
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.labels import Labels
@@ -14,4 +15,5 @@ PARTITIONS = {
     "dominant": Dominant,
     "natural": Natural,
     "file": FromFile,
+    "custom": CustomPartition,
 }

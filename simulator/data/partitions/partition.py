@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from simulator.choices import Choice
+from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest, require
 
 MOST_CLIENTS = 10_000_000
@@ -53,14 +54,26 @@ class Natural(Partition):
 
 
 @dataclass(frozen=True)
-class Drawn(Partition, ABC):
-    """A partition that is drawn at random, over a given number of clients."""
+class Counted(Partition, ABC):
+    """A partition over a given number of clients."""
 
     clients: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.clients >= 1, "partition.clients", self.clients, "at least 1")
+
+    @abstractmethod
+    def divide(self, train: Samples, rng: np.random.Generator) -> np.ndarray:
+        """The client [N] of each sample."""
+
+
+@dataclass(frozen=True)
+class Drawn(Counted):
+    """One that is drawn at random, and looks at the labels alone."""
+
+    def divide(self, train: Samples, rng: np.random.Generator) -> np.ndarray:
+        return self.assign(train.y, rng)
 
     @abstractmethod
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
