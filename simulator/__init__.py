@@ -1,8 +1,9 @@
 """fedstack: a federated-learning simulator that trains clients in stacks.
 
 `run` trains from Python and gives a `Result`. `Algorithm`, with `Update`, `Mean`, `Sum`, `Gather` and `Models`, is for
-writing a method, `Task` for a loss with its metrics, and `Callback` for watching a run. Bad input raises `ConfigError`,
-and any other failure `RunError`.
+writing a method, `Task` for a loss with its metrics, and `Callback` for watching a run. `Aggregator`, `Attack`,
+`Compression`, `Partition` and `ServerOptimizer` are for parts of your own. Bad input raises `ConfigError`, and any
+other failure `RunError`.
 """
 
 import importlib
@@ -11,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
+    from simulator.aggregation.attacks.attack import Attack
+    from simulator.aggregation.compression import Compression
+    from simulator.aggregation.rules.aggregator import Aggregator
     from simulator.aggregation.server import ServerOptimizer
     from simulator.algorithms.algorithm import Algorithm
     from simulator.api import Result, run
@@ -22,8 +26,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Aggregator",
     "Algorithm",
+    "Attack",
     "Callback",
+    "Compression",
     "ConfigError",
     "Gather",
     "Mean",
@@ -40,6 +47,8 @@ __all__ = [
 
 _HOMES = {"Algorithm": "algorithms.algorithm", "Callback": "runs.callbacks", "Models": "evaluation.evaluator"}
 _HOMES |= {"Task": "tasks.custom", "Partition": "data.partitions.custom", "ServerOptimizer": "aggregation.server"}
+_HOMES |= {"Aggregator": "aggregation.rules.aggregator", "Attack": "aggregation.attacks.attack"}
+_HOMES |= {"Compression": "aggregation.compression"}
 _HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
     ["Gather", "Mean", "Sum", "Update"], "federation.messages"
 )

@@ -50,6 +50,9 @@ def run(
     task: Any = None,
     partition: Any = None,
     server: Any = None,
+    aggregator: Any = None,
+    attack: Any = None,
+    compression: Any = None,
     loss: Callable[..., torch.Tensor] | None = None,
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] | None = None,
     callbacks: Sequence[Any] = (),
@@ -66,6 +69,7 @@ def run(
         raise ConfigError("simulator.run: callbacks must be a list, and metrics a dictionary of functions by name")
     chosen = {"model": model, "data": data, "algorithm": algorithm, "task": task}
     chosen |= {"partition": partition, "server": server}
+    chosen |= {"aggregator": aggregator, "attack": attack, "compression": compression}
     given = chosen | {"loss": loss}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
     given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}

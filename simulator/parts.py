@@ -88,14 +88,24 @@ class CustomPart(Custom):
         return found.detach().float()
 
     def misfit(self, method: str, wanted: str, value: Any) -> ConfigError:
-        return ConfigError(f"{self.setting}: {method} must return {wanted}, not {_described(value)}")
+        return ConfigError(f"{self.setting}: {method} must return {wanted}, not {described(value)}")
 
-    def require_finite(self, method: str, is_finite: object) -> None:
-        if not is_finite:
+    def finite(self, method: str, values: Tensor) -> Tensor:
+        if not values.isfinite().all():
             raise RunError(f"{self.setting}: {method} returned values that are not finite")
+        return values
 
 
-def _described(value: Any) -> str:
+@contextlib.contextmanager
+def on_every_rank() -> Iterator[None]:
+    """For checks that fail on all ranks or on none."""
+    try:
+        yield
+    except RunError as error:
+        raise error.by_all() from None
+
+
+def described(value: Any) -> str:
     if isinstance(value, Tensor | np.ndarray):
         return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
     return repr(value) if value is None or isinstance(value, int | float) else f"a {type(value).__name__}"

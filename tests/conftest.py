@@ -14,15 +14,18 @@ import pretend_gpu
 import pretend_streams
 import pytest
 import safetensors.torch
+import torch
 import yaml
 from hypothesis import settings
 
+from simulator.aggregation.updates import Updates
 from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
 from simulator.config import backend, catalog
 from simulator.data.federated import FederatedData
+from simulator.federation.update_store import UpdateStore
 from simulator.job.data import read_source, split
 from simulator.job.prepare import prepare
 from simulator.job.runner import Runner
@@ -225,6 +228,15 @@ def clients_of(sizes, shape=(6,), classes=3, seed=0):
     client = rng.permutation(np.arange(len(sizes)).repeat(sizes))
     x = rng.normal(size=(len(client), *shape)).astype(np.float32)
     return {"x": x, "y": rng.permutation(len(client)) % classes, "client": client}
+
+
+def updates_of(rows, rng=None, on_server=None):
+    """As a part gets them, after they have arrived in three packs, in any order."""
+    rows, store = np.array(rows, np.float32).reshape(len(rows), -1), UpdateStore(Group())
+    for places in np.array_split((rng or np.random.default_rng(0)).permutation(len(rows)), min(len(rows), 3)):
+        store.add(places, places + 1, rows[places])
+    places, steps, blocks = store.shared(rows.shape[1])
+    return Updates(blocks, {"w": torch.Size(rows.shape[1:])}, places, 10 * steps, steps, 0, on_server)
 
 
 STATEFUL = "algorithm=custom algorithm._target_=methods.Remembering state_memory=0.02"

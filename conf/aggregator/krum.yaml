@@ -2,3 +2,5 @@
 name: krum
 byzantine: null
 keep: 1
+mixing: null
+bucketing: null

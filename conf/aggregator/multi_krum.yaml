@@ -2,3 +2,5 @@
 name: multi_krum
 byzantine: null
 keep: null
+mixing: null
+bucketing: null

@@ -4,3 +4,6 @@ clip: 1.0
 noise_multiplier: null
 epsilon: null
 delta: 1.0e-5
+quantile: null
+clip_lr: 0.2
+count_noise: null

@@ -2,6 +2,10 @@
 
 Each of the N clients takes part with chance q. Updates are clipped to a norm of `clip` and added up, the sum gets
 Gaussian noise of deviation noise_multiplier * clip, and the result is divided by q * N, however many took part.
+
+Adaptive clipping (Andrew et al., arXiv 1905.03871) makes the bound follow a quantile of the norms. Each client also
+sends +1/2 if its update was within the bound and -1/2 if not, and that sum gets noise of deviation `count_noise`. The
+updates then get a little more noise, so that both sums together cost what the multiplier is accounted at.
 """
 
 import contextlib
@@ -19,6 +23,7 @@ from torch import Tensor
 from simulator.choices import Choice, derived
 from simulator.errors import ConfigError, require
 
+SMALLEST_CLIP, LARGEST_CLIP = 1e-30, 1e30  # An adaptive bound stays within float32.
 DECIMALS = 3  # A calibrated multiplier is rounded up to these, so that it can be quoted and typed.
 
 
@@ -45,6 +50,9 @@ class Gaussian(Privacy):
     noise_multiplier: float | None
     epsilon: float | None
     delta: float
+    quantile: float | None
+    clip_lr: float
+    count_noise: float | None
     accountant: Accountant = derived()
 
     rivals = ("noise_multiplier", "epsilon")
@@ -64,6 +72,9 @@ class Gaussian(Privacy):
             "0, or from 1e-6 to 1e6",
         )
         require(self.epsilon is None or self.epsilon > 0, "privacy.epsilon", self.epsilon, "above 0")
+        require(self.quantile is None or 0 <= self.quantile <= 1, "privacy.quantile", self.quantile, "null, or 0 to 1")
+        require(0 <= self.clip_lr <= 100, "privacy.clip_lr", self.clip_lr, "from 0 to 100")
+        require(0 <= (self.count_noise or 0) <= 1e9, "privacy.count_noise", self.count_noise, "null, or 0 to 1e9")
 
     def fitted(self, rate: float, rounds: int) -> Privacy:
         multiplier = self.noise_multiplier
@@ -71,16 +82,32 @@ class Gaussian(Privacy):
             multiplier = _calibrated(self.epsilon, self.delta, rate, rounds)
         return replace(self, accountant=_accountant(multiplier, rate))
 
-    def clipping(self, updates: dict[str, Tensor]) -> Tensor:
+    def clipping(self, updates: dict[str, Tensor], clip: float) -> Tensor:
         """The factor [K] that brings each client's update within the bound."""
         norms = torch.stack([torch.linalg.vector_norm(u.reshape(len(u), -1), dim=1) for u in updates.values()])
         # Not every accelerator has float64.
         whole = torch.linalg.vector_norm(norms.double() if norms.is_cpu else norms, dim=0)
-        return torch.full_like(whole, self.clip) / whole.clamp(min=self.clip)
+        return torch.full_like(whole, clip) / whole.clamp(min=clip)
 
-    def noise(self, shape: torch.Size, rng: np.random.Generator) -> Tensor:
-        """For the sum of the updates."""
-        return torch.as_tensor(rng.standard_normal(shape, np.float32)) * (self.accountant.multiplier * self.clip)
+    def update_multiplier(self, clients: int) -> float:
+        """The noise's deviation over the bound, for the sum of the updates of so many expected clients."""
+        multiplier, count = self.accountant.multiplier, self._count_deviation(clients)
+        if self.quantile is None or not multiplier:
+            return multiplier
+        if multiplier >= 2 * count:
+            raise ConfigError(
+                f"privacy.quantile: at a noise multiplier of {multiplier:g}, privacy.count_noise must be above "
+                f"{multiplier / 2:g}, and it is {count:g}. Raise it; by default it is a twentieth of clients_per_round"
+            )
+        return float((multiplier**-2 - (2 * count) ** -2) ** -0.5)
+
+    def next_clip(self, clip: float, votes: float, clients: int, rng: np.random.Generator) -> float:
+        """`votes` is the sum of the clients' halves."""
+        within = np.clip(0.5 + (votes + self._count_deviation(clients) * rng.standard_normal()) / clients, 0, 1)
+        return min(max(clip * math.exp(-self.clip_lr * (within - (self.quantile or 0))), SMALLEST_CLIP), LARGEST_CLIP)
+
+    def _count_deviation(self, clients: int) -> float:
+        return clients / 20 if self.count_noise is None else self.count_noise
 
     def spent(self, rounds: int) -> float | None:
         """Epsilon after so many rounds; None where it is infinite."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from simulator.choices import Choice
 from simulator.errors import ConfigError, require
-from simulator.parts import CustomPart
+from simulator.parts import CustomPart, on_every_rank
 
 Tensors = dict[str, Tensor]
 
@@ -150,13 +150,13 @@ class CustomServer(CustomPart, Server):
             return {}, state
         steps, device = state["steps"] + 1, next(iter(update.values())).device
         found = self.call("step", self.key(steps), *copy.deepcopy((update, state["own"], parameters)), device=device)
-        if not (isinstance(found, tuple) and len(found) == 2 and all(isinstance(each, dict) for each in found)):
-            raise self.misfit("step", "two dictionaries, the changes and the next state", found)
-        if odd := sorted(found[0].keys() ^ update.keys(), key=str):
-            raise ConfigError(f"{self.setting}: step must return a change for each name in the update; see {odd[0]!r}")
-        change = {name: self.tensor(f"step, for {name},", found[0][name], u.shape) for name, u in update.items()}
-        change = {name: each.to(device) for name, each in change.items()}
-        self.require_finite("step", torch.stack([each.isfinite().all() for each in change.values()]).all())
+        with on_every_rank():
+            if not (isinstance(found, tuple) and len(found) == 2 and all(isinstance(each, dict) for each in found)):
+                raise self.misfit("step", "two dictionaries, the changes and the next state", found)
+            if odd := sorted(found[0].keys() ^ update.keys(), key=str):
+                raise ConfigError(f"{self.setting}: step must return a change for each name in the update: {odd[0]!r}")
+            change = {name: self.tensor(f"step, for {name},", found[0][name], u.shape) for name, u in update.items()}
+            change = {name: self.finite("step", each).to(device) for name, each in change.items()}
         return change, {"steps": steps, "own": found[1]}
 
 

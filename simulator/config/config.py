@@ -5,10 +5,12 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from simulator.aggregation.attacks import ATTACKS, Attack
-from simulator.aggregation.compression import COMPRESSIONS, Compression
+from simulator.aggregation.attacks import ATTACKS
+from simulator.aggregation.attacks.attack import AttackChoice
+from simulator.aggregation.compression import COMPRESSIONS, CompressionChoice
 from simulator.aggregation.privacy import PRIVACIES, Privacy
-from simulator.aggregation.rules import AGGREGATORS, Aggregator
+from simulator.aggregation.rules import AGGREGATORS
+from simulator.aggregation.rules.aggregator import AggregatorChoice
 from simulator.aggregation.server import SERVERS, Server
 from simulator.algorithms import ALGORITHMS
 from simulator.algorithms.algorithm import Algorithm
@@ -66,10 +68,10 @@ class Config:
     local: LocalConfig
     schedule: Schedule
     server: Server
-    aggregator: Aggregator
+    aggregator: AggregatorChoice
     privacy: Privacy
-    compression: Compression
-    attack: Attack
+    compression: CompressionChoice
+    attack: AttackChoice
     system: SystemConfig
     eval: EvalConfig
     probe: Probe

@@ -1,4 +1,4 @@
-"""From a plan to batches: gathered, augmented and mixed in the same way for every trainer."""
+"""From a plan to batches: gathered, augmented, mixed and poisoned in the same way for every trainer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -94,6 +94,9 @@ class Batches:
         rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
         self.tables = {"rows": loader.index(rows), "member": loader.index(plan.member)[:, None].expand(rows.shape)}
 
+        if loader.poisoning and ((marked := loader.poisoning.marked(plan, rows)).any() or columns):
+            self.tables["poisoned"] = self._on_device(marked)
+
         augmentation = loader.augmentation
         if not (augmentation.names or augmentation.draws_for_images) or not rows.size:
             if not columns and rows.size * loader.shape.numel() * 4 <= AT_ONCE:
@@ -137,6 +140,10 @@ class Batches:
             other_x, other_y = self._augmented(cells, "partner_")
             x = torch.lerp(other_x, x, shares.view(*shares.shape, *[1] * (x.dim() - 2)))
             partner = shares, other_y, to_device(cells["partner_rows"], x.device)
+        if self._loader.poisoning and (marked := cells.get("poisoned")) is not None:
+            if partner:
+                partner = partner[0], self._loader.poisoning.among(marked, x, partner[1])[1], partner[2]
+            x, y = self._loader.poisoning.among(marked, x, y)
         if self._views and "draws" not in cells:
             x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
         return Batch(x, y, cells["rows"], cells["member"], self._criterion, partner)

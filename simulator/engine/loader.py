@@ -10,6 +10,7 @@ from torch import Tensor
 from simulator.data.augment.augmentation import Augmentation
 from simulator.data.federated import FederatedData
 from simulator.data.lazy import Lazy
+from simulator.engine.poisoning import Poisoning
 from simulator.runtime import signals
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
@@ -21,6 +22,7 @@ class SampleLoader(Protocol):
     device: torch.device
     shape: torch.Size
     augmentation: Augmentation
+    poisoning: Poisoning | None
 
     def index(self, rows: np.ndarray) -> Tensor: ...
 
@@ -35,6 +37,8 @@ class Loader:
         self.device, self.shape = device, torch.Size(samples.x.shape[1:])
         self.augmentation = data.augmentation if split == "train" else Augmentation()
         """What training does to a batch. `fetch` doesn't apply it."""
+        self.poisoning: Poisoning | None = None
+        """What attackers then do to it."""
         x = samples.x if isinstance(samples.x, Lazy) else torch.from_numpy(samples.x)
         self.is_resident = isinstance(x, Tensor) and platform_of(device).keeps(device, x)
         """Whether `fetch` is the device's work alone."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, needs_memory, require
+from simulator.evaluation.attack_success import attack_success
 from simulator.evaluation.dissimilarity import dissimilarity
 from simulator.evaluation.pooled import measure_pooled
 from simulator.federation.federation import Federation
@@ -119,7 +120,7 @@ class Evaluator:
             metrics |= pooled
         if model is not None:
             pooled, by_client = self._score_pooled(model, measure)
-            metrics |= pooled
+            metrics |= pooled | attack_success(fed, model, measure)
             if "dissimilarity" in self._settings.metrics:
                 metrics["train/dissimilarity"] = dissimilarity(fed)
         seen = own if models.personal or finetunes else _among(by_client, data.unseen, False)

@@ -49,6 +49,8 @@ class Exchange:
         self._info = info
         self._records: Records = {}
         self._changes: Records = {}
+        self._held: list[tuple[list[Pack], dict[str, Message]]] = []
+        """The packs that have worked, while attackers wait to see all updates."""
 
     def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[PackStats]]:
         """The combined messages, and every pack's stats."""
@@ -59,10 +61,10 @@ class Exchange:
             destinations = np.repeat(ranks, [cohort.clients[places].size for places in packs])
             self._records = resources.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
 
-        def run_own_packs() -> tuple[Any, ...]:
+        def run_own_packs(task: Callable[[np.ndarray], None]) -> tuple[Any, ...]:
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
                 try:
-                    self._run_pack(work, places)
+                    task(places)
                 except Exception as error:
                     if not is_out_of_memory(error):
                         raise
@@ -71,7 +73,11 @@ class Exchange:
             notes = resources.trainer.capture.notes
             return self._messages.header, self._stats, bool(self._changes), reducer and reducer.names, notes
 
-        headers, stats, changed, names, notes = zip(*group.together(run_own_packs), strict=True)
+        results = group.together(lambda: run_own_packs(functools.partial(self._run_pack, work)))
+        if reducer and reducer.waits:
+            reducer.forge([names for _, _, _, names, _ in results])
+            results = group.together(lambda: run_own_packs(lambda places: self._send(places, *self._held.pop(0))))
+        headers, stats, changed, names, notes = zip(*results, strict=True)
         resources.notes.extend(line for own in notes for line in own if line not in resources.notes)
         out = self._messages.total(group, list(headers))
         if any(changed):
@@ -79,7 +85,7 @@ class Exchange:
         return reducer.finish(out, list(names)) if reducer else out, [each for own in stats for each in own]
 
     def _run_pack(self, work: Work, places: np.ndarray) -> None:
-        resources, shares = self._resources, to_device(self._shares[places], self._resources.device)
+        resources = self._resources
         received: dict[int, torch.Tensor] = {}
         turns = []
         for turn in self._cohort[places].turns():
@@ -93,10 +99,17 @@ class Exchange:
             raise ConfigError(
                 f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
             )
+        received.clear()
+        if self._updates and self._updates.waits:
+            self._held.append((turns, self._updates.hold(turns[-1], messages)))
+        else:
+            self._send(places, turns, messages)
+
+    def _send(self, places: np.ndarray, turns: list[Pack], messages: dict[str, Message]) -> None:
+        shares = to_device(self._shares[places], self._resources.device)
         if self._updates:
             shares, messages = self._updates.take(turns[-1], shares, messages)
         turns[-1].count(up=self._messages.add(places, shares, messages, turns[-1].diverged))
-        received.clear()
         for pack in turns if self._updates else ():
             pack.state.save(self._readback, self._changes)
         self._readback.later(functools.partial(self._add_stats, places, turns))

@@ -94,7 +94,7 @@ class Federation(Resources):
 
         An empty cohort gives an empty dictionary, or under privacy an update of noise. `evenly` weighs all alike.
         """
-        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, len(cohort))
+        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort)
         if stats.exchanges and self.pipeline.is_private:
             raise ConfigError(
                 "privacy: the algorithm has a second exchange in a round, and one is accounted for"

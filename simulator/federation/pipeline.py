@@ -1,7 +1,8 @@
 """An `Update` on its way to the server: attack, compression, clipping, the aggregator and noise, in that order."""
 
-import functools
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,30 +10,35 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
-from simulator.aggregation.attacks import Attack
-from simulator.aggregation.compression import Compression
+from simulator.aggregation.attacks.attack import AttackChoice
+from simulator.aggregation.compression import CompressionChoice
 from simulator.aggregation.privacy import Gaussian, Privacy
-from simulator.aggregation.rules import Aggregator, Robust
-from simulator.engine.weights import Weights, times
-from simulator.errors import ConfigError
-from simulator.federation.messages import Gather, Mean, Message, Update, refuse_infinite
+from simulator.aggregation.rules.aggregator import AggregatorChoice
+from simulator.aggregation.senders import Attackers, Compressors, OwnState
+from simulator.aggregation.updates import Updates
+from simulator.engine.weights import Weights
+from simulator.errors import ConfigError, RunError
+from simulator.federation.messages import Gather, Mean, Message, Sum, Update, refuse_infinite
 from simulator.federation.pack import Pack
 from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
-from simulator.runtime.transfers import to_device
+from simulator.population.cohort import Cohort
+from simulator.runtime.transfers import index_of, to_device
 
-UPDATE, EACH_UPDATE, UNSENT = "update", "updates", "unsent"
+UPDATE, EACH_UPDATE, UNSENT, VOTES = "update", "updates", "unsent", "within the clip"
 
 
 @dataclass(frozen=True)
 class UpdatePipeline:
     """The parts that act on updates. They leave buffers alone, which are only averaged."""
 
-    attack: Attack
+    attack: AttackChoice
     attackers: np.ndarray
-    compression: Compression
+    compression: CompressionChoice
     privacy: Privacy
-    aggregator: Aggregator
+    aggregator: AggregatorChoice
+    on_server: Callable[[int], Weights]
+    """What so many steps on the server's own samples change in the round's first global model."""
 
     @property
     def is_private(self) -> bool:
@@ -40,102 +46,205 @@ class UpdatePipeline:
 
     @property
     def is_plain(self) -> bool:
-        is_robust = isinstance(self.aggregator, Robust)
-        return not (self.attack.factor != 1 or self.compression.is_lossy or self.is_private or is_robust)
+        return not (self.attack.falsifies or self.compression.is_lossy or self.is_private or self.aggregator.needs_all)
 
 
 class UpdateReducer:
-    """The updates of one exchange. Every rank has one, gives it its own packs, and then has it finish."""
+    """The updates of one exchange. Every rank has one, gives it its own packs, and then has it finish.
 
-    def __init__(self, resources: Resources, round_number: int, pipeline: UpdatePipeline, units: int) -> None:
-        self._resources, self._round, self._pipeline, self._units = resources, round_number, pipeline, units
-        self._store = UpdateStore(resources.group)
+    If it `waits`, each pack goes to `hold` first, and all ranks call `forge` before any goes to `take`.
+    """
+
+    def __init__(self, resources: Resources, round_number: int, pipeline: UpdatePipeline, cohort: Cohort) -> None:
+        self._resources, self._round, self._pipeline, self._cohort = resources, round_number, pipeline, cohort
+        self._trained, self._arrived = UpdateStore(resources.group), UpdateStore(resources.group)
         self.names: list[str] | None = None
         """The parameters that this rank's clients have sent, if they have sent an update."""
+        is_attacked = pipeline.attack.falsifies and pipeline.attack.acts_in(round_number)
+        self._is_false = np.isin(cohort.units[:, 0], pipeline.attackers) if is_attacked else np.zeros(len(cohort), bool)
+        self.waits = pipeline.attack.uses("forge") and 0 < self._is_false.sum() < len(cohort)
+        """Whether the attackers must see all updates before they send theirs."""
+        self._forged: dict[int, Tensor] = {}
+        """By place in the cohort."""
+
+    def hold(self, pack: Pack, sent: dict[str, Message]) -> dict[str, Message]:
+        """Keep a pack's parameters off the device. Returns its messages without them."""
+        if (update := self._update_in(sent)) is None:
+            return sent
+        parameters, buffers = self._split(update)
+        self._keep(self._trained, pack, self._altered(pack, parameters))
+        return sent | {UPDATE: replace(update, value=buffers)}
+
+    def forge(self, everyones: list[list[str] | None]) -> None:
+        """Given every rank's `names`."""
+        self.names = next(filter(None, everyones), None)
+        if not self.names:
+            return
+        places, updates = self._updates_in(self._trained)
+        if (false := self._is_false[places]).any() and not false.all():
+            forged = self._pipeline.attack.forge(updates[~false], updates[false], self._resources.parts["attack"])
+            rows = self._agreed("attack", forged).expand(int(false.sum()), -1)
+            self._forged = dict(zip(places[false].tolist(), rows, strict=True))
 
     def take(self, pack: Pack, shares: Tensor, sent: dict[str, Message]) -> tuple[Tensor, dict[str, Message]]:
         """What is left of a pack's messages to be added up, and its clients' shares of a mean."""
-        pipeline, update = self._pipeline, sent.get(UPDATE)
-        for key, message in sent.items():
-            if isinstance(message, Update) and (key != UPDATE or not isinstance(message.value, dict)):
-                raise ValueError(f"an Update must be a dictionary of weights, sent under the key {UPDATE!r}")
-            if pipeline.is_private and not isinstance(message, Update):
-                raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
-        if not isinstance(update, Update) or not isinstance(update.value, dict):
+        pipeline = self._pipeline
+        if (update := self._update_in(sent)) is None:
             return shares, sent
-        if update.each and (pipeline.is_private or EACH_UPDATE in sent):
-            fault = "they would get no noise under privacy" if pipeline.is_private else "that key is taken"
-            raise ConfigError(f"Update(each=True): gives every update under the key {EACH_UPDATE!r}, but {fault}")
         if pipeline.is_plain:
             return shares, sent | {EACH_UPDATE: Gather(update.value, counted=False)} if update.each else sent
-        self.names = [name for name in self._resources.trainer.layout.parameters if name in update.value]
-        buffers = dict(update.value)
-        parameters = {name: buffers.pop(name).detach() for name in self.names}
-        numbers = sum(tensor[0].numel() for tensor in parameters.values())
-        size = len(shares) * pipeline.compression.size(numbers) + sum(tensor.nbytes for tensor in buffers.values())
-        pack.count(up=size * update.counted)
-
+        if self.waits:
+            parameters, buffers = self._released(pack), _weights_in(update)
+        else:
+            parameters, buffers = self._split(update)
+            parameters = self._altered(pack, parameters)
         if any(
-            isinstance(m, Gather) and isinstance(m.value, dict) and m.value.keys() >= update.value.keys()
+            isinstance(m, Gather) and isinstance(m.value, dict) and m.value.keys() >= (parameters | buffers).keys()
             for m in sent.values()
         ):
             pack.events.add("honest copies")
-        if pipeline.attack.factor != 1 and (false := np.isin(pack.clients, pipeline.attackers)).any():
-            parameters = times(parameters, np.where(false, pipeline.attack.factor, 1))
-        if pipeline.compression.is_lossy:
-            parameters = self._unflattened(self._compressed(pack, _flattened(parameters)))
+
+        parameters, sizes = self._compressed(pack, parameters)
+        of_buffers = sum(tensor[0].nbytes for tensor in buffers.values())
+        pack.count(up=(sizes + of_buffers) * update.counted)
         if update.each:
             sent = sent | {EACH_UPDATE: Gather(parameters | buffers, counted=False)}
-        if isinstance(pipeline.privacy, Gaussian):
+        if isinstance(privacy := pipeline.privacy, Gaussian):
             pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
-            shares = (pipeline.privacy.clipping(parameters) / self._resources.sampler.clients_per_round).float()
-        if isinstance(pipeline.aggregator, Robust):
-            pack.readback.later(functools.partial(self._keep, pack), _flattened(parameters))
+            factors = privacy.clipping(parameters, self._clip(privacy))
+            shares = (factors / self._resources.sampler.clients_per_round).float()
+            if privacy.quantile is not None:
+                sent = sent | {VOTES: Sum((factors == 1).float() - 0.5, counted=False)}
+                pack.count(up=len(shares))
+        if pipeline.aggregator.needs_all:
+            self._keep(self._arrived, pack, parameters)
             parameters = {}
         return shares, sent | {UPDATE: Mean(parameters | buffers, counted=False)}
 
     def finish(self, out: dict[str, Any], everyones: list[list[str] | None]) -> dict[str, Any]:
         """The exchange's result, given its combined messages and every rank's `names`."""
-        resources, pipeline, layout = self._resources, self._pipeline, self._resources.trainer.layout
+        resources, pipeline = self._resources, self._pipeline
         self.names, update = next(filter(None, everyones), None), out.get(UPDATE, {})
-        if isinstance(pipeline.aggregator, Robust) and self.names:
-            blocks = functools.partial(self._store.each_block, sum(layout.shapes[name].numel() for name in self.names))
-            combined = to_device(pipeline.aggregator.combine(blocks, self._units), resources.device)
+        if pipeline.aggregator.needs_all and self.names:
+            merged = pipeline.aggregator.merge(self._updates_in(self._arrived)[1], resources.parts["aggregator"])
+            combined = to_device(self._agreed("aggregator", merged), resources.device)
             return out | {UPDATE: {name: t.clone() for name, t in self._unflattened(combined).items()} | update}
         if isinstance(pipeline.privacy, Gaussian):
             # A round that nobody joins gets its noise too, or the model would tell of that.
-            rng, names = randomness.generator(resources.seed, "noise", self._round), self.names or layout.parameters
-            noise = {
-                name: to_device(pipeline.privacy.noise(layout.shapes[name], rng), resources.device) for name in names
-            }
-            return {
-                UPDATE: {
-                    name: update.get(name, 0) + each / resources.sampler.clients_per_round
-                    for name, each in noise.items()
-                }
-            }
+            return {UPDATE: self._noised(pipeline.privacy, update, float(out.get(VOTES, 0)))}
         return out
 
-    def _keep(self, pack: Pack, rows: Tensor) -> None:
-        refuse_infinite(rows.numpy(), UPDATE, pack.diverged)
-        self._store.add(pack.places, rows.numpy())
+    def _update_in(self, sent: dict[str, Message]) -> Update | None:
+        is_private, update = self._pipeline.is_private, sent.get(UPDATE)
+        for key, message in sent.items():
+            if isinstance(message, Update) and (key != UPDATE or not isinstance(message.value, dict)):
+                raise ValueError(f"an Update must be a dictionary of weights, sent under the key {UPDATE!r}")
+            if is_private and not isinstance(message, Update):
+                raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
+        if not isinstance(update, Update):
+            return None
+        if update.each and (is_private or EACH_UPDATE in sent):
+            fault = "they would get no noise under privacy" if is_private else "that key is taken"
+            raise ConfigError(f"Update(each=True): gives every update under the key {EACH_UPDATE!r}, but {fault}")
+        return update
 
-    def _compressed(self, pack: Pack, updates: Tensor) -> Tensor:
-        resources, compression = self._resources, self._pipeline.compression
-        if compression.keeps_error:
+    def _split(self, update: Update) -> tuple[Weights, Weights]:
+        """Its parameters, which become the `names`, and its buffers."""
+        buffers = _weights_in(update)
+        self.names = [name for name in self._resources.trainer.layout.parameters if name in buffers]
+        return {name: buffers.pop(name).detach() for name in self.names}, buffers
+
+    def _altered(self, pack: Pack, parameters: Weights) -> Weights:
+        attack, false = self._pipeline.attack, np.flatnonzero(self._is_false[pack.places])
+        if not (len(false) and parameters and attack.uses("alter")):
+            return parameters
+        members, count = index_of(false, self._resources.device), int(self._is_false.sum())
+        senders = Attackers(self._round, pack.clients[false], self._shapes, self._resources.seed, "attack", count)
+        altered = attack.alter(_flattened({name: stack[members] for name, stack in parameters.items()}), senders)
+        parameters = {name: stack.clone() for name, stack in parameters.items()}
+        for name, stack in self._unflattened(altered).items():
+            parameters[name][members] = stack.to(parameters[name].dtype)
+        return parameters
+
+    def _released(self, pack: Pack) -> Weights:
+        """What `hold` has kept, with the forged updates in place of the attackers' own."""
+        if not self.names:
+            return {}
+        rows = zip(pack.places.tolist(), torch.from_numpy(self._trained.pop(pack.places)), strict=True)
+        sent = torch.stack([self._forged.get(place, row) for place, row in rows])
+        return self._unflattened(to_device(sent, self._resources.device))
+
+    def _compressed(self, pack: Pack, parameters: Weights) -> tuple[Weights, np.ndarray]:
+        """With each client's bytes."""
+        compression, numbers = self._pipeline.compression, sum(stack[0].numel() for stack in parameters.values())
+        if not (compression.is_lossy and parameters):
+            return parameters, np.full(len(pack.clients), 4 * numbers)
+        updates, state = _flattened(parameters), OwnState(pack.state, "compression")
+        if compression.error_feedback:
             updates = updates + pack.state.get(UNSENT, torch.zeros_like(updates[0]))
-        generators = (
-            randomness.generator(resources.seed, "compression", self._round, k) for k in pack.clients.tolist()
-        )
-        sent = compression.compressed(updates, generators)
-        if compression.keeps_error:
+        senders = Compressors(self._round, pack.clients, self._shapes, self._resources.seed, "compression", state)
+        found = compression.compress(updates, senders)
+        sent, sizes = found if isinstance(found, tuple) else (found, np.full(len(updates), compression.size(numbers)))
+        if compression.error_feedback:
             pack.state.set(UNSENT, updates - sent)
-        return sent
+        return self._unflattened(sent), sizes
+
+    def _clip(self, privacy: Gaussian) -> float:
+        return float(self._resources.parts["privacy"].state.get("clip", privacy.clip))
+
+    def _noised(self, privacy: Gaussian, update: Weights, votes: float) -> Weights:
+        """An adaptive bound moves too."""
+        resources, layout, clip = self._resources, self._resources.trainer.layout, self._clip(privacy)
+        rng, expected = randomness.generator(resources.seed, "noise", self._round), resources.sampler.clients_per_round
+        if privacy.quantile is not None:
+            context = resources.parts["privacy"]
+            context.metrics["privacy/clip"] = clip
+            context.state["clip"] = privacy.next_clip(clip, votes, expected, context.rng)
+        deviation, noised = privacy.update_multiplier(expected) * clip, {}
+        for name in self.names or layout.parameters:
+            noise = torch.as_tensor(rng.standard_normal(layout.shapes[name], np.float32)) * deviation
+            noised[name] = update.get(name, 0) + to_device(noise, resources.device) / expected
+        return noised
+
+    def _keep(self, store: UpdateStore, pack: Pack, parameters: Weights) -> None:
+        def keep(rows: Tensor) -> None:
+            refuse_infinite(rows.numpy(), UPDATE, pack.diverged)
+            store.add(pack.places, pack.steps, rows.numpy())
+
+        if parameters:
+            pack.readback.later(keep, _flattened(parameters).float())
+
+    def _updates_in(self, store: UpdateStore) -> tuple[np.ndarray, Updates]:
+        """With their places in the cohort."""
+        places, steps, blocks = store.shared(sum(shape.numel() for shape in self._shapes.values()))
+        units, seed = self._cohort.units[places], randomness.key(self._resources.seed, "blocks", self._round)
+        sizes = self._resources.data.sizes(units).sum(1)
+        return places, Updates(blocks, self._shapes, units[:, 0], sizes, steps, seed, self._pipeline.on_server)
+
+    def _agreed(self, group: str, result: Tensor) -> Tensor:
+        """A part's result, which every rank has worked out for itself."""
+        result, ranks = result.cpu().float().contiguous(), self._resources.group
+        draws = repr(self._resources.parts[group].rng.bit_generator.state)
+        if ranks.size > 1 and len(set(ranks.gather((zlib.crc32(result.numpy().data), draws)))) > 1:
+            raise RunError(
+                f"round {self._round}: the {group} gave the ranks different results. It must not draw from a "
+                "generator without a seed, nor use its context in a function of blocks"
+            ).by_all()
+        return result
+
+    @property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {name: self._resources.trainer.layout.shapes[name] for name in self.names or ()}
 
     def _unflattened(self, flat: Tensor) -> Weights:
-        shapes = {name: self._resources.trainer.layout.shapes[name] for name in self.names or ()}
+        shapes = self._shapes
         parts = flat.split([shape.numel() for shape in shapes.values()], -1)
         return {name: part.reshape(flat.shape[:-1] + shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+
+
+def _weights_in(update: Update) -> Weights:
+    assert isinstance(update.value, dict)
+    return dict(update.value)
 
 
 def unprotected(buffer: str) -> ConfigError:

@@ -14,6 +14,7 @@ from simulator.data.augment.augmentation import Augmentation
 from simulator.engine.batches import Loss, task_loss
 from simulator.engine.central import CentralTrainer, Pool
 from simulator.engine.local import LocalConfig
+from simulator.engine.poisoning import Poisoning
 from simulator.errors import RunError
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import State
@@ -50,6 +51,7 @@ class Uploads(contextlib.ExitStack):
     def __init__(self, total: int, shape: torch.Size, group: Group, device: torch.device, megabytes: float) -> None:
         super().__init__()
         self.device, self.shape, self.augmentation = device, shape, Augmentation()
+        self.poisoning: Poisoning | None = None
         self.numbers = np.arange(group.rank, total, group.size)
         self._group, self._total, self._filled = group, total, 0
         slots = max(-(-total // group.size), 1)

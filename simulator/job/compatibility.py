@@ -6,9 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from simulator.aggregation.attacks import LabelFlip, Scale
 from simulator.aggregation.privacy import Gaussian
-from simulator.aggregation.rules import Robust
 from simulator.algorithms.algorithm import Algorithm, Part
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
@@ -73,12 +71,12 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
     absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
     parts: dict[Part, tuple[object, str]] = {
         "server": (not config.server.is_plain, "server"),
-        "aggregator": (isinstance(aggregator, Robust), f"aggregator={aggregator.name}"),
+        "aggregator": (aggregator.needs_all, f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
         "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),
         "compression": (config.compression.is_lossy, f"compression={config.compression.name}"),
-        "attack": (isinstance(attack, Scale), f"attack={attack.name}"),
-        "label_flip": (isinstance(attack, LabelFlip), f"attack={attack.name}"),
+        "attack": (attack.falsifies, f"attack={attack.name}"),
+        "label_flip": (attack.flips_labels or attack.uses("poison"), f"attack={attack.name}"),
         "absence": (system.client_dropout or clock.has_absences, f"system.{absence}"),
         "deadline": (system.deadline, "system.deadline"),
         "over_selection": (system.over_selection, "system.over_selection"),
@@ -107,14 +105,15 @@ def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
             f"{parts['privacy']}: if clients may be offline, it needs system.deadline as every round's length. "
             "Otherwise one client's data would move the clock, and so decide who else takes part"
         )
-    if "label_flip" in parts and (config.task.takes != "classification" or config.task.views):
+    lacks_classes = config.task.views or (config.attack.flips_labels and config.task.takes != "classification")
+    if "label_flip" in parts and lacks_classes:
         raise ConfigError(
-            f"attack=label_flip: can't be combined with task={config.task.name}, which trains on no classes"
+            f"{parts['label_flip']}: can't be combined with task={config.task.name}, which trains on no classes"
         )
     if algorithm.has_clients:
         fits = drawn < population or not system.over_selection
         require(fits, "system.over_selection", system.over_selection, "given with clients_per_round below all clients")
-        config.aggregator.check(algorithm.cohort_size(drawn, system))
+        config.aggregator.check_cohort(algorithm.cohort_size(drawn, system), False)
 
 
 def check_model(config: Config, data: FederatedData, has_clients: bool, needs_pairs: bool) -> None:
@@ -142,6 +141,8 @@ def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes)
     planned = config.schedule.rounds or 1
     if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
         return config
+    if (multiplier := privacy.update_multiplier(drawn)) != privacy.accountant.multiplier:
+        notes.info(f"privacy: beside the count for adaptive clipping, the updates get noise multiplier {multiplier:g}")
     if (epsilon := privacy.spent(config.rounds)) is None:
         notes.warn("without noise there is no privacy, so epsilon is null")
     else:

@@ -102,6 +102,8 @@ NEEDS = [
         "the run ends before the learning rate first drops",
     ),
     Need("aggregator.weighting", lambda _, facts: not facts.population.sampler.poisson, "privacy weighs all alike"),
+    Need("privacy.clip_lr privacy.count_noise", lambda c, _: c.privacy.quantile is not None, "the clip is fixed"),
+    Need("attack.rounds", lambda c, _: min(c.attack.rounds) <= c.rounds, "the run ends before any of them"),
     Need("data.crop_padding", _augments("crop"), "data.augment has no crop"),
     Need("data.crop_area", _augments("resized_crop"), "data.augment has no resized_crop"),
     Need("data.mixup_alpha", _augments("mixup"), "data.augment has no mixup"),

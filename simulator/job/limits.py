@@ -4,7 +4,6 @@ from dataclasses import fields
 
 import numpy as np
 
-from simulator.aggregation.rules import Robust
 from simulator.choices import Custom
 from simulator.config.config import Config
 from simulator.data.sources.reader import Reader
@@ -55,10 +54,14 @@ def check_round(config: Config, population: Population, execution: Execution) ->
             size = PLAN_BYTES * count * pack * float(samples.mean())
             advice = f"Lower {key}" + (" or pack_size" if pack > 1 else "")
             require_memory(size, f"{key}={count}: the order of a pack's samples", advice)
-    if config.rounds and isinstance(rule := config.aggregator, Robust):
-        nodes = config.world_size / int(config.nprocs) if config.world_size else 1
-        size = 4 * cohort * execution.packer.cost.weights / nodes + rule.working_bytes(cohort)
+    nodes = config.world_size / int(config.nprocs) if config.world_size and config.nprocs != "auto" else 1
+    held = 4 * cohort * execution.packer.cost.weights / nodes
+    if config.rounds and (rule := config.aggregator).needs_all:
+        size = held + rule.working_bytes(cohort)
         require_memory(size, f"aggregator={rule.name}: comparing {cohort:,} updates", "Lower clients_per_round")
+    if config.rounds and config.attack.uses("forge"):
+        what = f"attack={config.attack.name}: looking at {cohort:,} updates"
+        require_memory(held, what, "Lower clients_per_round")
 
 
 def model_advice(config: Config) -> str:

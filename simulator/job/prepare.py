@@ -8,6 +8,7 @@ from simulator.choices import import_from
 from simulator.config.config import Config
 from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
+from simulator.job.attacks import check_attack
 from simulator.job.code import code_hashes
 from simulator.job.data import build_population, load_data
 from simulator.job.effects import Facts, changed_settings, check_needs
@@ -49,6 +50,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes) -> Job:
     del source
     with within_memory(host_memory(), limits.model_advice(config)):
         config, population, model = set_up_model(config, population, previous, notes)
+    check_attack(config, population, notes)
     with needs_memory("the model", limits.model_advice(config), ConfigError):
         config, execution = plan_execution(config, model, population.cohort_size, devices, checkpoint, notes)
         limits.check_round(config, population, execution)

@@ -15,12 +15,14 @@ from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.trainer import Trainer
-from simulator.engine.weights import Layout, on_device
+from simulator.engine.weights import Layout, Weights, on_device
+from simulator.errors import ConfigError
 from simulator.federation import packing
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.pipeline import UpdatePipeline
 from simulator.federation.server_step import State
+from simulator.job.attacks import training_loader
 from simulator.job.job import Job
 from simulator.job.model import fitted_algorithm
 from simulator.job.watch import Watch
@@ -51,9 +53,8 @@ class Runner:
         config.task.move_to(device)
         notes = Notes()
         contexts = PartContexts(config.seed, notes, vars(config).values())
-        trainer = _trainer(
-            job, on_device(module, device), Loader(config.attack.poisoned(job.data, population.attackers), device)
-        )
+        loader = training_loader(config, population, device, lambda: contexts.round)
+        trainer = _trainer(job, on_device(module, device), loader)
         room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu")
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
         self.fed = fed = Federation(
@@ -70,9 +71,11 @@ class Runner:
             parts=contexts,
             schedule=config.schedule,
             server=config.server,
-            pipeline=UpdatePipeline(*parts),
+            pipeline=UpdatePipeline(*parts, self._on_server),
         )
         self.watch = Watch(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
+        if not config.attack.falsifies:
+            self.watch.settings = [each for each in job.settings if not each.startswith("attack=")]
         if config.eval.finetune.epochs:
             self.watch.events.add("momentum")  # Those steps are no part of a round.
         self.close = fed.clients.close
@@ -92,11 +95,15 @@ class Runner:
         self.fed.parts.commit()
         self.state = state
 
+    def _on_server(self, steps: int) -> Weights:
+        raise ConfigError("updates.server_update: the server has no samples").by_all()
+
 
 def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
     config, execution = job.config, job.execution
     parts = module, config.task, config.local, config.precision, loader
     has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None)
+    has_users_code = has_users_code or (isinstance(config.attack, Custom) and loader.poisoning)
     if execution.captures:
         gc.collect()  # An earlier job's graphs must go now, since that frees workspaces which new ones may share.
     capturing = Capturing(execution.captures, config.capture is True, bool(has_users_code))

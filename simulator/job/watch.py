@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from simulator.aggregation.attacks import ATTACKS
+from simulator.aggregation.rules import AGGREGATORS
 from simulator.engine.loss_scales import HALVINGS
 from simulator.errors import ConfigError, Diverged
 from simulator.federation.stats import Event, RoundStats
@@ -18,12 +20,12 @@ EVENTS: dict[Event, tuple[str, str]] = {
     "server step": ("server", "the algorithm doesn't call fed.step"),
     "weighting": ("aggregator.weighting", "the algorithm takes no mean by samples"),
     "updates": (
-        "attack=scale attack=sign_flip compression",
+        " ".join([*(f"attack={name}" for name in ATTACKS), "compression"]),
         "the algorithm doesn't read the Update's result. A Gather holds what honest clients would send; "
         "Update(..., each=True) gives each update as it arrives",
     ),
     "merged update": (
-        "aggregator=median aggregator=trimmed_mean aggregator=krum aggregator=multi_krum privacy",
+        " ".join([*(f"aggregator={name}" for name in AGGREGATORS), "privacy"]),
         "the algorithm doesn't read the Update's result",
     ),
 }

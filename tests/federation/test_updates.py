@@ -3,19 +3,20 @@
 import csv
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.stats
 import torch
-from conftest import SLOPE, STATEFUL, clients_of, config_of, custom, path_of, rounds_of, sampler_of, slopes
+from conftest import SLOPE, STATEFUL, clients_of, config_of, custom, path_of, rounds_of, sampler_of, slopes, updates_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import simulator
+from simulator.aggregation.rules import Krum, Median, TrimmedMean
 from simulator.errors import ConfigError
 from simulator.federation import update_store
-from simulator.runtime.group import Group
 
 GAUSSIAN = "privacy=gaussian privacy.noise_multiplier"
 
@@ -50,12 +51,8 @@ def test_krum_breaks_a_tie_by_client_id_and_an_even_median_takes_the_middle(npz)
 
 @given(st.integers(1, 12), st.integers(1, 40), st.integers(0, 999))
 def test_the_rules_equal_plain_ones_in_blocks_and_any_order_of_packs(clients, width, seed):
-    from simulator.aggregation.rules import Krum, Median, TrimmedMean
-
-    rng, held = np.random.default_rng(seed), update_store.UpdateStore(Group())
+    rng = np.random.default_rng(seed)
     updates = (rng.normal(size=(clients, width)) * 10.0 ** rng.integers(-2, 3, (clients, 1))).astype(np.float32)
-    for places in np.array_split(rng.permutation(clients), min(clients, 3)):
-        held.add(places, updates[places])
     faulty = max((clients - 3) // 2, 0)
     distances = ((updates[:, None].astype(float) - updates) ** 2).sum(2)
     scores = [sum(sorted(row)[1 : clients - faulty - 1]) for row in distances]
@@ -68,7 +65,7 @@ def test_the_rules_equal_plain_ones_in_blocks_and_any_order_of_packs(clients, wi
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(update_store, "BLOCK", 7)
         for rule, wanted in expected.items():
-            found = rule.combine(lambda function: held.each_block(width, function), clients)
+            found = rule.combine(updates_of(updates, rng), None)
             np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)
 
 
@@ -114,7 +111,7 @@ def test_top_k_sends_later_what_it_could_not_send_before(npz):
 def test_qsgd_rounds_to_a_neighbouring_level_without_bias():
     qsgd = config_of("compression=qsgd compression.levels=2 compression.bucket=2").compression
     updates = torch.tensor([3.0, -4, 0, 0, 7]).expand(4000, 5)
-    sent = qsgd.compressed(updates, map(np.random.default_rng, range(4000)))
+    sent = qsgd.compress(updates, SimpleNamespace(generators=map(np.random.default_rng, range(4000))))
     assert [column.unique().tolist() for column in sent.T] == [[2.5, 5], [-5, -2.5], [0], [0], [7]]
     assert sent.mean(0).tolist() == pytest.approx([3, -4, 0, 0, 7], abs=0.06)
 

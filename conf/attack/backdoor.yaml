@@ -1,0 +1,8 @@
+# Some clients teach the model that a stamp means a class (Bagdasaryan et al., 2020)
+name: backdoor
+fraction: 0.2
+target: 0
+size: 3
+poisoned_share: 0.5
+scale: null
+rounds: null

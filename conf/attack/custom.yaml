@@ -1,0 +1,4 @@
+# A subclass of Attack: attack._target_=my_parts.Mimic
+name: custom
+_target_: ???
+fraction: 0.2

@@ -1,0 +1,4 @@
+# Some clients send minus the honest mean, times a scale (Xie et al., 2019)
+name: ipm
+fraction: 0.2
+scale: 0.1

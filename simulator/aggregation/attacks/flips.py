@@ -1,0 +1,41 @@
+"""The plainest attacks: false labels, and a multiple of the true update."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from simulator.aggregation.attacks.attack import ActiveAttack
+from simulator.aggregation.senders import Attackers
+from simulator.data.federated import FederatedData
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class LabelFlip(ActiveAttack):
+    """They train on class C - 1 - y in place of y. Held-out labels stay true."""
+
+    flips_labels = True
+
+    def poisoned(self, data: FederatedData, attackers: np.ndarray) -> FederatedData:
+        rows, y = data.rows[data.held_by(attackers)], data.y.copy()
+        y[rows] = len(data.labels) - 1 - y[rows]
+        return replace(data, y=y)
+
+
+@dataclass(frozen=True)
+class Scale(ActiveAttack):
+    scale: float
+
+    def alter(self, updates: Tensor, senders: Attackers) -> Tensor:
+        return self.scale * updates
+
+
+@dataclass(frozen=True)
+class SignFlip(Scale):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.scale > 0, "attack.scale", self.scale, "above 0, since sign_flip turns the sign itself")
+
+    def alter(self, updates: Tensor, senders: Attackers) -> Tensor:
+        return -self.scale * updates

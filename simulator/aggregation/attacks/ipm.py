@@ -1,0 +1,17 @@
+"""Inner product manipulation: Xie et al., arXiv 1903.03936. All send -scale times the honest updates' mean."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from simulator.aggregation.attacks.attack import ActiveAttack
+from simulator.aggregation.updates import Updates
+from simulator.parts import Context
+
+
+@dataclass(frozen=True)
+class Ipm(ActiveAttack):
+    scale: float
+
+    def forge(self, honest: Updates, own: Updates, context: Context) -> Tensor:
+        return -self.scale * honest.mean()

@@ -1,0 +1,38 @@
+"""Centred clipping: Karimireddy et al., arXiv 2012.10333.
+
+v starts at the last round's result, at first 0. An iteration adds to it the mean of the differences update - v, each
+cut to a length of at most `radius`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from simulator.aggregation.rules.aggregator import Robust
+from simulator.aggregation.updates import Updates
+from simulator.errors import require
+from simulator.parts import Context
+
+
+@dataclass(frozen=True)
+class CenteredClipping(Robust):
+    radius: float
+    iterations: int
+
+    fewest = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.radius > 0, "aggregator.radius", self.radius, "above 0")
+        require(1 <= self.iterations <= 10_000, "aggregator.iterations", self.iterations, "from 1 to 10,000")
+
+    def combine(self, updates: Updates, context: Context) -> Tensor:
+        # An algorithm may send other layers in other rounds, so each layer has its own last result.
+        sizes = {name: shape.numel() for name, shape in updates.shapes.items()}
+        center = torch.cat([context.state.get(name, torch.zeros(size)) for name, size in sizes.items()])
+        for _ in range(self.iterations):
+            shares = self.radius / updates.norms(center).clamp(min=self.radius) / len(updates)
+            center = updates.weighted_sum(shares) + (1 - float(shares.sum())) * center
+        context.state.update(zip(sizes, center.clone().split(list(sizes.values())), strict=True))
+        return center

@@ -1,0 +1,27 @@
+"""The choice `aggregator=custom`, which merges updates by the user's own rule."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from simulator.aggregation.rules.aggregator import Aggregator, Robust
+from simulator.aggregation.updates import Updates
+from simulator.parts import Context, CustomPart, on_every_rank, seed_from
+
+
+@dataclass(frozen=True)
+class CustomAggregator(CustomPart, Robust):
+    group, base, required = "aggregator", Aggregator, ("combine",)
+    fewest = 1
+
+    @property
+    def needs_server_data(self) -> bool:  # type: ignore[override]
+        return bool(self.own.needs_server_data)
+
+    def check(self, clients: int) -> None:
+        self.own.check(clients)
+
+    def combine(self, updates: Updates, context: Context) -> Tensor:
+        found = self.call("combine", seed_from(context.rng), updates, context)
+        with on_every_rank():
+            return self.finite("combine", self.tensor("combine", found, (updates.width,)))

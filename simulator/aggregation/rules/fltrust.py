@@ -1,0 +1,38 @@
+"""FLTrust: Cao et al., arXiv 2012.13995.
+
+The server trains on its own samples. Each update is scaled to the length of the server's, and weighted by its cosine
+with that, or 0 if the cosine is negative. If nobody is trusted, the model stays as it is.
+
+The server's length sets the pace, so by default it takes as many steps as the cohort's median client.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulator.aggregation.rules.aggregator import Robust
+from simulator.aggregation.updates import Updates
+from simulator.errors import require
+from simulator.parts import Context
+
+
+@dataclass(frozen=True)
+class FlTrust(Robust):
+    steps: int | None
+
+    fewest, needs_server_data = 1, True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.steps is None or 1 <= self.steps <= 10**7, "aggregator.steps", self.steps, "null, or 1 to 10^7")
+
+    def combine(self, updates: Updates, context: Context) -> Tensor:
+        own = updates.server_update(self.steps or max(round(np.median(updates.steps)), 1))
+        norms = updates.norms().clamp(min=1e-100)
+        trust = (updates.dot(own) / norms).clamp(min=0)  # The cosines, but for a common factor.
+        context.metrics["train/trusted"] = int(trust.count_nonzero())
+        if not trust.any():
+            return torch.zeros(updates.width)
+        return updates.weighted_sum(trust / trust.sum() * own.double().norm() / norms)
