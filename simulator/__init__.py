@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from simulator.data.partitions.custom import Partition
     from simulator.evaluation.evaluator import Models
     from simulator.federation.messages import Gather, Mean, Sum, Update
+    from simulator.reports.frames import load_runs, report
     from simulator.runs.callbacks import Callback
     from simulator.tasks.custom import Task
 
@@ -42,6 +43,8 @@ __all__ = [
     "Sum",
     "Task",
     "Update",
+    "load_runs",
+    "report",
     "run",
 ]
 
@@ -52,6 +55,7 @@ _HOMES |= {"Compression": "aggregation.compression"}
 _HOMES |= dict.fromkeys(["Result", "run"], "api") | dict.fromkeys(
     ["Gather", "Mean", "Sum", "Update"], "federation.messages"
 )
+_HOMES |= dict.fromkeys(["load_runs", "report"], "reports.frames")
 
 if not TYPE_CHECKING:
 

@@ -25,6 +25,9 @@ COLOURS += [
 AXES = {"round": ("round", 1.0), CLOCK: ("simulated seconds", 1.0), BYTES: ("megabytes, up and down", 1e-6)}
 """What a metric is drawn against: the axis's label, and the factor to its unit."""
 MOST_POINTS = 500
+# For lines that must be told apart in grey. The counts have no common factor, so a pair recurs only after 42 lines.
+PATTERNS = [(), (4, 1.5), (1, 1.2), (5, 1.3, 1, 1.3), (8, 2), (3, 1.2, 1, 1.2, 1, 1.2)]
+MARKERS = "os^Dv*X"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,18 @@ class Series:
     style: int = 0
     is_dotted: bool = False
     """For a side issue, such as runs that haven't finished."""
+    is_patterned: bool = False
+    """Whether it has dashes and a marker of its own, and not only a colour."""
+
+    @property
+    def marker(self) -> str:
+        return MARKERS[self.style % len(MARKERS)] if self.is_patterned else "o" if len(self.x) == 1 else ""
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The lowest and the highest point, with the band."""
+        spread = 0 if self.spread is None else self.spread
+        return (self.y - spread).min(), (self.y + spread).max()
 
     @property
     def colour(self) -> str:
@@ -44,6 +59,8 @@ class Series:
 
     @property
     def dashes(self) -> tuple[float, ...]:
+        if self.is_patterned and not self.is_dotted:
+            return PATTERNS[self.style % len(PATTERNS)]
         return (1, 2) if self.is_dotted else [(), (5, 2), (5, 2, 1, 2)][self.style // len(COLOURS) % 3]
 
 

@@ -1,4 +1,4 @@
-"""Groups of runs side by side: the table, and the charts."""
+"""Groups of runs side by side, with every setting that differs: the table, and the charts."""
 
 import math
 import statistics
@@ -39,9 +39,14 @@ class Comparison:
     sign: int
     """1 if that metric should rise, and -1 if it should fall."""
 
+    @property
+    def costs(self) -> list[str]:
+        """What progress is worth measuring in."""
+        return [cost for cost in UNITS if cost == "round" or self._differs_by_round(cost)]
+
     def rows(self) -> list[list[str]]:
         """For people, under a header."""
-        columns = self._columns([cost for cost in UNITS if cost == "round" or self._differs_by_round(cost)])
+        columns = self._columns(self.costs)
         rows = [[*self.keys, "runs", *(column.name for column in columns)]]
         for place, group in enumerate(self.groups):
             cells = [_cell(c.values[place], len(group.finished), c.decimals) or c.otherwise[place] for c in columns]
@@ -57,16 +62,16 @@ class Comparison:
         rows: list[list[object]] = [[*self.keys, "finished", "not finished", *names, *(f"{k} name" for k in custom)]]
         for place, group in enumerate(self.groups):
             numbers = [
-                each for column in columns for each in (*_moments(column.values[place]), len(column.values[place]))
+                each for column in columns for each in (*moments(column.values[place]), len(column.values[place]))
             ]
-            rows.append([*map(group.cell, self.keys), len(group.finished), _endings(group), *numbers])
+            rows.append([*map(group.cell, self.keys), len(group.finished), endings(group), *numbers])
             rows[-1] += map(group.name, custom)
         return rows
 
     def chart(self, metric: str, against: str) -> Chart:
         lines = []
         for style, (group, name) in enumerate(zip(self.groups, short_labels(self.groups, self.keys), strict=True)):
-            label = name if group.finished else f"{name} ({_endings(group)})"
+            label = name if group.finished else f"{name} ({endings(group)})"
             lines += mean_curve(label, group.finished or group.runs, metric, against, style, not group.finished)
         return Chart(f"{metric} against {UNITS[against]}", AXES[against][0], metric, lines)
 
@@ -132,26 +137,29 @@ def usual_target(groups: Sequence[RunGroup], metric: str, sign: int) -> float | 
     return float(f"{sign * math.floor(near / unit + 1e-9) * unit:.3g}")
 
 
-def _moments(values: list[float]) -> tuple[float | None, float | None]:
+def moments(values: list[float]) -> tuple[float | None, float | None]:
     return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
 
 def _cell(values: list[float], runs: int, decimals: int) -> str:
     if not values:
         return ""
-    moments = [each for each in _moments(values) if each is not None]
+    known = [each for each in moments(values) if each is not None]
     # Three to four digits, but fractions all get the same decimals.
-    digits = math.floor(math.log10(abs(moments[0] or 1))) + 1
+    digits = math.floor(math.log10(abs(known[0] or 1))) + 1
     places = min(decimals, max(4 - digits, 0)) if digits > 0 else max(3, 2 - digits)
     form = f".{places}f" if -4 < digits < 8 else ".3g"
-    text = " ± ".join(format(each, form) for each in moments)
+    text = " ± ".join(format(each, form) for each in known)
     return f"{text} ({len(values)} of {runs})" if len(values) < runs else text
 
 
-def _endings(group: RunGroup) -> str:
-    endings = Counter(run.status for run in group.runs if not run.has_finished)
-    return ", ".join(f"{count} {status}" for status, count in endings.items())
+def endings_of(group: RunGroup) -> Counter[str]:
+    return Counter(run.status for run in group.runs if not run.has_finished)
+
+
+def endings(group: RunGroup) -> str:
+    return ", ".join(f"{count} {status}" for status, count in endings_of(group).items())
 
 
 def _runs(group: RunGroup) -> str:
-    return str(len(group.finished)) + (f" (+{_endings(group)})" if _endings(group) else "")
+    return str(len(group.finished)) + (f" (+{endings(group)})" if endings(group) else "")

@@ -31,7 +31,7 @@ class Condition:
         """A setting that the run lacks counts as null."""
         value = run.summary.get(STATUS) if self.key == STATUS else run.settings.get(self.key)
         if self.relation in COMPARISONS:
-            return number(value) is not None and COMPARISONS[self.relation](value, float(self.text))
+            return (own := number(value)) is not None and COMPARISONS[self.relation](own, float(self.text))
         spellings: list[Any] = [name_of(run.settings, self.key)]
         if self.key != METHOD:
             spellings += [shown(value), *([] if number(value) is None else [value])]
@@ -54,14 +54,14 @@ def conditions_in(text: str) -> list[Condition]:
 
 
 def filtered(runs: Sequence[Run], filters: Sequence[str]) -> list[Run]:
-    """The runs that meet all the conditions."""
+    """The runs that meet all the conditions; and those whose config is lost, so that they are warned of."""
     known, kept = {METHOD, STATUS, *(key for run in runs for key in run.settings)}, list(runs)
     for condition in (each for text in filters for each in conditions_in(text)):
         key = condition.key
         if key not in known:
             raise ConfigError(f"--where {condition}: no run has this setting. {nearest(key, known, ())}".strip())
-        left, kept = kept, [run for run in kept if condition.holds(run)]
-        if not kept:
+        left, kept = kept, [run for run in kept if condition.holds(run) or not run.settings]
+        if not any(run.settings for run in kept):
             found = {str(run.summary.get(STATUS)) if key == STATUS else name_of(run.settings, key) for run in left}
             values = sorted(value or "null" for value in found)
             raise ConfigError(f"--where {condition}: leaves no run. Those before it have {key}={some(values)}")

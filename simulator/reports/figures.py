@@ -1,13 +1,22 @@
 """Charts as files for a paper, by matplotlib."""
 
+import contextlib
 import io
+import math
+import textwrap
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from simulator.reports.charts import Chart
+from simulator.reports.charts import Chart, Series
+from simulator.reports.panels import Panels
 from simulator.reports.text import literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # TrueType, since many publishers refuse Type 3 fonts.
 STYLE: dict[Any, Any] = {
@@ -17,41 +26,127 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "text.usetex": False,
 }
+# At the size that it is printed in, beside text of 9 or 10 points.
+PAPER: dict[Any, Any] = {"font.size": 7, "axes.titlesize": 7.5, "axes.titlepad": 3, "axes.linewidth": 0.6}
+PAPER |= {f"{axis}tick.major.{key}": value for axis in "xy" for key, value in {"size": 2, "pad": 1.5}.items()}
+# In points: the least width of a panel, the room left of the panels, a letter's width and a line's height.
+PANEL, MARGIN, LETTER, LINE = 62, 32, 4.4, 9.5
+MOST_PANELS, MOST_LINES = 24, 42
 
 
 def drawn(chart: Chart, kind: str) -> bytes:
     """As a `pdf` or a `png`, without the title, which belongs in a caption."""
-    import matplotlib
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, file = Figure((8, 3.4) if chart.bar_width else (4.6, 3)), io.BytesIO()
-        axes, marks = figure.subplots(), []
-        for number, series in enumerate(chart.series):
-            x, y, colour = series.x, series.y, series.colour
-            if chart.bar_width:
-                base = np.sum([0 * y, *(lower.y for lower in chart.series[:number])], 0)
-                marks.append(axes.bar(x, y, 0.9 * chart.bar_width, base, color=colour)[0])
-                continue
-            marks += axes.plot(
-                x, y, color=colour, dashes=series.dashes, linewidth=1.2, marker="o" if len(x) == 1 else ""
-            )
-            if series.spread is not None:
-                axes.fill_between(x, y - series.spread, y + series.spread, color=colour, alpha=0.15, linewidth=0)
-        axes.set(xlabel=literal(chart.x_label), ylabel=literal(chart.y_label), axisbelow=True)
-        axes.grid(axis="y", color="0.9")
-        if chart.x_names:
-            axes.set_xticks(range(len(chart.x_names)), map(literal, chart.x_names))
-        elif chart.is_logarithmic:
-            axes.set_xscale("log")
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    with _figure((8, 3.4) if chart.bar_width else (4.6, 3), {}) as figure:
+        axes = figure.subplots()
+        marks = _bars(axes, chart) if chart.bar_width else [_line(axes, series) for series in chart.series]
+        axes.set(xlabel=literal(chart.x_label), ylabel=literal(chart.y_label))
+        _ticks(axes, chart, "auto")
         labels = [literal(series.label) for series in chart.series]
         if any(labels):
             columns = max(1, min(len(labels), 60 // (6 + max(map(len, labels)))))
             axes.legend(marks, labels, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=columns, frameon=False)
-        metadata = {"CreationDate": None} if kind == "pdf" else {}
-        figure.savefig(file, format=kind, dpi=150, bbox_inches="tight", metadata=metadata)
+        return _saved(figure, kind, bbox_inches="tight")
+
+
+def drawn_panels(panels: Panels, width: float) -> bytes:
+    """A PDF that is `width` points wide, so that it is printed as it is drawn."""
+    charts, legend = panels.charts, panels.legend
+    fitting = (width - MARGIN) // PANEL if panels.shares_y else width // (PANEL + MARGIN)
+    down = math.ceil(len(charts) / max(fitting, 1))
+    across = math.ceil(len(charts) / down)
+    room = (width - MARGIN) / across
+    titles = [_wrapped(chart.title, room - (4 if panels.shares_y else 18)) for chart in charts]
+    labels = [_wrapped(series.label, width - 45) for series in legend]
+    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+    legend_rows = math.ceil(len(labels) / max(1, (width - 4) // (27 + LETTER * longest)))
+    legend_columns = math.ceil(len(labels) / legend_rows)
+    plot = min(max(0.62 * room, 72), 150)
+    height = down * (plot + 14 + LINE * max(map(_line_count, titles))) + 2 * LINE
+    legend_height = LINE * legend_rows * max(map(_line_count, labels)) + 2
+    with _figure((width / 72.27, (height + legend_height) / 72.27), PAPER) as figure:
+        figure.set_layout_engine("constrained", w_pad=0.02, h_pad=0.02)
+        grid = figure.subplots(down, across, sharey=panels.shares_y, squeeze=False).ravel()
+        marks: dict[tuple[str, int], Any] = {}
+        for axes, chart, title in zip(grid, charts, titles, strict=False):
+            marks |= {(series.label, series.style): _line(axes, series) for series in chart.series}
+            _ticks(axes, chart, max(2, int(room // 22)))
+            axes.set_title(title)
+        for axes in grid[len(charts) :]:
+            axes.remove()
+        figure.supylabel(
+            _wrapped(charts[0].y_label, height - LINE), fontsize=7.5, ma="center", y=_middle(height, legend_height)
+        )
+        for axes in grid[max(len(charts) - across, 0) : len(charts)]:
+            axes.set_xlabel(_wrapped(charts[0].x_label, room), labelpad=1.5)
+        spacing = {
+            "handlelength": 2.8,
+            "handletextpad": 0.4,
+            "columnspacing": 0.9,
+            "labelspacing": 0.25,
+            "borderpad": 0,
+        }
+        handles = [marks[series.label, series.style] for series in legend]
+        figure.legend(handles, labels, loc="outside upper center", ncols=legend_columns, frameon=False, **spacing)
+        return _saved(figure, "pdf")
+
+
+def _middle(height: float, legend_height: float) -> float:
+    """Of the panels, as a share of the figure's height."""
+    return (height + LINE) / 2 / (height + legend_height)
+
+
+@contextlib.contextmanager
+def _figure(inches: tuple[float, float], style: dict[Any, Any]) -> Iterator["Figure"]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(STYLE | style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield Figure(inches)
+
+
+def _saved(figure: "Figure", kind: str, **how: Any) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=kind, dpi=150, metadata={"CreationDate": None} if kind == "pdf" else {}, **how)
     return file.getvalue()
+
+
+def _line(axes: "Axes", series: Series) -> Any:
+    x, y, look = series.x, series.y, dict[str, Any](linewidth=1.2)
+    if series.is_patterned:
+        # A few markers a line, each line's at other points, so that lines that coincide still show all theirs.
+        step = math.ceil(len(x) / 4)
+        look = {"linewidth": 0.9, "markevery": (int(step * (0.3 + 0.382 * series.style)) % step, step)}
+        look |= {"markersize": 3, "markeredgewidth": 0.6, "markerfacecolor": "white" if series.style % 2 else None}
+    if series.spread is not None:
+        axes.fill_between(x, y - series.spread, y + series.spread, color=series.colour, alpha=0.15, linewidth=0)
+    return axes.plot(x, y, color=series.colour, dashes=series.dashes, marker=series.marker, **look)[0]
+
+
+def _bars(axes: "Axes", chart: Chart) -> list[Any]:
+    marks = []
+    for number, series in enumerate(chart.series):
+        base = np.sum([0 * series.y, *(lower.y for lower in chart.series[:number])], 0)
+        marks.append(axes.bar(series.x, series.y, 0.9 * chart.bar_width, base, color=series.colour)[0])
+    return marks
+
+
+def _ticks(axes: "Axes", chart: Chart, most: int | Literal["auto"]) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.set_axisbelow(True)
+    axes.grid(axis="y", color="0.9")
+    if chart.x_names:
+        axes.set_xticks(range(len(chart.x_names)), map(literal, chart.x_names))
+    elif chart.is_logarithmic:
+        axes.set_xscale("log")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(most, steps=[1, 2, 5, 10], integer=True))
+
+
+def _wrapped(text: str, width: float) -> str:
+    return literal(textwrap.fill(text, max(6, int(width / LETTER))))
+
+
+def _line_count(text: str) -> int:
+    return len(text.splitlines())

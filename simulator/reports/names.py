@@ -56,7 +56,7 @@ def name_of(settings: Settings, key: str, in_words: bool = False) -> str:
         return {None: "none", True: "yes", False: "no"}[value]
     if in_words and key in GROUPS:
         return f"no {key}" if value == "none" else _capitalised(_words(value))
-    return WORDS.get(value, value) if in_words and key == "local.optimizer" else shown(value)
+    return _words(value) if in_words and key == "local.optimizer" else shown(value)
 
 
 def key_in_words(key: str) -> str:

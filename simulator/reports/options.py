@@ -63,6 +63,12 @@ class ReportOptions:
                 raise ConfigError(f"{name}: is no option of a report. {nearest(str(name), names)}")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
+    @property
+    def shapes_the_table(self) -> bool:
+        """Whether anything is asked for that only the paper's tables show."""
+        asked = self.rows or self.columns or self.order or self.headings or self.baseline
+        return bool(asked) or self.percent is not None or self.decimals is not None
+
     def sign(self, metric: str) -> int:
         """1 if the metric should rise, and -1 if it should fall."""
         return -1 if lower_is_better(metric) or metric.endswith(self.lower) else 1

@@ -1,10 +1,13 @@
 """A web page that is one file: no script, and nothing to fetch. Whatever is given as text stays text."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from html import escape
 
 from simulator.reports import svg
 from simulator.reports.charts import Chart
+from simulator.reports.panels import Panels
+from simulator.reports.tables import Table
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff }
@@ -13,6 +16,8 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 h1, p, li, figcaption { overflow-wrap: anywhere }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 .charts { gap: 1em 2.5em; margin-top: 1.5em }
+.panels { grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 1em; margin-top: .8em }
+.panels svg text { font-size: 16px } .best { font-weight: 700 }
 figure { margin: 0 } figcaption { font-weight: 600 }
 svg text { font-size: 12px; fill: #444 } .grid { stroke: #ddd }
 .legend { font-size: 13px; margin: 0 } .legend span { display: inline-block; margin-right: 1em }
@@ -55,7 +60,30 @@ def table(rows: Sequence[Sequence[str]], labels: int) -> str:
         )
         for number, row in enumerate(rows)
     )
-    return f'<div class="scrolls"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+    return _scrolling(lines)
+
+
+def paper_table(given: Table) -> str:
+    header = "".join(element("th", text, "" if place else "label") for place, text in enumerate(given.header))
+    rows = (
+        element("td", heading, "label") + "".join(element("td", str(c), "best" if c.is_bold else "") for c in cells)
+        for heading, cells in zip(given.rows, given.cells, strict=True)
+    )
+    return _scrolling([header, *rows]) + "".join(element("p", note) for note in given.notes)
+
+
+def _scrolling(rows: Iterable[str]) -> str:
+    return f'<div class="scrolls"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
+
+
+def figures(all_panels: Sequence[Panels]) -> str:
+    """Those of several panels get a heading and one legend each. The others stand side by side."""
+    parts = [charts(replace(each.charts[0], title=each.title) for each in all_panels if not each.charts[0].title)]
+    for each in (each for each in all_panels if each.charts[0].title):
+        limits = each.limits()
+        drawn = "".join(svg.figure(chart, limits, has_legend=False) for chart in each.charts)
+        parts += [element("h2", each.title), svg.legend(each.legend), f'<div class="charts panels">{drawn}</div>']
+    return "".join(parts)
 
 
 def charts(all_charts: Iterable[Chart]) -> str:

@@ -6,16 +6,22 @@ from pathlib import Path
 from simulator.config.compose import with_new_defaults
 from simulator.errors import ConfigError, warn
 from simulator.notes import Notes
-from simulator.reports import saving, scoring
+from simulator.reports import files, saving, scoring
 from simulator.reports.axes import Axes
 from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
 from simulator.reports.conditions import filtered
 from simulator.reports.fairness import check_comparable
 from simulator.reports.grouping import RunGroup, differing, grouped
+from simulator.reports.layout import Layout
+from simulator.reports.names import METHOD, name_of
 from simulator.reports.options import ReportOptions
+from simulator.reports.panels import Panels
+from simulator.reports.pivot import Scale, means_table, paired_table
 from simulator.reports.reading import Run, find_runs
 from simulator.reports.selection import Winner, selected
+from simulator.reports.tables import Table
 from simulator.reports.text import aligned
+from simulator.runs import folder
 from simulator.runs.progress import say
 
 
@@ -40,34 +46,70 @@ def choose_settings(folders: Sequence[Path], options: ReportOptions, notes: Note
     return selected(groups, Axes.of(groups, options), options, notes).winners
 
 
-def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | None = None) -> None:
-    """Print the tables and the warnings for the runs under these folders, and write the files to `out`."""
+def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | None = None) -> dict[str, Table]:
+    """Print the tables and the warnings for the runs under these folders, and write the files to `out`.
+
+    Returns the paper's tables by their files' names.
+    """
     notes, runs = Notes(), read_runs(folders)
     groups = groups_of(runs, options, notes)
     axes = Axes.of(groups, options)
-    keys, metrics = differing(groups), metrics_to_show(groups, options.metric)
-    endings = [_ending(run) for run in filtered(runs, options.where) if not run.has_finished]
+    keys, metrics, chosen = differing(groups), metrics_to_show(groups, options.metric), []
     method = f"Mean ± sample standard deviation over the finished runs, {scoring.described(options)}."
     if options.select:
         selection = selected(groups, axes, options, notes)
-        groups, metrics = selection.kept, list(dict.fromkeys([*metrics, options.select]))
-        if selection.keys:
-            method += f" {', '.join(selection.keys)}: that of the {scoring.extreme(options, options.select)}."
+        groups, chosen = selection.kept, selection.keys
+        method += f" {', '.join(chosen)}: that of the {scoring.extreme(options, options.select)}." if chosen else ""
     check_comparable(groups, axes, notes.warn)
+    comparison = _comparison(groups, keys, metrics, options)
+    if comparison.target is not None and len(comparison.metrics) > 1:
+        method += f" The target is for {metrics[0]}."
+
+    layout = Layout.of(groups, axes, options, notes)
+    scales = {metric: Scale.of(metric, groups, options) for metric in comparison.metrics}
+    shown = [scales[metric] for metric in (metrics if options.metric else metrics[:1])]
+    tables = {"table": means_table(layout, shown, chosen, options)}
+    if options.baseline:
+        tables["paired"] = paired_table(layout, shown, options, notes)
+    endings = [_ending(run) for run in filtered(runs, options.where) if not run.has_finished]
+    say("\n".join([aligned(comparison.rows(), len(keys)), method, *endings]))
+    if len(layout.columns) > 1 or options.shapes_the_table:
+        say("".join(f"\n{table.as_text()}\n" for table in tables.values()).removesuffix("\n"))
+
+    written: dict[str, bytes | str] = {}
+    if out:
+        figures = _figures(layout, scales, comparison.costs, runs)
+        for_paper = {name: each for (metric, name), each in figures.items() if scales[metric] in shown}
+        written = files.overview_files(comparison) | files.paper_files(tables, for_paper, options.width, notes)
+        parts = list(tables.values()), list(figures.values()), [*notes.warnings, *endings]
+        written = {folder.REPORT: files.report_page(comparison, method, *parts)} | written
+    for line in notes.warnings:
+        warn(line)
+    if out:
+        saving.write(out, written)
+        say(f"{', '.join(written)} are in {out}")
+    return tables
+
+
+def _comparison(groups: list[RunGroup], keys: list[str], metrics: list[str], options: ReportOptions) -> Comparison:
     sign = options.sign(metrics[0])
     target = usual_target(groups, metrics[0], sign) if options.target is None else options.target
     if target is not None and target > 1 and metrics[0].endswith("accuracy"):
         raise ConfigError(f"--target {target:g}: {metrics[0]} is a fraction, from 0 to 1")
-    comparison = Comparison(groups, keys, metrics, target, sign)
-    method += f" The target is for {metrics[0]}." if target is not None and len(metrics) > 1 else ""
+    return Comparison(groups, keys, list(dict.fromkeys(filter(None, [*metrics, options.select]))), target, sign)
 
-    say("\n".join([aligned(comparison.rows(), len(keys)), method, *endings]))
-    for line in notes.warnings:
-        warn(line)
-    if out:
-        files = saving.files_of(comparison, method, [*notes.warnings, *endings])
-        saving.write(out, files)
-        say(f"{', '.join(files)} are in {out}")
+
+def _figures(
+    layout: Layout, scales: dict[str, Scale], costs: Sequence[str], runs: Sequence[Run]
+) -> dict[tuple[str, str], Panels]:
+    """Those that have anything to show, by their metric and their file's name."""
+    methods = sorted({name_of(run.settings, METHOD) for run in runs if run.settings}, key=str.casefold)
+    return {
+        (metric, files.figure_name(metric, cost)): panels
+        for metric, scale in scales.items()
+        for cost in costs
+        if (panels := Panels.of(layout, scale, cost, methods)).charts
+    }
 
 
 def _ending(run: Run) -> str:

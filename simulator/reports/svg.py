@@ -1,27 +1,25 @@
 """Charts for web pages. Every run ends with a page, which matplotlib would draw more slowly than a short run trains."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 import numpy as np
 
-from simulator.reports.charts import Chart
+from simulator.reports.charts import Chart, Series
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 290, 62, 504, 10, 246
 Scale = Callable[[np.ndarray], np.ndarray]
 
 
-def figure(chart: Chart) -> str:
-    """The chart with its title and its legend, as HTML."""
+def figure(chart: Chart, limits: Sequence[float] = (), has_legend: bool = True) -> str:
+    """The chart with its title, as HTML. Its y axis reaches at least to the `limits`."""
     xs = np.concatenate([series.x for series in chart.series]).astype(float)
     if chart.bar_width:
         ys = np.append(np.sum([series.y for series in chart.series], 0), 0)
         xs = np.append(xs - chart.bar_width * 0.6, xs + chart.bar_width * 0.6)
     else:
-        ys = np.concatenate(
-            [s.y + side * (0 if s.spread is None else s.spread) for s in chart.series for side in (-1, 1)]
-        )
+        ys = np.concatenate([limits, *(series.extent for series in chart.series)])
     across, x_ticks = _axis(xs, LEFT, RIGHT, chart.is_logarithmic, False)
     up, y_ticks = _axis(ys, BOTTOM, TOP, False, True)
     if all((series.x % 1 == 0).all() for series in chart.series):
@@ -36,18 +34,22 @@ def figure(chart: Chart) -> str:
     parts += (_bars if chart.bar_width else _lines)(chart, across, up)
     parts.append(_text((LEFT + RIGHT) / 2, HEIGHT - 8, chart.x_label))
     parts.append(f'<g transform="rotate(-90)">{_text(-(TOP + BOTTOM) / 2, 12, chart.y_label)}</g>')
-    stroke = 10 if chart.bar_width else 3
-    legend = "".join(
-        f'<span><svg width="20" height="10"><path d="M0 5h20" stroke="{series.colour}" stroke-width="{stroke}" '
-        f'stroke-dasharray="{_dashes(series.dashes)}"/></svg> {escape(series.label)}</span>'
-        for series in chart.series
-        if series.label
-    )
     return (
         f"<figure><figcaption>{escape(chart.title)}</figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(chart.title)}">{"".join(parts)}</svg>'
-        f'<p class="legend">{legend}</p></figure>'
+        f"{legend(chart.series, bool(chart.bar_width)) if has_legend else ''}</figure>"
     )
+
+
+def legend(all_series: Sequence[Series], of_bars: bool = False) -> str:
+    entries = "".join(
+        f'<span><svg width="28" height="10"><path d="M0 5h28" stroke="{series.colour}" '
+        f'stroke-width="{10 if of_bars else 2}" stroke-dasharray="{_dashes(series.dashes)}"/></svg> '
+        f"{escape(series.label)}</span>"
+        for series in all_series
+        if series.label
+    )
+    return f'<p class="legend">{entries}</p>'
 
 
 def _axis(values: np.ndarray, start: int, end: int, logarithmic: bool, rounded: bool) -> tuple[Scale, dict[float, str]]:

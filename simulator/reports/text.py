@@ -1,12 +1,8 @@
 """Users' words in a table or a figure, where they must stay text."""
 
-from collections.abc import Sequence
+import re
 
 from simulator.errors import printable
-
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "}
-LATEX |= {"±": r"$\pm$"} | {mark: "\\" + mark for mark in "&%$#_{}"}
 
 
 def aligned(rows: list[list[str]], labels: int = 1) -> str:
@@ -17,22 +13,11 @@ def aligned(rows: list[list[str]], labels: int = 1) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
-def as_latex(rows: Sequence[Sequence[str]], labels: int) -> str:
-    """A tabular for the booktabs package. The first row is the header. The first `labels` columns are flush left."""
-    header, *body = (" & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in rows)
-    columns = "l" * labels + "r" * (len(rows[0]) - labels)
-    lines = [
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, ""])
+def for_markdown(text: str) -> str:
+    """Signs that a renderer would take for markup, maths or the end of a cell are escaped."""
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", printable(text))
 
 
 def literal(text: str) -> str:
     """A label that matplotlib won't take for maths."""
-    return text.replace("$", r"\$")
+    return printable(text, "\n").replace("$", r"\$")

@@ -137,7 +137,7 @@ def test_runs_are_grouped_by_what_differs_with_the_sample_deviation(written, rep
     assert costs == pytest.approx([8 / 3, 16 / 3, 8 / 3])
     assert r"fedprox & 10 & 3 & 0.700 $\pm$ 0.200 & 2.7 $\pm$ 0.6 \\" in (tmp_path / "out/table.tex").read_text()
     assert [file.read_bytes()[:4] for file in (tmp_path / "out").glob("*.pdf")] == [b"%PDF"] * 3
-    assert "fedavg (1 unfinished)" in inert_page(tmp_path / "out/report.html").words
+    assert "FedAvg (1 unfinished)" in inert_page(tmp_path / "out/report.html").words
 
 
 def test_selection_reads_only_validation_scores_and_distrusts_survivors(written, report):

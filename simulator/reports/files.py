@@ -1,0 +1,72 @@
+"""A report's files: a page, tables and figures."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from simulator.notes import Notes, counted
+from simulator.reports import page
+from simulator.reports.comparison import UNITS, Comparison
+from simulator.reports.figures import MOST_LINES, MOST_PANELS, drawn, drawn_panels
+from simulator.reports.latex import fitted_tabular, plain_tabular
+from simulator.reports.panels import Panels
+from simulator.reports.saving import PAPER
+from simulator.reports.tables import Table
+from simulator.runs.files import as_csv
+
+
+def figure_name(metric: str, against: str) -> str:
+    return re.sub(r"\W", "_", f"{metric}_by_{UNITS[against]}")
+
+
+def overview_files(comparison: Comparison) -> dict[str, bytes | str]:
+    """Those that show every setting that differs, by its key."""
+    files: dict[str, bytes | str] = {"table.csv": as_csv(comparison.records())}
+    files["table.tex"] = plain_tabular(comparison.rows(), len(comparison.keys))
+    for metric in comparison.metrics:
+        for against in UNITS:
+            if (chart := comparison.chart(metric, against)).series:
+                files[f"{figure_name(metric, against)}.pdf"] = drawn(chart, "pdf")
+    return files
+
+
+def paper_files(
+    tables: Mapping[str, Table], figures: Mapping[str, Panels], width: float, notes: Notes
+) -> dict[str, bytes | str]:
+    """The tables and the figures are given by their files' names, without an ending."""
+    files: dict[str, bytes | str] = {}
+    for name, table in tables.items():
+        files[f"{name}.tex"], files[f"{name}.md"] = fitted_tabular(table, width), table.as_markdown()
+        files[f"{name}.csv"] = as_csv(table.records)
+    for name, panels in ((name, each.finished()) for name, each in figures.items()):
+        if len(panels.charts) > MOST_PANELS or len(panels.legend) > MOST_LINES:
+            notes.warn(
+                f"a figure in {PAPER}/ has at most {MOST_PANELS} panels and {MOST_LINES} lines, so these have only "
+                "their CSV files. Narrow the report with --select or --where"
+            )
+        elif panels.charts:
+            files[f"{name}.pdf"] = drawn_panels(panels, width)
+        if panels.charts:
+            files[f"{name}.csv"] = as_csv(panels.records())
+    return {f"{PAPER}/{name}": content for name, content in files.items()}
+
+
+def report_page(
+    comparison: Comparison, method: str, tables: Sequence[Table], figures: Sequence[Panels], warnings: Sequence[str]
+) -> bytes:
+    runs = [run for group in comparison.groups for run in group.runs]
+    listed = [[str(run.path), run.status, run.settings.get("note") or "", str(run.rounds_done)] for run in runs]
+    listed.insert(0, ["folder", "status", "note", "rounds"])
+    if not any(run.settings.get("note") for run in runs):
+        listed = [[folder, status, rounds] for folder, status, _, rounds in listed]
+    return page.page(
+        f"A comparison of {counted(len(runs), 'run')}",
+        page.warnings(warnings),
+        *map(page.paper_table, tables),
+        page.figures(figures),
+        page.element("p", "A band is one standard deviation to each side, and a curve ends with its shortest run."),
+        page.element("h2", "Settings"),
+        page.table(comparison.rows(), len(comparison.keys)),
+        page.element("p", method),
+        page.element("h2", "Runs"),
+        page.table(listed, len(listed[0]) - 1),
+    )
