@@ -60,3 +60,16 @@ def restore_globals(states: tuple[Any, ...]) -> None:
     np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), place, has_spare, spare))
     if states[2]:
         torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))
+
+
+def all_states(device: torch.device) -> tuple[Any, ...]:
+    """`global_states`, and that of the device's own generator."""
+    own = b"" if device.type == "cpu" else torch.get_device_module(device.type).get_rng_state(device).numpy().tobytes()
+    return global_states(with_torch=True), own
+
+
+def restore_all(states: Any, device: torch.device) -> None:
+    restore_globals(states[0])
+    if states[1]:
+        own = torch.frombuffer(bytearray(states[1]), dtype=torch.uint8)
+        torch.get_device_module(device.type).set_rng_state(own, device)

@@ -1,6 +1,7 @@
 """One model that learns step by step with a torch optimiser: a client of the serial engine, or a central model."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,15 +26,15 @@ class Learner:
         self._dtypes = {name: tensor.dtype for name, tensor in Layout(module).held().items()}
         self._driver = precision.driver(module, local.optimizer_spec(names), device)
         self.module, self._local, self._device = self._driver.module, local, device
-        self._layout = Layout(self.module, Layout(module).parameters)
+        self.layout = Layout(self.module, Layout(module).parameters)
         self._platform = platform_of(device)
         self._saturates = self._platform.saturates()
 
     @torch.no_grad()
     def begin(self, weights: Weights, lr: float, moments: OptimizerState | None = None) -> None:
         """Start from these weights, with fresh optimiser state unless it is given."""
-        self._layout.load(weights)
-        self._start, held, masters = weights, self._layout.held(), self._driver.masters
+        self.layout.load(weights)
+        self._start, held, masters = weights, self.layout.held(), self._driver.masters
         for name, master in masters.items():
             if master is not held[name]:
                 master.copy_(weights[name])
@@ -52,13 +53,15 @@ class Learner:
         proximal: tuple[float, Weights] | None = None,
         agree: Callable[[bool], bool] = bool,
         correction: Weights | None = None,
+        own_gradients: Callable[[], tuple[Tensor, Weights]] | None = None,
     ) -> tuple[Tensor, bool]:
         """One step on the sum of the batches' losses. Returns that sum, and whether the step was taken.
 
-        `scales` holds one scale. Under DDP, `agree` tells whether any rank has overflowed.
+        `scales` holds one scale. Under DDP, `agree` tells whether any rank has overflowed. In place of batches,
+        `own_gradients` may give the loss, and gradients that carry the whole scale.
         """
         driver, losses, correction = self._driver, [], correction or {}
-        scale = (float(scales.value) if scales else 1.0) / driver.scale
+        scale = (float(scales.value) if scales else 1.0) / (1.0 if own_gradients else driver.scale)
         watching = scales is not None and scales.dynamic
         self._optimizer.zero_grad()
         if watching and self._saturates:
@@ -68,6 +71,12 @@ class Learner:
                 loss = batch()
             driver.backward(loss if scale == 1 else loss * scale, number == len(batches))
             losses.append(loss.detach())
+        if own_gradients:
+            loss, found = own_gradients()
+            losses.append(loss)
+            for name, gradient in found.items():
+                master = driver.masters[name]
+                master.grad = gradient.clone() if master.grad is None else master.grad.copy_(gradient)
         for name in correction.keys() & driver.masters.keys():
             if (parameter := driver.masters[name]).grad is None:
                 parameter.grad = torch.zeros_like(parameter)  # It is corrected even if the loss hasn't used it.
@@ -93,9 +102,17 @@ class Learner:
             self._optimizer.step()
         return sum(losses[1:], losses[0]), taken
 
+    def casting(self) -> AbstractContextManager[Any]:
+        """For a forward pass in the run's precision."""
+        return self._driver.forward()
+
+    def live_weights(self) -> Weights:
+        """The very memory of the parameters that the optimiser changes, and of the module's other weights."""
+        return {name: tensor.detach() for name, tensor in (self.layout.held() | self._driver.masters).items()}
+
     def weights(self) -> Weights:
         """The present weights, which may share memory with the module's."""
-        weights = {name: tensor.detach() for name, tensor in (self._layout.held() | self._driver.masters).items()}
+        weights = self.live_weights()
         for name, tensor in weights.items():
             if tensor.dtype != self._dtypes[name]:
                 # The module has a rounded copy. What it has left alone must not come back rounded.

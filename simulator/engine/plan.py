@@ -26,6 +26,19 @@ class Plan:
     """The client's place in the pack, 0 to K - 1."""
     seeds: np.ndarray
     """For each client's random layers [K]."""
+    others: tuple["Plan", ...] = ()
+    """The same steps on other samples, where each step has several batches."""
+    is_empty: np.ndarray | None = None
+    """Under Poisson sampling, the entries that no sample has joined [S]. Each holds one, which counts for nothing."""
+
+    def shares(self, real: np.ndarray) -> np.ndarray:
+        """Each sample's share of its entry's mean loss [S, C], given which columns hold one."""
+        counted = real if self.is_empty is None else real & ~self.is_empty[:, None]
+        return (counted / self.count[:, None]).astype(np.float32)
+
+    def step_seeds(self, entries: slice | np.ndarray) -> np.ndarray:
+        """For a gradient hook's own draws."""
+        return hashed(self.seeds[self.member[entries]], np.array(-4), self.step[entries])
 
     def last_steps(self) -> "Plan":
         """Each client's last step alone."""
@@ -50,9 +63,11 @@ class Planner:
     skips_single: bool
     """Whether a last batch of one sample is left out, as BatchNorm needs."""
 
-    def with_epochs(self, epochs: int | None) -> "Planner":
-        """None leaves the `local.*` settings as they are."""
-        return self if epochs is None else replace(self, local=replace(self.local, epochs=epochs, steps=None))
+    def with_epochs(self, epochs: int | None, steps: int | None = None) -> "Planner":
+        """With neither, the `local.*` settings stay as they are."""
+        if epochs is None and steps is None:
+            return self
+        return replace(self, local=replace(self.local, epochs=epochs or 1, steps=steps))
 
     def samples(self, cohort: Cohort) -> np.ndarray:
         """How many each client trains on, over all its steps."""
@@ -98,6 +113,30 @@ class Planner:
         epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
         first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
         return Plan(rows, first, np.minimum(width, epoch[member] - step_in_epoch * width), step, member, seeds)
+
+    def rates(self, clients: np.ndarray) -> np.ndarray:
+        """Under Poisson sampling, the chance that a sample of each client joins a step."""
+        return np.minimum(1, self.local.samples_a_step / np.maximum(self.data.sizes(clients), 1))
+
+    def poisson_plan(self, cohort: Cohort, key: int) -> Plan:
+        """As many steps as `plan` has, each of which every sample joins independently."""
+        steps, sizes = self.step_counts(cohort)[0], self.data.sizes(cohort.clients)
+        seeds, cells = hashed(np.array([key], np.uint64), cohort.clients), []
+        # In the table of a client's steps by its samples, a binomial number of cells is chosen.
+        for seed, table, rate in zip(seeds.tolist(), (steps * sizes).tolist(), self.rates(cohort.clients), strict=True):
+            rng = np.random.default_rng(seed)
+            cells.append(np.sort(rng.choice(table, rng.binomial(table, rate), replace=False)))
+        owner = np.arange(len(cells)).repeat([len(own) for own in cells])
+        joined, place = np.divmod(np.concatenate(cells), sizes[owner])
+        count = np.bincount(_starts(steps)[owner] + joined, minlength=steps.sum())
+        member, step = _spread(steps)
+        # Each client's first sample follows, for its empty steps to hold.
+        firsts = self.data.offsets[cohort.clients]
+        rows = self.data.rows[np.concatenate([firsts[owner] + place, np.where(sizes > 0, firsts, 0)])]
+        first = np.where(count > 0, _starts(count), len(owner) + member)
+        order = np.argsort(step, kind="stable")
+        count = count[order]
+        return Plan(rows, first[order], np.maximum(count, 1), step[order], member[order], seeds, is_empty=count == 0)
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:

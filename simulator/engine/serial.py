@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulator.engine.bare import BareModule
 from simulator.engine.batches import Batches
 from simulator.engine.learner import Learner
+from simulator.engine.local_step import Draws, LocalStep, StepBatch
 from simulator.engine.loss_scales import LossScales
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
-from simulator.engine.trainer import FitOptions, FitResult, Trainer
+from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
 from simulator.runtime import signals
@@ -31,7 +34,7 @@ class SerialTrainer(Trainer):
         learner, batch_size = self._learners[names], self.local.batch_size
         starts, anchors = (self.layout.expanded(w, len(plan.seeds)) for w in (weights, options.anchor or weights))
         trained = {name: start.new_empty(start.shape) for name, start in starts.items()}
-        batches = self.batches(plan, options.views)
+        batches, *others = self.step_batches(plan, options.views)
         losses, taken = torch.zeros(len(plan.step), device=device), np.ones(len(plan.step), bool)
         for member, seed in enumerate(plan.seeds.tolist()):
             seed_globals(seed, device)
@@ -43,11 +46,14 @@ class SerialTrainer(Trainer):
             for entry in np.flatnonzero(plan.member == member).tolist():
                 signals.check()
                 count = int(plan.count[entry])
-                share = functools.partial(_share, learner, options, batches, entry, member, count)
                 columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
-                losses[entry], taken[entry] = learner.step(
-                    [functools.partial(share, c) for c in columns], scales, proximal, correction=correction
-                )
+                shares, hook = [], None
+                if options.gradient:
+                    hook = functools.partial(_hooked, learner, options, plan, [batches, *others], entry, columns)
+                else:
+                    share = functools.partial(_share, learner, options, batches, entry, member, count)
+                    shares = [functools.partial(share, c) for c in columns]
+                losses[entry], taken[entry] = learner.step(shares, scales, proximal, bool, correction, hook)
             for name, tensor in learner.weights().items():
                 trained[name][member] = tensor
             for key, tensor in learner.moments().items() if moments else ():
@@ -62,6 +68,28 @@ def _share(
     """A batch's share of the mean loss over a step's `count` samples."""
     batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
     return options.losses(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
+
+
+def _hooked(
+    learner: Learner, options: FitOptions, plan: Plan, batches: list[Batches], entry: int, columns: list[slice]
+) -> tuple[Tensor, Weights]:
+    """A step's mean loss, and what its gradient hook returns."""
+    entries, member, count = slice(entry, entry + 1), int(plan.member[entry]), int(plan.count[entry])
+    weights = {name: tensor[None] for name, tensor in learner.live_weights().items()}
+    device, is_empty = next(iter(weights.values())).device, plan.is_empty is not None and plan.is_empty[entry]
+    shares = torch.full((1, count), 0.0 if is_empty else 1 / count, device=device)
+    losses, parts = torch.zeros_like(shares), []
+    for part in columns:
+        first, *others = (each.batch(entries, part) for each in batches)
+        parts.append(StepBatch(first, shares[:, part], False, losses[:, part], tuple(others)))
+    bare, trained = (
+        BareModule(learner.module, learner.layout, learner.casting),
+        options.only or learner.layout.parameters,
+    )
+    draws = Draws(plan.step_seeds(entries), device)
+    with bare.borrowed():
+        gradients = LocalStep(bare.passes, options, slice(member, member + 1), weights, trained, parts, draws).run()
+    return losses.mean(), {name: gradient.tensor()[0] for name, gradient in gradients.items()}
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:

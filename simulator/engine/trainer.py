@@ -2,67 +2,23 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
-from simulator.engine.batches import Batch, Batches, Extras, Loss, task_loss
+from simulator.engine.batches import Batches
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.learner import OptimizerState
 from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
-from simulator.engine.loss_scales import LossScales
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.weights import Layout, Weights
-from simulator.errors import ConfigError
 from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
-
-
-@dataclass(frozen=True)
-class FitOptions:
-    """What each of a pack's K clients is to minimise, and how."""
-
-    lr: float | Tensor
-    """A tensor has each client's [K]. A captured step needs tensors, since a number is frozen into its graph."""
-    proximal: float | Tensor = 0.0
-    anchor: Weights | None = None
-    """The loss gains proximal / 2 * |w - anchor|^2. By default the anchor is the start."""
-    loss: Loss = task_loss
-    only: Sequence[str] | None = None
-    """The parameters to train; by default all."""
-    views: int = 0
-    moments: OptimizerState | None = None
-    """The optimisers' state [K, ...], which is changed in place. By default it is fresh."""
-    scales: LossScales | None = None
-    correction: Weights | None = None
-    """Added to the gradient at every step [K, ...]."""
-    extras: Extras = field(default_factory=dict)
-    client_extras: Extras = field(default_factory=dict)
-    """For the loss: what all clients share, and what leads with a client axis."""
-
-    def losses(self, module: nn.Module, batch: Batch) -> Tensor:
-        """Each sample's loss [B]. One number for the batch is taken for their mean."""
-        found = self.loss(module, batch)
-        if not isinstance(found, Tensor) or found.shape[:1] not in ((), batch.y.shape[:1]):
-            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-            raise ConfigError(
-                f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.y)} samples or their mean"
-            )
-        return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(len(batch.y))
-
-    def with_extras(self, batch: Batch, members: slice) -> Batch:
-        """The batch of some of the pack's members, as the loss is to see it."""
-        if not self.extras and not self.client_extras:
-            return batch
-        own = tree_map(lambda tensor: tensor[members], self.client_extras)
-        return replace(batch, shared_extras=self.extras, client_extras=own)
 
 
 @dataclass(frozen=True)
@@ -91,7 +47,7 @@ class CaptureLog:
     steps: int = 0
     replayed: int = 0
     notes: list[str] = field(default_factory=list)
-    """Why some were not replayed, as lines for the log."""
+    """Why some were not replayed, or not stacked, as lines for the log."""
 
 
 class Trainer(ABC):
@@ -108,6 +64,10 @@ class Trainer(ABC):
 
     def batches(self, plan: Plan, views: int, columns: int | None = None) -> Batches:
         return Batches(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
+
+    def step_batches(self, plan: Plan, views: int, columns: int | None = None) -> list[Batches]:
+        """The plan's own, and then those of its `others`."""
+        return [self.batches(each, views, columns) for each in (plan, *plan.others)]
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:

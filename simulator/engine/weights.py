@@ -5,7 +5,7 @@ Frozen parameters stay in the module, and are never stacked or sent.
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -121,12 +121,27 @@ def add_scaled(stack: Tensor, term: Tensor, factor: float | Tensor) -> Tensor:
     return stack.addcmul_(term, each(factor, stack)) if isinstance(factor, Tensor) else stack.add_(term, alpha=factor)
 
 
-def times(stacks: Weights, factors: np.ndarray) -> Weights:
+def times(stacks: Mapping[str, Tensor], factors: np.ndarray | Tensor) -> Weights:
     """Each client's tensors [K, ...] times its factor [K]."""
     if not stacks:
         return {}
-    values = to_device(factors.astype(np.float32), next(iter(stacks.values())).device)
+    values = to_device(torch.as_tensor(factors).float(), next(iter(stacks.values())).device)
     return {name: stack * each(values, stack) for name, stack in stacks.items()}
+
+
+def norms(stacks: Mapping[str, Tensor]) -> Tensor:
+    """The Euclidean norm [K] of each client's tensors [K, ...], taken as one vector."""
+    return torch.stack([stack.reshape(len(stack), -1).norm(dim=1) for stack in stacks.values()]).norm(dim=0)
+
+
+def plus(weights: Weights, update: Weights) -> Weights:
+    """`weights` moved by `update`, in their own types. Those that it lacks stay as they are."""
+    return weights | {name: moved(weights[name], change) for name, change in update.items()}
+
+
+def minus(weights: Weights, start: Weights) -> Weights:
+    """The update from `start` to `weights`, in floating point. Infinities that both hold, as a mask does, give 0."""
+    return {name: buffer_change(w, start[name]) for name, w in weights.items()}
 
 
 def buffer_change(after: Tensor, before: Tensor) -> Tensor:

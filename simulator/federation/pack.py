@@ -15,9 +15,10 @@ from simulator.engine.batches import Extras, Loss, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.learner import OptimizerState
 from simulator.engine.loss_scales import SMALLEST, LossScales
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
-from simulator.engine.trainer import FitOptions, summed
+from simulator.engine.trainer import summed
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, nearest
 from simulator.federation.client_state import PackState

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map
 from simulator import randomness
 from simulator.engine.batches import Extras, Loss
 from simulator.engine.learner import OptimizerState
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
-from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights
 from simulator.federation.pack import Pack
 from simulator.runtime.transfers import Readback, to_device

@@ -16,6 +16,7 @@ from simulator.data.federated import FederatedData
 from simulator.engine.captured.lane import Capturing
 from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
 from simulator.engine.loader import Loader
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Planner
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import trial
@@ -23,7 +24,7 @@ from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.narrow import NarrowConvolution
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
-from simulator.engine.trainer import FitOptions, smallest_batch, summed
+from simulator.engine.trainer import smallest_batch, summed
 from simulator.engine.weights import Layout
 from simulator.population.cohort import Cohort
 from simulator.runtime.platforms import PLATFORMS, Platform

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
-from simulator.engine.trainer import FitOptions, FitResult, Trainer
+from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of, to_device
+
+SHARES = 0, "shares"
 
 
 def rounded_up(count: int, most: int) -> int:
@@ -32,17 +35,19 @@ class Fit:
         """Each entry's samples, with the padding."""
         self._steps = np.bincount(plan.member, minlength=clients)
         self._by_member = np.argsort(plan.member, kind="stable")
-        self.batches = trainer.batches(plan, options.views, int(self._columns.max(initial=1)))
-        self._shares = to_device((self.batches.real / plan.count[:, None]).astype(np.float32), device)
+        self.batches = trainer.step_batches(plan, options.views, int(self._columns.max(initial=1)))
+        real = self.batches[0].real
+        self._shares = to_device(plan.shares(real), device)
 
         stack = layout.stacked(weights, clients)
         taken = torch.ones(len(plan.step), dtype=torch.bool, device=device)
-        self.result = FitResult(stack, torch.zeros_like(self._shares), self.batches.real, taken)
+        self.result = FitResult(stack, torch.zeros_like(self._shares), real, taken)
         moments = options.moments or fresh_moments(trainer.local, {name: stack[name] for name in self.trained})
         scales = options.scales.tensors() if options.scales else {}
         is_dynamic = bool(options.scales and options.scales.dynamic)
         self.changing: dict[str, Any] = {"moments": moments, "scales": scales if is_dynamic else {}}
         """What a step changes for each client [K, ...], besides its weights."""
+        self.changing["memory"] = options.memory
         self.constant: dict[str, Any] = {
             "scales": {} if is_dynamic else scales,
             "anchor": layout.expanded(options.anchor or weights, clients) if options.proximal else {},
@@ -53,9 +58,9 @@ class Fit:
 
     @property
     def loss_code(self) -> Hashable:
-        """The same for a loss that is defined anew in each round."""
-        function: Any = getattr(self.options.loss, "func", self.options.loss)
-        return function.__code__ if hasattr(function, "__code__") else function.__class__
+        """The same for a loss and a gradient hook that are defined anew in each round."""
+        functions: list[Any] = [getattr(each, "func", each) for each in (self.options.loss, self.options.gradient)]
+        return tuple(getattr(function, "__code__", function.__class__) for function in functions)
 
     def kind(self) -> Hashable:
         """Equal for two fits whose steps can share their tensors and graphs."""
@@ -63,7 +68,7 @@ class Fit:
             tree_flatten_with_path(tree)[0] for tree in ([self.changing, self.constant], self.options.extras)
         )
         shapes = [(path, t.shape[1:], t.dtype) for path, t in own] + [(path, t.shape, t.dtype) for path, t in shared]
-        return self.loss_code, self.trained, self.options.views, *shapes
+        return self.loss_code, self.trained, self.options.views, len(self.batches), *shapes
 
     def steps(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """The steps of some members, as those who go together, their entries of the plan, and their columns.
@@ -79,15 +84,16 @@ class Fit:
             places[training[going]] += 1
             yield members[training[going]], entries[going], widest
 
-    def inputs(self, entries: np.ndarray, columns: int) -> tuple[slice | Tensor, dict[str, Tensor]]:
-        """The index of some entries on the device, and all that their step needs there to make its batches."""
+    def inputs(self, entries: np.ndarray, columns: int) -> tuple[slice | Tensor, dict[tuple[int, str], Tensor]]:
+        """The index of some entries on the device, and all that their step needs there, by batch and name."""
         device = self._loader.device
         index = index_of(entries, device)
-        if self._loader.is_resident:
-            cells = {name: table[index, :columns] for name, table in self.batches.tables.items()}
-        else:
-            cells = {
-                name: table[index_of(entries, table.device), :columns] for name, table in self.batches.tables.items()
-            }
-            cells = {name: to_device(tensor, device) for name, tensor in self.batches.fetched(cells).items()}
-        return index, cells | {"shares": self._shares[index, :columns]}
+        inputs = {SHARES: self._shares[index, :columns]}
+        for number, batches in enumerate(self.batches):
+            if self._loader.is_resident:
+                cells = {name: table[index, :columns] for name, table in batches.tables.items()}
+            else:
+                cells = {name: t[index_of(entries, t.device), :columns] for name, t in batches.tables.items()}
+                cells = {name: to_device(tensor, device) for name, tensor in batches.fetched(cells).items()}
+            inputs |= {(number, name): tensor for name, tensor in cells.items()}
+        return index, inputs

@@ -27,7 +27,7 @@ class CaptureFailed(NotCapturable):
 
 @dataclass(frozen=True)
 class Step:
-    run: Callable[[], None]
+    run: Callable[[], object]
     changes: Callable[[], list[list[Tensor]]]
     """All that it writes to, in groups of like units."""
     module: nn.Module

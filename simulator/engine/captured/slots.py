@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.engine.captured.fit import Fit
 from simulator.engine.loss_scales import LossScales
-from simulator.engine.trainer import FitOptions
+from simulator.engine.options import FitOptions
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of
 
@@ -66,11 +66,11 @@ class Slots:
         self._members = members
 
     def changing(self, width: int) -> list[list[Tensor]]:
-        """What a step of this width changes: the weights, the optimisers' state and the loss scales."""
+        """What a step of this width changes: the weights, the optimisers' state, loss scales and a hook's memory."""
         return [[slots[:width] for slots in tree_leaves(tree)] for tree in (self._weights, *self._changing.values())]
 
     def narrowed(self, options: FitOptions, width: int) -> tuple[Weights, FitOptions]:
-        """The weights in the first slots, and the lesson with all that may change taken from there."""
+        """The weights in the first slots, and the options with all that may change taken from there."""
         trees: Any = tree_map(lambda slots: slots[:width], (self._weights, self._changing, self._constant))
         weights, changing, constant = trees
         return weights, replace(
@@ -79,6 +79,7 @@ class Slots:
             proximal=self._proximal if constant["anchor"] else 0.0,
             anchor=constant["anchor"],
             moments=changing["moments"],
+            memory=changing["memory"],
             scales=options.scales
             and LossScales(**changing["scales"], **constant["scales"], dynamic=options.scales.dynamic),
             correction=constant["correction"],

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from simulator.engine.stacked.gradients import Gradients
+from simulator.engine.gradients import Gradients
 from simulator.engine.weights import Layout, Weights
 from simulator.models.building import attributes
 

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from simulator.engine.batches import Batch
 from simulator.engine.chunks import MaskedMeasure
+from simulator.engine.gradients import Gradients
+from simulator.engine.options import FitOptions
 from simulator.engine.stacked.axis import ClientAxis
-from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import StackedLayers
-from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.drivers import autocast
 
@@ -49,6 +49,11 @@ class MappedModule:
         for name, value in replaced.items():
             weights[name].copy_(value.detach())
         return losses.detach()
+
+    def losses(self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, padded: bool) -> Tensor:
+        """A `Forward`."""
+        with autocast(shares.device, self._dtype), _attention_with_gradients(shares.device):
+            return self.forward(weights, {}, batch, options, shares.sign() if padded else None, self.randomness)[0]
 
     def forward(
         self, weights: Weights, leaves: Weights, batch: Batch, options: FitOptions, real: Tensor | None, randomness: str

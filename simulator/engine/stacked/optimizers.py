@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from simulator.engine.gradients import Gradient, Gradients
 from simulator.engine.learner import OptimizerState
 from simulator.engine.local import LocalConfig
 from simulator.engine.loss_scales import LossScales
-from simulator.engine.stacked.gradients import Gradient, Gradients
-from simulator.engine.trainer import FitOptions
+from simulator.engine.options import FitOptions
 from simulator.engine.weights import Weights, add_scaled, each
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8

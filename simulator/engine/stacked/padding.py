@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.stacked.layers import NoDropout
 from simulator.engine.stacked.mapped import MappedModule
-from simulator.engine.trainer import FitOptions, Trainer
+from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
 

@@ -12,18 +12,21 @@ from torch import Tensor, nn
 
 from simulator.engine.batches import Batch, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.gradients import Gradients
 from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
+from simulator.engine.local_step import Draws, Passes, StepBatch
+from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
+from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked.chain import Chain
-from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.padding import ignores_padding
-from simulator.engine.stacked.step import StepBatch, Stepper
-from simulator.engine.trainer import FitOptions, FitResult, Trainer
+from simulator.engine.stacked.step import Stepper
+from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
-from simulator.errors import RunError
+from simulator.errors import RunError, is_out_of_memory, one_line
 from simulator.randomness import global_states, seed_globals
 from simulator.runtime import signals
 from simulator.runtime.precision import Precision
@@ -64,9 +67,35 @@ class StackedTrainer(Trainer):
         self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
-        device, batch_size, clients = self.loader.device, self.local.batch_size, len(plan.seeds)
-        stack, batches = self.layout.stacked(weights, clients), self.batches(plan, options.views)
-        shares = to_device((batches.real / plan.count[:, None]).astype(np.float32), device)
+        """A loss that vmap can't run goes through the clients in turn. That is decided for each fit by itself."""
+        if options.loss is task_loss:
+            return self.fit_stacked(weights, plan, options)
+        changing = [*(options.moments or {}).values(), *options.memory.values()]
+        changing += options.scales.tensors().values() if options.scales and options.scales.dynamic else ()
+        before = [tensor.clone() for tensor in changing]
+        try:
+            return self.fit_stacked(weights, plan, options)
+        except Exception as error:
+            if isinstance(error, RunError) or is_out_of_memory(error):
+                raise
+            line = f"not stacking the algorithm's loss, since vmap can't run it: {one_line(error).split('. ')[0]}"
+        for tensor, old in zip(changing, before, strict=True):
+            tensor.copy_(old)
+        result = self._serial.fit(weights, plan, options)  # If the fault is the loss's own, it comes again here.
+        if line not in self.capture.notes:
+            self.capture.notes.append(line)
+        return result
+
+    @functools.cached_property
+    def _serial(self) -> SerialTrainer:
+        return SerialTrainer(self.module, self.task, self.local, self.precision, self.loader)
+
+    def fit_stacked(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
+        device, clients = self.loader.device, len(plan.seeds)
+        # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
+        batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
+        stack, (batches, *others) = self.layout.stacked(weights, clients), self.step_batches(plan, options.views)
+        shares = to_device(plan.shares(batches.real), device)
         losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
         if not len(plan.step):
             return FitResult(stack, losses, batches.real, taken)
@@ -77,7 +106,8 @@ class StackedTrainer(Trainer):
         def step_batches(entries: slice, fewest: int, most: int) -> Iterator[StepBatch]:
             for start in range(0, most, batch_size):
                 at = entries, slice(start, min(start + batch_size, most))
-                yield StepBatch(batches.batch(*at), shares[at], fewest < at[1].stop, losses[at])
+                more = tuple(other.batch(*at) for other in others)
+                yield StepBatch(batches.batch(*at), shares[at], fewest < at[1].stop, losses[at], more)
 
         may_pad = self.may_pad(weights, plan, options, is_needed=plan.count.min() < plan.count.max())
         seed_globals(int(plan.seeds[0]), device)
@@ -85,16 +115,20 @@ class StackedTrainer(Trainer):
         chain = None
         if self.may_chain(options):
             chain = Chain.find(self.module, self.layout, batches.batch(slice(1), slice(batch_size)).x[0].clone())
-        stepper = Stepper(functools.partial(self.backward, chain), options, optimizer, frozenset(parameters))
+        stepper = Stepper(self.passes(chain), options, optimizer, list(parameters))
         sliced, current = None, stack
-        with torch.inference_mode() if chain else contextlib.nullcontext():
-            for entries, members, fewest, most in self._slices(plan, may_pad):
+        with torch.inference_mode() if chain and not options.gradient else contextlib.nullcontext():
+            for entries, members, fewest, most in _slices(plan, batch_size if may_pad else 1):
                 signals.check()
                 if members != sliced:
                     sliced, current = members, {name: tensor[members] for name, tensor in stack.items()}
-                if (took := stepper.step(members, current, step_batches(entries, fewest, most))) is not True:
+                draws = Draws(plan.step_seeds(entries), device) if options.gradient else None
+                if (took := stepper.step(members, current, step_batches(entries, fewest, most), draws)) is not True:
                     taken[entries] = took
         return FitResult(stack, losses, batches.real, taken)
+
+    def passes(self, chain: Chain | None) -> Passes:
+        return Passes(functools.partial(self.backward, chain), self.mapped.losses, self.layout.buffers)
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
         """A measure that vmap can't run, that draws or that changes the module goes through the clients in turn."""
@@ -158,14 +192,18 @@ class StackedTrainer(Trainer):
         backward(gradient)
         return losses
 
-    def _slices(self, plan: Plan, may_pad: bool) -> list[tuple[slice, slice, int, int]]:
-        """The plan's entries that go together, their members, and the fewest and most samples among them."""
-        fit = -(-plan.count // self.local.batch_size) if may_pad else plan.count
-        breaks = (np.diff(plan.step) != 0) | (np.diff(plan.member) != 1) | (np.diff(fit) != 0)
-        starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
-        fewest, most = (extreme.reduceat(plan.count, starts).tolist() for extreme in (np.minimum, np.maximum))
-        bounds = itertools.pairwise([*starts.tolist(), len(plan.step)])
-        return [
-            (slice(start, stop), slice(member, member + stop - start), low, high)
-            for (start, stop), member, low, high in zip(bounds, plan.member[starts].tolist(), fewest, most, strict=True)
-        ]
+
+def _slices(plan: Plan, unit: int) -> list[tuple[slice, slice, int, int]]:
+    """The plan's entries that go together, their members, and the fewest and most samples among them.
+
+    Those go together whose samples fill equally many batches of `unit`.
+    """
+    fit = -(-plan.count // unit)
+    breaks = (np.diff(plan.step) != 0) | (np.diff(plan.member) != 1) | (np.diff(fit) != 0)
+    starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
+    fewest, most = (extreme.reduceat(plan.count, starts).tolist() for extreme in (np.minimum, np.maximum))
+    bounds = itertools.pairwise([*starts.tolist(), len(plan.step)])
+    return [
+        (slice(start, stop), slice(member, member + stop - start), low, high)
+        for (start, stop), member, low, high in zip(bounds, plan.member[starts].tolist(), fewest, most, strict=True)
+    ]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator.engine.batches import Batch
+from simulator.engine.gradients import Gradients
+from simulator.engine.options import FitOptions
 from simulator.engine.stacked.chain import Chain
-from simulator.engine.stacked.gradients import Gradients
 from simulator.engine.stacked.layers import NoDropout
 from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
-from simulator.engine.trainer import FitOptions
 from simulator.engine.weights import Weights
 from simulator.errors import one_line
 from simulator.randomness import global_states, seed_globals

@@ -1,0 +1,60 @@
+"""What one call of `fit` asks of a trainer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from simulator.engine.batches import Batch, Extras, Loss, task_loss
+from simulator.engine.learner import OptimizerState
+from simulator.engine.loss_scales import LossScales
+from simulator.engine.weights import Weights
+from simulator.errors import ConfigError
+
+GradientHook = Callable[[Any], Mapping[str, Tensor]]
+"""Of a `LocalStep`: what the optimiser is to take for each parameter's gradient [K, ...]."""
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """What each of a pack's K clients is to minimise, and how."""
+
+    lr: float | Tensor
+    """A tensor has each client's [K]. A captured step needs tensors, since a number is frozen into its graph."""
+    proximal: float | Tensor = 0.0
+    anchor: Weights | None = None
+    """The loss gains proximal / 2 * |w - anchor|^2. By default the anchor is the start."""
+    loss: Loss = task_loss
+    only: Sequence[str] | None = None
+    """The parameters to train; by default all."""
+    views: int = 0
+    moments: OptimizerState | None = None
+    """The optimisers' state [K, ...], which is changed in place. By default it is fresh."""
+    scales: LossScales | None = None
+    correction: Weights | None = None
+    """Added to the gradient at every step [K, ...]."""
+    extras: Extras = field(default_factory=dict)
+    client_extras: Extras = field(default_factory=dict)
+    """For the loss: what all clients share, and what leads with a client axis."""
+    gradient: GradientHook | None = None
+    memory: Weights = field(default_factory=dict)
+    """The hook's own tensors [K, ...], which are changed in place."""
+
+    def losses(self, module: nn.Module, batch: Batch) -> Tensor:
+        """Each sample's loss [B]. One number for the batch is taken for their mean."""
+        found = self.loss(module, batch)
+        if not isinstance(found, Tensor) or found.shape[:1] not in ((), batch.y.shape[:1]):
+            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise ConfigError(
+                f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.y)} samples or their mean"
+            )
+        return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(len(batch.y))
+
+    def with_extras(self, batch: Batch, members: slice) -> Batch:
+        """The batch of some of the pack's members, as the loss is to see it."""
+        if not self.extras and not self.client_extras:
+            return batch
+        own = tree_map(lambda tensor: tensor[members], self.client_extras)
+        return replace(batch, shared_extras=self.extras, client_extras=own)
