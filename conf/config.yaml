@@ -7,6 +7,7 @@ defaults:
   - model: mlp
   - task: auto
   - schedule: constant
+  - selection: uniform
   - server: sgd
   - aggregator: mean
   - privacy: none

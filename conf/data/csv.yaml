@@ -15,6 +15,7 @@ positive: null
 decimal: auto
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: true
 augment: none

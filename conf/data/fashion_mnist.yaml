@@ -2,6 +2,7 @@
 name: fashion_mnist
 path: null
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

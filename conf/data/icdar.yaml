@@ -5,6 +5,7 @@ short_side: 600
 long_side: 1000
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

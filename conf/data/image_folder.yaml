@@ -6,6 +6,7 @@ channels: auto
 positive: null
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

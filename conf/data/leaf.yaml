@@ -7,6 +7,7 @@ length: null
 vocabulary: 10000
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

@@ -5,6 +5,7 @@ height: 96
 width: 192
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

@@ -3,6 +3,7 @@ name: shapes
 pictures: 400
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

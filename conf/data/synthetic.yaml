@@ -6,6 +6,7 @@ iid: false
 clients: 30
 test_fraction: 0.1
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

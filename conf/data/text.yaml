@@ -6,6 +6,7 @@ length: 80
 tokenizer: null
 test_fraction: 0.2
 val_fraction: 0.0
+server_fraction: 0.0
 seed: 0
 normalize: false
 augment: none

@@ -58,19 +58,11 @@ class Gaussian(Privacy):
     rivals = ("noise_multiplier", "epsilon")
 
     def __post_init__(self) -> None:
-        require(self.clip > 0, "privacy.clip", self.clip, "above 0")
-        require(0 < self.delta < 1, "privacy.delta", self.delta, "above 0 and below 1")
+        check_noise(self.clip, self.noise_multiplier, self.delta)
         if (self.noise_multiplier is None) == (self.epsilon is None):
             raise ConfigError(
                 "privacy=gaussian: needs either privacy.noise_multiplier or privacy.epsilon, and not both"
             )
-        multiplier = self.noise_multiplier
-        require(
-            not multiplier or 1e-6 <= multiplier <= 1e6,
-            "privacy.noise_multiplier",
-            multiplier,
-            "0, or from 1e-6 to 1e6",
-        )
         require(self.epsilon is None or self.epsilon > 0, "privacy.epsilon", self.epsilon, "above 0")
         require(self.quantile is None or 0 <= self.quantile <= 1, "privacy.quantile", self.quantile, "null, or 0 to 1")
         require(0 <= self.clip_lr <= 100, "privacy.clip_lr", self.clip_lr, "from 0 to 100")
@@ -111,11 +103,26 @@ class Gaussian(Privacy):
 
     def spent(self, rounds: int) -> float | None:
         """Epsilon after so many rounds; None where it is infinite."""
-        with _accounting() as dp:
-            epsilon = dp.rdp.compute_epsilon(self.accountant.orders, rounds * self.accountant.divergences, self.delta)[
-                0
-            ]
-        return float(epsilon) if math.isfinite(epsilon) else None
+        epsilon = _epsilon(self.accountant, rounds, self.delta)
+        return epsilon if math.isfinite(epsilon) else None
+
+
+def check_noise(clip: float, multiplier: float | None, delta: float) -> None:
+    require(clip > 0, "privacy.clip", clip, "above 0")
+    require(0 < delta < 1, "privacy.delta", delta, "above 0 and below 1")
+    require(
+        not multiplier or 1e-6 <= multiplier <= 1e6, "privacy.noise_multiplier", multiplier, "0, or from 1e-6 to 1e6"
+    )
+
+
+def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> float:
+    """After so many Gaussian sums over Poisson samples."""
+    return _epsilon(_accountant(multiplier, rate), steps, delta)
+
+
+def _epsilon(accountant: Accountant, steps: int, delta: float) -> float:
+    with _accounting() as dp:
+        return float(dp.rdp.compute_epsilon(accountant.orders, steps * accountant.divergences, delta)[0])
 
 
 @contextlib.contextmanager
@@ -151,6 +158,3 @@ def _calibrated(epsilon: float, delta: float, rate: float, rounds: int) -> float
         except (dp.mechanism_calibration.NoBracketIntervalFoundError, ValueError):
             raise ConfigError(f"privacy.epsilon={epsilon}: no noise gives that over {rounds} rounds") from None
     return math.ceil(found * 10**DECIMALS) / 10**DECIMALS
-
-
-PRIVACIES = {"none": Privacy, "gaussian": Gaussian}

@@ -1,7 +1,7 @@
 """An algorithm is its round, in straight-line code that every rank runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -11,18 +11,22 @@ from simulator.choices import Choice, Custom
 from simulator.data.federated import FederatedData
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Schedule
-from simulator.engine.weights import Weights
+from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError, require
 from simulator.evaluation.evaluator import EvalConfig, Models
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import State
 from simulator.models.architecture import Architecture
+from simulator.models.narrowing import narrowed
+from simulator.models.parts import find_cut, find_feature_head, find_head, layers_up_to
+from simulator.parts import seeded
+from simulator.population.graphs import Graph, make_graph
 from simulator.population.system import SystemConfig
 from simulator.tasks.task import Task
 
 Part = Literal[
     "server", "weighting", "aggregator", "privacy", "compression", "attack", "label_flip",
-    "absence", "deadline", "over_selection",
+    "dp_sgd", "selection", "absence", "deadline", "over_selection",
 ]  # fmt: skip
 
 MULTI_PHASE_REFUSALS: dict[Part, str] = dict.fromkeys(
@@ -51,6 +55,45 @@ class SetupContext:
     note: Callable[[str], None]
     warn: Callable[[str], None]
     """These add a line to the log, or a warning."""
+    y: Tensor
+    """The targets of `x`."""
+
+    @property
+    def clients(self) -> int:
+        """How many may train and have samples."""
+        return len(self.data.trainers)
+
+    @property
+    def server_samples(self) -> int:
+        return len(self.data.server_rows)
+
+    def head(self, name: str | None = None, takes_features: bool = False) -> str:
+        """The name of the model's head: `name` once checked, or else the last linear layer that `forward` calls."""
+        return (find_feature_head if takes_features else find_head)(self.module, self.x, name)
+
+    def weights_of(self, layer: str) -> list[str]:
+        return Layout(self.module).names_in([self.module.get_submodule(layer)])
+
+    def cut(self, name: str | None = None) -> tuple[list[str], int]:
+        """The weights up to and in a layer, by default the end of a built-in model's stem, and its outputs a sample."""
+        name, output, _ = find_cut(self.module, self.x, name or self.architecture.stem)
+        return Layout(self.module).names_in(layers_up_to(self.module, self.x, name)), output[0].numel()
+
+    def check_widths(self, widths: Collection[float], keeps_features: bool = False) -> None:
+        """Refuse a model that can't be narrowed so."""
+        fits = widths and all(0 < width <= 1 for width in widths)
+        require(fits, "algorithm.widths", list(widths), "some numbers above 0 and at most 1")
+        for width in sorted({*widths} - {1}):
+            with seeded(0):
+                narrowed(self.module, self.x, width, keeps_features)
+
+    def graph(self, topology: str, chance: float | None = None) -> Graph:
+        """Over the clients that train: one of TOPOLOGIES, or a file of edges. `chance` is that of a random edge."""
+        return make_graph(topology, chance, self.data, self.seed, self.warn)
+
+    def needs_labels(self, name: str) -> None:
+        """For a method that takes losses or outputs outside training."""
+        require(not self.task.views, "task", self.task.name, f"one with labels for {name}")
 
     def needs_sgd(self, name: str) -> None:
         """For a method that takes a client's update for a sum of gradients."""
@@ -81,11 +124,18 @@ class Algorithm(Choice, ABC):
     """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
     is_personal: ClassVar[bool] = False
     """Whether each client has a model of its own."""
+    has_global_model: ClassVar[bool] = True
+    """Whether `state["model"]` is the whole of what clients start from, and worth scoring."""
     task: ClassVar[str | None] = None
     """The one task that it can train, if it can't train any."""
+    keeps_features: ClassVar[bool] = False
+    """Whether a narrower model gives its head as many features as the whole does."""
 
     def build(self) -> "Algorithm":
         return self
+
+    def change_module(self, module: nn.Module) -> None:
+        """Change each newly built module in place, as by freezing some parameters."""
 
     def fitted(self, context: SetupContext) -> "Algorithm":
         """The algorithm that will run, with whatever it must look up. An unfit setting is a ConfigError."""

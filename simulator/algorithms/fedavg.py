@@ -20,6 +20,8 @@ from simulator.federation.workload import Workload
 
 @dataclass(frozen=True)
 class FedAvg(Algorithm):
+    """A method that changes only local training extends it, and overrides `update`."""
+
     partial_work: ClassVar[Literal["keep", "drop"]] = "drop"
     has_own_loss = False
 

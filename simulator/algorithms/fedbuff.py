@@ -35,7 +35,7 @@ class FedBuff(Algorithm):
     staleness: float
 
     has_own_loss = False
-    refuses = dict.fromkeys(("deadline", "over_selection"), "waits for no cohort")
+    refuses = dict.fromkeys(("deadline", "over_selection", "selection"), "waits for no cohort")
     refuses |= {"privacy": "takes clients as they arrive, which is not the sampling that the accountant assumes"}
 
     def __post_init__(self) -> None:

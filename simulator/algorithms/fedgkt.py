@@ -67,7 +67,8 @@ class FedGkt(Algorithm):
     server_weight_decay: float
 
     has_server_step, is_personal, task = False, True, "classification"
-    refuses = MULTI_PHASE_REFUSALS
+    refuses = MULTI_PHASE_REFUSALS | {"dp_sgd": "sends each sample's features"}
+    has_global_model = False
     _server: ClassVar[_Server]
     """Set by `fitted`."""
 
@@ -109,6 +110,7 @@ class FedGkt(Algorithm):
 
         def work(pack: Pack) -> dict[str, Message]:
             taught = pack.state.get("taught", torch.zeros((), device=fed.device))
+            pack.receive(state["logits"], counted=False)  # Each gets only its own samples', which is counted below.
             weights = pack.fit(
                 pack.state.get(PERSONAL, state["model"]),
                 loss=self._client_loss,

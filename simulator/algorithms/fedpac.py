@@ -41,7 +41,7 @@ class FedPac(PersonalHead):
 
     has_own_loss, task = True, "classification"
     refuses = MULTI_PHASE_REFUSALS | dict.fromkeys(
-        ("aggregator", "privacy"), "sends heads and class statistics, which bypass it"
+        ("aggregator", "privacy", "dp_sgd"), "sends heads and class statistics, which bypass it"
     )
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ PERSONAL = "personal"
 class Personalised(Algorithm):
     """`state["model"]` holds the shared part, and the personal part as every client first has it."""
 
-    has_own_loss, is_personal = False, True
+    has_own_loss, is_personal, has_global_model = False, True, False
     refuses: ClassVar[Mapping[Part, str]] = {
         "privacy": "averages the personal parts into its global model, without noise"
     }

@@ -8,13 +8,14 @@ from typing import Any, Literal
 from simulator.aggregation.attacks import ATTACKS
 from simulator.aggregation.attacks.attack import AttackChoice
 from simulator.aggregation.compression import COMPRESSIONS, CompressionChoice
-from simulator.aggregation.privacy import PRIVACIES, Privacy
+from simulator.aggregation.dp_sgd import PRIVACIES
+from simulator.aggregation.privacy import Privacy
 from simulator.aggregation.rules import AGGREGATORS
 from simulator.aggregation.rules.aggregator import AggregatorChoice
 from simulator.aggregation.server import SERVERS, Server
-from simulator.algorithms import ALGORITHMS
+from simulator.algorithms import ALGORITHMS, SELECTIONS
 from simulator.algorithms.algorithm import Algorithm
-from simulator.choices import Custom, Live, derived, settings_of
+from simulator.choices import Choice, Custom, Live, derived, settings_of
 from simulator.data.partitions import PARTITIONS
 from simulator.data.partitions.partition import Partition
 from simulator.data.sources import READERS
@@ -41,6 +42,7 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "model": MODELS,
     "task": TASKS,
     "schedule": SCHEDULES,
+    "selection": SELECTIONS,
     "server": SERVERS,
     "aggregator": AGGREGATORS,
     "privacy": PRIVACIES,
@@ -67,6 +69,7 @@ class Config:
     task: Task
     local: LocalConfig
     schedule: Schedule
+    selection: Choice
     server: Server
     aggregator: AggregatorChoice
     privacy: Privacy

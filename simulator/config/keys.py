@@ -1,7 +1,7 @@
 """The sets of keys that commands treat specially. A section stands for all its keys."""
 
 # These may name a file, relative to the working directory of a run's first start.
-PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path", "system.trace")
+PATHS = ("data.path", "init_weights", "model.pretrained", "partition.path", "system.trace", "algorithm.topology")
 # What each setting that a run may decide for itself stands at until then.
 OPEN = {"engine": "auto", "pack_size": "auto", "system.partial_work": "auto", "schedule.rounds": None}
 # A comma in these is text, also in a sweep.

@@ -54,6 +54,8 @@ class FederatedData:
     """The clients that never train, in ascending order."""
     set_aside: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """Those of them that `partition.unseen` chose. The others have held-out samples only."""
+    server_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The rows that the server holds, and no client."""
     target: np.ndarray | None = None
     """What to predict [N, ...], if that is not the class."""
     target_scaling: Scaling | None = None
@@ -104,6 +106,26 @@ class FederatedData:
         if not len(self.unseen):
             return self.rows
         return self.rows[~self.held_by(self.unseen)]
+
+    @cached_property
+    def server(self) -> "FederatedData":
+        """The server's samples, as the data of one client."""
+        if not len(rows := self.server_rows):
+            raise ConfigError("data.server_fraction: must be above 0, since the server needs samples of its own")
+        return replace(
+            self,
+            x=self.x[rows],
+            y=self.y[rows],
+            target=None if self.target is None else self.target[rows],
+            index=None,
+            rows=np.arange(len(rows)),
+            offsets=np.array([0, len(rows)]),
+            held_out={},
+            names=np.array(["(the server)"]),
+            unseen=rows[:0],
+            set_aside=rows[:0],
+            server_rows=rows[:0],
+        )
 
     def held_by(self, clients: np.ndarray) -> np.ndarray:
         """For each of `rows`, whether one of these clients holds it."""

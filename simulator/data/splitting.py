@@ -63,11 +63,15 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         layout = _drawn(splits, len(labels), reader, partition, rng, notes)
 
     train, rows, owner, held_out, names = layout
-    for name, fraction in fractions.items():
+    server_rows = givers = rows[:0]
+    for name, fraction in (fractions | {"server": reader.server_fraction}).items():
         if fraction and name not in held_out and len(rows):
             group = None if train.group is None else train.group[rows]
             cut = _cut(owner, train.y[rows], group, fraction, reader.seed, name)
-            held_out[name] = Split.of(train[rows[cut]], owner[cut])
+            if name == "server":
+                server_rows, givers = rows[cut], owner[cut]
+            else:
+                held_out[name] = Split.of(train[rows[cut]], owner[cut])
             kept = ~np.isin(rows, rows[cut])
             rows, owner = rows[kept], owner[kept]
     offsets = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(names)))])
@@ -84,6 +88,7 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         augmentation=reader.augmentation.fitted(train.x, "data.augment"),
         unseen=unseen,
         set_aside=set_aside,
+        server_rows=np.unique(server_rows[~np.isin(givers, unseen)]),
         target=train.target,
         outputs=source.outputs or len(labels),
         index=train.index,
@@ -95,6 +100,8 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
     )
     if not len(data.seen_rows):
         raise ConfigError(f"partition{'.unseen' if len(set_aside) else ''}: leaves no sample to train on")
+    if reader.server_fraction and not len(data.server_rows):
+        raise ConfigError(f"data.server_fraction={reader.server_fraction}: leaves the server no sample; raise it")
     if names.dtype.kind == "U":
         # A play's speakers are written in capitals or not as the printer liked.
         check_spellings(names.tolist(), "clients", notes, fold_case=source.task != "next_token")

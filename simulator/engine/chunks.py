@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from simulator.engine.loader import Loader
+from simulator.runtime.transfers import index_of
 
 MaskedMeasure = Callable[[nn.Module, Tensor, Tensor, Tensor], dict[str, Tensor]]
 """Something about one client's chunk, given the module, features, targets, and 1 for a sample or 0 for padding [B]."""
@@ -50,3 +52,17 @@ class ClientChunks:
                 members, waiting = waiting[:width], waiting[width:]
                 places = np.minimum(np.arange(longest), counts[members, None] - 1)
                 yield members, counts[members], rows[firsts[members, None] + start + places]
+
+
+def summed_by_member(found: list[Measured], members: int, device: torch.device) -> dict[str, Tensor]:
+    """Each member's values, added up over its chunks [K, ...]."""
+    owners = np.concatenate([each.members for each in found])
+    counts, order = np.bincount(owners, minlength=members), np.argsort(owners, kind="stable")
+    totals: dict[str, Tensor] = {}
+    for count in np.unique(counts[counts > 0]).tolist():
+        having = index_of(np.flatnonzero(counts == count), device)
+        chunks = index_of(order[counts[owners[order]] == count], device)
+        for name in found[0].values:
+            sums = torch.cat([each.values[name] for each in found])[chunks].unflatten(0, (-1, count)).sum(1)
+            totals.setdefault(name, sums.new_zeros(members, *sums.shape[1:]))[having] = sums
+    return totals

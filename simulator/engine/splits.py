@@ -7,8 +7,11 @@ from torch import Tensor
 
 from simulator.data.federated import FederatedData
 from simulator.engine.loader import Loader
+from simulator.errors import ConfigError
 
 LARGEST_CHUNK = 1024
+SERVER = "server"
+"""As a split, the server's samples, which are the same for every client."""
 
 
 class Splits:
@@ -16,6 +19,8 @@ class Splits:
         """A pass has `room` for so many samples."""
         self.data, self.room, self.chunk = data, room, min(room, LARGEST_CHUNK)
         self.loaders = {"train": train} | {name: Loader(data, train.device, name) for name in data.held_out}
+        if len(data.server_rows):
+            self.loaders[SERVER] = Loader(data.server, train.device)
         self._by_owner: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def rows(self, split: str, client: int) -> np.ndarray:
@@ -23,6 +28,10 @@ class Splits:
 
     def rows_of_each(self, split: str, clients: np.ndarray) -> list[np.ndarray]:
         data = self.data
+        if split == SERVER:
+            return [data.server.rows] * len(clients)
+        if split not in self.loaders:
+            raise ConfigError(f"split={split!r}: this run's data has only {', '.join(self.loaders)}")
         if split == "train":
             rows, starts, ends = data.rows, data.offsets[clients], data.offsets[clients + 1]
         else:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,12 +16,10 @@ from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.attack_success import attack_success
 from simulator.evaluation.dissimilarity import dissimilarity
 from simulator.evaluation.pooled import measure_pooled
-from simulator.federation.federation import Federation
+from simulator.federation.federation import Federation, Widths
 from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack
-from simulator.federation.packing import ENOUGH_PACKS
 from simulator.notes import Notes
-from simulator.population.cohort import Cohort
 from simulator.runtime.memory import bounded_heap
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
@@ -68,6 +66,14 @@ class Models:
     """Each sample's scores, if they are not just the task's of the module's output."""
     server: nn.Module | None = None
     """A model of the server's own, to be saved where there is no global one."""
+    predict: Callable[[nn.Module, Tensor], Tensor] | None = field(default=None, kw_only=True)
+    """The output to score, of the module and a batch's features, if that is not the module's own."""
+    evaluate: Callable[[], Mapping[str, Any]] | None = field(default=None, kw_only=True)
+    """The method's own scores, by name: each a number, or one for each of `fed.all_clients`."""
+    widths: Widths | None = field(default=None, kw_only=True)
+    """Of the personal models."""
+    adapts: bool = field(default=False, kw_only=True)
+    """Whether `personal` works each model out from the client's data, so that unseen clients get one too."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,8 @@ class Evaluator:
 
         def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
             check_heap()
-            found = (models.scores or usual)(module, x, y)
+            called: Any = functools.partial(models.predict, module) if models.predict else module
+            found = (models.scores or usual)(called, x, y)
             return {name: values for name, values in found.items() if name != OUTPUT or self._keeps_outputs}
 
         by_client: ByClient = {}
@@ -125,7 +132,9 @@ class Evaluator:
                 metrics["train/dissimilarity"] = dissimilarity(fed)
         seen = own if models.personal or finetunes else _among(by_client, data.unseen, False)
         unseen = _among(by_client, data.unseen, True)
-        if finetunes and model is not None:
+        if models.adapts:
+            unseen = self._score_clients(data.unseen, models, measure)[0]
+        elif finetunes and model is not None:
             unseen = self._score_clients(data.unseen, Models(model), measure)[0]
         if fed.trainer.task.mixes_samples:
             seen, unseen, by_client = {}, {}, {}
@@ -142,6 +151,14 @@ class Evaluator:
         for key, name in ((key, name) for key in seen if (name := _personal_name(key, headline))):
             owners, found = zip(*(scores[key] for scores in (seen, unseen) if key in scores), strict=True)
             by_client[f"personal/{name}"] = np.concatenate(owners), np.concatenate(found)
+        for name, found in models.evaluate().items() if models.evaluate else ():
+            values = np.asarray(found.cpu() if isinstance(found, Tensor) else found)
+            fits = values.dtype.kind in "iubf" and values.shape in ((), fed.all_clients.shape)
+            require(fits, "Models(evaluate=): score", name, "a number, or one for each of fed.all_clients")
+            if values.ndim:
+                by_client[name] = fed.all_clients, values
+            else:
+                metrics[name] = float(values)
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise Diverged(f"round {fed.round}: {name} is {value}. Try a lower local.lr")
@@ -204,7 +221,7 @@ class Evaluator:
 
         def work(pack: Pack) -> dict[str, Message]:
             personal = models.personal(pack) if models.personal else {}
-            weights = models.shared | personal
+            weights = fed.narrow(models.shared, pack.width) | personal
             if finetune.epochs:
                 lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
                 weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
@@ -219,7 +236,7 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        for out in survey_in_chunks(fed, clients, work, trains=finetune.epochs > 0):
+        for out in fed.survey_in_chunks(clients, work, models.adapts or finetune.epochs > 0, models.widths):
             model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
@@ -238,16 +255,6 @@ class Evaluator:
             means = {name: np.bincount(places, sums) / np.bincount(places, counts) for name, sums in columns.items()}
             by_client |= {f"{split}/{name}": (having, v) for name, v in fed.trainer.task.summary(means).items()}
         return by_client, None if models.global_model == "none" else model, pooled
-
-
-def survey_in_chunks(
-    fed: Federation, clients: np.ndarray, work: Callable[[Pack], dict[str, Message]], trains: bool = False
-) -> Iterator[Any]:
-    """Survey any number of clients, with about as much of their state in memory at a time as a round has."""
-    packer = fed.packer if trains or not fed.trainer.stacks_passes else fed.packer.for_scoring(len(clients))
-    size = max(fed.sampler.clients_per_round, 16, ENOUGH_PACKS * packer.size if packer.size > fed.packer.size else 0)
-    for start in range(0, len(clients), size):
-        yield fed.survey(Cohort.without_stragglers(clients[start : start + size]), work, packer=packer)
 
 
 def _sums(values: np.ndarray, real: np.ndarray) -> np.ndarray:

@@ -4,15 +4,16 @@ import contextlib
 import functools
 import json
 import sqlite3
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
-from simulator.errors import RunError
+from simulator.errors import ConfigError, RunError
 from simulator.runtime.group import Group
 from simulator.runtime.transfers import Readback, to_device
 
@@ -20,6 +21,16 @@ Value = TypeVar("Value", Tensor, dict[str, Tensor])
 
 Records = dict[int, bytes]
 """For each client, its tensors as the bytes of a safetensors file."""
+
+
+class Neighbours(NamedTuple):
+    """Whose state a pack may read, besides its own clients'."""
+
+    lists: list[np.ndarray]
+    """Each client's neighbours."""
+    records: Records
+    count: Callable[[np.ndarray, np.ndarray], None]
+    """Takes the bytes that each client's reading makes its neighbours send, and itself receive."""
 
 
 class ClientStore:
@@ -48,7 +59,7 @@ class ClientStore:
     def fetch(self, clients: np.ndarray, ranks: np.ndarray) -> Records:
         """Send each client's state to its rank in `ranks`, and return what comes here. Every rank must call it."""
         parcels: list[Records] = [{} for _ in range(self._group.size)]
-        committed = self._committed([client for client in clients.tolist() if self.hosts(client)])
+        committed = self._committed([client for client in set(clients.tolist()) if self.hosts(client)])
         for client, rank in zip(clients.tolist(), ranks.tolist(), strict=True):
             if record := self._staged.get(client) or committed.get(client):
                 parcels[rank][client] = record
@@ -110,15 +121,21 @@ def _spilling() -> Iterator[None]:
 class PackState:
     """The state of a pack's clients, by name. A value is a tensor or a dictionary of them, with a client axis."""
 
-    def __init__(self, clients: np.ndarray, records: Records) -> None:
-        self._clients = clients.tolist()
+    def __init__(self, clients: np.ndarray, records: Records, neighbours: Neighbours | None = None) -> None:
+        """It takes its clients' `records` away."""
+        self._clients, self._neighbours = clients.tolist(), neighbours
         # Bytes, since making a tensor for each client would cost more than scoring a small model.
         self._stored = [dict(safetensors.deserialize(records.pop(k))) if k in records else {} for k in self._clients]
         self._written: dict[str, Tensor] = {}
         """What has been set [K, ...], which stays on its device until `save`."""
 
-    def get(self, name: str, default: Value) -> Value:
-        """`default` has no client axis. It stands in for a client that has stored nothing under this name."""
+    def get(self, name: str, default: Value, of: np.ndarray | None = None) -> Value:
+        """`default` has no client axis. It stands in for a client that has stored nothing under this name.
+
+        With `of`, it is the state of those clients or neighbours as it was before the exchange [len(of), ...].
+        """
+        if of is not None:
+            return self._of_others(name, default, np.asarray(of))
         if isinstance(default, dict):
             return {key: self.get(f"{name}/{key}", tensor) for key, tensor in default.items()}
         if name in self._written:
@@ -132,6 +149,19 @@ class PackState:
         else:
             rest = (to_device(_joined([each])[0], default.device) for each in kept)
         return torch.stack([next(rest) if name in stored else default for stored in self._stored])
+
+    def _of_others(self, name: str, default: Value, clients: np.ndarray) -> Value:
+        if self._neighbours is None:
+            raise ConfigError("pack.state.get(of=): needs fed.exchange(neighbours=)")
+        lists, records, count = self._neighbours
+        if len(strangers := np.setdiff1d(clients, np.concatenate([self._clients, *lists]))):
+            raise ConfigError(f"pack.state.get(of=): client {strangers[0]} is no neighbour of this pack's clients")
+        edges = [np.isin(own[own != k], clients).sum() for k, own in zip(self._clients, lists, strict=True)]
+        sizes = np.array(edges) * sum(tensor.nbytes for tensor in tree_leaves(default))
+        count(sizes, sizes)
+        wanted = {place: records[k] for place, k in enumerate(clients.tolist()) if k in records}
+        found = PackState(np.arange(max(len(clients), 1)), wanted).get(name, default)
+        return cast(Value, tree_map(lambda stack: stack[: len(clients)], found))
 
     def set(self, name: str, value: Tensor | dict[str, Tensor]) -> None:
         if isinstance(value, dict):

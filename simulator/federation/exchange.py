@@ -1,20 +1,22 @@
 """One exchange: a cohort is cut into packs, each rank works on its own, and all get the combined messages."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from simulator.errors import ConfigError, RunError, is_out_of_memory
-from simulator.federation.client_state import PackState, Records
+from simulator.federation.client_state import Neighbours, PackState, Records
 from simulator.federation.messages import Message, MessageReducer
 from simulator.federation.pack import Pack
 from simulator.federation.packing import Packer, deal
 from simulator.federation.pipeline import UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import PackStats
+from simulator.federation.traffic import Traffic
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
@@ -22,31 +24,30 @@ Work = Callable[..., dict[str, Message]]
 """Takes a pack. For a cohort of clusters, it takes one for each place in a cluster, and speaks for the clusters."""
 
 
+@dataclass
 class Exchange:
     """Every rank makes one, and runs it once. Without a `reducer` it is a survey, in which no client is changed."""
 
-    def __init__(
-        self,
-        resources: Resources,
-        info: RoundInfo,
-        cohort: Cohort,
-        weights: np.ndarray,
-        key: int,
-        reducer: UpdateReducer | None,
-        with_state: bool,
-    ) -> None:
-        """`weights` say how much each client or cluster counts in a mean."""
-        self._resources, self._cohort, self._key, self._updates, self._with_state = (
-            resources,
-            cohort,
-            key,
-            reducer,
-            with_state,
-        )
-        self._shares, self._readback = (weights / max(weights.sum(), 1)).astype(np.float32), Readback(resources.device)
-        self._messages = MessageReducer(resources.device, self._readback)
+    resources: Resources
+    info: RoundInfo
+    cohort: Cohort
+    weights: np.ndarray
+    """How much each client or cluster counts in a mean."""
+    key: int
+    reducer: UpdateReducer | None = None
+    with_state: bool = True
+    """Otherwise each pack's state is blank."""
+    neighbours: Sequence[np.ndarray] | None = None
+    """For each client, those whose state it may read."""
+    widths: np.ndarray | None = None
+    """Of each client's model."""
+    at_width: Mapping[float, Resources] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        device, whole = self.resources.device, None if self.widths is None else self.resources.trainer.layout.shapes
+        self._shares, self._readback = (self.weights / max(self.weights.sum(), 1)).astype(np.float32), Readback(device)
+        self._messages = MessageReducer(device, self._readback, whole)
         self._stats: list[PackStats] = []
-        self._info = info
         self._records: Records = {}
         self._changes: Records = {}
         self._held: list[tuple[list[Pack], dict[str, Message]]] = []
@@ -54,12 +55,12 @@ class Exchange:
 
     def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[PackStats]]:
         """The combined messages, and every pack's stats."""
-        resources, cohort, group, reducer = self._resources, self._cohort, self._resources.group, self._updates
-        packs, seconds = packer.cut(resources.planner, cohort)
+        resources, group, reducer = self.resources, self.resources.group, self.reducer
+        packs, seconds = self._cut(packer)
         ranks = deal(seconds, group.size)
-        if self._with_state and resources.clients.in_use and packs:
-            destinations = np.repeat(ranks, [cohort.clients[places].size for places in packs])
-            self._records = resources.clients.fetch(cohort.clients[np.concatenate(packs)].ravel(), destinations)
+        if self.with_state and resources.clients.in_use and packs:
+            read = [self._read_by(places) for places in packs]
+            self._records = resources.clients.fetch(np.concatenate(read), np.repeat(ranks, list(map(len, read))))
 
         def run_own_packs(task: Callable[[np.ndarray], None]) -> tuple[Any, ...]:
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
@@ -84,13 +85,35 @@ class Exchange:
             resources.clients.stage(self._changes)
         return reducer.finish(out, list(names)) if reducer else out, [each for own in stats for each in own]
 
+    def _cut(self, packer: Packer) -> tuple[list[np.ndarray], list[float]]:
+        """A pack's clients have models of one width."""
+        if self.widths is None:
+            return packer.cut(self.resources.planner, self.cohort)
+        alike = [np.flatnonzero(self.widths == width) for width in np.unique(self.widths)]
+        cuts = [(places, *packer.cut(self.resources.planner, self.cohort[places])) for places in alike]
+        return [places[pack] for places, packs, _ in cuts for pack in packs], [s for *_, own in cuts for s in own]
+
+    def _read_by(self, places: np.ndarray) -> np.ndarray:
+        """The clients whose state a pack needs."""
+        own = self.cohort.clients[places].ravel()
+        return own if self.neighbours is None else np.unique(np.concatenate([own, *self._neighbours_of(places)]))
+
+    def _neighbours_of(self, places: np.ndarray) -> list[np.ndarray]:
+        return [self.neighbours[place] for place in places] if self.neighbours is not None else []
+
     def _run_pack(self, work: Work, places: np.ndarray) -> None:
-        resources = self._resources
-        received: dict[int, torch.Tensor] = {}
+        width = 1.0 if self.widths is None else float(self.widths[places[0]])
+        resources = self.at_width.get(width, self.resources)
+        received: dict[int, Any] = {}
         turns = []
-        for turn in self._cohort[places].turns():
-            state = PackState(turn.clients, self._records) if self._with_state else None
-            turns.append(Pack(resources, self._info, turn, places, self._key, state, received, self._readback))
+        for turn in self.cohort[places].turns():
+            traffic = Traffic(turn.clients, self.info, received)
+            if self.neighbours is None:
+                state = PackState(turn.clients, self._records)
+            else:  # Later packs may read these records too.
+                neighbours = Neighbours(self._neighbours_of(places), self._records, traffic.count)
+                state = PackState(turn.clients, dict(self._records), neighbours)
+            turns.append(Pack(resources, self.info, turn, places, self.key, traffic, state, self._readback, width))
         with resources.stopwatch.phase("train"):
             messages = work(*turns)
         if not isinstance(messages, dict):
@@ -100,34 +123,41 @@ class Exchange:
                 f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
             )
         received.clear()
-        if self._updates and self._updates.waits:
-            self._held.append((turns, self._updates.hold(turns[-1], messages)))
+        if self.reducer and self.reducer.waits:
+            self._held.append((turns, self.reducer.hold(turns[-1], messages)))
         else:
             self._send(places, turns, messages)
 
     def _send(self, places: np.ndarray, turns: list[Pack], messages: dict[str, Message]) -> None:
-        shares = to_device(self._shares[places], self._resources.device)
-        if self._updates:
-            shares, messages = self._updates.take(turns[-1], shares, messages)
+        shares = to_device(self._shares[places], self.resources.device)
+        if self.reducer:
+            shares, messages = self.reducer.take(turns[-1], shares, messages)
         turns[-1].count(up=self._messages.add(places, shares, messages, turns[-1].diverged))
-        for pack in turns if self._updates else ():
+        for pack in turns if self.reducer else ():
             pack.state.save(self._readback, self._changes)
         self._readback.later(functools.partial(self._add_stats, places, turns))
 
     def _add_stats(self, places: np.ndarray, turns: list[Pack]) -> None:
-        resources, seconds = self._resources, np.zeros(len(places))
-        for pack in turns if self._updates else ():
-            seconds += resources.sampler.clock.seconds(pack.clients, pack.samples, pack.traffic, self._info.now)
+        resources, seconds = self.resources, np.zeros(len(places))
+        for pack in turns if self.reducer else ():
+            seconds += resources.sampler.clock.seconds(
+                pack.clients, pack.samples, pack.traffic.by_client, self.info.now
+            )
         stats = PackStats(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
             sum(pack.taken_steps for pack in turns),
             sum(pack.skipped_steps for pack in turns),
             set().union(*(pack.events for pack in turns)),
-            sum(pack.bytes_up for pack in turns),
-            sum(pack.bytes_down for pack in turns),
+            sum(pack.traffic.up for pack in turns),
+            sum(pack.traffic.down for pack in turns),
             float(seconds.max()),
+            [each for pack in turns if self.info.dp_sgd for each in _private_steps(pack) if each[1]],
         )
         self._stats.append(stats)
+
+
+def _private_steps(pack: Pack) -> Iterable[tuple[float, int]]:
+    return zip(pack.resources.planner.rates(pack.clients).tolist(), pack.private_steps.tolist(), strict=True)
 
 
 def _too_wide(clients: int, device: torch.device) -> RunError:

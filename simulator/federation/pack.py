@@ -1,8 +1,9 @@
 """The pack that an algorithm's work runs on."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,29 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator import randomness
+from simulator.aggregation.dp_sgd import EXPECTED
 from simulator.engine.batches import Extras, Loss, task_loss
-from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured, summed_by_member
 from simulator.engine.learner import OptimizerState
+from simulator.engine.local_step import LocalStep
 from simulator.engine.loss_scales import SMALLEST, LossScales
-from simulator.engine.options import FitOptions
+from simulator.engine.options import FitOptions, GradientHook
 from simulator.engine.plan import Plan
+from simulator.engine.splits import SERVER
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import summed
 from simulator.engine.weights import Weights
-from simulator.errors import ConfigError, Diverged, nearest
+from simulator.errors import ConfigError, Diverged, nearest, require
 from simulator.federation.client_state import PackState
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import Event
+from simulator.federation.traffic import Traffic
 from simulator.population.cohort import Cohort
-from simulator.runtime.transfers import Readback, index_of, to_device
+from simulator.runtime.transfers import Readback, to_device
 
-LOSS_SCALE = "loss_scale"
+LOSS_SCALE, PRIVATE_STEPS = "loss_scale", "private steps"
+BARE = "the one tensor"
+BATCHES = "1, or more with gradient= and without poisson="
 
 
 class Pack:
@@ -40,29 +47,36 @@ class Pack:
         cohort: Cohort,
         places: np.ndarray,
         key: int,
-        state: PackState | None,
-        received: dict[int, Tensor],
+        traffic: Traffic,
+        state: PackState,
         readback: Readback,
+        width: float = 1.0,
     ) -> None:
         self.clients, self.sizes = cohort.clients, resources.data.sizes(cohort.clients)
         self.places = places
         """Where they stand in the cohort, and so in whatever is gathered from it."""
-        if state is not None:
-            self.state = state
-            """Kept across rounds, and checkpointed."""
+        self.state = state
+        """Kept across rounds, and checkpointed."""
+        self.width = width
+        """Of their model, as a share of the whole's."""
         self.readback = readback
         """The exchange's one wait for the device."""
         self.losses: np.ndarray | None = None
         """After that wait: each client's mean loss in its latest reported `fit`; NaN if it took no step."""
         self._steps = np.zeros(len(places), int)
-        self.samples, self.traffic = np.zeros(len(places), int), np.zeros(len(places))
-        """What each client has trained on in all its fits, and the bytes that it has sent and received."""
+        self.samples, self.traffic = np.zeros(len(places), int), traffic
+        """What each client has trained on in all its fits, and the bytes that they have sent and received."""
+        self.private_steps = torch.zeros(len(places), dtype=torch.long)
+        """Under DP-SGD, after a `fit`: all that each client has ever taken."""
         self.events: set[Event] = set()
-        self.taken_steps = self.skipped_steps = self.bytes_up = self.bytes_down = 0
+        self.taken_steps = self.skipped_steps = 0
         """Totals over all its clients and fits."""
         self.resources, self.info, self._cohort, self._key = resources, info, cohort, key
-        self._received = received
-        """The shared weights that have been counted, by id. The members of a cluster receive them once."""
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the trainable weights. The others are buffers."""
+        return self.resources.trainer.layout.parameters
 
     @property
     def steps(self) -> np.ndarray:
@@ -82,7 +96,12 @@ class Pack:
         proximal: float = 0.0,
         anchor: Weights | None = None,
         correct: Weights | None = None,
+        gradient: GradientHook | None = None,
+        memory: Weights | None = None,
+        batches: int = 1,
+        poisson: bool = False,
         epochs: int | None = None,
+        steps: int | None = None,
         lr: float | None = None,
         views: int = 0,
         optimizer: str | None = None,
@@ -93,7 +112,9 @@ class Pack:
 
         The loss finds `extras`, and its own client's part of `client_extras` [K, ...], in `batch.extras`.
         `only` names the weights that may change, and the `anchor` is by default `weights`. `correct` is added to the
-        gradient at every step. `epochs` and `lr` replace the `local.*` settings, and the rate is then not scheduled.
+        gradient at every step. `epochs`, `steps` and `lr` replace the `local.*` settings; `lr` is not scheduled.
+        `gradient` takes each `LocalStep`, which has so many `batches`, and gives the optimiser its gradient. What it
+        leaves in its `memory` [K, ...] is in that dictionary afterwards. With `poisson`, samples join steps by chance.
         With `views`, each sample is augmented that many times. The optimiser's state is fresh, unless `optimizer`
         names a place in the clients' state to keep it.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
@@ -109,9 +130,19 @@ class Pack:
         options = FitOptions(self.info.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
         options = self.with_extras(options, extras, client_extras)
         if correct:
-            stacks = {name: term.expand(len(self.clients), *layout.shapes[name]) for name, term in correct.items()}
-            options = replace(options, correction=stacks)
-        trained = self.follow(weights, self.plan(epochs), options, reported, checked)
+            options = replace(options, correction=self.expand(correct))
+        if self.info.dp_sgd:
+            self._refuse_under_dp_sgd(gradient, "has a gradient hook of its own")
+            expected = np.minimum(self.sizes, self.resources.planner.local.samples_a_step).astype(np.float32)
+            gradient, memory, poisson = self.info.dp_sgd.gradient, {EXPECTED: torch.from_numpy(expected)}, True
+        options = self._with_hook(options, gradient, memory, batches, poisson)
+        plan, *others = (self.plan(epochs, steps, poisson) for _ in range(batches))
+        if self.info.dp_sgd:
+            steps_now = torch.from_numpy(np.bincount(plan.member, minlength=len(self.clients)))
+            self.private_steps = self.state.get(PRIVATE_STEPS, torch.tensor(0)) + steps_now
+            self.state.set(PRIVATE_STEPS, self.private_steps)
+        self.receive([t for t in tree_leaves(extras) if np.ndim(t)])  # A number is a setting, which nobody sends.
+        trained = self.follow(weights, replace(plan, others=tuple(others)), options, reported, checked)
         if optimizer and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:
@@ -124,41 +155,56 @@ class Pack:
         return self.resources.trainer.layout.difference(self.fit(weights, checked=False, **how), weights)
 
     @torch.no_grad()
-    def apply(
-        self, measure: Callable[..., dict[str, Tensor]], weights: Weights, split: str = "train", masked: bool = False
-    ) -> dict[str, Tensor]:
-        """What `measure(module, x, y)` returns, added up over the chunks of each client's samples [K, ...].
+    def apply(self, measure: Callable[..., Any], weights: Weights, split: str = "train", masked: bool = False) -> Any:
+        """The tensor or dictionary that `measure(module, x, y)` returns, added up over each client's chunks [K, ...].
 
         The module is in evaluation mode with the client's weights, and the samples are not augmented. Chunks of equal
         size are stacked. A `masked` measure also gets `real` [B], which is 0 for padding, so that all chunks can be.
         """
 
         def of_chunk(module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> dict[str, Tensor]:
-            return measure(module, x, y, real) if masked else measure(module, x, y)
+            found = measure(module, x, y, real) if masked else measure(module, x, y)
+            values = found if isinstance(found, Mapping) else {BARE: found}
+            if odd := [value for value in values.values() if not isinstance(value, Tensor)]:
+                raise ConfigError(f"pack.apply: the measure gives a {type(odd[0]).__name__}, where a tensor is wanted")
+            return dict(values)
 
         resources, found = self.resources, self.chunks(of_chunk, weights, split, masked)
-        if not found:
+        if found:
+            totals = summed_by_member(found, len(self.clients), resources.device)
+        else:
             # No client has samples, so one is borrowed to learn the shapes of the zeros.
             x, y = next(resources.splits.chunks(split, np.zeros(1, int)))
             shapes = of_chunk(resources.trainer.module.eval(), x, y, torch.ones(1, device=resources.device))
-            return {name: tensor.new_zeros(len(self.clients), *tensor.shape) for name, tensor in shapes.items()}
-        owners = np.concatenate([each.members for each in found])
-        counts, order = np.bincount(owners, minlength=len(self.clients)), np.argsort(owners, kind="stable")
-        totals: dict[str, Tensor] = {}
-        for count in np.unique(counts[counts > 0]).tolist():
-            members = index_of(np.flatnonzero(counts == count), resources.device)
-            chunks = index_of(order[counts[owners[order]] == count], resources.device)
-            for name in found[0].values:
-                sums = torch.cat([each.values[name] for each in found])[chunks].unflatten(0, (-1, count)).sum(1)
-                totals.setdefault(name, sums.new_zeros(len(counts), *sums.shape[1:]))[members] = sums
-        return totals
+            totals = {name: tensor.new_zeros(len(self.clients), *tensor.shape) for name, tensor in shapes.items()}
+        return totals.get(BARE, totals)
+
+    def loss(self, weights: Weights) -> Tensor:
+        """Each client's mean loss on its training samples [K], in evaluation mode; 0 if it has none."""
+        losses = self.resources.trainer.task.losses
+        sums = self.apply(lambda module, x, y, real: (losses(module(x), y) * real).sum(), weights, masked=True)
+        return sums / to_device(self.sizes.clip(min=1).astype(np.float32), sums.device)
+
+    def server_outputs(self, weights: Weights) -> Tensor:
+        """The outputs of each client's model for the server's N samples [K, N, ...], in evaluation mode."""
+        pieces: list[list[Tensor]] = [[] for _ in self.clients]
+        for members, _, values in self.chunks(lambda module, x, *_: {BARE: module(x)}, weights, SERVER, False):
+            for member, outputs in zip(members, values[BARE], strict=True):
+                pieces[member].append(outputs)
+        return torch.stack([torch.cat(own) for own in pieces])
 
     def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:
         """What `measure` returns for each chunk of each client's samples."""
         resources, clients = self.resources, self.clients.tolist()
+        rows = resources.splits.rows_of_each(split, self.clients)
+        if split == SERVER:
+            self.events.add("server data")
+        else:
+            self._refuse_under_dp_sgd(True, "reads the clients' samples outside training, without noise")
+            self._receive(weights)
         chunks = ClientChunks(
             resources.splits.loaders[split],
-            resources.splits.rows_of_each(split, self.clients),
+            rows,
             resources.splits.chunk,
             resources.splits.room,
             lambda member: randomness.key(resources.seed, f"apply {split}", self.info.number, clients[member]),
@@ -166,13 +212,30 @@ class Pack:
         return resources.trainer.apply(measure, weights, chunks, may_pad)
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
-        """Bytes that the pack's clients send or receive, besides their messages and the shared weights of a `fit`.
+        """Bytes that the pack's clients send or receive, besides their messages and what they `receive`.
 
         An array has each client's, and a number their total.
         """
-        self.bytes_up += int(np.sum(up))
-        self.bytes_down += int(np.sum(down))
-        self.traffic += sum(size if np.ndim(size) else size / len(self.clients) for size in (up, down))
+        self.traffic.count(up, down)
+
+    def receive(self, value: Any, counted: bool = True) -> None:
+        """Count tensors as sent to each of the clients, once. If not `counted`, the clients have them already.
+
+        The weights without a client axis that `fit` and `apply` are given, and a fit's `extras`, are received so.
+        """
+        self.traffic.receive(value, counted)
+
+    def choose(self, models: Sequence[Weights], choices: np.ndarray | Tensor) -> Weights:
+        """For each client, the model that `choices` [K] picks. It receives that one."""
+        numbers = np.array(choices.tolist())
+        for number in np.unique(numbers).tolist():
+            self.traffic.receive(models[number], by=numbers == number)
+        return {name: torch.stack([models[number][name] for number in numbers.tolist()]) for name in models[0]}
+
+    def expand(self, weights: Weights) -> Weights:
+        """Views with a client axis, of weights that may or may not have one."""
+        shapes = self.resources.trainer.layout.shapes
+        return {name: tensor.expand(len(self.clients), *shapes[name]) for name, tensor in weights.items()}
 
     def diverged(self, member: int, what: str) -> Diverged:
         advice = "precision.loss_scale=dynamic, " if isinstance(self.resources.trainer.precision.scaling, float) else ""
@@ -182,9 +245,29 @@ class Pack:
             f"Try {advice}a lower local.lr, local.clip or data.normalize=true"
         )
 
-    def plan(self, epochs: int | None) -> Plan:
+    def plan(self, epochs: int | None = None, steps: int | None = None, poisson: bool = False) -> Plan:
+        for name, value in (("epochs", epochs), ("steps", steps)):
+            require(
+                value is None or (isinstance(value, Integral) and value >= 1), f"pack.fit: {name}", value, "1 or more"
+            )
+        require(None in (epochs, steps), "pack.fit: steps", steps, "given without epochs")
         key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
-        return self.resources.planner.with_epochs(epochs).plan(self._cohort, key)
+        planner = self.resources.planner.with_epochs(epochs, steps)
+        return (planner.poisson_plan if poisson else planner.plan)(self._cohort, key)
+
+    def _with_hook(
+        self, options: FitOptions, hook: GradientHook | None, memory: Weights | None, batches: int, poisson: bool
+    ) -> FitOptions:
+        require(batches == 1 or (batches > 1 and hook and not poisson), "pack.fit: batches", batches, BATCHES)
+        require(hook or not memory, "pack.fit: memory", "{...}", "given with gradient=")
+        for name, tensor in (memory := memory or {}).items():
+            if tensor.shape[:1] != (len(self.clients),):
+                raise ConfigError(
+                    f"pack.fit: memory {name!r} has shape {tuple(tensor.shape)} in a pack of {len(self.clients)}"
+                )
+            memory[name] = to_device(tensor, self.resources.device).clone(memory_format=torch.contiguous_format)
+        # Only a hook's steps know of a batch that is empty.
+        return replace(options, gradient=hook or (LocalStep.gradient if poisson else None), memory=memory)
 
     def with_extras(self, options: FitOptions, extras: Extras | None, client_extras: Extras | None) -> FitOptions:
         def tensor(value: Any) -> Tensor:
@@ -232,6 +315,10 @@ class Pack:
             self.state.set(LOSS_SCALE, scales.tensors())
         return result.weights
 
+    def _refuse_under_dp_sgd(self, is_so: object, what: str) -> None:
+        if self.info.dp_sgd and is_so:
+            raise ConfigError(f"privacy=dp_sgd: the algorithm {what}")
+
     def _named(self, only: Collection[str]) -> set[str]:
         """The weights that `only` names. A tied one goes by any of its names, and a frozen one stays as it is."""
         trainer, given = self.resources.trainer, {only} if isinstance(only, str) else set(only)
@@ -261,13 +348,8 @@ class Pack:
             raise self.diverged(int(exhausted.int().argmax()), "its gradient, at any loss scale,")
 
     def _receive(self, *given: Weights) -> None:
-        shapes, size = self.resources.trainer.layout.shapes, 0
-        for weights in given:
-            for name, tensor in weights.items():
-                if tensor.shape == shapes[name] and id(tensor) not in self._received:
-                    self._received[id(tensor)] = tensor
-                    size += tensor.nbytes
-        self.count(down=size * len(self.clients))
+        shapes = self.resources.trainer.layout.shapes
+        self.receive([tensor for weights in given for name, tensor in weights.items() if tensor.shape == shapes[name]])
 
     def fresh_moments(self, names: Collection[str], clients: int) -> OptimizerState:
         trainer = self.resources.trainer

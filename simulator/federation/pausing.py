@@ -36,7 +36,7 @@ class Pause:
 
 def fit_and_pause(pack: Pack, weights: Weights, loss: Loss) -> Pause:
     """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
-    trainer, plan = pack.resources.trainer, pack.plan(None)
+    trainer, plan = pack.resources.trainer, pack.plan()
     moments = pack.fresh_moments(trainer.layout.parameters, len(pack.clients))
     trained = pack.follow(weights, plan, FitOptions(pack.info.lr, loss=loss, moments=moments), True, True)
     return Pause(trained, moments, plan.last_steps())

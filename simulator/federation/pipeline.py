@@ -69,7 +69,7 @@ class UpdateReducer:
 
     def hold(self, pack: Pack, sent: dict[str, Message]) -> dict[str, Message]:
         """Keep a pack's parameters off the device. Returns its messages without them."""
-        if (update := self._update_in(sent)) is None:
+        if (update := self._update_in(pack, sent)) is None:
             return sent
         parameters, buffers = self._split(update)
         self._keep(self._trained, pack, self._altered(pack, parameters))
@@ -89,10 +89,14 @@ class UpdateReducer:
     def take(self, pack: Pack, shares: Tensor, sent: dict[str, Message]) -> tuple[Tensor, dict[str, Message]]:
         """What is left of a pack's messages to be added up, and its clients' shares of a mean."""
         pipeline = self._pipeline
-        if (update := self._update_in(sent)) is None:
+        if (update := self._update_in(pack, sent)) is None:
             return shares, sent
         if pipeline.is_plain:
             return shares, sent | {EACH_UPDATE: Gather(update.value, counted=False)} if update.each else sent
+        if (update.weights is not None or update.groups is not None) and (
+            pipeline.is_private or pipeline.aggregator.needs_all
+        ):
+            raise ConfigError("Update(weights=, groups=): is a mean, so it takes no other aggregator, and no privacy")
         if self.waits:
             parameters, buffers = self._released(pack), _weights_in(update)
         else:
@@ -119,7 +123,7 @@ class UpdateReducer:
         if pipeline.aggregator.needs_all:
             self._keep(self._arrived, pack, parameters)
             parameters = {}
-        return shares, sent | {UPDATE: Mean(parameters | buffers, counted=False)}
+        return shares, sent | {UPDATE: Mean(parameters | buffers, False, weights=update.weights, groups=update.groups)}
 
     def finish(self, out: dict[str, Any], everyones: list[list[str] | None]) -> dict[str, Any]:
         """The exchange's result, given its combined messages and every rank's `names`."""
@@ -134,7 +138,7 @@ class UpdateReducer:
             return {UPDATE: self._noised(pipeline.privacy, update, float(out.get(VOTES, 0)))}
         return out
 
-    def _update_in(self, sent: dict[str, Message]) -> Update | None:
+    def _update_in(self, pack: Pack, sent: dict[str, Message]) -> Update | None:
         is_private, update = self._pipeline.is_private, sent.get(UPDATE)
         for key, message in sent.items():
             if isinstance(message, Update) and (key != UPDATE or not isinstance(message.value, dict)):
@@ -143,6 +147,10 @@ class UpdateReducer:
                 raise ConfigError(f"privacy: the algorithm sends {key!r}, which is no Update and would get no noise")
         if not isinstance(update, Update):
             return None
+        if pack.width != 1 and not self._pipeline.is_plain:
+            raise ConfigError(
+                "the algorithm's clients differ in width, and aggregator, privacy, compression and attack need updates of one size"
+            )
         if update.each and (is_private or EACH_UPDATE in sent):
             fault = "they would get no noise under privacy" if is_private else "that key is taken"
             raise ConfigError(f"Update(each=True): gives every update under the key {EACH_UPDATE!r}, but {fault}")

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from simulator.aggregation.dp_sgd import DpSgd
 from simulator.data.federated import FederatedData
 from simulator.engine.plan import Planner
 from simulator.engine.splits import Splits
 from simulator.engine.trainer import Trainer
+from simulator.engine.weights import Weights
 from simulator.federation.client_state import ClientStore
 from simulator.federation.packing import Packer
 from simulator.notes import Notes
@@ -46,3 +49,9 @@ class RoundInfo(NamedTuple):
     number: int
     lr: float
     now: float
+    model: Weights = {}  # noqa: RUF012 (a default)
+    """The global weights at the start of the round."""
+    polled: np.ndarray = np.zeros(0, int)
+    """The clients that have received those already."""
+    dp_sgd: DpSgd | None = None
+    """Under which every fit is private, and nothing else may read a client's samples."""

@@ -2,17 +2,31 @@
 
 from typing import Any
 
+import torch
+
 from simulator.aggregation.server import Server
-from simulator.engine.weights import Layout, Weights, moved
+from simulator.engine.weights import Layout, Weights, plus
 
 State = dict[str, Any]
 """The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
 `model` holds the global weights."""
 
+FROZEN = "frozen weights"
+"""Where the state has the frozen parameters that the server has changed."""
 
-def server_step(server: Server, layout: Layout, state: State, update: Weights) -> State:
-    """For the weights in `update`. Parameters go through the server's optimiser; buffers are averaged."""
-    parameters = {name: state["model"][name] for name in layout.parameters if name in update}
-    change, kept = server.step({name: update[name] for name in parameters}, state["server"], parameters)
-    model = state["model"] | {name: moved(state["model"][name], change.get(name, u)) for name, u in update.items()}
-    return {**state, "model": model, "server": kept}
+
+def server_step(server: Server, layout: Layout, state: State, update: Weights, key: str) -> State:
+    """For the weights under `key` that are in `update`. Parameters go through the server's optimiser; buffers don't."""
+    model, own = state[key], "server" if key == "model" else f"server of {key}"
+    parameters = {name: model[name] for name in layout.parameters if name in update}
+    before = state[own] if own in state else server.init({name: model[name] for name in layout.parameters})
+    change, kept = server.step({name: update[name] for name in parameters}, before, parameters)
+    return {**state, key: plus(model, update | change), own: kept}
+
+
+@torch.no_grad()
+def load_frozen(module: torch.nn.Module, state: State, before: State) -> None:
+    """Give the module the frozen parameters that have changed since the state `before`."""
+    for name, value in state.get(FROZEN, {}).items():
+        if value is not before.get(FROZEN, {}).get(name):
+            module.get_parameter(name).copy_(value)

@@ -1,6 +1,7 @@
 """A round's bytes, losses and virtual time."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,17 @@ from simulator.errors import RunError
 
 CLOCK = "clock/seconds"
 
-Event = Literal["momentum", "pull", "server step", "weighting", "honest copies", "updates", "merged update"]
+Event = Literal[
+    "momentum",
+    "pull",
+    "server step",
+    "server data",
+    "selection",
+    "weighting",
+    "honest copies",
+    "updates",
+    "merged update",
+]
 """Something on which a setting's effect depends. The last two are the algorithm's reading an exchange's result."""
 
 
@@ -28,6 +39,8 @@ class PackStats(NamedTuple):
     bytes_down: int
     seconds: float
     """What its slowest client or cluster takes on the virtual clock."""
+    private_steps: list[tuple[float, int]]
+    """Under DP-SGD: each client's sampling rate, and all the steps that it has ever taken."""
 
 
 @dataclass
@@ -47,13 +60,23 @@ class RoundStats:
     earliest_end: float = 0.0
     is_timed: bool = True
     """Whether its exchanges move the clock."""
+    polled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The clients that received the global model before the cohort was drawn."""
+    losses: dict[int, float] = field(default_factory=dict)
+    """The mean loss of each client that has taken a step."""
+    private_steps: Counter[float] = field(default_factory=Counter)
+    """Under DP-SGD: by sampling rate, the most that any of its clients has taken."""
+    calls: Counter[str] = field(default_factory=Counter)
+    """How often it has polled or worked on the server, so that each time draws anew."""
 
-    def add(self, packs: list[PackStats], sizes: np.ndarray) -> None:
-        """An exchange, whose clients hold so many samples."""
+    def add(self, packs: list[PackStats], clients: np.ndarray, sizes: np.ndarray) -> None:
+        """An exchange, whose `clients` hold so many samples."""
         metrics, down = self.metrics, sum(pack.bytes_down for pack in packs)
         metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
         metrics["bytes/down"] += down + (down * self.silent // len(sizes) if packs else self.download * self.silent)
         self.silent, self.steps = 0, self.steps + sum(pack.steps for pack in packs)
+        for rate, steps in (each for pack in packs for each in pack.private_steps):
+            self.private_steps[rate] = max(self.private_steps[rate], steps)
         self.events.update(*(pack.events for pack in packs))
         self.seconds += max((pack.seconds for pack in packs), default=0)
         if skipped := sum(pack.skipped_steps for pack in packs):
@@ -65,6 +88,7 @@ class RoundStats:
             metrics["train/clients"] = len(sizes)
             if (stepped := ~np.isnan(losses)).any():
                 metrics["train/loss"] = float(np.average(losses[stepped], weights=sizes[stepped]))
+                self.losses.update(zip(clients[stepped].tolist(), losses[stepped].tolist(), strict=True))
 
     def check_metrics(self, round_number: int) -> None:
         """An algorithm's own may be tensors, which become numbers."""

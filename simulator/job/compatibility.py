@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from simulator.aggregation.dp_sgd import DpSgd
 from simulator.aggregation.privacy import Gaussian
 from simulator.algorithms.algorithm import Algorithm, Part
 from simulator.config.config import Config
@@ -14,12 +15,14 @@ from simulator.errors import ConfigError, require
 from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
+from simulator.population.selection import Selection
 from simulator.runs import callbacks
 from simulator.tasks.pooled_scores import pooled_scores
 
 ON_UPDATES: tuple[Part, ...] = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
 NOT_PRIVATE = {
     "aggregator": "the accountant assumes a sum of the clipped updates",
+    "selection": "the accountant assumes that clients join by chance",
     "over_selection": "the accountant assumes that no client's place depends on another's",
 }
 
@@ -74,6 +77,8 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
         "aggregator": (aggregator.needs_all, f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
         "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),
+        "dp_sgd": (isinstance(config.privacy, DpSgd), f"privacy={config.privacy.name}"),
+        "selection": (isinstance(config.selection, Selection), f"selection={config.selection.name}"),
         "compression": (config.compression.is_lossy, f"compression={config.compression.name}"),
         "attack": (attack.falsifies, f"attack={attack.name}"),
         "label_flip": (attack.flips_labels or attack.uses("poison"), f"attack={attack.name}"),
@@ -91,6 +96,12 @@ def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
     refused = dict(algorithm.refuses)
     if not algorithm.has_server_step:
         refused |= dict.fromkeys(ON_UPDATES, "takes no server step")
+    if not algorithm.has_clients:
+        refused |= dict.fromkeys(("selection", "dp_sgd"), "has no clients that train")
+    if getattr(config.selection, "needs_global_model", False) and (config.task.views or not algorithm.has_global_model):
+        refused.setdefault("selection", "has no whole global model with a loss for clients to report")
+    if "selection" in parts and "dp_sgd" in parts:
+        raise ConfigError(f"{parts['selection']}: can't be combined with privacy=dp_sgd, since losses get no noise")
     for part, setting in parts.items():
         if part in refused:
             raise ConfigError(f"{setting}: can't be combined with algorithm={name}, which {refused[part]}")
@@ -157,8 +168,32 @@ def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes)
         )
     if privacy.epsilon and config.rounds > planned:
         notes.warn(f"the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
+    _warn_of_pooled_reads(config, notes)
+    return replace(config, privacy=privacy)
+
+
+def check_dp_sgd(config: Config, privacy: DpSgd, data: FederatedData, keeps_statistics: bool, notes: Notes) -> None:
+    """Refuse whatever lets a sample act beyond its own clipped gradient."""
+    obstacles = {
+        "a model with BatchNorm or other buffers that training changes. Try model.norm=group": keeps_statistics,
+        f"task={config.task.name}, whose loss mixes samples": config.task.mixes_samples or config.task.views,
+        "data.augment=mixup, which puts a sample into two gradients": "mixup" in data.augmentation.names,
+        "a dynamic loss scale, whose skipped steps tell of the samples": config.precision.scaling == "dynamic",
+    }
+    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
+        raise ConfigError(f"privacy=dp_sgd: can't be combined with {found[0]}")
+    if not privacy.noise_multiplier:
+        notes.warn("without noise there is no privacy, so epsilon is null")
+    elif privacy.delta >= 1 / (most := int(np.diff(data.offsets).max())):
+        notes.warn(
+            f"privacy.delta={privacy.delta:g} is at least 1 / {most:,} samples of the largest client, which allows a "
+            "sample to be given away whole, whatever epsilon is"
+        )
+    _warn_of_pooled_reads(config, notes)
+
+
+def _warn_of_pooled_reads(config: Config, notes: Notes) -> None:
     pooled = {"data.normalize": config.data.normalize, "early_stop.metric": config.early_stop.metric}
     pooled["task.class_weights"] = getattr(config.task, "class_weights", None) == "balanced"
     if public := [key for key, is_set in pooled.items() if is_set]:
         notes.warn(f"epsilon takes for public what {' and '.join(public)} read from the clients' pooled data")
-    return replace(config, privacy=privacy)

@@ -62,7 +62,8 @@ def _leaf_form(*forms: str) -> Callable[[Any, Facts], bool]:
 
 
 def _draws_data(c: Any, facts: Facts) -> object:
-    holds_out = c.data.val_fraction or ("test" not in facts.splits and getattr(c.data, "test_fraction", 0))
+    holds_out = c.data.val_fraction or c.data.server_fraction
+    holds_out = holds_out or ("test" not in facts.splits and getattr(c.data, "test_fraction", 0))
     return holds_out or c.data.name in ("synthetic", "rendered_text", "shapes")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.aggregation.dp_sgd import DpSgd
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
@@ -94,6 +95,8 @@ def set_up_model(
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
     if population.sampler.poisson and changed_buffers:
         raise unprotected(changed_buffers[0])
+    if isinstance(config.privacy, DpSgd):
+        compatibility.check_dp_sgd(config, config.privacy, data, bool(changed_buffers or planner.skips_single), notes)
     config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
     if isinstance(config.task, Supervised) and config.task.loss_setting:
         config.task.try_loss(building.try_out(module, x[:3]), y[:3])
@@ -124,15 +127,20 @@ def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     chosen = config.model
     if data.inputs or data.padding is not None:
         chosen = WithArguments(chosen, data.inputs, data.padding, name=chosen.name)
-    architecture = config.task.architecture(config.algorithm.build().architecture(chosen))
-    return building.build(architecture, data.x.shape[1:], classes, config.seed)
+    algorithm = config.algorithm.build()
+    architecture = config.task.architecture(algorithm.architecture(chosen))
+    module = building.build(architecture, data.x.shape[1:], classes, config.seed)
+    algorithm.change_module(module)
+    return module
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:
     """It may call `module`, which is on the CPU."""
+    x, y = some_samples(data, config.task, 3)
     context = SetupContext(
         module=module,
-        x=some_samples(data, config.task, 3)[0],
+        x=x,
+        y=y,
         architecture=config.model,
         task=config.task,
         clients_per_round=config.clients_per_round or data.population,

@@ -1,8 +1,10 @@
 """One rank's federation, algorithm and state, and one round of them."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -16,18 +18,20 @@ from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device
-from simulator.errors import ConfigError
 from simulator.federation import packing
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.pipeline import UpdatePipeline
-from simulator.federation.server_step import State
+from simulator.federation.server_step import State, load_frozen
+from simulator.federation.variants import Variants
 from simulator.job.attacks import training_loader
 from simulator.job.job import Job
-from simulator.job.model import fitted_algorithm
+from simulator.job.model import build_model, fitted_algorithm, some_samples
 from simulator.job.watch import Watch
+from simulator.models.building import try_out
 from simulator.notes import Notes
 from simulator.parts import PartContexts
+from simulator.population.selection import Selection
 from simulator.runs.checkpointer import restore
 from simulator.runtime.group import Group
 from simulator.runtime.memory import keep_freed_memory
@@ -71,6 +75,12 @@ class Runner:
             parts=contexts,
             schedule=config.schedule,
             server=config.server,
+            selection=config.selection if isinstance(config.selection, Selection) else None,
+            variants=Variants(
+                functools.partial(_new_module, job),
+                lambda narrow: _trainer(job, narrow, trainer.loader),
+                self.algorithm.keeps_features,
+            ),
             pipeline=UpdatePipeline(*parts, self._on_server),
         )
         self.watch = Watch(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
@@ -81,22 +91,31 @@ class Runner:
         self.close = fed.clients.close
         self.state = restore(job.checkpoint, fed) if job.checkpoint else self.algorithm.init(fed, trainer.layout.copy())
         """After the last complete round."""
+        load_frozen(trainer.module, self.state, {})
 
     @contextlib.contextmanager
     def round(self, number: int) -> Iterator[State]:
         """The block gets the state after the round. If either fails, the round leaves no trace."""
+        self.fed.model = self.state["model"]
         self.fed.begin(number)
         with self.fed.stopwatch.phase("server"):
             state = self.algorithm.round(self.fed, self.state)
         self.fed.end()
         self.watch.add(number, self.fed.stats, self.state, state)
+        load_frozen(self.fed.trainer.module, state, self.state)
         yield state
         self.fed.clients.commit(number)
         self.fed.parts.commit()
         self.state = state
 
     def _on_server(self, steps: int) -> Weights:
-        raise ConfigError("updates.server_update: the server has no samples").by_all()
+        return self.fed.server_update(self.fed.model, steps)
+
+
+def _new_module(job: Job, seed: int) -> nn.Module:
+    module = build_model(replace(job.config, seed=seed), job.data, job.model.classes)
+    try_out(module, some_samples(job.data, job.config.task, 3)[0])
+    return module
 
 
 def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:

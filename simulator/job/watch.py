@@ -18,6 +18,8 @@ EVENTS: dict[Event, tuple[str, str]] = {
     "momentum": ("local.momentum", "each client takes one step, with a fresh optimiser"),
     "pull": ("algorithm=fedprox", "each client takes one step, where the proximal term is still 0"),
     "server step": ("server", "the algorithm doesn't call fed.step"),
+    "server data": ("data.server_fraction", "nothing uses the server's samples, which the clients now lack"),
+    "selection": ("selection", "the algorithm chooses its clients itself"),
     "weighting": ("aggregator.weighting", "the algorithm takes no mean by samples"),
     "updates": (
         " ".join([*(f"attack={name}" for name in ATTACKS), "compression"]),
@@ -32,7 +34,7 @@ EVENTS: dict[Event, tuple[str, str]] = {
 
 
 # If the first round changes the model without one of these, the figure would be that of another experiment.
-ESSENTIAL: tuple[Event, ...] = ("server step", "updates", "merged update")
+ESSENTIAL: tuple[Event, ...] = ("server step", "selection", "updates", "merged update")
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Watch:
     events: set[Event] = field(default_factory=set)
     steps: int = 0
     skipped_steps: int = 0
+    up: int = 0
+    down: int = 0
     rounds_without_step: int = 0
     """In a row, in which a loss scale has skipped every step."""
 
@@ -51,6 +55,7 @@ class Watch:
         """A round, with the server's state around it. Raises if the run shouldn't go on."""
         is_first, skipped = self.is_first_start and not self.steps, stats.metrics.get("train/skipped_steps", 0)
         self.events |= stats.events
+        self.up, self.down = self.up + stats.metrics["bytes/up"], self.down + stats.metrics["bytes/down"]
         self.steps, self.skipped_steps = self.steps + stats.steps, self.skipped_steps + skipped
         if stats.steps or skipped:
             self.rounds_without_step = 0 if stats.steps else self.rounds_without_step + 1
@@ -74,6 +79,8 @@ class Watch:
         if not self.steps:
             notes.warn("no client has taken a step")
             return
+        if self.up and not self.down:
+            notes.warn("bytes/down is 0. If clients get anything from the server, count it with pack.receive")
         if "honest copies" in self.events and (parts := among(self.settings, EVENTS["updates"][0])):
             notes.warn(
                 f"the algorithm gathers its clients' weights beside the Update, where {parts[0]} doesn't act on them"

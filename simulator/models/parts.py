@@ -73,6 +73,12 @@ def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tenso
         return name, *output_of(module, name, x.clone())
 
 
+def layers_up_to(module: nn.Module, x: Tensor, name: str) -> list[nn.Module]:
+    """The layers that have returned when the layer `name` first does, itself included."""
+    names = [each for each, _, _ in _calls(module, x)]
+    return [module.get_submodule(each) for each in names[: names.index(name) + 1]]
+
+
 def _calls(module: nn.Module, x: Tensor) -> list[tuple[str, Any, Any]]:
     """The name, first input and output of each layer that `forward` calls, in the order in which they return."""
     calls: list[tuple[str, Any, Any]] = []

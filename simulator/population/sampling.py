@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.data.federated import FederatedData
-from simulator.errors import NoClientsOnline
+from simulator.errors import ConfigError, NoClientsOnline
 from simulator.population.clock import Clock
 from simulator.population.cohort import Cohort
 from simulator.population.system import SystemConfig
@@ -45,31 +45,56 @@ class Sampler:
     def system(self) -> SystemConfig:
         return self.clock.system
 
-    def generator(self, round_number: int) -> np.random.Generator:
-        return generator(self.clock.seed, "cohort", round_number)
+    @property
+    def asked(self) -> int:
+        """How many clients a round asks, with those that `system.over_selection` adds."""
+        return math.ceil(round(self.clients_per_round * (1 + self.system.over_selection), 6))
 
-    def draw(self, round_number: int, now: float, forecast: Forecast) -> Draw:
-        rng, system, population = self.generator(round_number), self.system, self.data.population
-        if self.poisson:
-            clients = self._any(rng, rng.binomial(population, self.clients_per_round / population))
+    def generator(self, round_number: int, turn: int = 0) -> np.random.Generator:
+        return generator(self.clock.seed, "cohort", round_number, *([turn] if turn else []))
+
+    def draw(
+        self, round_number: int, now: float, forecast: Forecast, clients: np.ndarray | None = None, turn: int = 0
+    ) -> Draw:
+        """Who is asked is drawn too, unless `clients` are given. Each `turn` of a round has draws of its own."""
+        rng, system, population = self.generator(round_number, turn), self.system, self.data.population
+        wanted = self.clients_per_round
+        if clients is not None:
+            if len(clients) != self.asked:
+                wanted = math.ceil(round(len(clients) / (1 + system.over_selection), 6))
+            clients = rng.permutation(np.sort(clients[self.clock.online(clients, now)]))  # The last ones straggle.
+        elif self.poisson:
+            clients = self._any(rng, rng.binomial(population, wanted / population))
             clients = clients[self.clock.online(clients, now)]
         else:
-            clients, now = self.wait_for(
-                rng, math.ceil(round(self.clients_per_round * (1 + system.over_selection), 6)), now
-            )
-        drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < self.clients_per_round)
+            clients, now = self.wait_for(rng, self.asked, now)
+        drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < wanted)
         has_samples = self.data.sizes(clients) > 0
         cohort, asked, end = drawn[reports & has_samples], int(has_samples.sum()), now
         if system.deadline is not None:
             cohort = self._in_time(cohort, lambda cohort: forecast(cohort, now) <= system.deadline)
             # Under privacy, no client's data may move the clock, which decides who else is online or late.
-            end += system.deadline * (self.poisson or len(cohort) < min(asked, self.clients_per_round))
+            end += system.deadline * (self.poisson or len(cohort) < min(asked, wanted))
         if system.over_selection:
-            cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[: self.clients_per_round]]
+            cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[:wanted]]
         if not len(cohort) and end == now and self.clock.has_absences:
             # Or the same few clients would be online for ever.
             end = min(self.clock.next_chance(self.data.trainers, now), now + system.period)
         return Draw(cohort[np.argsort(cohort.clients)], asked - len(cohort), now, end)
+
+    def checked(self, given: object, source: str) -> np.ndarray:
+        """The numbers of some clients that may train, as `source` has given them."""
+        listed = given.tolist() if hasattr(given, "tolist") else given
+        clients = np.array(sorted(listed) if isinstance(listed, set | frozenset) else listed)
+        if clients.ndim != 1 or (clients.dtype.kind not in "iu" and len(clients)):
+            fault = f"a list of whole numbers is wanted, not {clients.dtype} of shape {clients.shape}"
+        elif len(odd := clients[(clients < 0) | (clients >= self.data.clients) | np.isin(clients, self.data.unseen)]):
+            fault = f"there is no client number {odd[0]} that trains"
+        elif len(np.unique(clients)) < len(clients):
+            fault = f"client number {np.bincount(clients).argmax()} is given more than once"
+        else:
+            return clients.astype(np.int64)
+        raise ConfigError(f"{source}: {fault}").by_all()
 
     def clusters(self, round_number: int, size: int, fixed: bool) -> Cohort:
         """As many whole clusters as a round's clients fill. Fixed cluster c is clients c * size and the next ones."""

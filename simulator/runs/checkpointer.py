@@ -16,6 +16,7 @@ from torch import Tensor
 from simulator.errors import RunError, require
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
+from simulator.federation.server_step import FROZEN as CHANGED_FROZEN
 from simulator.federation.server_step import State
 from simulator.parts import HOST
 from simulator.runs import checkpoints, trees
@@ -166,4 +167,5 @@ def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         frozen = safetensors.torch.load_file(checkpoint.file(FROZEN)) if FROZEN in checkpoint.manifest["files"] else {}
     except OSError as error:
         raise RunError(f"can't read {checkpoint.path}: {error}. All nodes must share the run folder") from None
-    return frozen | {name.removeprefix("model/"): t for name, t in server.items() if name.startswith("model/")}
+    prefixes = "model/", f"{CHANGED_FROZEN}/"
+    return frozen | {name.partition("/")[2]: t for name, t in server.items() if name.startswith(prefixes)}

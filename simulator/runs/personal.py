@@ -6,7 +6,7 @@ from urllib.parse import quote
 import numpy as np
 import safetensors.torch
 
-from simulator.evaluation.evaluator import Models, survey_in_chunks
+from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
@@ -20,11 +20,11 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
     """
     if (personal := models.personal) is None:
         return
-    names = {id(tensor): name for name, tensor in fed.trainer.layout.held().items()}
-    entries = [(key, names.get(id(t)), t) for key, t in fed.trainer.module.state_dict(keep_vars=True).items()]
 
     def work(pack: Pack) -> dict[str, Message]:
-        weights = personal(pack)
+        weights, trainer = personal(pack), pack.resources.trainer
+        names = {id(tensor): name for name, tensor in trainer.layout.held().items()}
+        entries = [(key, names.get(id(t)), t) for key, t in trainer.module.state_dict(keep_vars=True).items()]
         with writing(path):
             path.mkdir(exist_ok=True)
         for member, client in enumerate(fed.data.names[pack.clients]):
@@ -38,5 +38,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
             replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
         return {}
 
-    for _ in survey_in_chunks(fed, fed.data.among_seen(np.arange(fed.data.population)), work):
+    for _ in fed.survey_in_chunks(
+        fed.data.among_seen(np.arange(fed.data.population)), work, models.adapts, models.widths
+    ):
         pass

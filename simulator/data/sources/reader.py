@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar
 
@@ -37,10 +37,12 @@ class Reader(Choice, ABC):
     crop_padding: int
     crop_area: float
     mixup_alpha: float
+    server_fraction: float = field(default=0.0, kw_only=True)
 
     shared = (
         "test_fraction",
         "val_fraction",
+        "server_fraction",
         "seed",
         "normalize",
         "augment",
@@ -54,7 +56,7 @@ class Reader(Choice, ABC):
     """Whether it is always read for its own clients."""
 
     def __post_init__(self) -> None:
-        for key in ("test_fraction", "val_fraction"):
+        for key in ("test_fraction", "val_fraction", "server_fraction"):
             value = getattr(self, key, 0)
             require(0 <= value < 1, f"data.{key}", value, "at least 0 and below 1")
         require(self.seed >= 0, "data.seed", self.seed, "at least 0")

@@ -89,3 +89,11 @@ def is_initialized():
 
 def _is_in_bad_fork():
     return False
+
+
+def get_rng_state(device):
+    return torch.get_rng_state()
+
+
+def set_rng_state(state, device):
+    torch.set_rng_state(state)

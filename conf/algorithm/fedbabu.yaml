@@ -1,0 +1,3 @@
+# FedAvg on the body, under a head that keeps its random start
+name: fedbabu
+head: null

@@ -1,0 +1,2 @@
+# LoRA, with the error of averaging A and B apart added to the frozen weights
+name: fedex_lora

@@ -1,0 +1,3 @@
+# FedAvg on logits that are calibrated by each client's class counts
+name: fedlc
+tau: 1.0

@@ -1,0 +1,3 @@
+# FedAvg with sharpness-aware local steps
+name: fedsam
+rho: 0.1

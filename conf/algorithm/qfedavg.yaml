@@ -1,0 +1,3 @@
+# Clients with a high loss weigh more
+name: qfedavg
+q: 1.0

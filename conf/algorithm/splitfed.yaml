@@ -1,0 +1,3 @@
+# Clients train the layers up to a cut, and the server those above it
+name: splitfed
+cut: null

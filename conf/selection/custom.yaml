@@ -1,0 +1,3 @@
+# Your own Selection, by _target_
+name: custom
+_target_: ???

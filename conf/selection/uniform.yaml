@@ -1,0 +1,2 @@
+# Every client that is online is as likely to be drawn as any other
+name: uniform

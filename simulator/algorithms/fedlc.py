@@ -1,0 +1,40 @@
+"""FedLC: Zhang et al., "Federated Learning with Label Distribution Skew via Logits Calibration" (arXiv 2209.00189).
+
+FedAvg, but a client that holds n_c samples of class c trains on the logits less tau * n_c ^ (-1/4). An absent class
+counts 1e-8. The logits that are scored are the model's own.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from simulator import Algorithm, Batch, FedAvg, Pack, SetupContext, Weights
+from simulator.choices import derived
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class FedLc(FedAvg):
+    tau: float
+    classes: int = derived()
+
+    partial_work, has_own_loss, task = "keep", True, "classification"
+    refuses = dict.fromkeys(("dp_sgd",), "trains on exact class counts")
+
+    def __post_init__(self) -> None:
+        require(self.tau >= 0, "algorithm.tau", self.tau, "at least 0")
+
+    def fitted(self, context: SetupContext) -> Algorithm:
+        return replace(self, classes=context.module(context.x.clone()).shape[1])
+
+    def update(self, pack: Pack, model: Weights) -> Weights:
+        margins = self.tau * pack.apply(self._count, model, masked=True).clamp(min=1e-8) ** -0.25
+        return pack.update(model, loss=_calibrated, client_extras={"margins": margins})
+
+    def _count(self, module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> Tensor:
+        return ((y == torch.arange(self.classes, device=y.device).unsqueeze(1)) * real).sum(1)
+
+
+def _calibrated(module: nn.Module, batch: Batch) -> Tensor:
+    return batch.loss(module(batch.x) - batch.extras["margins"])

@@ -1,0 +1,80 @@
+"""HeteroFL: Diao, Ding and Tarokh, "HeteroFL: Computation and Communication Efficient Federated Learning for
+Heterogeneous Clients" (arXiv 2010.01264).
+
+A client of width r holds the first ceil(r * channels) of each hidden layer, and in training divides that layer's output
+by r. Each entry of the model becomes the plain mean over the clients that hold it. BatchNorm's statistics are not sent;
+before scoring they are measured on all training data. With `label_mask`, the logits of a client's absent classes are
+0, and it has no say in their rows of the head.
+"""
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator import Algorithm, Batch, Federation, Models, Pack, SetupContext, State, Update
+from simulator.algorithms.static_norm import with_statistics
+from simulator.choices import derived
+from simulator.errors import require
+
+ONE_SIZE = ("aggregator", "privacy", "compression", "attack", "deadline", "over_selection")
+
+
+@dataclass(frozen=True)
+class HeteroFl(Algorithm):
+    widths: tuple[float, ...]
+    redraw: bool
+    label_mask: bool
+    head: str = derived()
+    norms: list[str] = derived()
+
+    refuses = dict.fromkeys(ONE_SIZE, "has updates of several sizes")
+
+    def fitted(self, context: SetupContext) -> Algorithm:
+        context.needs_labels(self.name)
+        context.check_widths(self.widths)
+        has_classes = context.task.name == "classification"
+        require(has_classes or not self.label_mask, "algorithm.label_mask", "true", "false unless task=classification")
+        norms = [name for name, layer in context.module.named_modules() if getattr(layer, "track_running_stats", False)]
+        return replace(self, head=context.head(), norms=norms)
+
+    def round(self, fed: Federation, state: State) -> State:
+        def widths(clients: np.ndarray) -> np.ndarray:
+            drawn = fed.generator("widths").integers(len(self.widths), size=len(clients)) if self.redraw else clients
+            return np.array(self.widths)[drawn % len(self.widths)]
+
+        def work(pack: Pack) -> dict[str, Any]:
+            start = fed.narrow(state["model"], pack.width)
+            pack.receive([w for name, w in start.items() if name not in pack.parameters], counted=False)
+            held = {"held": pack.apply(self._count, start, masked=True) > 0} if self.label_mask else {}
+            update = pack.update(start, loss=functools.partial(self._loss, pack.width), client_extras=held)
+            says = None
+            if held:
+                everyone = torch.ones(len(pack.clients), device=fed.device)
+                says = {name: held["held"] if name.startswith(f"{self.head}.") else everyone for name in update}
+            return {"update": Update({name: update[name] for name in pack.parameters}, weights=says)}
+
+        out = fed.exchange(fed.sample(), work, evenly=True, widths=widths)
+        return fed.step(state, out["update"]) if out else state
+
+    def models(self, fed: Federation, state: State) -> Models:
+        if not self.norms:
+            return Models(state["model"])
+        model, traffic = with_statistics(fed, state["model"], self.norms)
+        return Models(model, evaluate=lambda: {"bytes/statistics": traffic})
+
+    def _count(self, module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> Tensor:
+        classes = torch.arange(len(module.get_parameter(f"{self.head}.weight")), device=y.device)
+        return ((y == classes.unsqueeze(1)) * real).sum(1)
+
+    def _loss(self, width: float, module: nn.Module, batch: Batch) -> Tensor:
+        with contextlib.ExitStack() as scalers:
+            for name, layer in module.named_modules() if width != 1 else ():
+                if name != self.head and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                    scalers.enter_context(layer.register_forward_hook(lambda _, inputs, y: y / width))
+            output = module(batch.x)
+        return batch.loss(output * batch.extras["held"] if self.label_mask else output)

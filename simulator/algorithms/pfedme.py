@@ -1,0 +1,48 @@
+"""pFedMe: Dinh, Tran and Nguyen, "Personalized Federated Learning with Moreau Envelopes" (arXiv 2006.08848).
+
+A client's personal model v and its copy w both start as the global model. On each batch, v takes `personal_steps` steps
+on loss + mu / 2 * |v - w|^2, and then w takes one with the gradient mu * (w - v). The copies are averaged; the paper's
+beta is server.lr.
+
+Departures: only the drawn clients train; v has no weight decay.
+"""
+
+from dataclasses import dataclass
+
+from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, Weights, plus
+from simulator.errors import require
+
+
+@dataclass(frozen=True)
+class PFedMe(FedAvg):
+    mu: float
+    """The paper's lambda."""
+    personal_lr: float
+    personal_steps: int
+
+    partial_work, is_personal = "keep", True
+    refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
+
+    def __post_init__(self) -> None:
+        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
+        require(self.personal_lr >= 0, "algorithm.personal_lr", self.personal_lr, "at least 0")
+        require(1 <= self.personal_steps <= 10**4, "algorithm.personal_steps", self.personal_steps, "from 1 to 10,000")
+
+    def update(self, pack: Pack, model: Weights) -> Weights:
+        own = pack.expand({name: model[name] for name in pack.parameters})
+        update = pack.update(model, gradient=self._gradient, memory=own)
+        buffers = {name: change for name, change in update.items() if name not in own}
+        pack.state.set("personal", plus(own | {name: model[name] for name in buffers}, buffers))
+        return update
+
+    def models(self, fed: Federation, state: State) -> Models:
+        return Models(state["model"], lambda pack: pack.state.get("personal", state["model"]))
+
+    def _gradient(self, step: LocalStep) -> Weights:
+        own = step.memory
+        for _ in range(self.personal_steps):
+            g = step.gradient(own)
+            for name, w in step.weights.items():
+                own[name].lerp_(w, self.personal_lr * self.mu)
+            g.add_to(own, -self.personal_lr)
+        return {name: (w - own[name]).mul_(self.mu) for name, w in step.weights.items()}

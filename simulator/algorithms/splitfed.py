@@ -1,0 +1,49 @@
+"""SplitFed v1: Thapa, Chamikara, Camtepe and Sun, "SplitFed: When Federated Learning Meets Split Learning"
+(arXiv 2004.12088).
+
+For each batch, a client sends the activations at the cut and the labels. The server, which has a copy of the upper
+layers for each client, returns the gradient at the cut. Both take a step, and both parts are averaged each round. So
+the weights are FedAvg's, and the bytes and the time are not.
+
+Departures from the authors' code: the mean is by samples held; the server's optimiser lasts a round, not a batch.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update
+from simulator.choices import derived
+from simulator.errors import require
+
+BYPASSED = ("privacy", "dp_sgd", "compression", "attack", "deadline", "over_selection")
+
+
+@dataclass(frozen=True)
+class SplitFed(Algorithm):
+    cut: str | None
+    lower: list[str] = derived()
+    sample_bytes: tuple[int, int] = derived()
+    """Of a sample's activations at the cut, and of its label."""
+
+    has_own_loss = False
+    refuses = dict.fromkeys(BYPASSED, "sends each sample's activations, and trains the upper layers on the server")
+
+    def fitted(self, context: SetupContext) -> Algorithm:
+        context.needs_labels(self.name)
+        clip = context.local.clip
+        require(clip is None, "local.clip", clip, "null for splitfed, where no party has the whole gradient")
+        lower, activations = context.cut(self.cut)
+        return replace(self, lower=lower, sample_bytes=(4 * activations, context.y[0].nbytes))
+
+    def round(self, fed: Federation, state: State) -> State:
+        model, (activations, label) = state["model"], self.sample_bytes
+
+        def work(pack: Pack) -> dict[str, Any]:
+            pack.receive([w for name, w in model.items() if name not in self.lower], counted=False)
+            update = pack.update(model)
+            lower = sum(update[name][0].nbytes for name in self.lower)
+            pack.count(up=lower + pack.samples * (activations + label), down=pack.samples * activations)
+            return {"update": Update(update, counted=False)}
+
+        out = fed.exchange(fed.sample(), work)
+        return fed.step(state, out["update"]) if out else state
