@@ -18,6 +18,8 @@ NEEDS = {
 
 UNDER_DDP = ["centralized", "fedgkt"]
 WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
+WITHOUT_GLOBAL_MODEL = ["local", "fedproto", "ifca"]
+WITH_ADAPTERS = ["ffa_lora", "fedex_lora"]
 DIGITS = (
     "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
     "local.batch_size=16 local.momentum=0.5 data.val_fraction=0.1 schedule=cosine partition.unseen=0.1 eval.every=2"
@@ -28,4 +30,6 @@ NORMED_WITH_DROPOUT = "model=custom model._target_=nets.NormedWithDropout +model
 def with_random_layers(name):
     if name == "feddct":
         return "model.dropout=0.3"
-    return f"{NORMED_WITH_DROPOUT} algorithm.cut=a" if name == "fedgkt" else NORMED_WITH_DROPOUT
+    if name in WITH_ADAPTERS:
+        return "+model.dropout=0.3"
+    return f"{NORMED_WITH_DROPOUT} algorithm.cut=a" if name in ("fedgkt", "splitfed") else NORMED_WITH_DROPOUT

@@ -260,6 +260,14 @@ def some(algorithm):
     projector = "task.width=16 probe.epochs=0 local.clip=0.02"
     more |= {"simclr": projector, "fedgc": projector, "simsiam": f"{projector} task.predictor=8 task.layers=2"}
     more |= {"fedbuff": "algorithm.buffer=5 system.speed_spread=1"}
+    more |= dict.fromkeys(cases.WITH_ADAPTERS, custom("Adapted +model.inputs=64 +model.classes=10"))
+    more |= {"heterofl": "algorithm.widths=[1,0.5] algorithm.redraw=true algorithm.label_mask=true"}
+    more |= {"feddf": "data.server_fraction=0.1 algorithm.server_steps=2 algorithm.server_lr=1e-4"}
+    more |= {
+        "pfedme": "algorithm.personal_steps=2",
+        "ifca": "algorithm.clusters=2",
+        "hierarchical": "algorithm.edges=3",
+    }
     takes_server = ALGORITHMS[algorithm].has_server_step and "server" not in ALGORITHMS[algorithm].refuses
     return f"algorithm={algorithm} {more.get(algorithm, '')}" + " server.momentum=0.5" * takes_server
 

@@ -412,3 +412,31 @@ class Ending(Plain):
         if self.last == "softmax_in_evaluation":
             return output if self.training else output.softmax(1)
         return output.sigmoid() if self.last == "sigmoid" else getattr(output, self.last)(1)
+
+
+class LowRank(nn.Module):
+    """A frozen linear layer with an adapter, under the names that peft gives them."""
+
+    active_adapters = ("default",)
+
+    def __init__(self, inputs, outputs, rank=2):
+        super().__init__()
+        self.base_layer, self.scaling = nn.Linear(inputs, outputs).requires_grad_(False), {"default": 2.0}
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(inputs, rank, bias=False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, outputs, bias=False)})
+        nn.init.zeros_(self.lora_B["default"].weight)
+
+    def get_base_layer(self):
+        return self.base_layer
+
+    def forward(self, x):
+        return self.base_layer(x) + self.scaling["default"] * self.lora_B["default"](self.lora_A["default"](x))
+
+
+class Adapted(Plain):
+    def __init__(self, inputs=6, classes=3, dropout=0.0):
+        super().__init__(inputs=inputs, classes=classes)
+        self.a, self.dropout = LowRank(inputs, 8), dropout
+
+    def between(self, h):
+        return F.dropout(torch.tanh(h), self.dropout, self.training)

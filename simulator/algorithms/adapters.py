@@ -39,6 +39,6 @@ def adapters_of(module: nn.Module, algorithm: str) -> list[Adapter]:
 
 
 def _adapters_in(layer: Any) -> Iterator[tuple[Tensor, Tensor, Tensor, float]]:
-    if isinstance(a := getattr(layer, "lora_A", None), nn.ModuleDict):
-        for key in (key for key in layer.active_adapters if key in a):
-            yield a[key].weight, layer.lora_B[key].weight, layer.get_base_layer().weight, layer.scaling[key]
+    if isinstance(getattr(layer, "lora_A", None), nn.ModuleDict):
+        for key in (key for key in layer.active_adapters if key in layer.lora_A):
+            yield layer.lora_A[key].weight, layer.lora_B[key].weight, layer.get_base_layer().weight, layer.scaling[key]

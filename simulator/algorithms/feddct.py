@@ -47,6 +47,7 @@ class FedDct(Algorithm):
         ("privacy", "compression", "attack"), "has an update for each cluster, and none for a client"
     )
     refuses |= dict.fromkeys(("absence", "deadline", "over_selection"), "has clusters that need every member")
+    refuses |= {"selection": "draws whole clusters", "dp_sgd": "passes each sample's features around a cluster"}
 
     def __post_init__(self) -> None:
         require(self.split >= 1, "algorithm.split", self.split, "at least 1")

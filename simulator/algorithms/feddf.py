@@ -20,8 +20,6 @@ from torch import Tensor, nn
 from simulator import Algorithm, Batch, Federation, Mean, Models, Pack, SetupContext, State, Update, Weights, minus
 from simulator.errors import require
 
-BYPASSED = ("aggregator", "privacy", "compression", "attack", "deadline", "over_selection")
-
 
 @dataclass(frozen=True)
 class FedDf(Algorithm):
@@ -31,7 +29,10 @@ class FedDf(Algorithm):
     widths: tuple[float, ...]
 
     has_own_loss, task = False, "classification"
-    refuses = dict.fromkeys(BYPASSED, "distils from every client's own model")
+    refuses = dict.fromkeys(
+        ("aggregator", "privacy", "compression", "attack", "deadline", "over_selection"),
+        "distils from every client's own model",
+    )
 
     def __post_init__(self) -> None:
         require(0 <= self.server_steps <= 10**7, "algorithm.server_steps", self.server_steps, "from 0 to 10,000,000")

@@ -48,7 +48,8 @@ class FedExLora(Algorithm):
 
         if not (out := fed.exchange(cohort, work)):
             return state
-        shares, residuals = torch.tensor(fed.shares(cohort), dtype=torch.float32, device=fed.device), {}
+        shares = torch.tensor(fed.shares(cohort), dtype=torch.float32, device=fed.device)
+        residuals: dict[str, Any] = {}
         for each in self.adapters:
             a, b = (out["updates"][name].to(fed.device) - out["update"][name] for name in (each.a, each.b))
             residual = each.scale * torch.einsum("kor,kri->oi", b * shares.view(-1, 1, 1), a)

@@ -21,8 +21,6 @@ from simulator.algorithms.static_norm import with_statistics
 from simulator.choices import derived
 from simulator.errors import require
 
-ONE_SIZE = ("aggregator", "privacy", "compression", "attack", "deadline", "over_selection")
-
 
 @dataclass(frozen=True)
 class HeteroFl(Algorithm):
@@ -32,7 +30,9 @@ class HeteroFl(Algorithm):
     head: str = derived()
     norms: list[str] = derived()
 
-    refuses = dict.fromkeys(ONE_SIZE, "has updates of several sizes")
+    refuses = dict.fromkeys(
+        ("aggregator", "privacy", "compression", "attack", "deadline", "over_selection"), "has updates of several sizes"
+    )
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)

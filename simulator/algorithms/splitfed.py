@@ -15,8 +15,6 @@ from simulator import Algorithm, Federation, Pack, SetupContext, State, Update
 from simulator.choices import derived
 from simulator.errors import require
 
-BYPASSED = ("privacy", "dp_sgd", "compression", "attack", "deadline", "over_selection")
-
 
 @dataclass(frozen=True)
 class SplitFed(Algorithm):
@@ -26,7 +24,10 @@ class SplitFed(Algorithm):
     """Of a sample's activations at the cut, and of its label."""
 
     has_own_loss = False
-    refuses = dict.fromkeys(BYPASSED, "sends each sample's activations, and trains the upper layers on the server")
+    refuses = dict.fromkeys(
+        ("privacy", "dp_sgd", "compression", "attack", "deadline", "over_selection"),
+        "sends each sample's activations, and trains the upper layers on the server",
+    )
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)

@@ -29,7 +29,7 @@ class Neighbours(NamedTuple):
     lists: list[np.ndarray]
     """Each client's neighbours."""
     records: Records
-    count: Callable[[np.ndarray, np.ndarray], None]
+    count_bytes: Callable[[np.ndarray, np.ndarray], None]
     """Takes the bytes that each client's reading makes its neighbours send, and itself receive."""
 
 

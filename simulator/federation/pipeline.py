@@ -149,7 +149,8 @@ class UpdateReducer:
             return None
         if pack.width != 1 and not self._pipeline.is_plain:
             raise ConfigError(
-                "the algorithm's clients differ in width, and aggregator, privacy, compression and attack need updates of one size"
+                "the algorithm's clients differ in width, "
+                "and aggregator, privacy, compression and attack need updates of one size"
             )
         if update.each and (is_private or EACH_UPDATE in sent):
             fault = "they would get no noise under privacy" if is_private else "that key is taken"

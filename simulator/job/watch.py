@@ -27,7 +27,7 @@ EVENTS: dict[Event, tuple[str, str]] = {
         "Update(..., each=True) gives each update as it arrives",
     ),
     "merged update": (
-        " ".join([*(f"aggregator={name}" for name in AGGREGATORS), "privacy"]),
+        " ".join([*(f"aggregator={name}" for name in AGGREGATORS), "privacy=gaussian"]),
         "the algorithm doesn't read the Update's result",
     ),
 }

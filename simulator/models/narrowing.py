@@ -18,7 +18,8 @@ NORMS = *MIXING_NORMS, nn.modules.batchnorm._NormBase
 
 def corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A view of the first entries along each of the last axes."""
-    return tensor[(..., *map(slice, shape))]
+    index: tuple[Any, ...] = (..., *map(slice, shape))
+    return tensor[index]
 
 
 def narrowed(module: nn.Module, x: Tensor, width: float, keeps_features: bool) -> nn.Module:

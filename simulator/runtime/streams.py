@@ -31,7 +31,7 @@ class Stream:
     def set_random_state(self, state: Tensor) -> None:
         raise NotImplementedError
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Record the operators of `work` without running them, and give their replay. The stream must be current.
 
         A stream's graphs share their memory, so whatever outlives a replay must be copied into an older tensor.
@@ -72,7 +72,7 @@ class DeviceStream(Stream):
     def set_random_state(self, state: Tensor) -> None:
         self._generator.set_state(state)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         graph, draws, collects = self._new_graph(), self._generator.clone_state(), gc.isenabled()
         pool = self._graphs[0].pool() if self._graphs else None
         gc.disable()  # Collecting an old graph would spoil the capture.

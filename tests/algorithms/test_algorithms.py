@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cases import DIGITS, UNDER_DDP, WITHOUT_LABELS, with_random_layers
+from cases import DIGITS, UNDER_DDP, WITHOUT_GLOBAL_MODEL, WITHOUT_LABELS, with_random_layers
 from conftest import clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
@@ -16,7 +16,7 @@ without_ddp = pytest.mark.parametrize("name", [name for name in ALGORITHMS if na
 @every
 def test_stacked_equals_serial(shared_run, name):
     stacked, serial = (shared_run(DIGITS, some(name), f"engine={engine}") for engine in ("stacked", "serial"))
-    found, expected = ([name == "local" or each.weights, each.personal] for each in (stacked, serial))
+    found, expected = ([name in WITHOUT_GLOBAL_MODEL or each.weights, each.personal] for each in (stacked, serial))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
