@@ -53,9 +53,13 @@ class Updates:
 
     def __getitem__(self, rows: Any) -> "Updates":
         """Some of them, by a slice, a mask or a list of places."""
-        places = np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)]
+        places = np.arange(len(self))[rows.numpy() if isinstance(rows, Tensor) else rows]
         if places.ndim != 1:
-            raise ConfigError("updates[rows]: takes a slice, a mask or a list. One update is updates[[k]].mean()")
+            raise ConfigError(
+                "updates[rows]: takes a slice, a mask or a list; for one update, write updates[[k]]"
+            ).by_all()
+        if not len(places):
+            raise ConfigError("updates[rows]: picks none of the updates").by_all()
         index = torch.from_numpy(places.copy())
         return self._changed(lambda block: block[index], self.clients[places], self.sizes[places], self.steps[places])
 

@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+import own_parts
 import pytest
 import safetensors.torch
 import torch
@@ -77,6 +78,14 @@ MIXES = [
     "system.over_selection=0.5",
     "algorithm=fedbuff aggregator=trimmed_mean compression=topk attack=scale system.availability=0.5 system.period=1 "
     "system.client_dropout=0.2",
+    "aggregator=geometric_median aggregator.iterations=2 aggregator.mixing=2 aggregator.bucketing=2 attack=alie "
+    "attack.z=1 compression=topk compression.fraction=1 model.hidden=[300]",
+    "aggregator=centered_clipping aggregator.radius=0.05 aggregator.iterations=1 attack=backdoor attack.scale=2 "
+    "attack.rounds=[1,2,5] data.augment=mixup",
+    "algorithm=fedper aggregator=bulyan attack=min_max",
+    "privacy=gaussian privacy.noise_multiplier=0.1 privacy.quantile=0.5 privacy.clip=0.1 attack=ipm",
+    f"{own_parts.ALL} +server.noise=0.001 +compression.first=0 model.hidden=[300] partition=custom "
+    "partition._target_=own_parts.InTurn",
 ]
 COMMON = "partition=dirichlet partition.clients=30 clients_per_round=10 system.speed_spread=1 eval.every=0 pack_size=3"
 

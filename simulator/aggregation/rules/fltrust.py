@@ -29,10 +29,10 @@ class FlTrust(Robust):
         require(self.steps is None or 1 <= self.steps <= 10**7, "aggregator.steps", self.steps, "null, or 1 to 10^7")
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
-        own = updates.server_update(self.steps or max(round(np.median(updates.steps)), 1))
+        root = updates.server_update(self.steps or max(round(np.median(updates.steps)), 1))
         norms = updates.norms().clamp(min=1e-100)
-        trust = (updates.dot(own) / norms).clamp(min=0)  # The cosines, but for a common factor.
+        trust = (updates.dot(root) / norms).clamp(min=0)  # The cosines, but for a common factor.
         context.metrics["train/trusted"] = int(trust.count_nonzero())
         if not trust.any():
             return torch.zeros(updates.width)
-        return updates.weighted_sum(trust / trust.sum() * own.double().norm() / norms)
+        return updates.weighted_sum(trust / trust.sum() * root.double().norm() / norms)
