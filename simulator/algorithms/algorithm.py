@@ -26,7 +26,7 @@ from simulator.tasks.task import Task
 
 Part = Literal[
     "server", "weighting", "aggregator", "privacy", "compression", "attack", "label_flip",
-    "dp_sgd", "selection", "absence", "deadline", "over_selection",
+    "dp_sgd", "selection", "server_update", "absence", "deadline", "over_selection",
 ]  # fmt: skip
 
 MULTI_PHASE_REFUSALS: dict[Part, str] = dict.fromkeys(

@@ -48,6 +48,7 @@ class FedDct(Algorithm):
     )
     refuses |= dict.fromkeys(("absence", "deadline", "over_selection"), "has clusters that need every member")
     refuses |= {"selection": "draws whole clusters", "dp_sgd": "passes each sample's features around a cluster"}
+    refuses |= {"server_update": "trains an ensemble by a loss that the server lacks"}
 
     def __post_init__(self) -> None:
         require(self.split >= 1, "algorithm.split", self.split, "at least 1")

@@ -24,6 +24,7 @@ from simulator.federation.workload import Workload
 class FedNova(Algorithm):
     has_own_loss = False
     refuses = dict.fromkeys(("privacy",), "sends step counts, which bypass it")
+    refuses |= {"server_update": "divides each update by its steps, so that the server's has another scale"}
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_sgd(self.name)

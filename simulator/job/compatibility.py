@@ -75,6 +75,7 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
     parts: dict[Part, tuple[object, str]] = {
         "server": (not config.server.is_plain, "server"),
         "aggregator": (aggregator.needs_all, f"aggregator={aggregator.name}"),
+        "server_update": (getattr(aggregator, "needs_server_data", False), f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
         "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),
         "dp_sgd": (isinstance(config.privacy, DpSgd), f"privacy={config.privacy.name}"),
@@ -100,6 +101,8 @@ def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
         refused |= dict.fromkeys(("selection", "dp_sgd"), "has no clients that train")
     if getattr(config.selection, "needs_global_model", False) and (config.task.views or not algorithm.has_global_model):
         refused.setdefault("selection", "has no whole global model with a loss for clients to report")
+    if not algorithm.has_global_model:
+        refused.setdefault("server_update", "has no whole global model for the server to train")
     if "selection" in parts and "dp_sgd" in parts:
         raise ConfigError(f"{parts['selection']}: can't be combined with privacy=dp_sgd, since losses get no noise")
     for part, setting in parts.items():
@@ -124,7 +127,7 @@ def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
     if algorithm.has_clients:
         fits = drawn < population or not system.over_selection
         require(fits, "system.over_selection", system.over_selection, "given with clients_per_round below all clients")
-        config.aggregator.check_cohort(algorithm.cohort_size(drawn, system), False)
+        config.aggregator.check_cohort(algorithm.cohort_size(drawn, system), bool(config.data.server_fraction))
 
 
 def check_model(config: Config, data: FederatedData, has_clients: bool, needs_pairs: bool) -> None:

@@ -137,6 +137,11 @@ NEEDS = [
     Need("model.pretrained", lambda c, _: c.init_weights is None, "init_weights takes its place"),
     Need("algorithm.ramp", lambda c, _: getattr(c.algorithm, "cotraining", 1), "algorithm.cotraining is 0"),
     Need(
+        "algorithm.staleness",
+        lambda c, _: c.aggregator.name != "fltrust" or c.aggregator.mixing is not None or c.aggregator.bucketing,
+        "aggregator=fltrust gives all updates one length",
+    ),
+    Need(
         "algorithm.server_blocks",
         lambda c, facts: not getattr(c.algorithm, "server_target", None) and facts.uploads_images,
         "only the built-in server for feature maps has blocks",

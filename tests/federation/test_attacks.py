@@ -191,3 +191,14 @@ def test_a_backdoor_succeeds_against_the_mean_and_leaves_the_accuracy_alone(run)
     )
     assert mean["test/attack_success"] > 0.8 > 0.3 > median["test/attack_success"]
     assert mean["test/accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_alie_hurts_the_median_on_skewed_data_and_mixing_helps(run):
+    common = "+experiment=robust rounds=30 eval.every=0 partition=dirichlet partition.alpha=0.3 "
+    common += "attack=alie attack.z=1.5"
+    clean, hurt, mixed = (
+        run(common, more).summary["test/accuracy"]
+        for more in ("attack.fraction=0", "attack.fraction=0.4", "attack.fraction=0.4 aggregator.mixing=8")
+    )
+    assert hurt + 0.1 < min(clean, mixed)

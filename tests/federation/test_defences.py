@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from conftest import SLOPE, config_of, path_of, rounds_of, slopes, updates_of
+from conftest import SLOPE, clients_of, config_of, path_of, position, rounds_of, slopes, updates_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simulator.aggregation.rules import Bulyan, CenteredClipping, GeometricMedian, Median
-from simulator.aggregation.rules.fltrust import FlTrust
+from simulator.aggregation.rules import Bulyan, CenteredClipping, FlTrust, GeometricMedian, Median
 from simulator.aggregation.rules.mixing import bucketed, nearest_mixed
 from simulator.errors import ConfigError
 from simulator.federation import update_store
@@ -110,6 +109,34 @@ def test_fltrust_weighs_by_cosine_at_the_servers_length_whatever_the_clients(fac
     assert asked[1:] == [2, 9]
 
 
+@pytest.mark.parametrize(("overrides", "steps"), [("", 3), ("local.epochs=2", 6), ("aggregator.steps=1", 1)])
+def test_fltrusts_server_trains_on_its_own_samples_and_outvotes_most_clients(run, npz, overrides, steps):
+    """Every sample moves the model by (3, 4), and each client gives one of its four to the server."""
+    data = slopes(npz, [[-3, -4]] * 20, np.arange(20) % 5)
+    common = data, SLOPE, "rounds=2 data.server_fraction=0.25 attack=sign_flip attack.fraction=0.8", overrides
+    result = run(*common, "aggregator=fltrust")
+    assert position(result) == pytest.approx([2 * 3 * steps, 2 * 4 * steps])
+    assert (result.summary["train/trusted"], result.summary["bytes/up"]) == (1, 2 * 5 * 8)
+    assert "no effect" not in result.log
+
+
+@pytest.mark.parametrize("attack", ["label_flip", "backdoor attack.poisoned_share=1"])
+def test_the_servers_samples_are_never_poisoned_and_its_work_is_no_clients(npz, attack):
+    data = f"{npz(**clients_of([8] * 4, (1, 4, 4)))} data.server_fraction=0.25"
+
+    def first(overrides):
+        fed, _, state = next(rounds_of(f"{data} {overrides}"))
+        fed.begin(1)
+        return fed.server_update(state["model"], 2)
+
+    torch.testing.assert_close(first(f"attack={attack} attack.fraction=1"), first(""), atol=0, rtol=0)
+    trusting, plain = (
+        next(itertools.islice(rounds_of(f"{data} aggregator={rule}"), 1, None))[0].metrics
+        for rule in ("fltrust", "median")
+    )
+    assert {key: trusting[key] for key in plain if "time/" not in key}.items() <= plain.items()
+
+
 @pytest.mark.parametrize(
     "rule", [GeometricMedian(3, 1e9), CenteredClipping(1e30, 3), Bulyan(0), Median(mixing=0), Median(bucketing=7)]
 )
@@ -148,12 +175,15 @@ ADAPTIVE = "privacy=gaussian privacy.quantile=0.5 privacy.noise_multiplier"
         ("aggregator=median aggregator.bucketing=5", "leave aggregator=median 3 buckets"),
         ("aggregator=median aggregator.mixing=9", "at most 8"),
         ("aggregator.mixing=2", "not a setting of aggregator=mean"),
+        ("aggregator=fltrust", "given with data.server_fraction"),
+        ("aggregator=fltrust data.server_fraction=0.5 algorithm=fedper", "has no whole global model"),
+        ("aggregator=fltrust data.server_fraction=0.5 algorithm=fednova", "divides each update by its steps"),
         (f"{ADAPTIVE}=1", "privacy.count_noise must be above 0.5, and it is 0.5"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(npz, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        prepare(config_of(f"{slopes(npz, [[0, 0]] * 10, range(10))} {SLOPE} {overrides}"))
+        prepare(config_of(f"{slopes(npz, [[0, 0]] * 20, np.arange(20) % 10)} {SLOPE} {overrides}"))
 
 
 def test_an_adaptive_clip_moves_by_the_share_within_it(run, npz):

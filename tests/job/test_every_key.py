@@ -57,6 +57,7 @@ CONTEXTS = {
     "aggregator=median": "partition.clients=8",
     "aggregator=bulyan": "partition.clients=12",
     "aggregator=centered_clipping": "aggregator.radius=0.01",
+    "aggregator=fltrust": "data.server_fraction=0.2",
     "aggregator=geometric_median": "aggregator.iterations=1",
     "aggregator=custom": "aggregator._target_=own_parts.Remembering",
     "attack": "attack.fraction=0.25",
@@ -275,6 +276,10 @@ def test_the_keys_that_may_be_idle_exist():
         ("algorithm=fedprox local.batch_size=99", "algorithm=fedprox has no effect, since each client takes one step"),
         ("local.momentum=0.9 local.steps=1", "local.momentum has no effect"),
         ("algorithm=scaffold system.stragglers=0.5 local.steps=1", "system.stragglers has no effect"),
+        (
+            "algorithm=fedbuff algorithm.staleness=1 aggregator=fltrust data.server_fraction=0.2",
+            "algorithm.staleness has no effect",
+        ),
         ("schedule=step", "schedule=step has no effect, since the run ends before"),
         ("algorithm=fedbuff aggregator.weighting=uniform", "aggregator.weighting has no effect"),
         ("system.trace=trace.csv system.speed=5", "system.speed has no effect, since system.trace gives the speed"),

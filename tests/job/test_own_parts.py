@@ -146,6 +146,7 @@ WRONG = [
     ("aggregator", {"combine": lambda u, _: u.weighted_sum([1, 2])}, r"weighted_sum: needs numbers of shape \[4\]"),
     ("aggregator", {"combine": lambda u, _: u[0]}, "takes a slice, a mask or a list"),
     ("aggregator", {"combine": lambda u, _: u[[]].mean()}, "picks none"),
+    ("aggregator", {"combine": lambda u, _: u.server_update(1)}, "data.server_fraction"),
     ("attack", {}, "needs a method poison, alter or forge"),
     ("attack", {"forge": torch.zeros(3)}, r"forge must return a tensor of floats of shape \[2\] or \[1, 2\]"),
     ("attack", {"forge": torch.full((2,), NAN)}, "forge returned values that are not finite"),

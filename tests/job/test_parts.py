@@ -83,6 +83,7 @@ MIXES = [
     "aggregator=centered_clipping aggregator.radius=0.05 aggregator.iterations=1 attack=backdoor attack.scale=2 "
     "attack.rounds=[1,2,5] data.augment=mixup",
     "algorithm=fedper aggregator=bulyan attack=min_max",
+    "aggregator=fltrust data.server_fraction=0.05 attack=min_max attack.direction=sign model.hidden=[300]",
     "privacy=gaussian privacy.noise_multiplier=0.1 privacy.quantile=0.5 privacy.clip=0.1 attack=ipm",
     f"{own_parts.ALL} +server.noise=0.001 +compression.first=0 model.hidden=[300] partition=custom "
     "partition._target_=own_parts.InTurn",
