@@ -31,6 +31,7 @@ bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/stacking.py
 	$(BIN)/python benchmarks/personal.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/report.py
 
 reproduce: $(VENV)/.installed
 	PYTHON=$(BIN)/python benchmarks/reproduce.sh $(ARGS)

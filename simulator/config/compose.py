@@ -81,8 +81,14 @@ def _preset(preset: str | None) -> Values:
 
 def _defaults(group: str, name: str) -> Any:
     file = catalog.file_of(group, name)
-    values = backend.load(file)
-    return values if file.is_relative_to(catalog.CONF) else _completed(group, values, file)
+    if file.is_relative_to(catalog.CONF):
+        return copy.deepcopy(_shipped(file))
+    return _completed(group, backend.load(file), file)
+
+
+@functools.cache
+def _shipped(file: Path) -> Any:
+    return backend.load(file)
 
 
 def _completed(group: str, values: Any, file: Path) -> Values:

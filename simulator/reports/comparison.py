@@ -1,5 +1,6 @@
 """Groups of runs side by side, with every setting that differs: the table, and the charts."""
 
+import functools
 import math
 import statistics
 from collections import Counter
@@ -78,13 +79,18 @@ class Comparison:
     def _columns(self, costs: Sequence[str]) -> list[Column]:
         groups, dashes = self.groups, ["-"] * len(self.groups)
         columns = [Column(metric, [group.values(metric) for group in groups], 3, dashes) for metric in self.metrics]
-        for cost in costs if self.target is not None else ():
+        return columns + [column for cost, column in self._costs_to_target.items() if cost in costs]
+
+    @functools.cached_property
+    def _costs_to_target(self) -> dict[str, Column]:
+        groups, columns = self.groups, {}
+        for cost in UNITS if self.target is not None else ():
             reached = [[each for run in group.finished for each in self._cost(run, cost)] for group in groups]
             tried = [any(self._course(run, cost) for run in group.finished) for group in groups]
             lost = [any(run.has_lost_metrics for run in group.finished) for group in groups]
             words = ["unknown" if is_cut else "never" if has else "-" for is_cut, has in zip(lost, tried, strict=True)]
             if any(tried):
-                columns.append(Column(f"{UNITS[cost]} to {self.target:g}", reached, 1, words))
+                columns[cost] = Column(f"{UNITS[cost]} to {self.target:g}", reached, 1, words)
         return columns
 
     def _differs_by_round(self, cost: str) -> bool:

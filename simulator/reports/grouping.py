@@ -63,7 +63,7 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
     spellings: dict[str, str] = {}  # The same data may have been named in several ways.
     edited = _edited_code(runs, warn)
     for run in sorted(runs, key=lambda run: not run.has_finished):
-        fault = folder.config_fault(run.path)
+        fault = run.fault
         if not run.settings:
             warn(f"{run.path} has no readable config, and is left out" + (f": {fault}" if fault else ""))
             continue
@@ -85,7 +85,7 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
         else:
             groups.setdefault(identity, RunGroup(settings, [])).runs.append(run)
     if not groups:
-        fault = next(filter(None, (folder.config_fault(run.path) for run in runs)), None)
+        fault = next(filter(None, (run.fault for run in runs)), None)
         raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
     keys = differing(list(groups.values()))
     return sorted(groups.values(), key=lambda group: [in_order(group.settings.get(key)) for key in keys])
@@ -146,7 +146,9 @@ def distinguishing(groups: Sequence[RunGroup], keys: Sequence[str], given: Seque
 
 
 def within(key: str, sections: Collection[str]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    while key and key not in sections:
+        key = key.rpartition(".")[0]
+    return bool(key)
 
 
 def in_order(value: Any) -> tuple[int, float, str]:

@@ -23,12 +23,36 @@ BYTES = "bytes"
 """Stands for `bytes/up` and `bytes/down` together, in a run with clients."""
 
 
+class Log:
+    """A run's metrics.jsonl, which is read once, when it is first needed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._columns = path, dict[str, dict[int, float]]()
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        rows = sorted({row["round"]: row for row in read_metrics(self._path)}.values(), key=lambda row: row["round"])
+        for row in rows:
+            sent = (number(row.get("bytes/up")) or 0) + (number(row.get("bytes/down")) or 0)
+            row[BYTES] = sent if CLOCK in row else None
+        return rows
+
+    def column(self, name: str) -> dict[int, float]:
+        """By round, wherever it is a number."""
+        if name not in self._columns:
+            self._columns[name] = {row["round"]: row[name] for row in self.rows if number(row.get(name)) is not None}
+        return self._columns[name]
+
+
 @dataclass(frozen=True)
 class Run:
     path: Path
     settings: dict[str, Any]
     """The config by dotted keys. A choice stands under its group's name."""
     summary: dict[str, Any]
+    log: Log
+    fault: str | None
+    """What is wrong with its config.yaml."""
     other_scores: dict[str, float] | None = None
     """Those of other rounds, if they are to stand for the run."""
 
@@ -37,14 +61,15 @@ class Run:
         summary = folder.summary_of(path)
         if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
-        config = folder.saved_config(path)
+        config, fault = folder.config_and_fault(path)
         try:
             settings = dict(flattened(upgrade(config))) if config else {}
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         # Objects that were given to `simulator.run` all have the same name in a config.
         objects = summary["objects"] if isinstance(summary.get("objects"), dict) else {}
-        return cls(path, {key: objects.get(v, v) if isinstance(v, str) else v for key, v in settings.items()}, summary)
+        settings = {key: objects.get(v, v) if isinstance(v, str) else v for key, v in settings.items()}
+        return cls(path, settings, summary, Log(path), fault)
 
     @property
     def has_finished(self) -> bool:
@@ -56,18 +81,16 @@ class Run:
         status = str(self.summary.get("status", "running"))
         return "unfinished" if status == "running" else status.replace("_", " ")
 
-    @functools.cached_property
+    @property
     def metrics(self) -> list[dict[str, Any]]:
-        rows = sorted({row["round"]: row for row in read_metrics(self.path)}.values(), key=lambda row: row["round"])
-        sent = (sum(number(row.get(f"bytes/{way}")) or 0 for way in ("up", "down")) for row in rows)
-        return [row | {BYTES: size if CLOCK in row else None} for row, size in zip(rows, sent, strict=True)]
+        return self.log.rows
 
     @property
     def rounds_done(self) -> int:
         logged = self.metrics[-1]["round"] if self.metrics else 0
         return int(number(self.summary.get("round")) or logged) if self.has_finished else logged
 
-    @property
+    @functools.cached_property
     def unbroken_rounds(self) -> int:
         """How many rounds metrics.jsonl has, from the first on, before one is missing."""
         rounds = {row["round"] for row in self.metrics}
@@ -98,8 +121,8 @@ class Run:
 
     def curve(self, metric: str, against: str = "round") -> dict[int, tuple[float, float]]:
         """By round, wherever both are defined."""
-        points = {row["round"]: (number(row.get(against)), number(row.get(metric))) for row in self.metrics}
-        return {key: (x, y) for key, (x, y) in points.items() if x is not None and y is not None}
+        xs, ys = self.log.column(against), self.log.column(metric)
+        return {key: (xs[key], y) for key, y in ys.items() if key in xs}
 
     def by_client(self, column: str) -> np.ndarray:
         """A column of clients.csv, without the clients for which it is empty."""

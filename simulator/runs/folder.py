@@ -15,7 +15,7 @@ import yaml
 
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints
-from simulator.runs.yaml_limits import checked_yaml
+from simulator.runs.yaml_limits import read_yaml
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
@@ -59,29 +59,34 @@ def holds_run(path: Path) -> bool:
 
 def saved_config(path: Path) -> dict[str, Any] | None:
     """From config.yaml or, if that is lost or cut short, from a checkpoint."""
+    return config_and_fault(path)[0]
+
+
+def config_and_fault(path: Path) -> tuple[dict[str, Any] | None, str | None]:
+    """The saved config, and what is wrong with config.yaml."""
     kept = None
     for each in checkpoints.committed(path / CHECKPOINTS):
         with contextlib.suppress(checkpoints.Damaged):
             kept = kept or checkpoints.Checkpoint.read(each).manifest["config"]
-    with contextlib.suppress(ConfigError):
-        if (config := _read_config(path / CONFIG)).keys() >= (kept or {}).keys():
-            return config
-    return kept
+    config, fault = _own_config(path)
+    return config if config and config.keys() >= (kept or {}).keys() else kept, fault
 
 
 def config_fault(path: Path) -> str | None:
     """What is wrong with a run's config.yaml, if it has one."""
+    return _own_config(path)[1]
+
+
+def _own_config(path: Path) -> tuple[dict[str, Any] | None, str | None]:
     try:
-        if (path / CONFIG).exists():
-            _read_config(path / CONFIG)
+        return _read_config(path / CONFIG), None
     except ConfigError as error:
-        return str(error)
-    return None
+        return None, str(error) if (path / CONFIG).exists() else None
 
 
 def _read_config(file: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
-        config = yaml.safe_load(checked_yaml(file))
+        config = read_yaml(file)
         # Every version writes this key last. Without it, defaults would silently stand in for what is lost.
         if isinstance(config, dict) and isinstance(config.get("profile"), bool):
             return config

@@ -109,9 +109,15 @@ def warnings_of(path: Path) -> list[str]:
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The whole rows of a run's metrics.jsonl: a killed run may have left part of one."""
-    rows = []
+    lines, rows = [], []
     with writing(path / METRICS), contextlib.suppress(FileNotFoundError):
-        for line in (path / METRICS).read_bytes().splitlines():
+        lines = (path / METRICS).read_bytes().splitlines()
+    with contextlib.suppress(ValueError):
+        # In one piece, the rows share their keys, which saves time and memory.
+        rows = json.loads(b"[" + b",".join(lines) + b"]")
+    if len(rows) != len(lines):
+        rows = []
+        for line in lines:
             with contextlib.suppress(ValueError):
                 rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict) and isinstance(row.get("round"), int)]

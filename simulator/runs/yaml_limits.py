@@ -1,6 +1,8 @@
 """Refusing YAML that would swell or recur for ever, before anything is built from it."""
 
+import contextlib
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -8,6 +10,26 @@ from simulator.errors import ConfigError
 
 MOST_REPEATED = 10_000
 """The values that aliases may add to a file. A long text counts as one for every 100 characters."""
+MOST_SECTIONS = 100
+FAST = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read_yaml(file: Path) -> Any:
+    """Plain files go through libyaml, which is much faster, but has no limit on depth and refuses some escapes."""
+    content = file.read_bytes()
+    with contextlib.suppress(yaml.YAMLError):
+        if _is_plain(content):
+            return yaml.load(content, FAST)
+    return yaml.safe_load(checked_yaml(file))
+
+
+def _is_plain(content: bytes) -> bool:
+    sections = 0
+    for event in yaml.parse(content, FAST):
+        sections += isinstance(event, yaml.CollectionStartEvent)
+        if sections > MOST_SECTIONS or isinstance(event, yaml.AliasEvent):
+            return False
+    return True
 
 
 def checked_yaml(file: Path) -> bytes:
