@@ -50,13 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--last", type=int, metavar="K", help="score a run by the mean of its last K evaluations")
     add("--best", metavar="NAME", help="score a run at its best round by this validation score")
     add("--select", metavar="NAME", help="keep each method's best setting by this validation score")
-    add("--over", **keys, help="the settings to choose, such as local.lr; by default all")
+    add("--over", **keys, help="the settings to choose, such as local.lr; by default those of training")
     add("--target", type=float, help="count the rounds until the first metric reaches this")
     add("--baseline", metavar="METHOD", help="compare the others with it, seed by seed")
 
     add = parser.add_argument_group("the paper's table and figures").add_argument
     add("--rows", **keys, help="by default the method")
-    add("--columns", **keys, help="by default the data and the split, where they differ")
+    add("--columns", **keys, help="by default the data, split, attack and stragglers, where they differ")
     add("--order", action="extend", nargs="+", metavar="NAME", help="rows and columns that come first, in this order")
     add("--headings", action="append", nargs=2, metavar=("NAME", "TEXT"), help="your words for a row, column or key")
     add("--percent", action=argparse.BooleanOptionalAction, help="by default for accuracy and its like")

@@ -9,21 +9,22 @@ from simulator.reports.names import METHOD
 from simulator.reports.options import ReportOptions
 from simulator.reports.reading import SEEDS
 
+SCENARIO = ("data", "partition", "attack", "system.stragglers", "system.client_dropout")
 # These are the method's choice, although they stand under `data`.
 PREPROCESSING = ("data.normalize", "data.augment", "data.crop_padding", "data.crop_area", "data.mixup_alpha")
 
 
-def is_split(key: str) -> bool:
-    """Whether a key says what data the clients hold."""
-    return within(key, ["data", "partition"]) and key not in PREPROCESSING
+def is_scenario(key: str) -> bool:
+    """Whether a key says what data the clients hold, or how they misbehave. Only methods in one scenario are ranked."""
+    return within(key, SCENARIO) and key not in PREPROCESSING
 
 
 @dataclass(frozen=True)
 class Axes:
     rows: list[str]
     columns: list[str]
-    splits: list[str]
-    """The keys of the data and the split that differ, wherever they stand."""
+    scenario: list[str]
+    """The keys of the scenario that differ, wherever they stand."""
 
     @classmethod
     def of(cls, groups: Sequence[RunGroup], options: ReportOptions) -> "Axes":
@@ -47,23 +48,23 @@ class Axes:
             return [key for key in known if within(key, [section])]
 
         rows, columns = expanded("rows", options.rows), expanded("columns", options.columns)
-        splits = [key for key in free if is_split(key)]
+        scenario = [key for key in free if is_scenario(key)]
         if not columns:
-            columns = [key for key in distinguishing(groups, splits, rows) if key not in rows]
+            columns = [key for key in distinguishing(groups, scenario, rows) if key not in rows]
         if not rows:
-            rows = [METHOD] if set(NAMING).isdisjoint(columns) else distinguishing(groups, splits)
-        return cls([key for key in rows if key not in columns] or ["data"], columns, splits)
+            rows = [METHOD] if set(NAMING).isdisjoint(columns) else distinguishing(groups, scenario)
+        return cls([key for key in rows if key not in columns] or ["data"], columns, scenario)
 
     @property
     def is_transposed(self) -> bool:
         """Whether what is compared stands side by side in a row, and not in a column."""
         if set(NAMING) & set(self.columns):
             return True
-        return all(map(is_split, self.rows)) and not all(map(is_split, self.columns))
+        return all(map(is_scenario, self.rows)) and not all(map(is_scenario, self.columns))
 
     def contest(self, group: RunGroup) -> tuple[str, ...]:
         """Equal for the groups that are compared with each other: those of one column, on the same data."""
-        return group.values_of([*(self.rows if self.is_transposed else self.columns), *self.splits])
+        return group.values_of([*(self.rows if self.is_transposed else self.columns), *self.scenario])
 
 
 def _values(groups: Sequence[RunGroup], key: str) -> set[str]:

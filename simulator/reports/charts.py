@@ -25,6 +25,9 @@ COLOURS += [
 AXES = {"round": ("round", 1.0), CLOCK: ("simulated seconds", 1.0), BYTES: ("megabytes, up and down", 1e-6)}
 """What a metric is drawn against: the axis's label, and the factor to its unit."""
 MOST_POINTS = 500
+DASHES = [(), (5, 2), (5, 2, 1, 2)]
+STYLES = len(COLOURS) * len(DASHES)
+"""With more lines than this, some look alike, and a legend can't tell which is which."""
 # For lines that must be told apart in grey. The counts have no common factor, so a pair recurs only after 42 lines.
 PATTERNS = [(), (4, 1.5), (1, 1.2), (5, 1.3, 1, 1.3), (8, 2), (3, 1.2, 1, 1.2, 1, 1.2)]
 MARKERS = "os^Dv*X"
@@ -61,7 +64,7 @@ class Series:
     def dashes(self) -> tuple[float, ...]:
         if self.is_patterned and not self.is_dotted:
             return PATTERNS[self.style % len(PATTERNS)]
-        return (1, 2) if self.is_dotted else [(), (5, 2), (5, 2, 1, 2)][self.style // len(COLOURS) % 3]
+        return (1, 2) if self.is_dotted else DASHES[self.style // len(COLOURS) % len(DASHES)]
 
 
 @dataclass(frozen=True)

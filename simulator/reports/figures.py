@@ -3,16 +3,16 @@
 import contextlib
 import io
 import math
-import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from simulator.reports.charts import Chart, Series
+from simulator.errors import printable
+from simulator.reports.charts import STYLES, Chart, Series
 from simulator.reports.panels import Panels
-from simulator.reports.text import literal
+from simulator.reports.text import literal, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,9 +29,10 @@ STYLE: dict[Any, Any] = {
 # At the size that it is printed in, beside text of 9 or 10 points.
 PAPER: dict[Any, Any] = {"font.size": 7, "axes.titlesize": 7.5, "axes.titlepad": 3, "axes.linewidth": 0.6}
 PAPER |= {f"{axis}tick.major.{key}": value for axis in "xy" for key, value in {"size": 2, "pad": 1.5}.items()}
-# In points: the least width of a panel, the room left of the panels, a letter's width and a line's height.
-PANEL, MARGIN, LETTER, LINE = 62, 32, 4.4, 9.5
-MOST_PANELS, MOST_LINES = 24, 42
+# In points: the least width of a panel, the room left of the panels, a line's height, and what fits a page.
+PANEL, MARGIN, LINE, TALLEST = 62, 32, 9.5, 480
+MISSING = "Glyph .* missing"
+MOST_PANELS, MOST_LINES = 24, 20  # Beyond these, the panels or the legend take a whole column.
 
 
 def drawn(chart: Chart, kind: str) -> bytes:
@@ -42,7 +43,7 @@ def drawn(chart: Chart, kind: str) -> bytes:
         axes.set(xlabel=literal(chart.x_label), ylabel=literal(chart.y_label))
         _ticks(axes, chart, "auto")
         labels = [literal(series.label) for series in chart.series]
-        if any(labels):
+        if any(labels) and (chart.bar_width or len(labels) <= STYLES):
             columns = max(1, min(len(labels), 60 // (6 + max(map(len, labels)))))
             axes.legend(marks, labels, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=columns, frameon=False)
         return _saved(figure, kind, bbox_inches="tight")
@@ -51,18 +52,20 @@ def drawn(chart: Chart, kind: str) -> bytes:
 def drawn_panels(panels: Panels, width: float) -> bytes:
     """A PDF that is `width` points wide, so that it is printed as it is drawn."""
     charts, legend = panels.charts, panels.legend
-    fitting = (width - MARGIN) // PANEL if panels.shares_y else width // (PANEL + MARGIN)
-    down = math.ceil(len(charts) / max(fitting, 1))
+    down = math.ceil(len(charts) / max((width - MARGIN) // PANEL, 1))
     across = math.ceil(len(charts) / down)
     room = (width - MARGIN) / across
-    titles = [_wrapped(chart.title, room - (4 if panels.shares_y else 18)) for chart in charts]
+    titles = [_wrapped(chart.title, room - (0 if panels.shares_y else 6)) for chart in charts]
     labels = [_wrapped(series.label, width - 45) for series in legend]
-    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
-    legend_rows = math.ceil(len(labels) / max(1, (width - 4) // (27 + LETTER * longest)))
+    longest = max(_width(line) for label in labels for line in label.split("\n"))
+    legend_rows = math.ceil(len(labels) / max(1, width // (29 + longest)))
     legend_columns = math.ceil(len(labels) / legend_rows)
-    plot = min(max(0.62 * room, 72), 150)
-    height = down * (plot + 14 + LINE * max(map(_line_count, titles))) + 2 * LINE
-    legend_height = LINE * legend_rows * max(map(_line_count, labels)) + 2
+    # The legend is filled column by column.
+    starts = range(0, len(labels), legend_rows)
+    legend_height = 5 + LINE * max(sum(map(_line_count, labels[start : start + legend_rows])) for start in starts)
+    around = 14 + LINE * max(map(_line_count, titles))
+    plot = min(max(0.62 * room, 72), 150, max((TALLEST - legend_height) / down - around, 25))
+    height = down * (plot + around) + 2 * LINE
     with _figure((width / 72.27, (height + legend_height) / 72.27), PAPER) as figure:
         figure.set_layout_engine("constrained", w_pad=0.02, h_pad=0.02)
         grid = figure.subplots(down, across, sharey=panels.shares_y, squeeze=False).ravel()
@@ -83,7 +86,7 @@ def drawn_panels(panels: Panels, width: float) -> bytes:
             "handletextpad": 0.4,
             "columnspacing": 0.9,
             "labelspacing": 0.25,
-            "borderpad": 0,
+            "borderpad": 0.25,
         }
         handles = [marks[series.label, series.style] for series in legend]
         figure.legend(handles, labels, loc="outside upper center", ncols=legend_columns, frameon=False, **spacing)
@@ -101,7 +104,7 @@ def _figure(inches: tuple[float, float], style: dict[Any, Any]) -> Iterator["Fig
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE | style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.filterwarnings("ignore", MISSING)
         yield Figure(inches)
 
 
@@ -119,7 +122,8 @@ def _line(axes: "Axes", series: Series) -> Any:
         look = {"linewidth": 0.9, "markevery": (int(step * (0.3 + 0.382 * series.style)) % step, step)}
         look |= {"markersize": 3, "markeredgewidth": 0.6, "markerfacecolor": "white" if series.style % 2 else None}
     if series.spread is not None:
-        axes.fill_between(x, y - series.spread, y + series.spread, color=series.colour, alpha=0.15, linewidth=0)
+        alpha = 0.09 if series.is_patterned else 0.15  # In grey, a few bands over each other would hide the lines.
+        axes.fill_between(x, y - series.spread, y + series.spread, color=series.colour, alpha=alpha, linewidth=0)
     return axes.plot(x, y, color=series.colour, dashes=series.dashes, marker=series.marker, **look)[0]
 
 
@@ -145,8 +149,17 @@ def _ticks(axes: "Axes", chart: Chart, most: int | Literal["auto"]) -> None:
 
 
 def _wrapped(text: str, width: float) -> str:
-    return literal(textwrap.fill(text, max(6, int(width / LETTER))))
+    return literal("\n".join(wrapped(printable(text), width, _width)))
+
+
+def _width(line: str) -> float:
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import text_to_path
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", MISSING)
+        return text_to_path.get_text_width_height_descent(line, FontProperties(size=7.2), False)[0]
 
 
 def _line_count(text: str) -> int:
-    return len(text.splitlines())
+    return text.count("\n") + 1

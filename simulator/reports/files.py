@@ -1,7 +1,8 @@
 """A report's files: a page, tables and figures."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from simulator.notes import Notes, counted
 from simulator.reports import page
@@ -48,6 +49,17 @@ def paper_files(
         if panels.charts:
             files[f"{name}.csv"] = as_csv(panels.records())
     return {f"{PAPER}/{name}": content for name, content in files.items()}
+
+
+def listing(names: Iterable[str], out: Path) -> str:
+    """A line for each folder. A figure's numbers go without saying."""
+    paths, lines = list(map(Path, names)), []
+    for place in dict.fromkeys(path.parent for path in paths):
+        own = [path for path in paths if path.parent == place]
+        figures = [path.stem for path in own if path.suffix == ".pdf"]
+        others = ", ".join(path.name for path in own if path.stem not in figures)
+        lines.append(f"{others} and {counted(len(figures), 'figure')} are in {out / place}")
+    return "\n".join(lines)
 
 
 def report_page(

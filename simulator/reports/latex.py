@@ -3,15 +3,16 @@
 import itertools
 import math
 import re
-import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
 from simulator.errors import printable
 from simulator.reports.tables import Cell, Table
+from simulator.reports.text import wrapped
 
 SIGNS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 SIGNS |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
+SIGNS |= {'"': "{''}"}  # Under babel it is a command.
 SIGNS |= {mark: "\\" + mark for mark in "&%$#_{}"}
 # What pdflatex can set in any font encoding.
 _MATHS = {"±": "pm", "×": "times", "·": "cdot", "≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∞": "infty"}  # noqa: RUF001
@@ -33,10 +34,7 @@ def for_latex(text: str) -> str:
     """Text that stays text. Other scripts need XeLaTeX or LuaLaTeX, and pdflatex prints their code points."""
 
     def written(letter: str) -> str:
-        base, *marks = list(unicodedata.normalize("NFD", letter))
-        # Not every pair of a letter and an accent is known to pdflatex.
-        is_latin = letter < "\u0180" and base.isascii() and all(mark in ACCENTS for mark in marks)
-        if letter in SIGNS or is_latin:
+        if _is_known(letter):
             return SIGNS.get(letter, letter)
         return rf"\ifdefined\Umathchar {letter}\else{{[U+{ord(letter):04X}]}}\fi{{}}"
 
@@ -44,22 +42,29 @@ def for_latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", "".join(map(written, letters)))
 
 
+def _is_known(letter: str) -> bool:
+    """To pdflatex, which lacks some pairs of a letter and an accent."""
+    base, *marks = list(unicodedata.normalize("NFD", letter))
+    return letter in SIGNS or (letter < "\u0180" and base.isascii() and all(mark in ACCENTS for mark in marks))
+
+
 def plain_tabular(rows: Sequence[Sequence[str]], labels: int) -> str:
     """As wide as it comes. The first row is the header. The first `labels` columns are flush left."""
     header, *body = (_row(map(for_latex, row)) for row in rows)
     lines = _tabular("l" * labels + "r" * (len(rows[0]) - labels), [header, r"\midrule", *body])
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, ""])
+    return "\n".join([r"% Needs \usepackage{booktabs}. The table that fits a column is paper/table.tex.", *lines, ""])
 
 
 def fitted_tabular(table: Table, width: float) -> str:
-    """Laid out for a column of `width` points, by an estimate. LaTeX then scales it down if it is still too wide."""
-    headings = [_wrapped(text, 0.42 * width) for text in (table.corner, *table.rows)]
-    label = max(_width(line) for lines in headings for line in lines)
+    """Laid out for a column of `width` points, by an estimate. LaTeX then scales it down if it is still too large."""
     cell = max(
         _width(text) * (1.15 if c.is_bold else 1) for own in table.cells for c in own for text in (c.text, c.interval)
     )
     # A heading may be a little wider than the numbers before it is broken into lines.
     room = max(cell, min(max(_width(column[-1]) for column in table.columns), 65))
+    spare = max(0.42 * width, width - len(table.columns) * (room + GAP))
+    headings = [_wrapped(text, spare) for text in (table.corner, *table.rows)]
+    label = max(_width(line) for lines in headings for line in lines)
     blocks = _blocks(table.columns, max(1, int((width / SMALLEST - label) / (room + GAP))))
     size = max(map(len, blocks))
     room = max(room, (width - label) / size - GAP)
@@ -72,7 +77,7 @@ def fitted_tabular(table: Table, width: float) -> str:
             r"\midrule",
         ]
         for heading, own in zip(headings[1:], numbers, strict=True):
-            lines.append(_row([_stacked(heading, "t", "l"), *(own[place] for place in block)]))
+            lines.append(_row([_stacked(heading, "t", "l", r"\enspace{}"), *(own[place] for place in block)]))
     *tabular, end = _tabular(f"@{{}}l{'c' * size}@{{}}", lines)
     if table.footnote:
         note = _stacked(_wrapped(table.footnote, label + size * (cell + GAP)), "t", "l")
@@ -84,7 +89,9 @@ def fitted_tabular(table: Table, width: float) -> str:
             rf"\begingroup\small\setlength{{\tabcolsep}}{{{GAP // 2}pt}}\sbox0{{%",
             *tabular,
             end + "}%",
-            r"\noindent\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi\endgroup",
+            r"\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
+            r"\ifdim\dimexpr\ht0+\dp0>.88\textheight\sbox0{\resizebox*{!}{.88\textheight}{\usebox0}}\fi",
+            r"\noindent\usebox0\endgroup",
             "",
         ]
     )
@@ -163,17 +170,17 @@ def _signed(numbers: str) -> str:
 
 def _width(text: str) -> float:
     def points(letter: str) -> float:
+        if not _is_known(letter):
+            return 42
         return 3 if letter in " .,:;()[]'-ijlrtf" else 7 if letter.isupper() or not letter.isascii() else 4.7
 
     return sum(map(points, text))
 
 
 def _wrapped(text: str, width: float) -> list[str]:
-    if _width(text) <= width:
-        return [text]
-    return textwrap.wrap(text, max(6, int(len(text) * width / _width(text)))) or [""]
+    return wrapped(text, max(width, 45), _width)
 
 
-def _stacked(lines: Sequence[str], place: str, alignment: str) -> str:
-    text = r"\\".join(map(for_latex, lines))
+def _stacked(lines: Sequence[str], place: str, alignment: str, indent: str = "") -> str:
+    text = rf"\\{indent}".join(map(for_latex, lines))
     return text if len(lines) == 1 else rf"\begin{{tabular}}[{place}]{{@{{}}{alignment}@{{}}}}{text}\end{{tabular}}"

@@ -13,11 +13,14 @@ Settings = Mapping[str, Any]
 # Any other word only gets a capital at the start of a heading.
 SPELLINGS = """FedAvg FedBN FedBuff FedDCT FedDyn FedGC FedGKT FedNova FedPAC FedPer FedProx FedRep MOON SCAFFOLD SimCLR
 SimSiam Ditto MNIST LEAF ICDAR NPZ CSV IID MLP CNN LSTM CTPN SGD Adam AdamW Yogi Adagrad Nesterov AMSGrad Krum QSGD
-Gaussian Dirichlet FP32 FP16 BF16 AUROC AUPRC F1 IoU Dice RMSE MSE MAE kNN ResNet"""
+Gaussian Dirichlet FP32 FP16 BF16 AUROC AUPRC F1 IoU Dice RMSE MSE MAE kNN ResNet
+FedBABU FedDF FedLC FedProto FedSAM HeteroFL IFCA pFedMe SplitFed FLTrust Bulyan ALIE IPM"""
 WORDS = {word.lower(): word for word in SPELLINGS.split()}
 WORDS |= {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "fashion_mnist": "Fashion-MNIST", "lenet5": "LeNet-5"}
 WORDS |= {f"resnet{depth}": f"ResNet-{depth}" for depth in (8, 18, 20, 56, 110)}
 WORDS |= {"unet": "U-Net", "topk": "top-k", "multi_krum": "Multi-Krum", "huggingface": "Hugging Face", "r2": "R²"}
+WORDS |= {"fedex_lora": "FedEx-LoRA", "ffa_lora": "FFA-LoRA", "per_fedavg": "Per-FedAvg", "qfedavg": "q-FedAvg"}
+WORDS |= {"dp_sgd": "DP-SGD", "min_max": "Min-Max", "power_of_choice": "Power-of-Choice"}
 WORDS |= {"lr": "learning rate", "val": "validation", "train": "training", "eval": "evaluation", "init": "initial"}
 WORDS |= {"std": "standard deviation", "worst10": "of the worst 10%", "min": "least", "_target_": "class"}
 WORDS |= {"alpha": "\N{GREEK SMALL LETTER ALPHA}", "beta": "β", "mu": "μ", "epsilon": "ε", "delta": "δ"}
@@ -86,6 +89,8 @@ def heading_of(settings: Settings, keys: Sequence[str], renamed: Mapping[str, st
 
 def title_of(key: str) -> str:
     """A key or a metric as a heading."""
+    if any(key == defining for defining, _ in PARTITIONS.values()):
+        return title_of("partition")  # Its headings name the whole split.
     if "/" not in key:
         return _capitalised(key_in_words(key))
     return _capitalised(" ".join(map(_words, key.split("/"))))
@@ -102,5 +107,5 @@ def _words(name: str) -> str:
 
 
 def _capitalised(text: str) -> str:
-    """A Greek letter is a symbol, and keeps its case."""
-    return text[:1].upper() + text[1:] if text[:1].isascii() else text
+    """A Greek letter is a symbol, and keeps its case, as does a name such as pFedMe."""
+    return text[:1].upper() + text[1:] if text[:1].isascii() and text.partition(" ")[0].islower() else text

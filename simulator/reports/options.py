@@ -34,12 +34,12 @@ class ReportOptions:
     select: str | None = None
     """The validation score by which each method's setting is chosen, for each column."""
     over: tuple[str, ...] = ()
-    """The keys to choose. By default all but the method, the data, the split, and those of the rows and columns."""
+    """The keys to choose. By default all but the method, what it is up against, and those of the rows and columns."""
 
     rows: tuple[str, ...] = ()
     """Keys; by default `method`. A section stands for those of its keys that differ."""
     columns: tuple[str, ...] = ()
-    """The same; by default the data and the split, where they differ."""
+    """The same; by default the data, the split, the attack and the stragglers, where they differ."""
     order: tuple[str, ...] = ()
     """Rows and columns that come first, in this order."""
     headings: dict[str, str] = field(default_factory=dict)

@@ -73,7 +73,7 @@ def means_table(layout: Layout, scales: Sequence[Scale], chosen: Sequence[str], 
         return result
 
     caption = f"Mean ± standard deviation over {counted(most, 'seed')}" if most > 1 else "One seed"
-    caption += f", {_when(options)}." + (f" Tuned on {_in_a_sentence(options.select)}." if chosen else "")
+    caption += f"{_when(options)}." + (f" Tuned on {_in_a_sentence(options.select)}." if chosen else "")
     fields = ["mean", "std", "count", *(["setting"] if chosen else [])]
     return _table(layout, scales, entries, fields, caption, "the best", f"Fewer than {most} finished runs.")
 
@@ -162,10 +162,10 @@ def _absence(group: RunGroup) -> str:
 
 def _when(options: ReportOptions) -> str:
     if options.best:
-        return f"at the round with the best {_in_a_sentence(options.best)}"
+        return f", at the round with the best {_in_a_sentence(options.best)}"
     if (options.last or 1) > 1:
-        return f"each averaged over its last {options.last} evaluations"
-    return "at the last round" if options.last else "of the final model"
+        return f", each averaged over its last {options.last} evaluations"
+    return ", at the last round" if options.last else ", for the final model"
 
 
 def _in_a_sentence(metric: str | None) -> str:

@@ -87,7 +87,7 @@ def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | No
         warn(line)
     if out:
         saving.write(out, written)
-        say(f"{', '.join(written)} are in {out}")
+        say(files.listing(written, out))
     return tables
 
 

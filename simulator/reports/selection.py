@@ -16,7 +16,11 @@ from simulator.reports.reading import number
 from simulator.runs.early_stop import ALLOWED
 
 # What a method is, which is chosen only if `over` names it.
-IDENTITY = ("label", "algorithm", "algorithm._target_", "code")
+IDENTITY: tuple[str, ...] = ("label", "algorithm", "algorithm._target_", "code", "model", "model._target_", "privacy")
+IDENTITY += ("aggregator", "aggregator._target_", "selection", "selection._target_")
+# Nor is what it is up against. The best would always be no noise, no compression and the most rounds.
+CIRCUMSTANCES: tuple[str, ...] = ("system", "compression", "task", "rounds", "clients_per_round", "init_weights")
+CIRCUMSTANCES += ("privacy.epsilon", "privacy.delta", "privacy.noise_multiplier")
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ def selected(groups: list[RunGroup], axes: Axes, options: ReportOptions, notes: 
     if options.over:
         fixed = [key for key in keys if not within(key, options.over)]
     else:
-        fixed = [key for key in keys if key in (*IDENTITY, *axes.rows, *axes.columns, *axes.splits)]
+        named = (*IDENTITY, *axes.rows, *axes.columns, *axes.scenario)
+        fixed = [key for key in keys if key in named or within(key, CIRCUMSTANCES)]
     contests: dict[tuple[str, ...], list[RunGroup]] = {}
     for group in groups:
         contests.setdefault(group.values_of(fixed), []).append(group)
