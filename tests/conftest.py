@@ -206,6 +206,22 @@ def default_system():
 SLOPE = "model=custom model._target_=nets.Slope local.shuffle=false local.batch_size=1 local.lr=1"
 
 
+BOWL = "model=custom model._target_=nets.Bowl task.loss=nets.second local.shuffle=false local.lr=1"
+engines = pytest.mark.parametrize("engine", ["engine=stacked pack_size=2", "engine=serial"])
+
+
+def after(rounds, overrides):
+    """The federation and the server's state."""
+    fed, _, state = next(itertools.islice(rounds_of(overrides), rounds, None))
+    return fed, state
+
+
+def kept(fed, name):
+    """What each client that has trained keeps under a name, of a model whose parameters are a and b."""
+    records = {client: safetensors.torch.load(record) for client, record in fed.clients.changed_since(0)}
+    return {client: [own[f"{name}/{key}"].item() for key in "ab"] for client, own in sorted(records.items())}
+
+
 def slopes(npz, x, client):
     """For SLOPE, where a sample's gradient is its own two features."""
     return npz(x=np.array(x, np.float32), y=np.zeros(len(x), int), client=client)

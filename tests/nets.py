@@ -440,3 +440,24 @@ class Adapted(Plain):
 
     def between(self, h):
         return F.dropout(torch.tanh(h), self.dropout, self.training)
+
+
+class Bowl(nn.Module):
+    """With `second` as the task's loss, that of a sample is |(a, b) - x|^2 / 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return ((torch.cat([self.a, self.b]) - x).square().sum(1, keepdim=True) / 2).expand(-1, 2)
+
+
+def second(output, y):
+    return output[:, 1]
+
+
+class FrozenHead(Plain):
+    def __init__(self):
+        super().__init__()
+        self.b.requires_grad_(False)

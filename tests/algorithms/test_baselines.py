@@ -1,32 +1,18 @@
 """SCAFFOLD, FedNova, FedDyn, MOON and the server optimisers, against numbers worked by hand and plain loops."""
 
 import copy
-import itertools
 import math
 
 import nets
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
-from conftest import SLOPE, clients_of, config_of, custom, path_of, rounds_of, slopes
+from conftest import SLOPE, after, clients_of, config_of, custom, engines, kept, path_of, slopes
 
 import simulator
 
-engines = pytest.mark.parametrize("engine", ["engine=stacked pack_size=2", "engine=serial"])
 QUADRATIC = f"{custom('Quadratic')} local.batch_size=1"
-
-
-def after(rounds, overrides):
-    fed, _, state = next(itertools.islice(rounds_of(overrides), rounds, None))
-    return fed, state
-
-
-def kept(fed, name):
-    """What each client that has trained keeps under a name."""
-    records = {client: safetensors.torch.load(record) for client, record in fed.clients.changed_since(0)}
-    return {client: [own[f"{name}/{key}"].item() for key in "ab"] for client, own in sorted(records.items())}
 
 
 @engines
