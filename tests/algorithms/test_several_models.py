@@ -75,7 +75,7 @@ def test_fedproto_agrees_with_a_plain_loop(npz, arrays, engine):
     fed, state = after(2, overrides)
     assert_close(state["classes"]["prototypes"], c)
     # Each class's 8 features, with a flag on the way down and a count on the way up.
-    assert (fed.metrics["bytes/down"], fed.metrics["bytes/up"]) == (2 * 3 * 3 * 33, 2 * 3 * 3 * 36)
+    assert (fed.metrics["bytes/down"], fed.metrics["bytes/up"]) == (3 * 3 * 33, 3 * 3 * 36)
 
 
 def test_fedproto_without_alignment_is_local_training_and_takes_several_widths(run, npz, arrays):
@@ -167,7 +167,7 @@ def test_ifca_trains_the_best_model_of_each_client_with_an_optimiser_for_each(np
         state[key]["a"].fill_(a)
     found = [[state[key]["a"].item() for key in keys] for _, _, state in itertools.islice(rounds, 2)]
     assert found == [[2, 9, 50], [3, 8.5, 50]]
-    assert (fed.metrics["bytes/down"], fed.metrics["bytes/up"]) == (2 * 3 * 3 * 8, 2 * 3 * 8)
+    assert (fed.metrics["bytes/down"], fed.metrics["bytes/up"]) == (3 * 3 * 8, 3 * 8)
     assert position(after(0, f"{data} {BOWL} algorithm=ifca")[1]) == [0, 0]
 
 
