@@ -277,8 +277,8 @@ def some(algorithm):
     more |= {"simclr": projector, "fedgc": projector, "simsiam": f"{projector} task.predictor=8 task.layers=2"}
     more |= {"fedbuff": "algorithm.buffer=5 system.speed_spread=1"}
     more |= dict.fromkeys(cases.WITH_ADAPTERS, custom("Adapted +model.inputs=64 +model.classes=10"))
-    more |= {"heterofl": "algorithm.widths=[1,0.5] algorithm.redraw=true algorithm.label_mask=true"}
-    more |= {"feddf": "data.server_fraction=0.1 algorithm.server_steps=2 algorithm.server_lr=1e-4"}
+    more |= {"heterofl": "algorithm.widths=[1,0.5] algorithm.redraw=true"}
+    more |= {"feddf": "data.server_fraction=0.2 algorithm.server_steps=2 algorithm.server_lr=1e-4"}
     more |= {
         "pfedme": "algorithm.personal_steps=2",
         "ifca": "algorithm.clusters=2",

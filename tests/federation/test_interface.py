@@ -12,6 +12,7 @@ from conftest import BOWL, after, clients_of, custom, engines, position, slopes
 
 import simulator
 from simulator import Algorithm, ConfigError, FedAvg, Gather, Mean, Models, Selection, Update
+from simulator.algorithms import ALGORITHMS
 
 ROOT = Path(__file__).parents[2]
 LINE = [[1, 0], [2, 0], [2, 0], [4, 0], [8, 0]], [0, 1, 1, 2, 3]
@@ -134,7 +135,7 @@ def test_a_loss_that_cannot_be_stacked_is_trained_one_client_at_a_time(do):
 
     result = do(action, "engine=auto")
     assert result.model.a.item() == pytest.approx((1 + 4 + 2 + 4) / 5)
-    assert (result.run_dir / "run.log").read_text().count("one client at a time") == 1
+    assert (result.run_dir / "run.log").read_text().count("not stacking the algorithm's loss") == 1
     with pytest.raises(ConfigError, match="engine=stacked"):
         do(action)
 
@@ -199,26 +200,8 @@ def test_an_example_is_short(name):
     assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < 30
 
 
-OPEN_METHODS = [
-    "fedsam",
-    "fedlc",
-    "per_fedavg",
-    "pfedme",
-    "fedbabu",
-    "fedproto",
-    "heterofl",
-    "static_norm",
-    "feddf",
-    "ifca",
-    "gossip",
-    "hierarchical",
-    "splitfed",
-    "adapters",
-    "ffa_lora",
-    "fedex_lora",
-    "qfedavg",
-    "power_of_choice",
-]
+FIRST, LAST = list(ALGORITHMS).index("fedsam"), list(ALGORITHMS).index("qfedavg")
+OPEN_METHODS = [*list(ALGORITHMS)[FIRST : LAST + 1], "static_norm", "adapters", "power_of_choice"]
 # Of the usual names of the objects that a method is given.
 GIVEN = "fed", "pack", "step", "batch", "context", "cohort"
 

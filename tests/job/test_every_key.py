@@ -14,7 +14,7 @@ import torch
 from conftest import Run, clients_of, config_of
 from PIL import Image
 
-from simulator import Task
+from simulator import Selection, Task
 from simulator.choices import settings_of
 from simulator.cli.main import configure, main
 from simulator.config.config import GROUPS, Config, to_dict
@@ -50,6 +50,12 @@ CONTEXTS = {
     "algorithm=fedbuff": "system.speed_spread=1 algorithm.buffer=2",
     "algorithm=feddct": "algorithm.split=2",
     "algorithm=fedgc": CONTRASTIVE,
+    "algorithm=feddf": "data.server_fraction=0.25 algorithm.server_steps=2 algorithm.server_batch_size=4",
+    "algorithm=hierarchical": "algorithm.edges=2",
+    "algorithm.label_mask": "partition=shards",
+    "algorithm.edge_chance": "algorithm.topology=random",
+    "selection": "clients_per_round=1",
+    "selection=custom": f"selection._target_={__name__}.First",
     "algorithm=fedgkt": "algorithm.server_blocks=1 algorithm.server_batch_size=8",
     "aggregator=mean": "partition=quantity",
     "aggregator=trimmed_mean": "partition.clients=8",
@@ -121,7 +127,8 @@ VALUES = {
     "precision.loss_scale": 2, "schedule.floor": 0.01, "task.loss": "torch.nn.functional.multi_margin_loss",
     "task.class_weights": "[1,2,3]", "task.head": "none", "task.augment": "[flip]", "task.neighbours": 20,
     "task.bank": 2, "data.split_by": "a",
-    "task._target_": "a.B",
+    "task._target_": "a.B", "selection._target_": "a.B", "selection.candidates": 1, "algorithm.widths": "[1,0.7]",
+    "algorithm.topology": "complete", "algorithm.edge_chance": 1,
     **{f"{group}._target_": "a.B" for group in ("aggregator", "attack", "compression", "server", "partition")},
     "aggregator.mixing": 2, "aggregator.bucketing": 2, "aggregator.smoothing": 1, "aggregator.steps": 7,
     "attack.z": 1, "attack.scale": 3, "attack.rounds": "[2]", "privacy.quantile": 0.5, "privacy.count_noise": 1,
@@ -140,6 +147,11 @@ VALUES = {
 class Squares(Task):
     def loss(self, output, y):
         return output.square().mean(1)
+
+
+class First(Selection):
+    def select(self, fed, count, context):
+        return fed.online()[:count]
 
 
 def arrays(seed=0):

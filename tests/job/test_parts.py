@@ -24,7 +24,9 @@ PARTS = {
     "false labels": "attack=label_flip attack.fraction=0.4",
     "absence": "system.availability=0.7 system.client_dropout=0.2",
     "deadline": "system.deadline=1.2",
-    "over-selection": "system.over_selection=0.3",
+    "over-selection": "system.over_selection=0.2",
+    "selection": "selection=power_of_choice",
+    "DP-SGD": "privacy=dp_sgd",
 }
 
 
@@ -51,7 +53,7 @@ def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, n
     alone = first_round(first)
     for part, cell in table()[name].items():
         pair = f"{first} {PARTS[part]}"
-        if name == part or {name, part} == {"false updates", "false labels"}:
+        if name == part or {name, part} in ({"false updates", "false labels"}, {"privacy", "DP-SGD"}):
             assert cell == "", "they are choices of one group"
         elif cell == "no":
             with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) "):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from cases import WITHOUT_LABELS
+from cases import WITH_ADAPTERS, WITHOUT_LABELS
 from commands import LAUNCH, Command
 from conftest import PARTS, STATEFUL, Run, clients_of, custom, some
 from pretend_npu import PATH, SIZES, SMALL, assert_close, machine, needs_python_devices
@@ -42,7 +42,13 @@ def data(npz):
 ENGINES = dict.fromkeys(
     ["fedavg", "fedprox", "fednova", "scaffold", "feddyn", "fedbuff", "fedper", "fedrep", "ditto", "local"], "stacked"
 ) | dict.fromkeys(["moon", "fedpac", "fedgkt", "feddct", "centralized"], "serial")
+ENGINES |= dict.fromkeys(["fedsam", "per_fedavg", "pfedme", "fedbabu", "qfedavg", "ifca", "gossip"], "stacked")
+ENGINES |= dict.fromkeys(["hierarchical", "splitfed"], "stacked") | dict.fromkeys(
+    ["fedlc", "fedproto", "heterofl"], "serial"
+)
 OTHER_MODELS = {
+    "feddf": (some("feddf"), "stacked"),
+    **{name: (f"{custom('Adapted')} algorithm={name}", "serial") for name in WITH_ADAPTERS},
     "stacked": (
         f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
         "stacked",
