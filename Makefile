@@ -32,6 +32,7 @@ bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/personal.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/sweep.py
 
 reproduce: $(VENV)/.installed
 	PYTHON=$(BIN)/python benchmarks/reproduce.sh $(ARGS)

@@ -82,6 +82,9 @@ checkpoint:
   every: auto
   keep: 2
 
+sweep:
+  parallel: auto
+
 run_dir: null
 resume: false
 code_dir: null

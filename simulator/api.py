@@ -27,6 +27,7 @@ from simulator.models import building
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
 from simulator.runs import folder
+from simulator.runs.callbacks import CallbackFailed
 from simulator.runs.summary import read_metrics
 
 
@@ -59,8 +60,9 @@ def run(
     callbacks: Sequence[Any] = (),
     config_dir: str | Path | None = None,
 ) -> Result:
-    """Train as the command would, in this process unless `nprocs` says otherwise. Raises ConfigError or RunError.
+    """Train as the command would, in this process unless `nprocs` says otherwise.
 
+    Raises ConfigError or RunError. A callback's exception keeps its own class too, so that Optuna can prune.
     `data` is (x, y) or (x, y, client), a dictionary of arrays with an npz file's names, a map-style Dataset, or a
     dictionary of those for train, val and test. A `model` that is a module starts from its weights and is left alone.
     """
@@ -95,6 +97,8 @@ def run(
             path = commands.train(launcher, config, lambda job: modules.append(_saved_module(job)))
         except Interrupted as error:
             raise KeyboardInterrupt(str(error)) from None
+        except CallbackFailed as error:
+            raise error.original() from None
     trained = None
     if (file := path / folder.MODEL).exists():
         trained = building.unwrapped(modules[0]).eval()

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 LAUNCH = [sys.executable, "-m", "launch"]
+# The checkout itself, which in a second worktree is not the one that is installed.
+PYTHONPATH = os.pathsep.join(str(folder) for folder in Path(__file__).parents[:2])
 
 
 def torchrun(nprocs, *options):
@@ -34,7 +36,7 @@ class Command(contextlib.AbstractContextManager):
     def __init__(self, program, overrides, folder, variables=None, **popen):
         self._mark = uuid.uuid4().hex
         self._out, self._err = (Path(folder) / f"{self._mark}.{stream}" for stream in ("out", "err"))
-        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "FEDSTACK_TEST_MARK": self._mark}
+        environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "FEDSTACK_TEST_MARK": self._mark}
         environment |= variables or {}
         with self._out.open("w") as out, self._err.open("w") as err:
             options = {"stdout": out, "stderr": err, "cwd": folder, "env": environment, "start_new_session": True}

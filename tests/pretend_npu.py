@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import PYTHONPATH
 from conftest import Run
 
 from simulator.errors import RunError
@@ -20,7 +21,7 @@ needs_python_devices = pytest.mark.skipif(
 )
 
 TESTS = Path(__file__).parent
-PATH = {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS / "standins")])}
+PATH = {"PYTHONPATH": os.pathsep.join([PYTHONPATH, str(TESTS / "standins")])}
 SMALL = "rounds=2 local.batch_size=4 local.momentum=0.5"
 SIZES = [3, 4, 9, 6]
 

@@ -1,6 +1,8 @@
 """`simulator.run`, callbacks, early stopping, a user's config folder, and the examples."""
 
 import json
+import pickle
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,9 +14,11 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import Run, clients_of
+from sweeping import SMALL, mishaps
 
 import simulator
 from simulator.cli.main import main
+from simulator.runs.callbacks import CallbackFailed
 
 ROOT = Path(__file__).parents[1]
 
@@ -109,6 +113,38 @@ def test_errors_are_raised_and_reach_the_callbacks():
     with pytest.raises(simulator.RunError, match="diverged"):
         simulator.run("local.lr=1e30 local.epochs=3", callbacks=[watcher := Watcher()])
     assert watcher.seen[-1] == "diverged"
+
+
+def test_a_callbacks_exception_keeps_its_class_and_is_a_run_error_too():
+    class Missing:
+        def on_round(self, metrics):
+            raise FileNotFoundError(2, "No such file", "notes.txt")
+
+    with pytest.raises(FileNotFoundError) as caught:
+        simulator.run(SMALL, callbacks=[Missing()])
+    assert isinstance(caught.value, simulator.RunError)
+    assert caught.value.filename == pickle.loads(pickle.dumps(caught.value)).filename == "notes.txt"
+
+
+def test_a_callbacks_exception_stops_all_ranks_with_a_checkpoint(run, shared_run, tmp_path):
+    with pytest.raises(CallbackFailed) as caught:
+        run(SMALL, mishaps("raise"), nprocs=2, folder=tmp_path / "run")
+    assert isinstance(caught.value.original(), ZeroDivisionError)
+    resumed = run("resume=true", nprocs=2, folder=tmp_path / "run")
+    assert "resuming after round 2" in resumed.log
+    assert resumed.outcome == shared_run(SMALL).outcome
+
+
+@pytest.mark.slow
+def test_the_search_example_prunes_by_validation_data():
+    assert (ROOT / "examples/search.py").read_text() in (ROOT / "docs/sweeps.md").read_text()
+    trials = runpy.run_path("search.py")["study"].trials
+    runs = sorted(map(Run, Path("runs").iterdir()), key=lambda run: run.config["local"]["lr"])
+    assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED"}
+    for trial, run in zip(sorted(trials, key=lambda trial: trial.params["local.lr"]), runs, strict=True):
+        assert list(trial.intermediate_values.values()) == [row["val/accuracy"] for row in run.metrics]
+        assert trial.value == run.metrics[-1]["val/accuracy"]
+    assert min(len(run.metrics) for run in runs) < 12
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedper"])

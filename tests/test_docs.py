@@ -119,7 +119,7 @@ def commands(text):
 
 
 # These need a download, a file that the reader brings, or minutes. Only their settings are checked.
-NOT_QUICK = r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|street\.jpg|OVERRIDES|doctor"
+NOT_QUICK = r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|street\.jpg|OVERRIDES|doctor|^study|launcher="
 
 
 @pytest.mark.slow
@@ -138,5 +138,7 @@ def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypa
             trains = "=" in words[0] or words[0] in ("-m", "--config-dir", "repeat")
             shorter = ["rounds=2", "nprocs=1", *["data.scenes=20"] * ("ctpn" in line)]
             assert main(words + shorter * trains) == 0, line
+        elif words[0] in ("study", "-m"):
+            assert main([*words, "--cfg", "job"]) == 0, line
         elif "=" in words[0]:
             assert configure(words)

@@ -157,8 +157,8 @@ def test_what_a_round_is_given(npz):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ([], "eval probe detect repeat data report list doctor"),
-        ([], "-m --multirun -c --cfg -cd --config-dir --out --version"),
+        ([], "eval probe detect repeat data report list doctor study"),
+        ([], "-m --multirun -c --cfg -cd --config-dir -cn --config-name -i --info --out --version"),
         (["report"], "--out --metric --target --lower --select --over"),
     ],
 )

@@ -13,13 +13,14 @@ from simulator.cli.launchers import Launcher
 from simulator.config import saved
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, to_dict
-from simulator.errors import ConfigError, RunError, warn
+from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
 from simulator.job.compatibility import check_command
 from simulator.job.data import read_source, split
 from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.job.prepare import prepare
 from simulator.job.resume import PreviousRun, find_previous
+from simulator.job.sources import Sources
 from simulator.notes import Notes
 from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
@@ -30,7 +31,12 @@ from simulator.runs.summary import RunFolder
 from simulator.runtime.spawn import Work
 
 
-def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = lambda _: None) -> Path:
+def train(
+    launcher: Launcher,
+    config: Config,
+    prepared: Callable[[Job], None] = lambda _: None,
+    sources: Sources | None = None,
+) -> Path:
     """Run one job, record how it ended, and give its folder. `prepared` gets the job before it starts."""
     with contextlib.ExitStack() as locks:
 
@@ -40,7 +46,7 @@ def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = 
             return find_previous(config, with_new_defaults)
 
         previous = launcher.once(look_back)
-        job, size = launcher.prepare(config, lambda config: prepare(config, previous))
+        job, size = launcher.prepare(config, lambda config: prepare(config, previous, sources))
         job.check_ranks(size)
         prepared(job)
         run = _describe(
@@ -60,6 +66,15 @@ def train(launcher: Launcher, config: Config, prepared: Callable[[Job], None] = 
             raise
         launcher.once(lambda: run.finish(metrics), interruptible=False)
     return run.path
+
+
+def attempt(launcher: Launcher, config: Config, sources: Sources | None = None) -> RunError | None:
+    """Run one job, and give what has ended it early, if anything."""
+    try:
+        train(launcher, config, sources=sources)
+    except ENDINGS as error:
+        return as_run_error(error, 0)
+    return None
 
 
 def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:

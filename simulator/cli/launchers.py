@@ -18,6 +18,7 @@ from simulator.job.job import Job
 from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime import signals
+from simulator.runtime.group import Group
 from simulator.runtime.spawn import LocalRanks, Work
 from simulator.runtime.torchrun import Torchrun
 
@@ -28,6 +29,8 @@ class Launcher(ABC):
     """Under torchrun every rank makes the same calls on one of these, and the first rank acts for all."""
 
     spawns = False
+    group: Group
+    """The processes that run the command."""
 
     @abstractmethod
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
@@ -61,7 +64,7 @@ class Spawning(Launcher):
     spawns = True
 
     def __init__(self, ranks: LocalRanks) -> None:
-        self._ranks = ranks
+        self._ranks, self.group = ranks, Group()
 
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
         with signals.immediate() if interruptible else contextlib.nullcontext():
@@ -75,7 +78,7 @@ class Spawning(Launcher):
         size = job.processes()
         if not job.devices.platform.switches_determinism:
             self._ranks.keep_only_for(job.config.deterministic)
-        if size > 1 and config.nprocs == "auto" and job.execution.central_ranks is None and not job.devices.ids:
+        if size > 1 and config.nprocs == "auto" and not job.uses_ddp and not job.devices.ids:
             size = max(size, self._ranks.running)  # A sweep keeps the ranks that it has, rather than start fewer.
         return job, size
 
@@ -90,16 +93,29 @@ class Spawning(Launcher):
         show(error)
 
 
+class OnOneRank(Spawning):
+    """For a job that runs beside others. The places go round its devices, which several may thus share."""
+
+    def __init__(self, place: int) -> None:
+        super().__init__(LocalRanks())
+        self._place = place
+
+    def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
+        job = self.once(lambda: make(replace(config, nprocs=1)))
+        own = (ids[self._place % len(ids)],) if (ids := job.devices.ids) else ()
+        return replace(job, config=replace(job.config, nprocs=config.nprocs), devices=replace(job.devices, ids=own)), 1
+
+
 class UnderTorchrun(Launcher):
     def __init__(self, torchrun: Torchrun) -> None:
-        self._torchrun, self._group = torchrun, torchrun.group
+        self._torchrun, self.group = torchrun, torchrun.group
 
     def once(self, action: Callable[[], T], interruptible: bool = True) -> T:
-        result: Any = self._group.together(lambda: None if self._group.rank else action(), interruptible)[0]
+        result: Any = self.group.together(lambda: None if self.group.rank else action(), interruptible)[0]
         return result
 
     def configure(self, words: list[str], read: Callable[[list[str]], dict[str, Config]]) -> dict[str, Config]:
-        group = self._group
+        group = self.group
         self._check_alike("software", lambda: {"fedstack": __version__, "torch": torch.__version__})
         if len(set(group.gather(tuple(words)))) == 1:
             return self.once(lambda: read(words))
@@ -111,14 +127,14 @@ class UnderTorchrun(Launcher):
 
     def _check_alike(self, what: str, describe: Callable[[], dict[str, Any]]) -> None:
         """Each node's first rank describes itself."""
-        first, *others = self._group.together(lambda: None if self._group.local_rank else describe())
+        first, *others = self.group.together(lambda: None if self.group.local_rank else describe())
         for rank, other in enumerate(others, 1):
             if first and other and (found := list(differences(first, other, BY_NODE))):
                 listed = "; ".join(f"{key} is {one} on rank 0 and {two} on rank {rank}" for key, one, two in found)
                 raise ConfigError(f"the nodes must have the same {what}, but {listed}").by_all()
 
     def prepare(self, config: Config, make: Callable[[Config], Job]) -> tuple[Job, int]:
-        group = self._group
+        group = self.group
         job: Job = self._torchrun.once_a_node(
             lambda: make(replace(config, nprocs=group.local_size, world_size=group.size))
         )
@@ -131,22 +147,22 @@ class UnderTorchrun(Launcher):
     def submit(self, size: int, work: Work, job: object) -> Callable[[], Any]:
         def result() -> Any:
             try:
-                return work(job, self._group)
+                return work(job, self.group)
             except ENDINGS as error:
-                raise as_run_error(error, self._group.rank) from None
+                raise as_run_error(error, self.group.rank) from None
             finally:
-                self._group.disconnect()
+                self.group.disconnect()
 
         return result
 
     def record(self, error: RunError, run: RunFolder) -> None:
         if error.agreed:
-            if self._group.rank == 0:
+            if self.group.rank == 0:
                 run.fail(error)
             return
         # The first rank to fail writes too, since rank 0 may be the one that died.
         is_first, message = self._torchrun.first_failure(str(error))
-        if is_first or self._group.rank == 0:
+        if is_first or self.group.rank == 0:
             run.fail(error if is_first else RunError(message))
 
     def report(self, error: RunError) -> None:
@@ -155,11 +171,11 @@ class UnderTorchrun(Launcher):
                 show(error)
             # Leaving the group in order would wait for ranks that may be gone.
             os._exit(error.exit_code)
-        if self._group.rank == 0:
+        if self.group.rank == 0:
             show(error)
         # torchrun kills every rank as soon as one exits.
         with contextlib.suppress(RunError):
-            self._group.gather("shown")
+            self.group.gather("shown")
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from simulator.config.config import Config
 
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
+       fedstack study NAME|FILE [KEY=VALUE ...]     tune and run all the methods of a study, and write its report
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
@@ -27,12 +28,14 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
 ON_A_CHECKPOINT = ("eval", "probe", "detect")
+TOPICS = ("plugins", "searchpath", "defaults-tree", "defaults", "config")
 
 EXAMPLES = """examples:
   fedstack +experiment=fedprox algorithm.mu=0.1 nprocs=2
   fedstack data=npz data.path=mine.npz model=custom model._target_=my_nets.Net +model.width=32
   fedstack -m +experiment=fedprox algorithm.mu=0,0.1,1 seed=0,1,2 run_dir=sweeps/mu
   fedstack report sweeps/mu --out figures
+  fedstack study drift
   fedstack run_dir=runs/mine resume=true rounds=200
   torchrun --nproc-per-node=2 -m launch +experiment=fedprox
 """
@@ -52,15 +55,25 @@ def main(arguments: list[str] | None = None) -> int:
 def _command(arguments: list[str]) -> int:
     parent = os.getppid()
     parser = _parser()
+    # --info needs no topic, so a setting may follow it.
+    arguments = [
+        "--info=all" if word in ("--info", "-i") and "=" in after else word
+        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
     options = parser.parse_intermixed_args(arguments)
     words, sweep = options.overrides, options.multirun
     name = words[0] if words else ""
     if name in (*ON_A_CHECKPOINT, "repeat") and len(words) == 1:
         parser.error(f"{name} needs a RUN_DIR")
+    if name == "study" and len(words) == 1:
+        parser.error("study needs a FILE, or a name from fedstack list study")
+    sweep = sweep or name == "study"
     if name in (*ON_A_CHECKPOINT, "doctor", "data", "list") and sweep:
         parser.error(f"{name} takes no --multirun")
-    if options.out and name not in ("detect", "data"):
-        parser.error("--out is for report, detect and data; run_dir says where a run's results go")
+    if options.out and name not in ("study", "detect", "data"):
+        parser.error("--out is for report, study, detect and data; run_dir says where a run's results go")
+    if options.config_name and name in (*ON_A_CHECKPOINT, "repeat", "list", "doctor"):
+        parser.error(f"{name} takes no --config-name")
     if name == "list":
         with catalog.users_folder(options.config_dir):
             print(catalog.listing(words[1:]))
@@ -70,20 +83,29 @@ def _command(arguments: list[str]) -> int:
         parser.error("detect needs an IMAGE, or a folder of them")
     words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
     defer_plugins()
+    if sweep and not (options.cfg or options.info):
+        _start_workers_early(words)
     # Imported late, so that --help doesn't wait for torch.
     from simulator.cli import commands, doctor
     from simulator.cli.detect import detect
     from simulator.cli.launchers import Launcher, launch
-    from simulator.cli.sweep import run_sweep
+    from simulator.cli.sweeps.study import run_study
+    from simulator.cli.sweeps.sweep import run_sweep, sweeping
+    from simulator.config import plugins
     from simulator.job.resume import hinting_at_moves
     from simulator.runtime import signals
+
+    typed, words = words, [word for word in words if not (sweep and plugins.is_for_launcher(word))]
 
     def command(launcher: Launcher) -> int:
         if name == "doctor":
             return doctor.examine(launcher, words[1:], configure)
+        if name == "study":
+            return run_study(launcher, typed[1:], options.out)
         jobs = launcher.configure(words, lambda words: configure(words, sweep))
         if sweep:
-            return run_sweep(launcher, jobs)
+            with sweeping(launcher, typed) as batch:
+                return run_sweep(batch, jobs)
         (config,) = jobs.values()
         if name == "data":
             launcher.once(lambda: commands.show_data(config, options.out))
@@ -96,12 +118,24 @@ def _command(arguments: list[str]) -> int:
                 commands.train(launcher, config)
         return 0
 
-    with catalog.users_folder(options.config_dir):
-        if options.cfg:
-            return _print_config(words, sweep)
+    with catalog.users_folder(options.config_dir, options.config_name):
+        for topic in TOPICS[:-1]:
+            if options.info in (topic, "all"):
+                plugins.show_info(topic, typed)
+        if options.cfg or options.info:
+            return _print_config(words, sweep) if options.cfg or options.info in ("config", "all") else 0
         if "TORCHELASTIC_RUN_ID" in os.environ:
             signals.die_with(parent)
         return launch(command)
+
+
+def _start_workers_early(words: list[str]) -> None:
+    """So that their imports and ours overlap, unless the jobs will evidently not run side by side here."""
+    from simulator.cli.sweeps import TEMPLATE
+
+    in_turn = any(word.startswith(("nprocs=", "hydra/launcher=")) or word == "sweep.parallel=1" for word in words)
+    if not in_turn and os.environ.get("LOCAL_RANK", "0") == "0":
+        TEMPLATE.start()
 
 
 def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
@@ -112,16 +146,20 @@ def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:
 
 
 def _compose(words: list[str], sweep: bool) -> dict[str, dict[str, Any]]:
-    from simulator.config import overrides, saved
+    from simulator.config import backend, overrides, saved
 
+    if words[:1] == ["study"]:
+        from simulator.cli.sweeps.study import study_of, values_of
+
+        return values_of(study_of(words[1:]))
     if words[:1] == ["data"]:
         words = ["repeat", *words[1:]] if words[1:] and "=" not in words[1] and words[1][0] != "~" else words[1:]
-    if words and words[0] in (*ON_A_CHECKPOINT, "repeat"):
-        read, path = saved.for_repeating if words[0] == "repeat" else saved.for_scoring, _path(words[1])
-        return {name: read(settings, path) for name, settings in overrides.read(words[2:], sweep)}
-    return {
-        name: saved.for_training(settings, name if sweep else None) for name, settings in overrides.read(words, sweep)
-    }
+    with backend.at_one_time():
+        if words and words[0] in (*ON_A_CHECKPOINT, "repeat"):
+            read, path = saved.for_repeating if words[0] == "repeat" else saved.for_scoring, _path(words[1])
+            return {name: read(settings, path) for name, settings in overrides.read(words[2:], sweep)}
+        jobs = overrides.read(words, sweep)
+        return {name: saved.for_training(settings, name if sweep else None) for name, settings in jobs}
 
 
 def _path(word: str) -> Path:
@@ -152,8 +190,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override grammar")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect and data write")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect and data write, or a study its report")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
+    parser.add_argument("-cp", "--config-path", dest="config_dir", help=argparse.SUPPRESS)  # Hydra's other name.
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config, in that folder or here")
+    parser.add_argument(
+        "-i", "--info", nargs="?", const="all", choices=["all", *TOPICS], help="print what Hydra has found, and stop"
+    )
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; --cfg always resolves.
     parser.add_argument("--version", action="version", version=f"fedstack {__version__}")
     return parser

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import hydra.version
 import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, RangeSweep
+from hydra.core.override_parser.types import Glob, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
@@ -24,22 +28,51 @@ from simulator.errors import ConfigError
 from simulator.runs.yaml_limits import checked_yaml
 
 to_yaml, missing_keys = OmegaConf.to_yaml, OmegaConf.missing_keys
+_sharing_time: list[Any] = []
+"""The config that was resolved last, which has the time in its cache."""
 
 
 @contextlib.contextmanager
-def _initialised(preset: str | None, folders: list[Path]) -> Iterator[list[str]]:
-    """Gives the overrides that select a preset."""
-    overrides = [f"hydra.searchpath=['file://{each}']" for each in folders]
-    with warnings.catch_warnings(), hydra.initialize_config_dir(str(catalog.CONF), version_base="1.3"):
-        warnings.simplefilter("ignore")
-        yield [f"+experiment='{preset}'", *overrides] if preset else overrides
+def initialised(preset: str | None, is_built_in: bool = False) -> Iterator[tuple[str, list[str]]]:
+    """Gives the primary config's name, and the overrides that select a preset.
+
+    Hydra may be in use already, by a launcher or by the program that calls us. It is left as it was.
+    """
+    name, overrides = "config", [f"+experiment='{preset}'"] if preset else []
+    path = create_config_search_path(str(catalog.CONF))
+    if not is_built_in and (folders := catalog.searched()[1:]):
+        name = catalog.primary[0].stem if catalog.primary else name
+        check_includes([name, *([f"experiment/{preset}"] if preset else [])])
+        for folder in folders:
+            path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
+    earlier = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            hydra.version.setbase("1.3")
+            Hydra.create_main_hydra2("fedstack", path)
+            if preset and name != "config":
+                overrides += _choices_of(overrides)  # Hydra would let the primary config's win, and mix two methods.
+            yield name, overrides
+    finally:
+        GlobalHydra.instance().hydra = earlier
 
 
-def compose(preset: str | None, folders: list[Path]) -> Any:
-    if preset and folders:
-        check_includes(preset)
-    with _initialised(preset, folders) as overrides:
-        return OmegaConf.to_container(hydra.compose("config", overrides))
+def _choices_of(overrides: list[str]) -> list[str]:
+    """The options that a preset chooses, as they would be typed."""
+    usual, own = (hydra.compose("config", each, True).hydra.runtime.choices for each in ([], overrides))
+    return [f"{group}={own[group]}" for group in usual if own.get(group) not in (None, usual[group])]
+
+
+def compose(preset: str | None, is_built_in: bool) -> Any:
+    with initialised(preset, is_built_in) as (name, overrides):
+        return OmegaConf.to_container(hydra.compose(name, overrides))
+
+
+def quoted(text: str) -> str:
+    """As a value in an override."""
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
 
 
 def load(file: Path) -> Any:
@@ -59,12 +92,26 @@ def reading(file: Path) -> Iterator[None]:
         raise ConfigError(f"{file}: includes itself, or is nested too deeply") from None
 
 
+@contextlib.contextmanager
+def at_one_time() -> Iterator[None]:
+    """In this block `${now:...}` stands still, so that the jobs of a sweep agree on it."""
+    _sharing_time.append(OmegaConf.create())
+    try:
+        yield
+    finally:
+        _sharing_time.pop()
+
+
 def resolved(values: dict[str, Any]) -> Any:
     if "${" not in repr(values):
         return values  # Resolving takes most of the time, which adds up in a large sweep.
     check_interpolations(values)
     try:
-        return OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        config = OmegaConf.create(values)
+        for earlier in _sharing_time:
+            OmegaConf.copy_cache(earlier, config)
+        _sharing_time[:] = [config for _ in _sharing_time]
+        return OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
@@ -89,12 +136,13 @@ def swept_texts(parsed: Any, options: list[str]) -> list[str]:
     return glob.filter(options) if isinstance(glob := parsed.value(), Glob) else list(parsed.sweep_string_iterator())
 
 
-def sets_partition(preset: str) -> bool:
-    """Whether a preset, or one that it includes, chooses a partition or a number of clients."""
-    with _initialised(preset, catalog.folders[1:]) as overrides:
-        defaults = GlobalHydra.instance().config_loader().compute_defaults_list("config", overrides, RunMode.RUN)
+def sets_partition(preset: str | None) -> bool:
+    """Whether a preset, the primary config or a file that they include chooses a partition or a number of clients."""
+    with initialised(preset) as (primary, overrides):
+        defaults = GlobalHydra.instance().config_loader().compute_defaults_list(primary, overrides, RunMode.RUN)
     names = [str(each.config_path).removesuffix(".yaml") for each in defaults.defaults]
-    files = [folder / f"{name}.yaml" for name in names if name.startswith("experiment/") for folder in catalog.folders]
+    names = [name for name in names if name.startswith("experiment/") or ("/" not in name and name != "config")]
+    files = [folder / f"{name}.yaml" for name in names for folder in catalog.searched()]
     for values in (load(file) for file in files if file.is_file()):
         chosen = [
             re.split("[ /]", key)[-1] for each in values.get("defaults", ()) if isinstance(each, dict) for key in each

@@ -8,7 +8,7 @@ from typing import Any
 from simulator.choices import Custom
 from simulator.config import backend, catalog, schema
 from simulator.config.config import GROUPS
-from simulator.config.overrides import Override
+from simulator.config.overrides import Override, not_ours
 from simulator.errors import ConfigError, nearest
 
 Values = dict[str, Any]
@@ -39,7 +39,7 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
         if not _selects(override):
             _apply(values, override)
     has_clients = GROUPS["data"][values["data"]["name"]].names_clients(values["data"])
-    if open_partition and has_clients and not (preset and backend.sets_partition(preset)):
+    if open_partition and has_clients and not ((preset or catalog.primary) and backend.sets_partition(preset)):
         _choose(values, "partition", "natural")
     return dict(backend.resolved(values))
 
@@ -62,21 +62,36 @@ def with_new_defaults(saved: Values) -> Values:
 
 @functools.cache
 def _built_in(preset: str | None) -> Any:
-    return backend.compose(preset, [])
+    return backend.compose(preset, True)
 
 
 def _preset(preset: str | None) -> Values:
-    if preset is None or (file := catalog.file_of("experiment", preset)).is_relative_to(catalog.CONF):
+    is_users = preset is not None and not catalog.is_built_in("experiment", preset)
+    if not (files := [*catalog.primary, *([catalog.file_of("experiment", preset)] if preset and is_users else [])]):
         return dict(_built_in(preset))
-    with backend.reading(file):
-        values = backend.compose(preset, catalog.folders[1:])
-    if values["experiment"] is not None:
-        raise ConfigError(f"{file}: its first line must be `# @package _global_`")
+    with backend.reading(files[0]):
+        values = backend.compose(preset, False)
+    if isinstance(values.get("experiment"), dict):
+        raise ConfigError(f"{files[-1]}: its first line must be `# @package _global_`")
+    for file in catalog.primary:
+        if isinstance(own := backend.load(file).get("hydra"), dict) and (others := sorted(own.keys() - {"launcher"})):
+            raise not_ours(f"{file}: hydra.{others[0]}")
+        values = _built_in(None) | {key: _filled(_built_in(None).get(key), own) for key, own in values.items()}
     for group in GROUPS:
         if not isinstance(values[group], dict):
-            raise ConfigError(f"{file}: choose {group} in its defaults list, as `- override /{group}: {values[group]}`")
-        values[group] = _completed(group, values[group], file)
+            advice = f"`- override /{group}: {values[group]}`"
+            if catalog.primary:
+                advice = f"`- config` and then {advice}"
+            raise ConfigError(f"{files[0]}: choose {group} in its defaults list, as {advice}")
+        values[group] = _completed(group, values[group], files[0])
     return dict(values)
+
+
+def _filled(defaults: Any, values: Any) -> Any:
+    """A primary config need not include the built-in one. A section that makes its own choice is left as it is."""
+    if not (isinstance(defaults, dict) and isinstance(values, dict)) or values.keys() & {"name", "_target_"}:
+        return values
+    return defaults | {key: _filled(defaults.get(key), value) for key, value in values.items()}
 
 
 def _defaults(group: str, name: str) -> Any:

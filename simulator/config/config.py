@@ -35,6 +35,7 @@ from simulator.runtime.precision import PRECISIONS, Precision
 from simulator.tasks import TASKS
 from simulator.tasks.task import Task
 
+MOST_PROCESSES = 1024
 GROUPS: dict[str, Mapping[str, Any]] = {
     "algorithm": ALGORITHMS,
     "data": READERS,
@@ -50,6 +51,16 @@ GROUPS: dict[str, Mapping[str, Any]] = {
     "attack": ATTACKS,
     "precision": PRECISIONS,
 }
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    parallel: int | Literal["auto"]
+    """How many jobs run side by side."""
+
+    def __post_init__(self) -> None:
+        is_count = self.parallel == "auto" or 1 <= self.parallel <= MOST_PROCESSES
+        require(is_count, "sweep.parallel", self.parallel, f"auto, or from 1 to {MOST_PROCESSES:,}")
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,7 @@ class Config:
     callbacks: dict[str, Any]
 
     checkpoint: CheckpointConfig
+    sweep: SweepConfig
     run_dir: str | None
     resume: bool | Literal["auto"]
     code_dir: str | None

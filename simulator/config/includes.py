@@ -15,13 +15,13 @@ from simulator.runs.yaml_limits import MOST_REPEATED, checked_yaml
 MOST_INCLUDES = 200
 
 
-def check_includes(preset: str) -> None:
+def check_includes(names: list[str]) -> None:
     """Also checks the aliases of each file that it reaches."""
     count = 0
 
     def visit(name: str, trail: list[Path]) -> None:
         nonlocal count
-        files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in catalog.folders)
+        files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in catalog.searched())
         file = next((each.resolve() for each in files if each.is_file()), None)
         if file is None or file.is_relative_to(catalog.CONF):
             return  # Hydra names what is missing.
@@ -33,7 +33,8 @@ def check_includes(preset: str) -> None:
         for included in _included(checked_yaml(file)):
             visit(posixpath.join(posixpath.dirname(name), included).lstrip("/"), [*trail, file])
 
-    visit(f"experiment/{preset}", [])
+    for name in names:
+        visit(name, [])
 
 
 def check_interpolations(values: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ class Override:
 
 def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Override]]]:
     """Each job's name, made of its swept values, and its settings."""
-    axes = [_alternatives(argument, sweep) for argument in arguments]
+    axes = [alternatives(argument, sweep) for argument in arguments]
     # The last value of a key wins, so an earlier one must not multiply the jobs.
     axes = [
         axis[:1] if any(later[0].key == axis[0].key for later in axes[place + 1 :]) else axis
@@ -39,20 +39,34 @@ def read(arguments: list[str], sweep: bool) -> list[tuple[str, list[Override]]]:
     jobs = {}
     for overrides in itertools.product(*axes):
         swept = [f"{s.key}={s.text}" for s, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
-        name = fitting_name(re.sub(r"[^\w.,=+\[\]-]", "_", ",".join(swept)) or "job")
+        name = folder_name(",".join(swept))
         if name in jobs:
             raise ConfigError(f"the sweep has two jobs named {name}")
         jobs[name] = list(overrides)
     return list(jobs.items())
 
 
-def _alternatives(argument: str, sweep: bool) -> list[Override]:
-    match = re.fullmatch(r"(\+\+|\+|~|)([\w.]+)(?:=(.*))?", argument, re.DOTALL)
+def folder_name(text: str) -> str:
+    return fitting_name(re.sub(r"[^\w.,=+\[\]-]", "_", text) or "job")
+
+
+def not_ours(key: str) -> ConfigError:
+    """The refusal of one of Hydra's own settings."""
+    if "launcher" in key:
+        return ConfigError(f"{key}: a launcher runs the jobs of a sweep or a study; add -m")
+    if "sweeper" in key:
+        return ConfigError(f"{key}: Hydra's sweepers have no effect here; use -m, a study, or Optuna from Python")
+    return ConfigError(f"{key}: Hydra's own settings have no effect here; run_dir says where results go")
+
+
+def alternatives(argument: str, sweep: bool) -> list[Override]:
+    """One override for each value of a typed word."""
+    match = re.fullmatch(r"(\+\+|\+|~|)(hydra/[\w/]+|[\w.]+)(?:=(.*))?", argument, re.DOTALL)
     if match is None or (match[3] is None and match[1] != "~"):
         raise ConfigError(f"{argument}: expected KEY=VALUE; see --help")
     prefix, key, text = match.groups()
-    if key.partition(".")[0] == "hydra":
-        raise ConfigError(f"{key}: Hydra's own settings have no effect here; run_dir says where results go")
+    if re.split("[./]", key)[0] == "hydra":
+        raise not_ours(key)
     if prefix == "~":
         return [Override(prefix, key, None, "")]
     if schema.is_names(key) and re.fullmatch(rf"{NAMES}(,{NAMES})*" if sweep else NAMES, text):

@@ -17,7 +17,9 @@ def for_training(overrides: list[Override], job: str | None) -> Values:
     if typed.get("resume") in (True, "auto") and isinstance(run_dir := typed.get("run_dir"), str):
         path = Path(compose(overrides)["run_dir"] if "${" in run_dir else run_dir).expanduser() / (job or "")
         if folder.holds_run(path) and (base := _base(path)):
-            return compose(overrides, base)
+            # A job's saved config is that of the run alone, so it doesn't say how the sweep runs.
+            preset = [override for override in overrides if override.key == "experiment"]
+            return compose(overrides, base | {"sweep": compose(preset)["sweep"]} if job else base)
         if typed["resume"] is True:
             raise folder.no_run(path)
     return compose(overrides)

@@ -21,6 +21,7 @@ from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume
 from simulator.job.resume import PreviousRun
+from simulator.job.sources import Sources
 from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
@@ -53,11 +54,13 @@ class Population:
         return self.data.fingerprint() | ({"hash of system.trace": trace.digest} if trace else {})
 
 
-def load_data(config: Config, device: str, previous: PreviousRun | None, notes: Notes) -> tuple[Config, Source]:
+def load_data(
+    config: Config, device: str, previous: PreviousRun | None, notes: Notes, sources: Sources | None
+) -> tuple[Config, Source]:
     """The source, and the config with what follows from it and from an earlier start."""
     is_first_revision = bool(previous and previous.checkpoint and previous.checkpoint.revision == 1)
     config = resume.inherit(config, device, previous) if previous else config
-    config, source = read_source(config, notes, is_first_revision)
+    config, source = read_source(config, notes, is_first_revision, sources)
     config = resolve_defaults(config, notes)
     if previous:
         resume.check_same_training(config, device, previous, notes)
@@ -79,12 +82,15 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
     return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting)
 
 
-def read_source(config: Config, notes: Notes, is_first_revision: bool = False) -> tuple[Config, Source]:
+def read_source(
+    config: Config, notes: Notes, is_first_revision: bool = False, sources: Sources | None = None
+) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
     purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision, task=config.task.name)
     task = config.task
     wanted, ignored = "auto" if task.name == "auto" else task.takes, getattr(task, "ignore_label", IGNORED)
-    source = for_task(config.data.read_for(purpose), wanted, ignored, has_own_loss=bool(getattr(task, "loss", None)))
+    source = sources.read(config.data, purpose) if sources else config.data.read_for(purpose)
+    source = for_task(source, wanted, ignored, has_own_loss=bool(getattr(task, "loss", None)))
     notes.extend(source.notes)
     return replace(config, task=implied_task(task, source.task)), source
 

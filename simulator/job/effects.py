@@ -73,6 +73,7 @@ NEEDS = [
         lambda _, facts: facts.population.has_clients,
         "a round of this algorithm is one epoch on all data",
     ),
+    Need("sweep", lambda *_: False, "this is no sweep"),  # A sweep takes it out of its jobs' configs.
     Need("local.epochs", lambda c, _: c.local.steps is None, "local.steps takes its place"),
     Need("local.decay_biases", lambda c, _: _decays(c), "there is no weight decay"),
     Need(

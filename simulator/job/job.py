@@ -9,19 +9,24 @@ import numpy as np
 from torch import nn
 
 from simulator.config.config import Config
+from simulator.data.augment.augmentation import listed
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
+from simulator.federation.packing import client_bytes
 from simulator.job.data import Population
 from simulator.job.execution import Execution
 from simulator.job.model import FirstModel, restore_model
 from simulator.notes import Notes
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
+from simulator.runtime.memory import host_memory
 
 # Starting another process takes about this long, so it needs more work than that.
 SECONDS_TO_START = 1.5
 # And under DDP, its share of a step must outweigh the all-reduce.
 SECONDS_TO_REDUCE = 0.01
+# Roughly what a process takes before its job, and how often a round holds the model: states, sums and checkpoints.
+PROCESS_BYTES, MODEL_COPIES = 2**29, 12
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,13 @@ class Job:
     @property
     def data(self) -> FederatedData:
         return self.population.data
+
+    @property
+    def uses_ddp(self) -> bool:
+        """Whether its result depends on the number of ranks."""
+        probe = self.config.probe
+        shares_probe = self.config.task.views and probe.epochs and listed(probe.augment)
+        return self.execution.central_ranks is not None or bool(shares_probe)
 
     def module(self) -> nn.Module:
         return restore_model(self.config, self.data, self.model)
@@ -70,6 +82,19 @@ class Job:
             return max(1, min(int(step / SECONDS_TO_REDUCE), most))
         seconds = self.first_packs()
         return max(1, min(len(seconds), int(sum(seconds) * self.config.rounds / SECONDS_TO_START), most))
+
+    def most_side_by_side(self) -> int:
+        """How many jobs like this one the machine has room for: a device or the cores for each, and the memory."""
+        data, cost = self.data, self.execution.packer.cost
+        features = [each for each in (data.x, *(s.x for s in data.held_out.values())) if isinstance(each, np.ndarray)]
+        size = PROCESS_BYTES + sum(each.nbytes for each in features) + MODEL_COPIES * self.model.tensors.nbytes
+        size += min(int(self.config.state_memory * 2**20), 4 * cost.weights * data.clients)
+        if not self.devices.ids:
+            size += self.execution.packer.size * client_bytes(cost, self.config.local, 0)
+            size += (
+                4 * cost.activations * min(self.config.local.batch_size * self.execution.packer.size, len(data.rows))
+            )
+        return max(1, min(len(self.devices.ids) or cores() // self.config.threads, int(host_memory() // size)))
 
     def check_ranks(self, size: int) -> None:
         """Refuse a number of ranks that DDP can't use, and note one that changes its rounding."""

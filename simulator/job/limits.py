@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 
 from simulator.choices import Custom
-from simulator.config.config import Config
+from simulator.config.config import MOST_PROCESSES, Config
 from simulator.data.sources.reader import Reader
 from simulator.errors import require
 from simulator.job.data import Population
@@ -22,7 +22,7 @@ LARGEST = {
     **dict.fromkeys(WIDTHS, 10**8),
     "system.over_selection": 10**9,
     "threads": 4096,
-    "nprocs": 1024,
+    "nprocs": MOST_PROCESSES,
 }
 # A plan lists every sample of every step, in several arrays of int64. This is the least that it takes for one.
 PLAN_BYTES = 32

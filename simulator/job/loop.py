@@ -19,7 +19,7 @@ from simulator.job.runner import Runner
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, counted
-from simulator.runs.callbacks import Callbacks
+from simulator.runs.callbacks import CallbackFailed, Callbacks
 from simulator.runs.checkpointer import Checkpointer
 from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
@@ -139,7 +139,7 @@ class _Training:
                 self._runner.watch.judge(fed.notes)
             if self._writer:
                 self._writer.notes(fed.notes)
-        except (Interrupted, Diverged, NoClientsOnline):
+        except (Interrupted, Diverged, NoClientsOnline, CallbackFailed):
             self._checkpoint()
             raise
         self._checkpoint()
@@ -206,7 +206,8 @@ class _Training:
                 self._checkpoint()
             if scores and (is_best or (is_last and not self._standing)):
                 self._save_results(scores)
-            self._callbacks.call("on_round", self._metrics)
+            if config.callbacks:  # One may end the run by raising, and all ranks then stop after this round.
+                fed.group.together(lambda: self._callbacks.call("on_round", self._metrics), interruptible=False)
         return scores
 
     def _checkpoint(self) -> None:

@@ -16,6 +16,7 @@ from simulator.job.execution import plan_execution
 from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
 from simulator.job.resume import PreviousRun, continued_code, hinting_at_moves
+from simulator.job.sources import Sources
 from simulator.models.building import within_memory
 from simulator.notes import Notes
 from simulator.runtime.devices import Devices
@@ -23,17 +24,17 @@ from simulator.runtime.memory import host_memory
 from simulator.tasks.implied import OtherTask
 
 
-def prepare(config: Config, previous: PreviousRun | None = None) -> Job:
+def prepare(config: Config, previous: PreviousRun | None = None, sources: Sources | None = None) -> Job:
     """Raises ConfigError for whatever would make the run fail or mean nothing."""
     notes = previous.notes if previous else []
     try:
-        return _prepare(config, previous, Notes(notes))
+        return _prepare(config, previous, Notes(notes), sources)
     except OtherTask as other:
         config, notes = replace(config, task=other.task), [*notes, str(other)]
-    return _prepare(config, previous, Notes(notes))
+    return _prepare(config, previous, Notes(notes), sources)
 
 
-def _prepare(config: Config, previous: PreviousRun | None, notes: Notes) -> Job:
+def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources: Sources | None) -> Job:
     checkpoint = previous.checkpoint if previous else None
     limits.check_settings(config)
     import_from(config.code_dir, config.live)
@@ -44,7 +45,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes) -> Job:
         devices.check_room(config.nprocs)
     settings = changed_settings(config)
     with needs_memory("the data", limits.data_advice(config), ConfigError), hinting_at_moves(config, bool(previous)):
-        config, source = load_data(config, devices.kind, previous, notes)
+        config, source = load_data(config, devices.kind, previous, notes, sources)
         population = build_population(config, source, notes)
     splits = {name: samples.client is not None for name, samples in source.splits.items()}
     del source

@@ -1,11 +1,14 @@
 """The user's own code at a run's start, after each round and at its end. It runs on rank 0."""
 
+import contextlib
 import copy
+import pickle
+import traceback
 from pathlib import Path
 from typing import Any
 
 from simulator.choices import Custom, locate
-from simulator.errors import ConfigError, nearest
+from simulator.errors import ConfigError, RunError, nearest
 
 EVENTS = ("on_start", "on_round", "on_end")
 
@@ -21,6 +24,37 @@ class Callback:
 
     def on_end(self, summary: dict[str, Any]) -> None:
         """Gets the `status` and the last metrics. The model is saved by then; summary.json and the page follow."""
+
+
+class CallbackFailed(RunError):
+    """It carries what a callback has raised, also to another process, for `simulator.run` to raise again."""
+
+    def __init__(self, message: str, raised: Exception | bytes) -> None:
+        super().__init__(message)
+        self._raised = raised
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = self._raised if isinstance(self._raised, bytes) else cloudpickle.dumps(self._raised)
+        return CallbackFailed, (str(self), pickled), {"agreed": self.agreed}
+
+    def original(self) -> Exception:
+        """The callback's exception, as a RunError too, so that a handler of either catches it.
+
+        It is this one, if that can't be rebuilt.
+        """
+        with contextlib.suppress(Exception):
+            raised = pickle.loads(self._raised) if isinstance(self._raised, bytes) else self._raised
+            kind, reduced = type(raised), raised.__reduce__()
+            bases = (RunError,) if kind is Exception else (kind, RunError)
+            both: Exception = type(kind.__name__, bases, {"__reduce__": lambda _: reduced})(*reduced[1])
+            vars(both).update(vars(raised))
+            both.args = raised.args
+            return both.with_traceback(raised.__traceback__)
+        return self
 
 
 def check(settings: dict[str, Any]) -> None:
@@ -43,13 +77,19 @@ def _check_methods(name: str, target: Any) -> None:
 
 class Callbacks:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._made = []
+        self._made = {}
         for name, own in settings.items():
             arguments = {key: value for key, value in own.items() if key != "_target_"}
-            self._made.append(Custom(own["_target_"], arguments).instantiate(f"callbacks.{name}"))
-            _check_methods(name, self._made[-1])
+            self._made[name] = Custom(own["_target_"], arguments).instantiate(f"callbacks.{name}")
+            _check_methods(name, self._made[name])
 
     def call(self, event: str, *arguments: Any) -> None:
-        for callback in self._made:
-            if method := getattr(callback, event, None):
-                method(*copy.deepcopy(arguments))
+        for name, callback in self._made.items():
+            try:
+                if method := getattr(callback, event, None):
+                    method(*copy.deepcopy(arguments))
+            except RunError:
+                raise
+            except Exception as error:
+                account = "".join(traceback.format_exception(error)).rstrip()
+                raise CallbackFailed(f"callbacks.{name} failed in {event}:\n{account}", error) from None

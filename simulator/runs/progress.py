@@ -3,13 +3,20 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from simulator.errors import printable
 
 HEADLINES = ("accuracy", "auroc", "f1", "dice", "iou", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
 SPLITS = ("test", "val", "personal", "unseen")
+
+_listeners: list[Callable[[float], None]] = []
+
+
+def hand_over(listener: Callable[[float], None]) -> None:
+    """From now on this process prints nothing of its runs. `listener` hears what share of its work a run has done."""
+    _listeners[:] = [listener]
 
 
 def headlines(keys: Iterable[str], task: str) -> tuple[str, ...]:
@@ -31,6 +38,8 @@ def formatted(metrics: dict[str, Any], keys: Iterable[str]) -> list[str]:
 
 def say(text: str) -> None:
     """Print. A run outlives its terminal or pipe, since run.log has the same lines."""
+    if _listeners:
+        return
     try:
         print(printable(text, "\n"), flush=True)
     except UnicodeEncodeError:
@@ -49,10 +58,10 @@ def shown_scores(metrics: dict[str, Any], task: str) -> str:
 
 class Progress:
     def __init__(self, rounds: int, done: int, task: str) -> None:
-        self._rounds, self._task_name = rounds, task
+        self._rounds, self._done, self._task_name = rounds, done, task
         self._latest: dict[str, Any] = {}
         self._bar = None
-        if sys.stdout.isatty() and done < rounds:
+        if sys.stdout.isatty() and done < rounds and not _listeners:
             from rich import progress
 
             self._bar = progress.Progress(
@@ -70,7 +79,9 @@ class Progress:
             self._bar.console.show_cursor()
 
     def show(self, metrics: dict[str, Any]) -> None:
-        if self._bar is None:
+        if _listeners:
+            _listeners[0]((metrics["round"] - self._done) / (self._rounds - self._done))
+        elif self._bar is None:
             say(round_line(metrics, self._rounds, self._task_name))
         else:
             self._latest |= metrics

@@ -17,7 +17,18 @@ from simulator.errors import Interrupted, RunError, printable
 from simulator.notes import WARNING, Notes
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
-from simulator.runs.folder import CHECKPOINTS, CONFIG, LOG, METRICS, MODEL, PERSONAL, RESERVED, SUMMARY
+from simulator.runs.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LOG,
+    METRICS,
+    MODEL,
+    PERSONAL,
+    RESERVED,
+    SUMMARY,
+    locked,
+    summary_of,
+)
 from simulator.runs.progress import formatted, headline_scores, say, shown_scores
 
 FORMAT = 1
@@ -97,6 +108,15 @@ class RunFolder:
     def _log(self, line: str) -> None:
         with contextlib.closing(Appender(self.path / LOG)) as log:
             log.write(printable(f"{line}\n", "\n").encode())
+
+
+def record_death(path: Path, error: RunError) -> None:
+    """For a run whose process has died before it could say so."""
+    with contextlib.suppress(RunError):
+        if summary_of(path).get("status") == "running":
+            with locked(path):
+                ending = {"status": error.status, **next(reversed(read_metrics(path)), {}), "error": str(error)}
+                replace_file(path / SUMMARY, json.dumps(summary_of(path) | ending, indent=2) + "\n")
 
 
 def warnings_of(path: Path) -> list[str]:

@@ -16,7 +16,7 @@ from types import FrameType
 
 from simulator.errors import Interrupted, RunError
 
-STOPPING: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOPPING: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # It is ignored under nohup.
     STOPPING += (signal.SIGHUP,)
 _TICKS = 16
@@ -82,6 +82,10 @@ def received() -> int | None:
     return _received[0] if _received else None
 
 
+def all_received() -> list[int]:
+    return list(dict.fromkeys(_received))
+
+
 def beat() -> None:
     """Tell the watchdog that this rank is making progress."""
     global _quiet_ticks
@@ -118,6 +122,14 @@ def check() -> None:
     beat()
     if _received:
         raise Interrupted(_received[0])
+
+
+def cause_of_death(code: int | None, count: str) -> str:
+    """An exit code in words. `count` is the key that says how many processes there are."""
+    how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
+    if code == -signal.SIGKILL:
+        how += f". If the system ran out of memory, lower {count}, pack_size or the model's size"
+    return how
 
 
 def die_with(parent: int) -> None:

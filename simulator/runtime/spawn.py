@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -122,11 +121,7 @@ class LocalRanks:
             return self._pipes[rank].recv()
         except (EOFError, OSError):
             self._processes[rank].join(5)
-            code = self._processes[rank].exitcode
-            how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
-            if code == -signal.SIGKILL:
-                how += ". If the system ran out of memory, lower nprocs, pack_size or the model's size"
-            return RunError(f"rank {rank} {how}")
+            return RunError(f"rank {rank} {signals.cause_of_death(self._processes[rank].exitcode, 'nprocs')}")
 
     def _stop(self, patience: float = 10) -> None:
         if patience:

@@ -6,6 +6,7 @@ import sys
 import pytest
 from commands import Command
 from conftest import STATEFUL, Run, clients_of
+from sweeping import SMALL, mishaps
 
 
 def on_two_nodes(folder, first, second):
@@ -30,6 +31,19 @@ def test_two_nodes_give_the_bits_of_one_process(run, npz, tmp_path):
     assert statuses == [0, 0], errors
     assert Run(tmp_path / "nodes").summary["world_size"] == 3
     assert Run(tmp_path / "nodes").outcome == run(npz(**arrays), common).outcome
+
+
+@pytest.mark.slow
+def test_a_sweep_deals_its_jobs_over_the_nodes(shared_run, tmp_path):
+    overrides = f"-m {SMALL} {mishaps('none', 'raise')} seed=0,1 run_dir=all"
+    statuses, errors = on_two_nodes(tmp_path, overrides, overrides)
+    assert all(statuses)
+    assert errors.count("ZeroDivisionError: the callback's own fault") == 2, errors
+    for seed in (0, 1):
+        found = Run(tmp_path / f"all/callbacks.m.how=none,seed={seed}")
+        assert found.summary["world_size"] == 1
+        assert found.outcome == shared_run(SMALL, f"seed={seed}").outcome
+    assert {file.read_text() for file in tmp_path.glob("all/*/node")} == {"0", "1"}
 
 
 @pytest.mark.slow

@@ -286,6 +286,7 @@ def test_a_real_sweep_starts_its_ranks_once_skips_what_is_done_and_is_reported(t
 def test_list_has_a_line_for_every_choice(capsys):
     assert main(["list"]) == 0
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line.startswith(" ")]
-    assert sorted(name for name, _ in lines) == sorted(n for group in catalog.groups() for n in catalog.options(group))
+    names = [name for group in (*catalog.groups(), catalog.STUDY) for name in catalog.options(group)]
+    assert sorted(name for name, _ in lines) == sorted(names)
     assert main(["list", "models"]) == 2
     assert "Did you mean model?" in capsys.readouterr().err

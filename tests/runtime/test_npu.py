@@ -87,9 +87,9 @@ def test_the_real_command_finds_the_devices_for_each_job_of_a_sweep(run, data, t
     overrides = f"-m {common} algorithm=fedavg,scaffold device=auto device_list=[2,0] run_dir=all"
     with Command(LAUNCH, overrides, tmp_path, {**PATH, "ASCEND_RT_VISIBLE_DEVICES": "1,2,3"}) as command:
         assert command.finish() == 0, command.err
-    for name in ("fedavg", "scaffold"):
+    for name, device in [("fedavg", "npu:2 (Pretend910B #3)"), ("scaffold", "npu:0 (Pretend910B #1)")]:
         found = Run(tmp_path / f"all/algorithm={name}")
-        assert "rank 0 on npu:2 (Pretend910B #3); rank 1 on npu:0 (Pretend910B #1)" in found.log
+        assert f"rank 0 on {device}\n" in found.log
         assert_close(found, run(common, f"algorithm={name}"))
 
 

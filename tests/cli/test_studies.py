@@ -1,0 +1,100 @@
+"""`fedstack study`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import Run, contents
+from sweeping import SMALL, jobs_in
+
+from simulator.cli.main import main
+from simulator.cli.sweeps import study
+
+ROOT = Path(__file__).parents[2]
+STUDY = """
+settings: {data.val_fraction: 0.3}
+axes:
+  seed: [0, 1]
+methods:
+  Tuned:
+    grid:
+      local.lr: [1e-6, 0.5, 1e30]
+  Fixed: {algorithm: scaffold}
+tune: val/loss
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def reported(monkeypatch):
+    """The runs and options of each report, which takes longer to draw than these jobs to run."""
+    calls = []
+    monkeypatch.setattr(study, "write_report", lambda folders, options, out: calls.append((folders, options)))
+    return calls
+
+
+def fedstack(text, overrides=""):
+    Path("mine.yaml").write_text(text)
+    return main(["study", "mine.yaml", *f"{SMALL} nprocs=1 {overrides}".split()])
+
+
+def test_it_tunes_on_one_seed_runs_the_winners_on_all_and_does_nothing_twice(shared_run, reported, capsys):
+    assert fedstack(STUDY) == 0  # The setting that diverged has merely lost.
+    root = Path("studies/mine/runs")
+    tuned = [f"Tuned/local.lr={lr},seed={seed}" for lr, seed in [(0.5, 0), (0.5, 1), ("1e-6", 0), ("1e30", 0)]]
+    assert jobs_in(root) == ["Fixed/seed=0", "Fixed/seed=1", *tuned]
+    assert "warning" not in capsys.readouterr().out
+    winner = Run(root / tuned[1])
+    assert winner.summary["label"] == "Tuned"
+    assert winner.outcome == shared_run(SMALL, "data.val_fraction=0.3 local.lr=0.5 seed=1").outcome
+    ((folders, options),) = reported
+    assert (len(folders), options.select, options.over) == (6, "val/loss", ("local.lr",))
+
+    before = contents(winner.path)
+    assert fedstack(STUDY.replace("[0, 1]", "[0, 1, 2]")) == 0
+    assert (len(jobs_in(root)), contents(winner.path)) == (8, before)
+    assert fedstack(STUDY.replace("scaffold", "fedprox")) == 2
+    assert "job Fixed/seed=0: can't resume" in capsys.readouterr().err
+
+
+def test_a_method_without_a_result_fails_the_study_and_stops_no_other(reported):
+    assert fedstack(STUDY.replace("1e-6, 0.5, ", "1e31, ")) == 1
+    assert Run(Path("studies/mine/runs/Fixed/seed=1")).summary["status"] == "finished"
+    assert len(reported) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("val/loss", "test/loss", "never one on test data"),
+        ("0.3", "0", "val/loss needs validation data"),
+        ("scaffold}", "scaffold, local.lrr: 1}", "job Fixed/seed=0: local.lrr: unknown key"),
+        ("axes:", "grid:", "seed belongs under `axes:`"),
+        ("tune:", "report: {decimal: 2}\ntune:", "Did you mean decimals?"),
+        ("tune:", "report: {baseline: Fixd}\ntune:", "Did you mean Fixed?"),
+        ("tune:", "report: {over: local.lr}\ntune:", "Leave out `select` and `over`"),
+    ],
+)
+def test_a_bad_study_starts_no_job(old, new, message, capsys):
+    assert fedstack(STUDY.replace(old, new)) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("studies").exists()
+
+
+@pytest.mark.slow
+def test_the_shipped_study_gives_a_table_in_the_order_of_its_file():
+    """On two seeds, with few rounds and no choice."""
+    assert (ROOT / "examples/study.yaml").read_text() in (ROOT / "docs/sweeps.md").read_text()
+    shorter = "rounds=2 local.epochs=1 local.lr=0.2 algorithm.mu=0.1 seed=0,1 device=cpu --out here"
+    assert main(["study", str(ROOT / "examples/study.yaml"), *shorter.split()]) == 0
+    assert len(jobs_in(Path("studies/study/runs"))) == 4 * 3 * 2
+    lines = Path("here/paper/table.md").read_text().replace("\\", "").splitlines()
+    heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
+    assert heading == ["Method", "IID", "Dir(0.5)", "Dir(0.1)"]
+    assert [row[0] for row in rows] == ["FedAvg", "FedProx", "SCAFFOLD", "EF-signSGD"]
+    assert all("±" in cell for row in rows for cell in row[1:])
