@@ -192,7 +192,7 @@ import simulator.cli.launchers
 assert dict(os.environ) == before
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "fedper | fedprox" in printed
+    assert "| fedprox |" in printed
 
 
 def changed(released, found):

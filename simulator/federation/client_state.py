@@ -123,7 +123,8 @@ class PackState:
 
     def __init__(self, clients: np.ndarray, records: Records, neighbours: Neighbours | None = None) -> None:
         """It takes its clients' `records` away."""
-        self._clients, self._neighbours = clients.tolist(), neighbours
+        self._clients: list[int] = clients.tolist()
+        self._neighbours = neighbours
         # Bytes, since making a tensor for each client would cost more than scoring a small model.
         self._stored = [dict(safetensors.deserialize(records.pop(k))) if k in records else {} for k in self._clients]
         self._written: dict[str, Tensor] = {}

@@ -13,7 +13,7 @@ import torch
 from conftest import SLOPE, Run, clients_of, config_of, position, slopes
 
 import simulator
-from simulator import Aggregator, Attack, Compression, ConfigError, Partition, RunError, ServerOptimizer
+from simulator import Aggregator, Attack, Compression, ConfigError, Partition, RunError, Selection, ServerOptimizer
 from simulator.aggregation.attacks.attack import AttackSetup
 from simulator.aggregation.senders import Attackers, Compressors
 from simulator.aggregation.updates import Updates
@@ -30,6 +30,7 @@ BASES = {
     "compression": Compression,
     "server": ServerOptimizer,
     "partition": Partition,
+    "selection": Selection,
 }
 OBJECTS = {"updates": [Updates], "context": [Context], "setup": [AttackSetup], "senders": [Attackers, Compressors]}
 SENT = np.array([[1, 0], [2, 4], [6, -1], [3, 1]])

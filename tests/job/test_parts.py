@@ -24,7 +24,7 @@ PARTS = {
     "false labels": "attack=label_flip attack.fraction=0.4",
     "absence": "system.availability=0.7 system.client_dropout=0.2",
     "deadline": "system.deadline=1.2",
-    "over-selection": "system.over_selection=0.2",
+    "over-selection": "system.over_selection=0.3",
     "selection": "selection=power_of_choice",
     "DP-SGD": "privacy=dp_sgd",
 }
@@ -48,7 +48,7 @@ def first_round(overrides):
 
 @pytest.mark.parametrize("name", [*(name for name in ALGORITHMS if name != "custom"), *PARTS])
 def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, name):
-    first = f"{npz(**clients_of([4] * 16, (1, 8, 8), 10))} engine=serial clients_per_round=12 system.speed=4 "
+    first = f"{npz(**clients_of([4] * 18, (1, 8, 8), 10))} engine=serial clients_per_round=12 system.speed=4 "
     first += "system.speed_spread=1 " + (PARTS.get(name) or some(name).replace("server.momentum=0.5", ""))
     alone = first_round(first)
     for part, cell in table()[name].items():
@@ -56,7 +56,7 @@ def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, n
         if name == part or {name, part} in ({"false updates", "false labels"}, {"privacy", "DP-SGD"}):
             assert cell == "", "they are choices of one group"
         elif cell == "no":
-            with pytest.raises(ConfigError, match=r"can't be combined with \S+, (which|since) "):
+            with pytest.raises(ConfigError, match=r"can't be combined with (\S+, (which|since)|a model with BatchNorm)"):
                 next(rounds_of(pair))
         elif cell == "timed":
             with pytest.raises(ConfigError, match=r"needs system\.deadline"):

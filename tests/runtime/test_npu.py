@@ -74,6 +74,7 @@ def test_every_algorithm_is_run_on_the_device():
 @pytest.mark.parametrize(("name", "engine"), ENGINES.items())
 def test_an_algorithm_gives_the_cpus_result(run, npu, data, name, engine):
     common = data, SMALL, f"algorithm={name} pack_size=2 deterministic=true"
+    common += ("algorithm.edges=2",) * (name == "hierarchical")
     found, expected = npu(*common), run(*common, f"engine={engine}", nprocs=2)
     assert found.summary["engine"] == engine
     assert_close(found, expected)
