@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shlex
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -116,20 +115,13 @@ def _saved_module(job: Job) -> nn.Module:
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Keep the caller's generators and torch's settings. New processes are kept from running the caller's script."""
+    """Keep the caller's generators and torch's settings."""
     generators = randomness.global_states(with_torch=True)
-    threads, deterministic, main = (
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        sys.modules["__main__"],
-    )
-    hidden: dict[str, Any] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
-    main.__spec__ = None
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     try:
         with torch.enable_grad():
             yield
     finally:
-        vars(main).update(hidden)
         import_from(None)
         randomness.restore_globals(generators)
         torch.set_num_threads(threads)

@@ -61,7 +61,8 @@ class Command(contextlib.AbstractContextManager):
         return [p for p in processes if (p.info["environ"] or {}).get("FEDSTACK_TEST_MARK") == self._mark]
 
     def workers(self):
-        return [p for p in psutil.Process(self.process.pid).children() if "resource_tracker" not in str(p.cmdline())]
+        """They are the children of the command's template process."""
+        return [worker for template in psutil.Process(self.process.pid).children() for worker in template.children()]
 
     def wait_for(self, condition, seconds=180):
         deadline = time.monotonic() + seconds

@@ -1,17 +1,21 @@
 """The entry point of `fedstack`, `python -m launch` and `torchrun -m launch`."""
 
 import argparse
+import contextlib
+import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator import __version__
 from simulator.cli.report import report
-from simulator.config import catalog
+from simulator.config import catalog, spelling
 from simulator.errors import RunError, show
 from simulator.runtime.autoload import defer_plugins
+from simulator.runtime.workers import TEMPLATE
 
 if TYPE_CHECKING:
     from simulator.config.config import Config
@@ -82,18 +86,18 @@ def _command(arguments: list[str]) -> int:
     if name == "detect" and not pictures:
         parser.error("detect needs an IMAGE, or a folder of them")
     words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
-    defer_plugins()
-    if sweep and not (options.cfg or options.info):
-        _start_workers_early(words)
-    # Imported late, so that --help doesn't wait for torch.
-    from simulator.cli import commands, doctor
-    from simulator.cli.detect import detect
-    from simulator.cli.launchers import Launcher, launch
-    from simulator.cli.sweeps.study import run_study
-    from simulator.cli.sweeps.sweep import run_sweep, sweeping
-    from simulator.config import plugins
-    from simulator.job.resume import hinting_at_moves
-    from simulator.runtime import signals
+    is_rank = "LOCAL_RANK" in os.environ
+    if not (is_rank or options.config_dir or options.config_name):
+        spelling.check(words)
+    with _importing(starts_workers=not is_rank or sweep):
+        from simulator.cli import commands, doctor
+        from simulator.cli.detect import detect
+        from simulator.cli.launchers import Launcher, launch
+        from simulator.cli.sweeps.study import run_study
+        from simulator.cli.sweeps.sweep import run_sweep, sweeping
+        from simulator.config import plugins
+        from simulator.job.resume import hinting_at_moves
+        from simulator.runtime import signals
 
     typed, words = words, [word for word in words if not (sweep and plugins.is_for_launcher(word))]
 
@@ -129,13 +133,19 @@ def _command(arguments: list[str]) -> int:
         return launch(command)
 
 
-def _start_workers_early(words: list[str]) -> None:
-    """So that their imports and ours overlap, unless the jobs will evidently not run side by side here."""
-    from simulator.cli.sweeps import TEMPLATE
-
-    in_turn = any(word.startswith(("nprocs=", "hydra/launcher=")) or word == "sweep.parallel=1" for word in words)
-    if not in_turn and os.environ.get("LOCAL_RANK", "0") == "0":
-        TEMPLATE.start()
+@contextlib.contextmanager
+def _importing(starts_workers: bool) -> Iterator[None]:
+    """For the imports that take seconds, which --help and a typo don't wait for. Workers inherit them."""
+    if "torch" in sys.modules:  # A program that has called `main` may have done anything before.
+        yield
+        return
+    defer_plugins()
+    gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
+    yield
+    gc.freeze()
+    gc.enable()
+    if starts_workers:
+        TEMPLATE.copy_this_process()
 
 
 def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:

@@ -9,6 +9,7 @@ from simulator.choices import Custom
 from simulator.config import backend, catalog, schema
 from simulator.config.config import GROUPS
 from simulator.config.overrides import Override, not_ours
+from simulator.config.spelling import unknown_choice
 from simulator.errors import ConfigError, nearest
 
 Values = dict[str, Any]
@@ -119,9 +120,8 @@ def _selects(override: Override) -> bool:
 
 
 def _option(override: Override) -> str:
-    options = catalog.options(override.key)
-    if override.value not in options:
-        raise ConfigError(f"{override.key}={override.text}: unknown {override.key}. {nearest(override.text, options)}")
+    if override.value not in catalog.options(override.key):
+        raise unknown_choice(override.key, override.text)
     return str(override.value)
 
 

@@ -1,6 +1,5 @@
 """From composed values to the typed config: unknown keys, missing values and wrong types are refused here."""
 
-import difflib
 import functools
 import json
 import math
@@ -12,6 +11,7 @@ from typing import Any, Literal
 
 from simulator.choices import Custom, settings_of
 from simulator.config.config import GROUPS, Config
+from simulator.config.spelling import misspelt
 from simulator.errors import ConfigError, nearest
 
 MISSING = "???"
@@ -43,15 +43,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     if owners := [choice for known, _, choice in _every_key() if known == key and choice]:
         chosen = values[group]["name"] if group in values else values["name"]
         return ConfigError(f"{key}: not a setting of {group}={chosen}, but of {' or '.join(owners[:3])}")
-    keys = {known for known, _, _ in _every_key() if not known.endswith(".name")} | set(GROUPS)
-    if same_ending := sorted(known for known in keys if known.split(".")[-1] == key.split(".")[-1].lower()):
-        depth = min(known.count(".") for known in same_ending)
-        likely = [known for known in same_ending if known.count(".") == depth]
-        likely = difflib.get_close_matches(key, likely, 1, 0.9) or likely
-        return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(likely)}?")
-    siblings = {known for known in keys if known.startswith(f"{group}.")} if "." in key else set()
-    top = {known.partition(".")[0] for known in keys}
-    return ConfigError(f"{key}: unknown key. {nearest(key, siblings or keys, otherwise=siblings or top)}")
+    return misspelt(key)
 
 
 def _hints(kind: Any) -> dict[str, Any]:

@@ -187,8 +187,8 @@ class LocalStep:
             raise ConfigError(f"pack.fit: gradient= gives a {type(found).__name__}, not a dictionary of gradients")
         self._check(found, "pack.fit: gradient= gives")
         # A copy of a weight's own memory, which the optimiser is about to change.
-        owned = {w.untyped_storage().data_ptr() for w in self.weights.values()}
-        copies = {n: g.clone() if g.untyped_storage().data_ptr() in owned else g for n, g in found.items()}
+        owned = {w.untyped_storage() for w in self.weights.values()}
+        copies = {n: g.clone() if g.untyped_storage() in owned else g for n, g in found.items()}
         return Gradients({name: Gradient([g.detach()]) for name, g in copies.items()})
 
     def _check(self, stacks: Mapping[str, Tensor], what: str) -> None:

@@ -1,23 +1,22 @@
-"""Ranks on this machine, started by `torch.multiprocessing.spawn` and kept for one job after another."""
+"""Ranks on this machine, which are kept for one job after another."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
-import sys
+import signal
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch.distributed as dist
-import torch.multiprocessing
 
 from simulator.errors import ENDINGS, RunError, as_run_error
 from simulator.runtime import signals
 from simulator.runtime.group import Group, LostRank
 from simulator.runtime.scratch import scratch_file
-from simulator.runtime.sharing import share
+from simulator.runtime.sharing import Shared, share
+from simulator.runtime.workers import Send, Worker
 
 Work = Callable[[Any, Group], Any]
 
@@ -26,8 +25,7 @@ class LocalRanks:
     """Runs `work(job, group)` on every rank. A single rank runs in this process."""
 
     def __init__(self) -> None:
-        self._processes: list[Any] = []
-        self._pipes: list[Connection] = []
+        self._workers: list[Worker] = []
         self._rendezvous = contextlib.ExitStack()
         self._setting: object = None
 
@@ -39,7 +37,7 @@ class LocalRanks:
 
     @property
     def running(self) -> int:
-        return len(self._processes)
+        return len(self._workers)
 
     def keep_only_for(self, setting: object) -> None:
         """For a setting that a process can't change: if the last one was another, the next job gets new processes."""
@@ -55,13 +53,12 @@ class LocalRanks:
         if size == 1:
             return self._guarded()(lambda: [work(job, Group())])
         with self._guarded():
-            if len(self._processes) != size:
+            if len(self._workers) != size:
                 self._stop()
                 self._start(size)
             with share(job) as shared:
-                for pipe in self._pipes:
-                    with contextlib.suppress(OSError):  # A dead rank is reported below.
-                        pipe.send((work, shared, os.getcwd()))
+                for worker in self._workers:
+                    worker.send(functools.partial(_do, work, shared, os.getcwd()))
                 self._replies()
         return self._guarded()(self._replies)
 
@@ -78,27 +75,21 @@ class LocalRanks:
     def _start(self, size: int) -> None:
         # A file needs no port, so runs can't collide, and nothing listens beyond loopback.
         _, store = self._rendezvous.enter_context(scratch_file())
-        ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
-        arguments = (theirs, store, os.getpid())
-        resource_tracker.ensure_running()  # Starting it unblocks signals.
-        with signals.blocked():
-            self._processes = torch.multiprocessing.spawn(_serve, arguments, nprocs=size, join=False).processes
-        self._pipes = list(ours)
-        for pipe in theirs:
-            pipe.close()
+        for rank in range(size):
+            self._workers.append(Worker())
+            self._workers[rank].send(functools.partial(_join, rank, size, store))
         self._replies()
 
     def _replies(self) -> list[Any]:
         replies: dict[int, Any] = {}
         forwarded = False
         give_up = float("inf")
-        while len(replies) < len(self._pipes) and time.monotonic() < give_up:
+        while len(replies) < len(self._workers) and time.monotonic() < give_up:
             if not forwarded and (number := signals.received()):
                 forwarded = True
-                for process in self._processes:
-                    if process.is_alive():
-                        os.kill(process.pid, number)
-            waiting = {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in replies}
+                for worker in self._workers:
+                    worker.signal(number)
+            waiting = {worker.pipe: rank for rank, worker in enumerate(self._workers) if rank not in replies}
             ready = wait(waiting, timeout=0.1)
             for pipe, rank in waiting.items():
                 if pipe not in ready:
@@ -110,56 +101,53 @@ class LocalRanks:
                 elif isinstance(reply, RunError) and not reply.agreed:
                     raise reply
         errors = [replies[rank] for rank in sorted(replies) if isinstance(replies[rank], RunError)]
-        if silent := [str(rank) for rank in range(len(self._pipes)) if rank not in replies]:
+        if silent := [str(rank) for rank in range(len(self._workers)) if rank not in replies]:
             raise LostRank(f"no answer from rank {', '.join(silent)}; {errors[0]}")
         if errors:
             raise errors[0]
         return [replies[rank] for rank in sorted(replies)]
 
     def _receive(self, rank: int) -> Any:
+        worker = self._workers[rank]
         try:
-            return self._pipes[rank].recv()
+            return worker.pipe.recv()
         except (EOFError, OSError):
-            self._processes[rank].join(5)
-            return RunError(f"rank {rank} {signals.cause_of_death(self._processes[rank].exitcode, 'nprocs')}")
+            worker.signal(signal.SIGKILL)  # One that has ended keeps its own exit code.
+            return RunError(f"rank {rank} {signals.cause_of_death(worker.stop(), 'nprocs')}")
 
     def _stop(self, patience: float = 10) -> None:
         if patience:
-            for pipe in self._pipes:
-                pipe.close()
-            for process in self._processes:
-                process.join(patience)
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.join()
+            for worker in self._workers:
+                worker.send(_leave)
+            for worker in self._workers:
+                with contextlib.suppress(OSError):
+                    worker.pipe.poll(patience)
+        for worker in self._workers:
+            worker.signal(signal.SIGKILL)
+        for worker in self._workers:
+            worker.stop()
         self._rendezvous.close()
-        self._processes, self._pipes = [], []
+        self._workers = []
 
 
-def _serve(rank: int, pipes: tuple[Connection, ...], store: str, parent: int) -> None:
-    signals.die_with(parent)
-    pipe, size = pipes[rank], len(pipes)
-    for other in pipes:
-        if other is not pipe:
-            other.close()
-    # Ctrl-C comes both from the terminal and from the parent, which alone decides on stopping at once.
-    group = Group(rank, size, rank, size)
-    with signals.deferred(False), group.joined(dist.FileStore(store, size)), contextlib.suppress(EOFError):
-        pipe.send("joined")
-        while True:
-            pipe.send(_do(pipe, group, *pipe.recv()))
-    # Unloading torch takes half a second, and nothing is left to clean up.
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-    os._exit(0)
+# What a rank's process keeps from one job to the next.
+_membership, _group = contextlib.ExitStack(), Group()
 
 
-def _do(pipe: Connection, group: Group, work: Work, shared: Any, directory: str) -> Any:
+def _join(rank: int, size: int, store: str, _: Send) -> None:
+    global _group
+    _group = _membership.enter_context(Group(rank, size, rank, size).joined(dist.FileStore(store, size)))
+
+
+def _leave(_: Send) -> None:
+    _membership.close()
+
+
+def _do(work: Work, shared: Shared, directory: str, send: Send) -> Any:
     try:
         os.chdir(directory)
         job = shared.attach()
-        pipe.send("attached")
-        return work(job, group)
+        send("attached")
+        return work(job, _group)
     except ENDINGS as error:
-        return as_run_error(error, group.rank)
+        return as_run_error(error, _group.rank)

@@ -1,12 +1,13 @@
-"""Processes that each work alone, forked from a template process that has imported the program and done no more.
+"""The processes of ranks and of a sweep's jobs, forked from a template that has imported the program and done no more.
 
-So they start at once, and share the memory of the imports. This process can't be forked itself, since it has used
-threads and may have opened a device. Nothing here imports torch: the template does while this process does.
+So they start at once, and share the memory of the imports. A process that has done any work can't be forked itself,
+since it has used threads and may have opened a device.
 """
 
 import contextlib
 import gc
 import importlib
+import json
 import multiprocessing
 import os
 import signal
@@ -22,50 +23,71 @@ from simulator.errors import RunError
 from simulator.runtime import signals
 
 Send = Callable[[Any], None]
-_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import _serve_forks; _serve_forks(*sys.argv[1:4])"
+# macOS's own libraries, which numpy and torch load, don't survive a fork. There each worker imports for itself.
+SHARES_IMPORTS = sys.platform == "linux"
+_START = f"""import json, sys
+sys.path[:], *arguments = json.loads(sys.argv[1])
+from {__name__} import _serve_forks
+_serve_forks(*arguments)"""
 
 
-class Template:
+class _Template:
     """It lasts until this process ends."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
-        self.process: subprocess.Popen[bytes] | None = None
+    def __init__(self) -> None:
+        self.pipe: Connection | None = None
 
-    def start(self) -> None:
-        """Without waiting for the imports."""
-        if self.process is None or self.process.poll() is not None:
-            self._pipe, theirs = multiprocessing.Pipe()
-            arguments = [self._module, str(theirs.fileno()), str(os.getpid()), *sys.path]
-            with theirs, signals.blocked():
-                self.process = subprocess.Popen([sys.executable, "-c", _START, *arguments], pass_fds=[theirs.fileno()])
+    def copy_this_process(self) -> None:
+        """Spare the template its imports. Only for a process that has done nothing but import."""
+        if not SHARES_IMPORTS:
+            return
+        (self.pipe, theirs), parent = multiprocessing.Pipe(), os.getpid()
+        with theirs, signals.blocked():
+            if not os.fork():
+                try:
+                    self.pipe.close()
+                    _serve_forks([], theirs.fileno(), parent)
+                finally:
+                    os._exit(1)
 
-    def fork(self, pipe: Connection) -> int:
-        """The id of a new process, which takes its work from `pipe`."""
-        self.start()
+    def fork(self, pipe: Connection) -> tuple[Connection, int]:
+        """The way to the template, and the id of its new child, which takes its work from `pipe`."""
+        if self.pipe is None or _is_dead(self.pipe):
+            self.pipe = self._start()
         try:
-            self._pipe.send(None)
-            reduction.send_handle(self._pipe, pipe.fileno(), 0)
-            return int(self._pipe.recv())
+            self.pipe.send(None)
+            reduction.send_handle(self.pipe, pipe.fileno(), 0)
+            return self.pipe, int(self.pipe.recv())
         except (EOFError, OSError):
-            raise RunError("can't start a process for a job. Lower sweep.parallel") from None
+            raise RunError("can't start another process. Lower nprocs or sweep.parallel") from None
+        except BaseException:
+            self.pipe = None  # Its answer would be taken for that of the next request.
+            raise
 
-    def exit_code(self, process: int) -> int:
-        """Wait for a process to end. Its id stays its own until then."""
-        with contextlib.suppress(EOFError, OSError):
-            self._pipe.send(process)
-            return int(self._pipe.recv())
-        return -signal.SIGKILL  # It has died with the template.
+    def _start(self) -> Connection:
+        ours, theirs = multiprocessing.Pipe()
+        modules = [name for name in sys.modules if name.startswith("simulator.")]
+        arguments = json.dumps([sys.path, modules, theirs.fileno(), os.getpid()], default=str)
+        with theirs, signals.blocked():
+            self._process = subprocess.Popen([sys.executable, "-c", _START, arguments], pass_fds=[theirs.fileno()])
+        return ours
+
+
+TEMPLATE = _Template()
+
+
+def _is_dead(template: Connection) -> bool:
+    return template.poll()  # It never speaks unasked, so this is the end of the pipe.
 
 
 class Worker:
     """Calls each function that comes through `pipe`, with a `Send` for its news, and sends its result."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            self._template, self._id = template, template.fork(theirs)
-        self._parent = template.process
+            self._template, self._id = TEMPLATE.fork(theirs)
+        self._exit_code: int | None = None
         self.send((os.getcwd(), sys.path, dict(os.environ)))
 
     def send(self, message: object) -> None:
@@ -73,24 +95,28 @@ class Worker:
             self.pipe.send(message)
 
     def signal(self, number: int) -> None:
-        if self._has_parent:
+        # Its id stays its own until `stop`, or until the template dies and takes it along.
+        if self._exit_code is None and not _is_dead(self._template):
             os.kill(self._id, number)
 
     def stop(self) -> int:
         """Give the exit code, once the work at hand is done."""
-        self.pipe.close()
-        return self._template.exit_code(self._id) if self._has_parent else -signal.SIGKILL
+        if self._exit_code is None:
+            self.pipe.close()
+            self._exit_code = -signal.SIGKILL
+            with contextlib.suppress(EOFError, OSError):
+                self._template.send(self._id)
+                self._exit_code = int(self._template.recv())
+        return self._exit_code
 
-    @property
-    def _has_parent(self) -> bool:
-        return self._parent is not None and self._parent.poll() is None
 
-
-def _serve_forks(module: str, descriptor: str, parent: str) -> None:
-    signals.die_with(int(parent))
-    importlib.import_module(module)
+def _serve_forks(modules: list[str], descriptor: int, parent: int) -> None:
+    if SHARES_IMPORTS:
+        signals.die_with(parent)
+        for module in modules:
+            importlib.import_module(module)
     gc.freeze()  # A collection would write to every object, and so copy its page.
-    requests, template = Connection(int(descriptor)), os.getpid()
+    requests, template = Connection(descriptor), os.getpid()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             if (process := requests.recv()) is not None:

@@ -8,7 +8,6 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from commands import LAUNCH, Command
 from conftest import STATEFUL, Run, config_of, contents, custom
@@ -165,9 +164,7 @@ def kill_and_restart(folder, run, victims, seed):
             command.wait_for(lambda enough=enough: rounds_done() >= enough or command.process.poll() is not None)
             time.sleep(rng.uniform(0, 0.02))
             if victim == "a job and then the command":
-                rng.choice(
-                    [each for child in psutil.Process(command.process.pid).children() for each in child.children()]
-                ).kill()
+                rng.choice(command.workers()).kill()
                 time.sleep(rng.uniform(0, 0.1))
             (os.killpg if victim == "all" else os.kill)(command.process.pid, signal.SIGKILL)
             assert command.finish() == -signal.SIGKILL, command.err

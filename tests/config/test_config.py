@@ -1,6 +1,8 @@
 """How overrides behave, and how bad config is refused."""
 
 import multiprocessing
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -8,13 +10,23 @@ from cases import NEEDS, PRESETS
 from conftest import clients_of, config_of, custom
 
 from simulator.cli.main import configure, main
-from simulator.config import catalog
+from simulator.config import catalog, schema, spelling
 from simulator.config.config import GROUPS, to_dict
 
 
 def test_the_groups_in_conf_are_those_in_the_code():
     in_conf = {group: catalog.options(group) for group in catalog.groups() if group != "experiment"}
     assert in_conf == {group: sorted(options) for group, options in GROUPS.items()}
+    assert spelling.known_keys() == {key for key, _, _ in schema._every_key()}
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [("local.lrr=1", "Did you mean local.lr?"), ("algorithm=fedprx", "fedprox?"), ("list", ""), ("--help", "")],
+)
+def test_a_typo_and_a_question_are_answered_without_torch(word, said):
+    ended = subprocess.run([sys.executable, "-Ximporttime", "-m", "launch", word], capture_output=True, text=True)
+    assert (ended.returncode, said in ended.stderr, "torch" in ended.stderr) == (2 if said else 0, True, False)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

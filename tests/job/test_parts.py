@@ -56,7 +56,9 @@ def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, n
         if name == part or {name, part} in ({"false updates", "false labels"}, {"privacy", "DP-SGD"}):
             assert cell == "", "they are choices of one group"
         elif cell == "no":
-            with pytest.raises(ConfigError, match=r"can't be combined with (\S+, (which|since)|a model with BatchNorm)"):
+            with pytest.raises(
+                ConfigError, match=r"can't be combined with (\S+, (which|since)|a model with BatchNorm)"
+            ):
                 next(rounds_of(pair))
         elif cell == "timed":
             with pytest.raises(ConfigError, match=r"needs system\.deadline"):

@@ -15,7 +15,6 @@ from multiprocessing.connection import wait
 
 from simulator.cli.commands import attempt
 from simulator.cli.launchers import OnOneRank
-from simulator.cli.sweeps import TEMPLATE
 from simulator.cli.sweeps.checking import Needs
 from simulator.cli.sweeps.display import Display
 from simulator.config.config import Config
@@ -86,7 +85,7 @@ class _Crew:
         if seat in self._workers and self._determinism[seat] != needs.is_deterministic:
             self._workers.pop(seat).stop()
         if seat not in self._workers:
-            self._workers[seat], self._determinism[seat] = Worker(TEMPLATE), needs.is_deterministic
+            self._workers[seat], self._determinism[seat] = Worker(), needs.is_deterministic
         self._workers[seat].send(functools.partial(_train, config, place, self._sources.of(config.data)))
         self._busy[seat] = config
 
