@@ -183,7 +183,10 @@ def own_model(network: str, data: Path | str) -> list[str]:
 def ours(assignment: Assignment, *overrides: str) -> list[str]:
     given = [*own_model(assignment.network, assignment.data), f"init_weights={assignment.weights}"]
     given += [f"clients_per_round={assignment.cohort}", f"rounds={assignment.rounds}"]
-    given += [f"local.batch_size={assignment.batch}"]
+    given += [f"local.batch_size={assignment.batch}", f"eval.every={int(assignment.scores)}"]
+    given += [f"local.momentum={assignment.momentum}", f"local.weight_decay={assignment.weight_decay}"]
+    if assignment.mu:
+        given += ["algorithm=fedprox", f"algorithm.mu={assignment.mu}"]
     if assignment.turn:
         given += ["callbacks.gate._target_=torch_gate.Callback", f"callbacks.gate.turn={assignment.turn}"]
     return fedstack(*given, *overrides)

@@ -1,4 +1,4 @@
-"""fedstack beside pfl and a hand-written loop, from the same data and the same first weights.
+"""fedstack beside pfl, from the same data and the same first weights.
 
 Where there is a GPU, gpu.py runs instead, with the same arguments.
 """
@@ -17,7 +17,7 @@ from workloads import WORKLOADS, Assignment
 
 from simulator.runtime.devices import cores
 
-WIDTHS = (10, 11, 11, 24, 12, 10, 8)
+WIDTHS = (14, 11, 11, 24, 12, 10, 8)
 
 
 def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
@@ -26,13 +26,14 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     if not data.exists():
         np.savez(data, **workload.data())
     weights = measuring.save_first_weights(workload.network, folder)
-    assignment = Assignment(workload.network, str(data), weights, workload.cohort, workload.rounds)
+    assignment = Assignment(workload.network, str(data), weights, workload.cohort, workload.rounds, **workload.settings)
     ranks = min(cores(), workload.cohort)
     commands = {
         "fedstack": measuring.ours(assignment, f"nprocs={ranks}", *options.set),
         "pfl": measuring.under_torchrun(options.pfl_python, "rival_pfl.py", ranks, assignment),
-        "hand loop": measuring.under_torchrun(sys.executable, "rival_loop.py", ranks, assignment),
     }
+    if options.hand_loop and "+" not in name:
+        commands["hand loop"] = measuring.under_torchrun(sys.executable, "rival_loop.py", ranks, assignment)
     results = measuring.race(commands, workload.turn, workload.turns)
     for who, result in results.items():
         seconds = statistics.median(result.seconds)
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--pfl-python", required=True, help="the Python of an environment that has pfl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="more overrides for fedstack")
+    parser.add_argument("--hand-loop", action="store_true", help="also time plain FedAvg written by hand")
     options = parser.parse_args()
     options.pfl_python = str(Path(options.pfl_python).absolute())
     print(f"torch {torch.__version__} on {cores()} CPU cores")

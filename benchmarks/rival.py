@@ -23,6 +23,7 @@ class Rival:
         }
         sizes = self._arrays["client"].bincount().tolist()
         self.clients = list(zip(self._arrays["x"].split(sizes), self._arrays["y"].split(sizes), strict=True))
+        self.test = self._arrays["x_test"], self._arrays["y_test"]
         self._rounds = 0
         self._gate = torch_gate(self.assignment.turn, all_ranks=True) if self.assignment.turn else None
 

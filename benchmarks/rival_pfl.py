@@ -1,6 +1,6 @@
 """FedAvg in pfl, set up for speed.
 
-Its users' data sets are tensors on the device and built once; it evaluates nothing, logs nothing and doesn't shuffle.
+Its users' data sets are tensors on the device and built once; it evaluates no user, logs nothing and doesn't shuffle.
 It steps with torch's fused SGD, and balances unequal users over the ranks where they are unequal.
 """
 
@@ -13,21 +13,32 @@ import torch.nn.functional as F
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+from pfl.algorithm.fedprox import FedProx, FedProxParams
 from pfl.callback.base import TrainingProcessCallback
+from pfl.callback.central_evaluation import CentralEvaluationCallback
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
-from pfl.metrics import Metrics
+from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from rival import Rival
 from workloads import LR
+
+SCORED_AT_ONCE = 250
 
 
 def main() -> None:
     rival = Rival()
     module, assignment = rival.module, rival.assignment
     module.loss = lambda x, y: F.cross_entropy(module(x), y)
-    module.metrics = lambda x, y: {}
+
+    @torch.no_grad()
+    def scores(x, y):
+        output = module(x)
+        sums = {"loss": F.cross_entropy(output, y, reduction="sum"), "accuracy": (output.argmax(1) == y).sum()}
+        return {name: Weighted(total.item(), len(y)) for name, total in sums.items()}
+
+    module.metrics = scores if assignment.scores else lambda x, y: {}
     users = [Dataset(tensors, user_id=str(k)) for k, tensors in enumerate(rival.clients)]
     sizes = {k: len(user) for k, user in enumerate(users)}
 
@@ -41,15 +52,21 @@ def main() -> None:
             rival.round_ended()
             return False, Metrics()
 
-    FederatedAveraging().run(
-        NNAlgorithmParams(
-            assignment.rounds, evaluation_frequency=10**9, train_cohort_size=assignment.cohort, val_cohort_size=0
-        ),
+    central = (
+        [CentralEvaluationCallback(Dataset(rival.test), NNEvalHyperParams(SCORED_AT_ONCE))] if assignment.scores else []
+    )
+    schedule = {"evaluation_frequency": 10**9, "train_cohort_size": assignment.cohort, "val_cohort_size": 0}
+    algorithm, settings = FederatedAveraging(), NNAlgorithmParams(assignment.rounds, **schedule)
+    if assignment.mu:
+        algorithm, settings = FedProx(), FedProxParams(assignment.rounds, **schedule, mu=assignment.mu)
+    local = {"momentum": assignment.momentum, "weight_decay": assignment.weight_decay, "fused": True}
+    algorithm.run(
+        settings,
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
-        PyTorchModel(module, functools.partial(torch.optim.SGD, fused=True), torch.optim.SGD(module.parameters(), 1.0)),
+        PyTorchModel(module, functools.partial(torch.optim.SGD, **local), torch.optim.SGD(module.parameters(), 1.0)),
         NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=assignment.batch),
         NNEvalHyperParams(local_batch_size=None),
-        callbacks=[Clock()],
+        callbacks=[*central, Clock()],
         send_metrics_to_platform=False,
     )
     rival.finish()

@@ -1,14 +1,16 @@
-"""What is timed: FedAvg in fp32, with one local epoch and plain SGD."""
+"""What is timed: by default FedAvg in fp32, with one local epoch and plain SGD."""
 
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 CLIENTS, BATCH, LR = 1000, 10, 0.05
+SILOS = (2900, 7900, 4100, 5600, 3300, 6400, 4800, 5200, 3700, 6100)
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 Arrays = dict[str, np.ndarray]
@@ -60,6 +62,14 @@ def characters(sizes: Sizes, tests: int) -> Arrays:
     return _split(lines.astype(np.float32), y, np.array(sizes))
 
 
+def short_silos() -> Arrays:
+    return pictures(tuple(size // 10 for size in SILOS))
+
+
+def lines() -> Arrays:
+    return characters((50,) * 200, 500)
+
+
 def _split(x: np.ndarray, y: np.ndarray, sizes: np.ndarray) -> Arrays:
     n = sizes.sum()
     return {"x": x[:n], "y": y[:n], "client": np.arange(len(sizes)).repeat(sizes), "x_test": x[n:], "y_test": y[n:]}
@@ -86,6 +96,12 @@ class Assignment:
     batch: int = BATCH
     turn: int | None = None
     """The rounds between two stops at the gate; None for a contender that is paused by signals."""
+    scores: bool = False
+    """Whether the global model is scored on the test set after every round."""
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    mu: float = 0.0
+    """FedProx's."""
 
     def first_weights(self) -> Arrays:
         return dict(np.load(f"{self.weights}.npz"))
@@ -106,6 +122,8 @@ class Workload:
     turn: int
     """Rounds in one timed turn."""
     turns: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Of its `Assignment`."""
 
     @property
     def rounds(self) -> int:
@@ -113,11 +131,23 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(fashion_mnist, "Mlp", 100, 10, 15),
-    "cnn": Workload(fashion_mnist, "LeNet", 50, 3, 15),
-    "ragged": Workload(ragged, "Logistic", 200, 10, 15),
+    "mlp": Workload(fashion_mnist, "Mlp", 100, 10, 9),
+    "cnn": Workload(fashion_mnist, "LeNet", 50, 4, 9),
+    "silo": Workload(short_silos, "ColourLeNet", 10, 3, 9, {"batch": 64}),
+    "ragged": Workload(ragged, "Logistic", 200, 10, 9),
+    "lstm": Workload(lines, "CharLstm", 10, 1, 6),
     "resnet": Workload(pictures, "ResNet18", 4, 1, 6),
     "cifar": Workload(pictures, "TwoConvolutions", 50, 1, 8),
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "eval": {"scores": True},
+    "momentum": {"momentum": 0.9, "weight_decay": 5e-4},
+    "fedprox": {"mu": 0.1},
+}
+WORKLOADS |= {
+    f"{name}+{variant}": replace(WORKLOADS[name], settings=settings)
+    for name in ("mlp", "cnn")
+    for variant, settings in VARIANTS.items()
 }
 
 
@@ -141,7 +171,6 @@ class GpuWorkload:
         return replace(self, sizes=(3, 8, 6, 7), cohort=2, batch=4, turn=2, pfl_turn=1, tests=20)
 
 
-SILOS = (2900, 7900, 4100, 5600, 3300, 6400, 4800, 5200, 3700, 6100)
 GPU_WORKLOADS = {
     "mlp": GpuWorkload(grey_pictures, "Mlp", (60,) * 1000, cohort=100, batch=10, turn=100, pfl_turn=2),
     "cnn": GpuWorkload(grey_pictures, "LeNet", (60,) * 1000, cohort=50, batch=10, turn=40, pfl_turn=2),

@@ -96,6 +96,7 @@ threads: 1
 engine: auto
 pack_size: auto
 capture: auto
+kernels: auto
 timeout: 1800
 deterministic: false
 profile: false

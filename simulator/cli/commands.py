@@ -129,6 +129,7 @@ def _describe(job: Job, size: int, typed: Config, previous: PreviousRun | None, 
     facts: dict[str, object] = {"engine": job.config.engine, "pack_size": job.config.pack_size, "world_size": size}
     facts |= {"device": job.devices.kind, "split_hash": job.data.split_hash, "labels": job.data.class_names}
     facts |= {"source_hash": job.population.source_hash, "capture": job.execution.captures}
+    facts |= {"kernels": job.execution.uses_kernels}
     facts |= {"task": job.config.task.name, "label": job.config.label, "note": job.config.note}
     if job.code:
         facts["code"] = job.code

@@ -105,6 +105,7 @@ class Config:
     engine: Literal["auto", "stacked", "lanes", "serial"]
     pack_size: int | Literal["auto"]
     capture: bool | Literal["auto"]
+    kernels: bool | Literal["auto"]
     precision: Precision
     timeout: float
     deterministic: bool

@@ -12,7 +12,7 @@ BY_NODE = {"device_list", "nprocs", "data.path", "system.trace", "code_dir", "st
 # Where and how a run goes; and what changes its rounding.
 OPERATIONAL = {"experiment", "run_dir", "resume", "code_dir", "state_memory", "checkpoint", "callbacks", "timeout"}
 OPERATIONAL |= {"device", "device_list", "nprocs", "profile", "label", "note", "sweep"}
-NUMERICS = {"threads", "engine", "pack_size", "capture", "deterministic", "local.fused"}
+NUMERICS = {"threads", "engine", "pack_size", "capture", "kernels", "deterministic", "local.fused"}
 
 FREE_ON_RESUME = OPERATIONAL | {"rounds", "eval", "probe", "early_stop.patience", "data.path", "system.trace"}
 WARNED_ON_RESUME = NUMERICS | {"precision", "precision.loss_scale", "precision.opt_level"}

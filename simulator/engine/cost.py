@@ -22,6 +22,8 @@ class Cost:
     """Numbers that a forward pass produces for one sample."""
     products: int
     """Multiplications in linear and convolutional layers for one sample."""
+    is_compiled: bool = False
+    """Whether a compiled kernel takes whole steps."""
 
     @classmethod
     def count(cls, module: nn.Module, x: Tensor, scale: float = 1.0) -> "Cost":
@@ -35,12 +37,14 @@ class Cost:
 
     def seconds(self, steps: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Roughly what one core needs for the arithmetic of each client's `steps` on `batch` samples."""
+        if self.is_compiled:
+            return (steps * (batch * (self.products / 10 + 100) + 500) + (steps + 4) * self.weights / 4) * 1e-9
         return (steps * batch * (self.products / 10 + self.activations * 2) + (steps + 2) * self.weights / 4) * 1e-9
 
     @property
     def seconds_a_step(self) -> float:
         """Roughly what Python adds to a step, however many clients take it together."""
-        return (300 + 50 * self.calls) * 1e-6
+        return 0 if self.is_compiled else (300 + 50 * self.calls) * 1e-6
 
 
 class _Counter(TorchFunctionMode):

@@ -2,7 +2,9 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +21,8 @@ from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ class Trainer(ABC):
     def step_batches(self, plan: Plan, views: int, columns: int | None = None) -> list[Batches]:
         """The plan's own, and then those of its `others`."""
         return [self.batches(each, views, columns) for each in (plan, *plan.others)]
+
+    def pass_alone(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that runs the bare module, with whatever short cuts this trainer has for that."""
+        return function(*arguments)
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:

@@ -34,7 +34,7 @@ def measure_pooled(
             randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
             layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
             ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
-            values = {name: tensor.float() for name, tensor in measure(module, x, y).items()}
+            values = {name: tensor.float() for name, tensor in fed.trainer.pass_alone(measure, module, x, y).items()}
             readback.later(functools.partial(keep, (split, start)), values)
         readback.wait()
         return found

@@ -17,6 +17,7 @@ from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
 from simulator.errors import ConfigError
 from simulator.federation import packing
 from simulator.job.model import TrialModel
+from simulator.kernels import library
 from simulator.notes import Notes
 from simulator.runs.checkpoints import REVISION, Checkpoint
 from simulator.runtime.devices import Devices
@@ -38,6 +39,10 @@ class Execution:
     revision: int
     """Of the arithmetic that the run began with, and goes on with."""
 
+    @property
+    def uses_kernels(self) -> bool:
+        return self.stacking is not None and self.stacking.uses_kernels
+
 
 class _Choice(NamedTuple):
     engine: Literal["stacked", "lanes", "serial"]
@@ -53,15 +58,43 @@ def plan_execution(
         model.algorithm.central(config.local, model.module),
         checkpoint.revision if checkpoint else REVISION,
     )
-    engine, size, stacking, captures = _choose(config, devices, model, cohort, revision == 1, notes)
-    packer, ranks = packing.Packer(size, model.cost, engine != "serial"), central and most_ranks(*central, config.task)
+    no_kernels = _no_kernels_because(config, devices, checkpoint)
+    engine, size, stacking, captures = _choose(config, devices, model, cohort, revision == 1, not no_kernels, notes)
+    if not (stacking and stacking.uses_kernels):
+        no_kernels = no_kernels or "there is none for this model with this engine and optimiser"
+        if config.kernels is True:
+            raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
+        if checkpoint and checkpoint.used_kernels and config.kernels == "auto":
+            notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
+    cost = model.cost
+    if stacking and stacking.compiles_chain and not model.algorithm.has_own_loss:
+        cost = replace(cost, is_compiled=True)
+    packer, ranks = packing.Packer(size, cost, engine != "serial"), central and most_ranks(*central, config.task)
     return replace(config, engine=engine, pack_size=size), Execution(
         model.planner, packer, stacking, captures, ranks, revision
     )
 
 
+def _no_kernels_because(config: Config, devices: Devices, checkpoint: Checkpoint | None) -> str | None:
+    if config.kernels is False:
+        return "kernels=false"
+    if not devices.platform.runs_our_kernels or config.precision.dtype is not None:
+        return "they are for float32 on a CPU"
+    if config.kernels == "auto" and checkpoint and not checkpoint.used_kernels:
+        return "the run began without them"
+    if config.kernels == "auto" and config.threads > 1:
+        return "they use one thread"
+    return library.missing_because()
+
+
 def _choose(
-    config: Config, devices: Devices, model: TrialModel, cohort: int, is_first_revision: bool, notes: Notes
+    config: Config,
+    devices: Devices,
+    model: TrialModel,
+    cohort: int,
+    is_first_revision: bool,
+    has_kernels: bool,
+    notes: Notes,
 ) -> _Choice:
     if config.capture is True and not devices.platform.graph_class:
         raise ConfigError(f"capture=true: the {devices.kind} has no graphs to capture. Use capture=auto")
@@ -90,7 +123,9 @@ def _choose(
     recurrent = [layer for layer in model.module.modules() if isinstance(layer, nn.RNNBase)]
     # cuDNN keeps one state for its dropout on each device, and seeds it by reading a value.
     has_own_dropout = any(layer.dropout and layer.num_layers > 1 for layer in recurrent)
-    found = "" if config.engine == "lanes" else _stacking(config, devices, model, min(size, cohort), captures)
+    found = (
+        "" if config.engine == "lanes" else _stacking(config, devices, model, min(size, cohort), captures, has_kernels)
+    )
     if isinstance(found, StackingOptions):
         if is_first_revision and found.has_attention_dropout:
             found = replace(found, allow_padding=False)
@@ -132,7 +167,7 @@ def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str 
 
 
 def _stacking(
-    config: Config, devices: Devices, model: TrialModel, width: int, has_lanes: bool
+    config: Config, devices: Devices, model: TrialModel, width: int, has_lanes: bool, has_kernels: bool
 ) -> StackingOptions | str:
     """How to stack packs of `width` clients, or why not to."""
     if config.engine == "auto":
@@ -150,6 +185,8 @@ def _stacking(
         stacking = trial.check_stackable(trainer, model.x, model.y)
     except trial.Unstackable as error:
         return f"the model can't be stacked: {error}"
+    if has_kernels:
+        stacking = trial.with_kernels(trainer, stacking, model.x, model.y)
     is_chain = stacking.allow_chain and not model.algorithm.has_own_loss
     if config.engine == "stacked" or is_chain or devices.platform.maps:
         return stacking

@@ -118,4 +118,5 @@ class Job:
             "kind of device": self.devices.kind,
             "engine": self.config.engine,
             "pack_size": self.config.pack_size,
+            "use of compiled kernels": self.execution.uses_kernels,
         }

@@ -221,6 +221,7 @@ class _Training:
     def _identity(self) -> dict[str, Any]:
         job = self._job
         where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.execution.revision}
+        where["kernels"] = job.execution.uses_kernels
         what = {
             "data": job.population.fingerprint(),
             "scaling": job.data.plain_scaling(),
@@ -238,6 +239,7 @@ def _introduction(job: Job, devices: list[str]) -> Notes:
         cohort = f"{population.sampler.clients_per_round:,} a round"
         engine = f"; engine {config.engine}, pack_size {config.pack_size}"
         engine += ", steps captured" if job.execution.captures else ""
+        engine += ", compiled kernels" if job.execution.uses_kernels else ""
     lines = Notes()
     lines.info(
         f"{config.algorithm.name} on {config.data.name}: {len(data.rows):,} training samples{held_out}; "

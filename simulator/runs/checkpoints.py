@@ -42,6 +42,10 @@ class Checkpoint:
     def revision(self) -> int:
         return int(self.manifest.get("revision", 1))
 
+    @property
+    def used_kernels(self) -> bool:
+        return bool(self.manifest.get("kernels"))
+
     def file(self, name: str) -> Path:
         """A file that the manifest lists: its own, or one that it shares with other checkpoints."""
         return self.path / name if name == SERVER else self.path.parent / SHARED / name

@@ -39,6 +39,8 @@ class Platform:
     graph_class = ""
     """The name of its class of captured graphs, if it has one."""
     captures_by_default = False
+    runs_our_kernels = True
+    """Those of simulator/kernels."""
     has_half_lstm = True
     """Whether its LSTM kernel takes 16-bit floats."""
     switches_determinism = True
@@ -130,7 +132,7 @@ class Platform:
 
 
 class Accelerator(Platform):
-    is_asynchronous = True
+    is_asynchronous, runs_our_kernels = True, False
 
     @property
     def _api(self) -> Any:

@@ -63,6 +63,9 @@ class Classification(Supervised):
         losses = super().losses(output, y, label_smoothing)
         return losses if self.weights is None else losses * self.weights[y]
 
+    def sample_weights(self, y: Tensor) -> Tensor | None:
+        return None if self.weights is None else self.weights[y]
+
     def loss_and_gradient(
         self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
     ) -> tuple[Tensor, Tensor]:

@@ -57,8 +57,12 @@ class Task(Choice, ABC):
 
     @property
     def has_own_gradient(self) -> bool:
-        """Whether `loss_and_gradient` may stand for `losses`."""
+        """Whether `loss_and_gradient` may stand for `losses`, which are then cross-entropy times `sample_weights`."""
         return False
+
+    def sample_weights(self, y: Tensor) -> Tensor | None:
+        """None if all are 1."""
+        return None
 
     @property
     def has_metrics(self) -> bool:

@@ -4,6 +4,9 @@ This is the only file that uses torch's private functorch calls. The public `tor
 tensor short of an `autograd.Function`, which costs more than a small model's whole step.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -32,6 +35,19 @@ class ClientAxis:
     def show(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """A view with the clients on `axis`. A tensor that they share is expanded."""
         return _functorch._remove_batch_dim(tensor, self._level, self.clients, axis)
+
+    def is_innermost(self) -> bool:
+        return _functorch.maybe_current_level() == self._level
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """For a block that has only whole stacks. An `autograd.Function` in it is spared vmap's costly handling."""
+        layer = _functorch.pop_dynamic_layer_stack()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            _functorch.push_dynamic_layer_stack(layer)
 
 
 def is_mapped(value: object) -> bool:

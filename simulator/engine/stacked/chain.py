@@ -46,6 +46,7 @@ _ACTIVATIONS: dict[Any, Any] = {
     **dict.fromkeys((torch.tanh, Tensor.tanh, Tensor.tanh_), _tanh),
     **dict.fromkeys((torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_), _sigmoid),
 }
+ACTIVATION_NAMES: dict[object, str] = {_relu: "relu", _tanh: "tanh", _sigmoid: "sigmoid"}
 _RESHAPES = (torch.flatten, torch.reshape, Tensor.flatten, Tensor.reshape, Tensor.view, Tensor.contiguous, Tensor.float)
 _QUESTIONS = (Tensor.size, Tensor.dim, Tensor.__len__, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim")))
 

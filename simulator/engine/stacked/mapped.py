@@ -1,7 +1,8 @@
 """The general route: the user's own `forward` under vmap, with the rules of layers.py, and then autograd."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from simulator.engine.batches import Batch
 from simulator.engine.chunks import MaskedMeasure
+from simulator.engine.fusion import Fusion
 from simulator.engine.gradients import Gradients
 from simulator.engine.options import FitOptions
 from simulator.engine.stacked.axis import ClientAxis
@@ -16,12 +18,16 @@ from simulator.engine.stacked.layers import StackedLayers
 from simulator.engine.weights import Layout, Weights
 from simulator.runtime.drivers import autocast
 
+T = TypeVar("T")
+
 
 class MappedModule:
     def __init__(self, module: nn.Module, layout: Layout, device: torch.device, dtype: torch.dtype | None) -> None:
         self._module, self._layout, self._dtype = module, layout, dtype
         self.randomness = "different"
         """Whether the clients' random layers draw alike, in vmap's words."""
+        self.fuses = False
+        """Whether a convolution and its pooling go to the compiled kernel."""
         self._tap = torch.zeros((), device=device, requires_grad=True)
 
     def backward(
@@ -65,7 +71,7 @@ class MappedModule:
             layout.put(mapped)
             try:
                 with StackedLayers(axis, {id(mapped[name]): name for name in leaves}, real, self._tap) as layers:
-                    losses = options.losses(self._module, batch.map(axis.hide))
+                    losses = self._call(axis, options.losses, self._module, batch.map(axis.hide))
                 after = layout.held()
             finally:
                 layout.put(own)
@@ -87,10 +93,13 @@ class MappedModule:
             try:
                 names = {id(tensor): name for name, tensor in mapped.items()}
                 with StackedLayers(axis, names, tensors[2] if padded else None, None):
-                    values = measure(self._module.eval(), *map(axis.hide, tensors))
+                    values = self._call(axis, measure, self._module.eval(), *map(axis.hide, tensors))
             finally:
                 layout.put(held)
             return {name: axis.show(value) for name, value in values.items()}
+
+    def _call(self, axis: ClientAxis, function: Callable[..., T], *arguments: Any) -> T:
+        return Fusion(axis).run(function, *arguments) if self.fuses else function(*arguments)
 
 
 def _attention_with_gradients(device: torch.device) -> contextlib.AbstractContextManager[Any]:

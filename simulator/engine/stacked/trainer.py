@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from simulator.engine.batches import Batch, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.fusion import Fusion, OneClient
 from simulator.engine.gradients import Gradients
 from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
@@ -19,6 +21,7 @@ from simulator.engine.local_step import Draws, Passes, StepBatch
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.serial import SerialTrainer
+from simulator.engine.stacked import compiled
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.mapped import MappedModule
 from simulator.engine.stacked.optimizers import StackedOptimizer
@@ -32,6 +35,8 @@ from simulator.runtime import signals
 from simulator.runtime.precision import Precision
 from simulator.runtime.transfers import index_of, to_device
 from simulator.tasks.task import Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,14 @@ class StackingOptions:
     """Whether a loss other than the task's is known to take each sample by itself."""
     has_attention_dropout: bool = False
     """The first revision never padded such a model, and its runs go on so."""
+    fuses: bool = False
+    """Convolutions with their pooling go to a compiled kernel."""
+    compiles_chain: bool = False
+    """So do the whole fits of a `Chain`."""
+
+    @property
+    def uses_kernels(self) -> bool:
+        return self.fuses or self.compiles_chain
 
 
 class StackedTrainer(Trainer):
@@ -65,6 +78,10 @@ class StackedTrainer(Trainer):
         super().__init__(module, task, local, precision, loader)
         self._stacking, self.stacks_passes = stacking, stacking.allow_apply
         self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
+        self.mapped.fuses = stacking.fuses
+
+    def pass_alone(self, function: Callable[..., T], *arguments: Any) -> T:
+        return Fusion(OneClient()).run(function, *arguments) if self.mapped.fuses else function(*arguments)
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         """A loss that vmap can't run goes through the clients in turn. That is decided for each fit by itself."""
@@ -92,6 +109,10 @@ class StackedTrainer(Trainer):
 
     def fit_stacked(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         device, clients = self.loader.device, len(plan.seeds)
+        if self._stacking.compiles_chain and self.may_chain(options) and compiled.takes(plan, options):
+            x = self.loader.fetch(self.loader.index(plan.rows[: min(plan.count[0], self.local.batch_size)]))[0]
+            if (chain := Chain.find(self.module.train(), self.layout, x)) and compiled.suits(self, chain):
+                return compiled.fit(self, chain, weights, plan, options)
         # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
         batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
         stack, (batches, *others) = self.layout.stacked(weights, clients), self.step_batches(plan, options.views)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from simulator.engine.batches import Batch
+from simulator.engine.fusion import Fusion, OneClient
 from simulator.engine.gradients import Gradients
 from simulator.engine.options import FitOptions
+from simulator.engine.stacked import compiled
 from simulator.engine.stacked.chain import Chain
 from simulator.engine.stacked.layers import NoDropout
 from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
@@ -46,6 +48,34 @@ def check_stackable(trainer: StackedTrainer, x: Tensor, y: Tensor) -> StackingOp
     with contextlib.suppress(Exception):
         return replace(stacking, allow_apply=_evaluates_alike(trainer, x, y, REAL + PADDING * stacking.allow_padding))
     return stacking
+
+
+def with_kernels(trainer: StackedTrainer, stacking: StackingOptions, x: Tensor, y: Tensor) -> StackingOptions:
+    """Add the compiled kernels that this model can use. It comes after `check_stackable`, on the same samples."""
+    x, y = (tensor.unflatten(0, (CLIENTS, -1))[:, :REAL] for tensor in (x, y))
+    if stacking.allow_chain:
+        chain = Chain.find(trainer.module.train(), trainer.layout, x[0].clone())
+        return replace(stacking, compiles_chain=chain is not None and compiled.suits(trainer, chain))
+    with contextlib.suppress(Exception):
+        return replace(stacking, fuses=_fuses_alike(trainer, x, y))
+    return stacking
+
+
+def _fuses_alike(trainer: StackedTrainer, x: Tensor, y: Tensor) -> bool:
+    """Whether there is a convolution to fuse, and that leaves the outputs and the gradients as they are."""
+    _reseed()
+    weights, fusion, module = _disturbed(trainer), Fusion(OneClient()), trainer.module.eval()
+    with torch.no_grad():
+        found = fusion.run(module, x[0].clone())
+        if not (fusion.count and (found - (expected := module(x[0].clone()))).norm() <= STRICT * expected.norm()):
+            return False
+    module.train()
+    passes = []
+    for fuses in (True, False):
+        trainer.mapped.fuses = fuses
+        with NoDropout():
+            passes.append(_stacked(trainer, None, weights, x, y))
+    return _first_difference(passes[0], passes[1], LENIENT) is None
 
 
 def _evaluates_alike(trainer: StackedTrainer, x: Tensor, y: Tensor, columns: int) -> bool:
