@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+STUDIES ?= fedprox fedpac niid_bench
 PEER := $(VENV)-pfl
 
 .PHONY: run test test-slow test-all test-gpu lint bench reproduce
@@ -35,7 +36,7 @@ bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/sweep.py
 
 reproduce: $(VENV)/.installed
-	PYTHON=$(BIN)/python benchmarks/reproduce.sh $(ARGS)
+	for study in $(STUDIES); do $(BIN)/fedstack study $$study $(ARGS) || exit; done
 
 # pfl gets an environment of its own, with the same torch as ours.
 $(PEER)/.installed: $(VENV)/.installed

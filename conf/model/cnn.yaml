@@ -1,2 +1,3 @@
 # The two-convolution network of the FedAvg paper
 name: cnn
+projection: null

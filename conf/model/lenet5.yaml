@@ -1,2 +1,4 @@
 # LeNet-5 with ReLU and max-pooling
 name: lenet5
+padded: true
+projection: null

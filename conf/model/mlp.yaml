@@ -2,3 +2,4 @@
 name: mlp
 hidden: [64]
 dropout: 0.0
+projection: null

@@ -5,8 +5,8 @@ the client last trained. With s(a, b) = exp(cosine(a, b) / temperature), the los
 
     -mu * log(s(z, z_global) / (s(z, z_global) + s(z, z_previous))).
 
-Departures: z is the input of the model's head, and no projection head is added; in a client's first round the global
-model stands for its previous one, so that the term is constant.
+Departures: z is the input of the model's head, which is the paper's under model.projection; in a client's first round
+the global model stands for its previous one, so that the term is constant.
 """
 
 from dataclasses import dataclass, replace

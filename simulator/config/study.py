@@ -8,7 +8,7 @@ from typing import Any
 from simulator.config import overrides
 from simulator.config.config import GROUPS
 from simulator.config.overrides import MOST_JOBS, Override
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, nearest
 
 Axis = list[list[Override]]
 """Its values. Each sets one key, or several together."""
@@ -49,6 +49,14 @@ class Study:
     report: dict[str, Any]
     launcher: list[str]
     """The settings for Hydra's launcher, as they would be typed."""
+    published: dict[str, Any]
+    """Figures to print beside the study's own."""
+
+    def with_only(self, labels: list[str]) -> "Study":
+        known = [method.label for method in self.methods]
+        if (unknown := next((label for label in labels if label not in known), None)) is not None:
+            raise ConfigError(f"methods={unknown}: is no method of {self.name}. {nearest(unknown, known)}")
+        return replace(self, methods=[method for method in self.methods if method.label in labels])
 
     def with_typed(self, word: str) -> "Study":
         """Typed values replace an axis or a grid of their key. Otherwise one is a setting, and several are an axis.

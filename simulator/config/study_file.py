@@ -1,6 +1,7 @@
 """Reading a study's file. Its values mean what they would on the command line, so YAML gives only their text."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from simulator.config.study import Axis, Method, Study, folder_of, keys_of
 from simulator.errors import ConfigError, nearest
 from simulator.runs.yaml_limits import checked_yaml
 
-SECTIONS = ("settings", "axes", "grid", "methods", "tune", "report")
+SECTIONS = ("settings", "axes", "grid", "methods", "tune", "report", "published")
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -70,7 +71,31 @@ def _study(name: str, root: Node, defaults: list[Override]) -> Study:
         raise _Fault(tune, "tune must be a validation score, as in `tune: val/accuracy`")
     score = None if tune is None or tune.tag == NULL else tune.value
     report = {key: _plain(node) for key, node in _entries(sections.get("report"), "report").items()}
-    return Study(name, [*defaults, *settings], axes, list(methods.values()), score, report, launcher)
+    published = _published(sections.get("published"), [method.label for method in methods.values()])
+    return Study(name, [*defaults, *settings], axes, list(methods.values()), score, report, launcher, published)
+
+
+def _published(section: Node | None, labels: list[str]) -> dict[str, Any]:
+    """Its `figures` become a number for each label and condition. A method's only figure has an empty condition."""
+    if not (entries := _entries(section, "published")) or section is None:
+        return {}
+    if {"source", "figures"} - entries.keys() or entries.keys() - {"source", "figures", "peak"}:
+        raise _Fault(section, "published needs `source:` and `figures:`, and may have `peak:`")
+    if "peak" in entries and not isinstance(_plain(entries["peak"]), bool):
+        raise _Fault(entries["peak"], "peak must be true or false")
+    figures = {}
+    for label, node in _entries(entries["figures"], "figures").items():
+        if label not in labels:
+            raise _Fault(node, f"{label} has a published figure, and is no method here. {nearest(label, labels)}")
+        for condition, figure in (_entries(node, label) if isinstance(node, MappingNode) else {"": node}).items():
+            if type(value := _plain(figure)) not in (int, float) or not math.isfinite(value):
+                raise _Fault(figure, f"the published figure of {label} must be a number")
+            figures[label, condition] = value
+    return {
+        "source": _text(entries["source"]),
+        "figures": figures,
+        "peak": "peak" in entries and _plain(entries["peak"]),
+    }
 
 
 def _method(label: str, node: Node, shared: list[Axis]) -> Method:

@@ -2,6 +2,8 @@
 
 A convolution is put off until its result is used. An activation that never decreases may stand between the two: it
 gives the same after the pooling, on a quarter of the numbers. Any other use computes the convolution as usual.
+
+In a pass without training, large dense layers get a faster kernel too.
 """
 
 import contextlib
@@ -12,12 +14,14 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from simulator.kernels.convolution import ConvolveAndPool, Geometry
 
 T = TypeVar("T")
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _IN_PLACE = (torch.relu_, Tensor.relu_)
 _RISING = (*_IN_PLACE, F.relu, torch.relu, Tensor.relu, F.leaky_relu, torch.tanh, Tensor.tanh)
 
@@ -111,6 +115,10 @@ class Fusion(TorchFunctionMode):
             waiting.computed()  # Now, since this call may change what it is computed from.
         if _PutOff in types:
             args, kwargs = _computed((args, kwargs))
+        if func is Tensor.view and self.count and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape  # The kernel's result is not contiguous, where torch's would be.
+        if func is F.linear and not kwargs and _is_plain_and_tall(*args):
+            return torch.ops.mkldnn._linear_pointwise(*(*args, None)[:3], "none", [], "")
         if func is F.conv2d and (operands := self._operands(*args, **kwargs)):
             call, versions = functools.partial(func, *args, **kwargs), _versions(operands)
             known = {"convolution": call, "operands": operands, "versions": versions, "activations": []}
@@ -129,12 +137,11 @@ class Fusion(TorchFunctionMode):
         groups: int = 1,
     ) -> tuple[Any, ...] | None:
         """Those of the kernel, if it can take this convolution."""
-        given = [input, weight] if bias is None else [input, weight, bias]
-        if not all(type(t) in (Tensor, torch.nn.Parameter) and t.dtype == torch.float32 and t.is_cpu for t in given):
+        if not _are_float32(input, weight, bias):
             return None
         if padding == "valid" or (padding == "same" and _pair(stride) == (1, 1) and weight.shape[2:].numel() % 2):
             padding = 0 if padding == "valid" else [size // 2 for size in weight.shape[2:]]
-        if isinstance(padding, str) or groups != 1 or _pair(dilation) != (1, 1) or torch.is_autocast_enabled("cpu"):
+        if isinstance(padding, str) or groups != 1 or _pair(dilation) != (1, 1):
             return None
         geometry, clients = Geometry(_pair(stride), _pair(padding)), self._clients
         fits = geometry.suits(input.shape, weight.shape) and (bias is None or bias.shape == weight.shape[:1])
@@ -160,6 +167,28 @@ _NOTHING = torch.empty(0, device="meta")
 
 def _versions(operands: tuple[Any, ...]) -> list[int]:
     return [each._version for each in operands if isinstance(each, Tensor) and not each.is_inference()]
+
+
+def _are_float32(*tensors: Tensor | None) -> bool:
+    """And on the CPU, dense, of no class of a user's, and not about to be cast."""
+    return not torch.is_autocast_enabled("cpu") and all(
+        type(t) in (Tensor, torch.nn.Parameter) and t.dtype == torch.float32 and t.is_cpu and t.layout == torch.strided
+        for t in tensors
+        if t is not None
+    )
+
+
+def _is_plain_and_tall(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether oneDNN may stand in for a dense layer. On AMD's processors it is twice as fast as torch's choice, MKL."""
+    if torch.is_grad_enabled() or not _HAS_ONEDNN or not _are_float32(x, weight, bias):
+        return False
+    fits = (
+        x.dim() == weight.dim() == 2
+        and x.shape[1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+    is_tall = fits and len(x) >= 128 and weight.numel() >= 4096
+    return is_tall and not any(is_wrapped(t) or not t.is_contiguous() for t in (x, weight, bias) if t is not None)
 
 
 def _pair(value: Any) -> tuple[int, int]:

@@ -167,10 +167,10 @@ class MessageReducer:
     @property
     def header(self) -> Any:
         """The small part, which every rank needs of every other before they add up the large one."""
-        return self._sum.extents, self._gathered
+        return self._sum.header, self._gathered
 
     def total(self, group: Group, headers: list[Any]) -> dict[str, Any]:
-        results: dict[Any, Tensor] = dict(self._sum.total(group, [extents for extents, _ in headers]))
+        results: dict[Any, Tensor] = dict(self._sum.total(group, [own for own, _ in headers]))
         for path in dict.fromkeys(path for _, gathered in headers for path in gathered):
             places, values = zip(*(piece for _, gathered in headers for piece in gathered.get(path, [])), strict=True)
             results[path] = torch.from_numpy(np.concatenate(values)[np.argsort(np.concatenate(places))])

@@ -19,7 +19,7 @@ from simulator.population.cohort import Cohort
 # What one pack's weights and activations may take. On the CPU they should stay in the cache.
 CPU_BYTES, ACCELERATOR_BYTES, WIDE_BYTES = 12 * 2**20, 2 * 2**30, 4 * 2**30
 CPU_PACKS, ENOUGH_PACKS = 2, 8
-WIDEST_ON_CPU = 64
+WIDEST_ON_CPU, WIDEST_COMPILED = 64, 256
 MOST_SAMPLES = 2**14
 # For a pack that is only scored: its clients' weights, and how many they may be.
 SCORING_BYTES, WIDEST_FOR_SCORING = 32 * 2**20, 256
@@ -30,9 +30,9 @@ def client_bytes(cost: Cost, local: LocalConfig, batch: int) -> int:
     return 4 * (cost.weights * (2 + len(local.moments)) + batch * cost.activations)
 
 
-def automatic_size(client: int, cohort: int, on_cpu: bool) -> int:
+def automatic_size(client: int, cohort: int, on_cpu: bool, widest: int = WIDEST_ON_CPU) -> int:
     """Wide packs of clients of so many bytes, but enough packs to give several ranks work."""
-    fitting = min(-(-CPU_BYTES // client), WIDEST_ON_CPU) if on_cpu else ACCELERATOR_BYTES // client
+    fitting = min(-(-CPU_BYTES // client), widest) if on_cpu else ACCELERATOR_BYTES // client
     if not on_cpu or fitting == 1 or not cohort:
         return max(1, min(fitting, cohort // ENOUGH_PACKS))
     # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
@@ -46,9 +46,10 @@ def wide_size(client: int, cohort: int, ranks: int) -> int:
     return -(-share // -(-share // max(WIDE_BYTES // client, 1)))
 
 
-def samples_a_pass(cost: Cost, on_cpu: bool) -> int:
-    """How many fit in one pass without training."""
-    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * cost.activations), MOST_SAMPLES))
+def samples_a_pass(cost: Cost, on_cpu: bool, is_fused: bool = False) -> int:
+    """How many fit in one pass without training. Convolutions that are fused with pooling store a quarter as much."""
+    activations = -(-cost.activations // 4) if is_fused else cost.activations
+    return max(1, min((CPU_BYTES if on_cpu else ACCELERATOR_BYTES) // (4 * activations), MOST_SAMPLES))
 
 
 @dataclass(frozen=True)

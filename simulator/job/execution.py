@@ -25,6 +25,8 @@ from simulator.runtime.precision import Precision
 
 # With this many multiplications in one client's forward pass, its own kernels keep an accelerator busy.
 BUSY_PRODUCTS = 4e9
+# From this many units on, a CPU runs one client's fused LSTM faster than a stack cell by cell.
+WIDE_LSTM = 96
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ def _choose(
         may_apply = devices.platform.maps and not is_first_revision
         is_built_in = not isinstance(config.algorithm, Custom)
         stacking = replace(found, allow_apply=found.allow_apply and may_apply, trusts_losses=is_built_in)
+        if stacking.compiles_chain and config.pack_size == "auto":
+            size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
         return _Choice("stacked", size, stacking, captures)
     if config.engine == "stacked":
         raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
@@ -175,6 +179,9 @@ def _stacking(
             return "a pack would hold one client, for this model, batch and cohort"
         if has_lanes and any(isinstance(layer, nn.RNNBase) for layer in model.module.modules()):
             return "a recurrent layer has fused kernels only for one client"
+        lstms = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
+        if devices.kind == "cpu" and max(lstms, default=0) >= WIDE_LSTM:
+            return "so wide an LSTM is faster in its fused kernel, which takes one client"
         if has_lanes and model.cost.products * _batch(config, model) >= BUSY_PRODUCTS:
             return "one client's step is large enough to keep the device busy"
     loader = Loader(model.planner.data, torch.device("cpu"))

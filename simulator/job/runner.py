@@ -59,7 +59,10 @@ class Runner:
         contexts = PartContexts(config.seed, notes, vars(config).values())
         loader = training_loader(config, population, device, lambda: contexts.round)
         trainer = _trainer(job, on_device(module, device), loader)
-        room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu")
+        stacking = job.execution.stacking
+        room = packing.samples_a_pass(
+            job.execution.packer.cost, device.type == "cpu", bool(stacking and stacking.fuses)
+        )
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
         self.fed = fed = Federation(
             seed=config.seed,

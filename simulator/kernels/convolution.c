@@ -28,19 +28,20 @@ static Frame frame_of(const Shape *s) {
     int64_t right = s->stride_x * s->channels;
     Frame f = {line, (s->height + 2 * s->padding_y) * line + LANES, s->filter_width * s->channels,
                s->pooled_height * s->pooled_width, {0, right, down, down + right}};
-    f.window = malloc(4 * f.windows);
-    f.picture = calloc(f.size, 4);
+    f.window = zeros(f.windows);
+    f.picture = zeros(f.size);
     if (f.window) FOR(w, f.windows) f.window[w] = 2 * (w / s->pooled_width * down + w % s->pooled_width * right);
     return f;
 }
 
 INLINE void load_picture(const Shape *s, const Frame *f, const float *x) {
-    const int64_t channels = s->channels, width = s->width, step = s->steps[4];
-    FOR(c, channels) FOR(y, s->height) {
-        float *to = f->picture + (y + s->padding_y) * f->line + s->padding_x * channels + c;
-        const float *from = x + c * s->steps[2] + y * s->steps[3];
-        if (channels == 1 && step == 1) memcpy(to, from, 4 * width);
-        else FOR(i, width) to[i * channels] = from[i * step];
+    const int64_t channels = s->channels, width = s->width, a_channel = s->steps[2], a_pixel = s->steps[4];
+    FOR(y, s->height) {
+        float *restrict to = f->picture + (y + s->padding_y) * f->line + s->padding_x * channels;
+        const float *restrict from = x + y * s->steps[3];
+        if (a_pixel == channels && (a_channel == 1 || channels == 1)) memcpy(to, from, 4 * width * channels);
+        else if (a_pixel == 1 && channels == 3) FOR(i, width) EACH(c, 3) to[i * 3 + c] = from[c * a_channel + i];
+        else FOR(c, channels) FOR(i, width) to[i * channels + c] = from[c * a_channel + i * a_pixel];
     }
 }
 
@@ -49,53 +50,67 @@ static inline int64_t in_filter(const Shape *s, int64_t y, int64_t t) {
     return (t % s->channels * s->filter_height + y) * s->filter_width + t / s->channels;
 }
 
-enum { WINDOWS = 3, PIECES = 5 }; /* The sizes of the tiles. */
+enum { SUMS = 12, PIECES = 5 }; /* The vectors in a tile of each pass. */
 
-/* Fills `pooled` [clients, samples, filters, windows], and `winners` likewise with each maximum's corner, unless it is
- * null. Returns 0, or 1 if memory ran out. */
+/* One picture's pooled outputs, for a vector of filters whose `packed` weights meet it at `taps`, and then their biases.
+ * If the filters are `paired`, the vector's second half has them again, moved to the right by one output. */
+INLINE void pool_picture(const Frame *f, const int paired, const float *packed, const int32_t *taps, int64_t depth,
+                         int64_t filters, float *pooled, uint8_t *winners) {
+    const int corners = paired ? 2 : 4, windows = SUMS / corners;
+    const int64_t corner[4] = {0, f->corner[paired ? 2 : 1], f->corner[2], f->corner[3]}, count = f->windows;
+    for (int64_t w = 0; w < count; w += windows) {
+        const float *start[SUMS];
+        vector sums[SUMS];
+        EACH(i, windows) start[i] = f->picture + f->window[w + i < count ? w + i : w];
+        EACH(i, SUMS) sums[i] = AT(packed + depth * LANES);
+        FOR(t, depth) EACH(c, corners) {
+            int64_t place = taps[t] + corner[c];
+            __asm__("" : "+r"(place)); /* Or the compiler keeps a pointer for each sum, and runs out of registers. */
+            EACH(i, windows) sums[i * corners + c] += start[i][place] * AT(packed + t * LANES);
+        }
+        EACH(i, windows) if (w + i < count) {
+            vector best = sums[i * corners];
+            mask winner = {0};
+            EACH(c, 3) {
+                vector next = sums[i * corners + (c + 1) / (4 / corners)];
+                if (paired && c != 1) next = other_half(next);
+                mask wins = (next > best) | (next != next); /* As in torch, the first of equals wins, and so does NaN. */
+                best = choose(wins, next, best), winner = (wins & (c + 1)) | (~wins & winner);
+            }
+            AT(pooled + (w + i) * filters) = best;
+            if (winners) *(bytes *)(winners + (w + i) * filters) = __builtin_convertvector(winner, bytes);
+        }
+    }
+}
+
+/* Fills `pooled` [clients, samples, windows, filters], and `winners` likewise with each maximum's corner, unless it is
+ * null. Whole vectors are stored, so both need room for one more. Returns 0, or 1 if memory ran out. */
 KERNEL int convolve_and_pool(const Shape *s, const float *x, const float *weights, const float *biases, float *pooled,
                              uint8_t *winners) {
     const Frame f = frame_of(s);
-    const int64_t depth = s->filter_height * f.run, filters = s->filters, padded = round_up(filters, LANES);
-    /* A lane for each filter. The bias follows its weights. */
-    float *packed = calloc(padded * (depth + 1), 4);
-    int32_t *taps = malloc(8 * depth), *sources = taps + depth;
+    const int64_t filters = s->filters, size = s->filter_height * f.run, right = f.corner[1];
+    const int paired = 2 * filters <= LANES && right < f.run;
+    const int64_t run = f.run + paired * right, depth = s->filter_height * run, room = LANES * (depth + 1);
+    float *packed = zeros(round_up(filters, LANES) / LANES * room);
+    int32_t *taps = zeros(depth + 2 * size), *sources = taps + depth, *targets = sources + size;
     int failed = !(f.window && f.picture && packed && taps);
-    if (!failed) FOR(t, depth) taps[t] = t / f.run * f.line + t % f.run, sources[t] = in_filter(s, t / f.run, t % f.run);
+    if (!failed) {
+        FOR(t, depth) taps[t] = t / run * f.line + t % run;
+        FOR(t, size) sources[t] = in_filter(s, t / f.run, t % f.run), targets[t] = (t / f.run * run + t % f.run) * LANES;
+    }
     if (!failed) FOR(k, s->clients) {
-        FOR(o, filters) {
-            float *lane = packed + o / LANES * LANES * (depth + 1) + o % LANES;
-            FOR(t, depth) lane[t * LANES] = weights[(k * filters + o) * depth + sources[t]];
+        FOR(half, 1 + paired) FOR(o, filters) {
+            float *lane = packed + o / LANES * room + o % LANES + half * LANES / 2;
+            FOR(t, size) lane[targets[t] + half * right * LANES] = weights[(k * filters + o) * size + sources[t]];
             lane[depth * LANES] = biases ? biases[k * filters + o] : 0;
         }
         FOR(b, s->samples) {
             load_picture(s, &f, x + k * s->steps[0] + b * s->steps[1]);
-            for (int64_t o = 0; o < filters; o += LANES) for (int64_t w = 0; w < f.windows; w += WINDOWS) {
-                const float *own = packed + o * (depth + 1), *start[WINDOWS];
-                vector sums[WINDOWS][4];
-                EACH(i, WINDOWS) {
-                    start[i] = f.picture + f.window[w + i < f.windows ? w + i : w];
-                    EACH(c, 4) sums[i][c] = AT(own + depth * LANES);
-                }
-                FOR(t, depth) {
-                    vector weight = AT(own + t * LANES);
-                    EACH(c, 4) {
-                        int64_t place = taps[t] + f.corner[c];
-                        __asm__("" : "+r"(place)); /* Or the compiler keeps 12 pointers, for which it has no room. */
-                        EACH(i, WINDOWS) sums[i][c] += start[i][place] * weight;
-                    }
-                }
-                EACH(i, WINDOWS) if (w + i < f.windows) {
-                    vector best = sums[i][0];
-                    mask corner = {0};
-                    EACH(c, 3) { /* As in torch, the first of equals wins, and so does NaN. */
-                        mask wins = (sums[i][c + 1] > best) | (sums[i][c + 1] != sums[i][c + 1]);
-                        best = choose(wins, sums[i][c + 1], best), corner = (wins & (c + 1)) | (~wins & corner);
-                    }
-                    int64_t at = ((k * s->samples + b) * filters + o) * f.windows + w + i;
-                    EACH(l, LANES) if (o + l < filters) pooled[at + l * f.windows] = best[l];
-                    if (winners) EACH(l, LANES) if (o + l < filters) winners[at + l * f.windows] = corner[l];
-                }
+            /* The last vector comes first, since its spare lanes land on the next window's first filters. */
+            for (int64_t o = (filters - 1) / LANES * LANES; o >= 0; o -= LANES) {
+                int64_t at = (k * s->samples + b) * f.windows * filters + o;
+                if (paired) pool_picture(&f, 1, packed, taps, depth, filters, pooled + at, winners ? winners + at : NULL);
+                else pool_picture(&f, 0, packed + o / LANES * room, taps, depth, filters, pooled + at, winners ? winners + at : NULL);
             }
         }
     }
@@ -103,16 +118,16 @@ KERNEL int convolve_and_pool(const Shape *s, const float *x, const float *weight
     return failed;
 }
 
-/* From the `gradient` of `pooled`, fills those of the weights, the biases and, unless it is null, a contiguous input. */
+/* From the `gradient` of `pooled`, fills those of the weights, the biases and, unless it is null, the input, with its channels innermost. */
 KERNEL int convolve_and_pool_backward(const Shape *s, const float *x, const float *weights, const float *gradient,
                                       const uint8_t *winners, float *of_x, float *of_weights, float *of_biases) {
     const Frame f = frame_of(s);
     /* A filter is held in pieces of one vector. Those at the end of a row reach past it, with weights of 0. */
     const int64_t depth = s->filter_height * f.run, filters = s->filters, a_row = round_up(f.run, LANES) / LANES;
     const int64_t pieces = s->filter_height * a_row, padded = round_up(pieces, PIECES), room = padded * LANES;
-    float *packed = calloc(2 * filters * room + f.size + f.windows, 4), *sums = packed + filters * room;
+    float *packed = zeros(2 * filters * room + f.size + f.windows), *sums = packed + filters * room;
     float *of_picture = sums + filters * room, *values = of_picture + f.size;
-    int32_t *piece = calloc(padded + f.windows + 2 * depth, 4), *places = piece + padded;
+    int32_t *piece = zeros(padded + f.windows + 2 * depth), *places = piece + padded;
     int32_t *sources = places + f.windows, *targets = sources + depth;
     int failed = !(f.window && f.picture && packed && piece);
     if (!failed) {
@@ -128,10 +143,10 @@ KERNEL int convolve_and_pool_backward(const Shape *s, const float *x, const floa
             FOR(o, filters) {
                 int64_t count = 0;
                 FOR(w, f.windows) {
-                    values[count] = gradient[w], places[count] = f.window[w] + f.corner[winners[w]];
-                    count += gradient[w] != 0;
+                    float value = gradient[w * filters + o];
+                    values[count] = value, places[count] = f.window[w] + f.corner[winners[w * filters + o]];
+                    count += value != 0;
                 }
-                gradient += f.windows, winners += f.windows;
                 for (int64_t p = 0; p < padded; p += PIECES) {
                     vector tile[PIECES] = {0};
                     float total = 0;
@@ -147,9 +162,10 @@ KERNEL int convolve_and_pool_backward(const Shape *s, const float *x, const floa
                     FOR(p, pieces) AT(to + piece[p]) += value * AT(packed + o * room + p * LANES);
                 }
             }
-            if (of_x) FOR(c, s->channels) FOR(y, s->height) {
-                const float *from = of_picture + (y + s->padding_y) * f.line + s->padding_x * s->channels + c;
-                FOR(i, s->width) *of_x++ = from[i * s->channels];
+            gradient += f.windows * filters, winners += f.windows * filters;
+            if (of_x) FOR(y, s->height) {
+                memcpy(of_x, of_picture + (y + s->padding_y) * f.line + s->padding_x * s->channels, 4 * s->width * s->channels);
+                of_x += s->width * s->channels;
             }
         }
         FOR(o, filters) FOR(t, depth) of_weights[(k * filters + o) * depth + sources[t]] = sums[o * room + targets[t]];

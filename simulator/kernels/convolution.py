@@ -33,12 +33,13 @@ class Geometry(NamedTuple):
 
 
 class ConvolveAndPool(torch.autograd.Function):
-    """From x [K, B, C, H, W], weight [K, F, C, h, w] and bias [K, F] or None, in float32."""
+    """From x [K, B, C, H, W], weight [K, F, C, h, w] and bias [K, F] or None, in float32, to channels-last."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-        pooled = x.new_empty(*x.shape[:2], weight.shape[1], *geometry.pooled(x.shape, weight.shape))
-        winners = torch.empty_like(pooled, dtype=torch.uint8) if any(ctx.needs_input_grad) else None
+        shape = *x.shape[:2], weight.shape[1], *geometry.pooled(x.shape, weight.shape)
+        pooled = _channels_last(shape, torch.float32)
+        winners = _channels_last(shape, torch.uint8) if any(ctx.needs_input_grad) else None
         biases = None if bias is None else bias.contiguous()
         call("convolve_and_pool", _shape(x, weight, geometry), x, weight.contiguous(), biases, pooled, winners)
         ctx.geometry = geometry
@@ -51,11 +52,20 @@ class ConvolveAndPool(torch.autograd.Function):
         if torch.is_grad_enabled():
             of_x, of_weight, of_bias = _differentiable(x, weight, gradient, ctx.geometry)
         else:
-            of_x = x.new_empty(x.shape) if wanted[0] else None
+            of_x = _channels_last(x.shape, torch.float32) if wanted[0] else None
             of_weight, of_bias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
-            given = _shape(x, weight, ctx.geometry), x, weight.contiguous(), gradient.contiguous(), winners
+            gradient = gradient.permute(0, 1, 3, 4, 2).contiguous()
+            given = _shape(x, weight, ctx.geometry), x, weight.contiguous(), gradient, winners
             call("convolve_and_pool_backward", *given, of_x, of_weight, of_bias)
         return of_x, of_weight, of_bias if wanted[2] else None, None
+
+
+def _channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An empty tensor [K, B, C, H, W], with room after it for one of the widest vectors."""
+    _, samples, channels, height, width = shape
+    picture = channels * height * width
+    memory = torch.empty(shape[0] * samples * picture + 16, dtype=dtype)
+    return memory.set_(memory.untyped_storage(), 0, shape, (samples * picture, picture, 1, width * channels, channels))
 
 
 def _shape(x: Tensor, weight: Tensor, geometry: Geometry) -> ctypes.Array[ctypes.c_int64]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from simulator.kernels.library import call
 
 ACTIVATIONS = (None, "relu", "tanh", "sigmoid")
-_ROWS, _COLUMNS = 4, 16  # Whole tiles, at any width of vector.
+_ROWS, _COLUMNS = 8, 16  # Whole tiles, at any width of vector.
 
 
 @dataclass(frozen=True)

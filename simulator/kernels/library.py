@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LANES = {"AVX2": 8, "AVX512": 16}
 _FAULTS = {1: MemoryError, 2: IndexError}
 
 
@@ -23,9 +24,10 @@ def sources_hash() -> int:
 @functools.cache
 def _library() -> ctypes.CDLL | str:
     """Or why there is none."""
-    if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    lanes = _LANES.get(torch.backends.cpu.get_cpu_capability()) if platform.machine() == "x86_64" else 4
+    if lanes is None:
         return "this processor lacks AVX2"
-    if not ((spec := importlib.util.find_spec(f"{__package__}._compiled")) and spec.origin):
+    if not ((spec := importlib.util.find_spec(f"{__package__}._lanes{lanes}")) and spec.origin):
         return "they were not built. Install GCC or Clang, and then fedstack again"
     try:
         library = ctypes.CDLL(spec.origin)

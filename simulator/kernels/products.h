@@ -2,7 +2,7 @@
 
 #include "vectors.h"
 
-enum { ROWS = 4, VECTORS = 2, COLUMNS = VECTORS * LANES, PAIR = 2 };
+enum { ROWS = LANES == 16 ? 8 : 4, COLUMNS = 16, VECTORS = COLUMNS / LANES, PAIR = 2 };
 
 /* tile[r] = the sum over d of left[r * a_row + d * a_term] * right[d * stride ...]. */
 INLINE void sum_rows(vector tile[ROWS][VECTORS], int64_t terms, const float *left, int64_t a_row, int64_t a_term,

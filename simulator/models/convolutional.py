@@ -4,32 +4,45 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
-from simulator.models.dense import classifier
+from simulator.models.dense import check_projection, classifier
 
 
 @dataclass(frozen=True)
 class LeNet5(Architecture):
     """LeCun et al. (1998): 6 and 16 channels, then 400-120-84 on images of 28 or 32 pixels."""
 
+    padded: bool = True
+    """Whether smaller images are padded, so that 28 pixels count as 32."""
+    projection: int | None = None
+
     stem = "body.3"
+
+    def __post_init__(self) -> None:
+        check_projection(self.projection)
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         image = self.image_shape(shape)
         side = min(image[1:])
-        paddings = (0 if side >= 32 else 2, 0 if side >= 16 else 2)
-        return _network(image, (6, 16), paddings, [120, 84], classes)
+        require(self.padded or side >= 16, "model.padded", self.padded, "true for images of under 16 pixels")
+        paddings = (0 if side >= 32 or not self.padded else 2, 0 if side >= 16 else 2)
+        return _network(image, (6, 16), paddings, [120, 84], classes, projection=self.projection)
 
 
 @dataclass(frozen=True)
 class Cnn(Architecture):
     """McMahan et al. (arXiv 1602.05629): 32 and 64 channels, then 512 units; 1,663,370 parameters on MNIST."""
 
+    projection: int | None = None
+
     stem = "body.3"
 
+    def __post_init__(self) -> None:
+        check_projection(self.projection)
+
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes)
+        return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes, projection=self.projection)
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ def _network(
     dense: list[int],
     classes: int,
     activation: type[nn.Module] = nn.ReLU,
+    projection: int | None = None,
 ) -> nn.Module:
     channels, height, width = image
     if min(height, width) < 4:
@@ -58,4 +72,6 @@ def _network(
     for outputs, padding in zip(widths, paddings, strict=True):
         layers += [nn.Conv2d(channels, outputs, 5, padding=padding), activation(), nn.MaxPool2d(2)]
         channels, height, width = outputs, (height + 2 * padding - 4) // 2, (width + 2 * padding - 4) // 2
-    return classifier(layers, [channels * height * width, *dense], classes, activation=activation)
+    return classifier(
+        layers, [channels * height * width, *dense], classes, activation=activation, projection=projection
+    )

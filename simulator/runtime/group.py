@@ -28,7 +28,7 @@ START_TIMEOUT = timedelta(hours=2)
 # A device's back end aborts the process when it times out, so the host's timeout, which explains itself, comes first.
 # By default this also stays above HCCL's own 1,836 s.
 DEVICE_GRACE = 120
-_HEAD = 8192
+_HEAD = 2**15
 
 
 class LostRank(RunError):

@@ -40,9 +40,11 @@ def table():
 
 
 def first_round(overrides):
-    """Its training loss, and the server's model after it."""
+    """Its training loss, and the server's model after it or, if that is never trained, the clients' own."""
     fed, _, state = next(itertools.islice(rounds_of(overrides), 1, None))
     assert fed.metrics["train/loss"] is not None
+    if "algorithm=local" in overrides:
+        return fed.metrics["train/loss"], sorted(fed.clients.changed_since(0))
     return fed.metrics["train/loss"], safetensors.torch.save({name: w.clone() for name, w in state["model"].items()})
 
 

@@ -19,13 +19,16 @@ from simulator.job.job import Job
 from simulator.notes import Notes, counted
 from simulator.reports.grouping import within
 from simulator.reports.options import ReportOptions
+from simulator.reports.published import Published
 from simulator.reports.reading import SEEDS
 from simulator.reports.report import choose_settings, write_report
 from simulator.runs import folder
 from simulator.runs.early_stop import ALLOWED
+from simulator.runs.files import replace_file
 from simulator.runs.progress import say
 
-RUNS, REPORT = "runs", "report"
+RUNS, REPORT, PUBLISHED = "runs", "report", "published.txt"
+ONLY = "methods="
 
 
 def run_study(launcher: Launcher, words: list[str], out: Path | None) -> int:
@@ -33,13 +36,16 @@ def run_study(launcher: Launcher, words: list[str], out: Path | None) -> int:
     study = launcher.group.alike(lambda: study_of(words))
     configs = launcher.configure(words, lambda _: _configs_of(study))
     presets = [f"+experiment={each.text}" for each in study.settings if each.key == "experiment"]
-    with sweeping(launcher, [*presets, *study.launcher, *words[1:]]) as sweep:
-        return _run(sweep, study, configs, out)
+    typed = [word for word in words[1:] if not word.startswith(ONLY)]
+    with sweeping(launcher, [*presets, *study.launcher, *typed]) as sweep:
+        return _run(sweep, study, configs, out, typed)
 
 
 def study_of(words: list[str]) -> Study:
     typed = [word for word in words[1:] if not plugins.is_for_launcher(word)]
-    return functools.reduce(Study.with_typed, typed, read_study(words[0]))
+    study = functools.reduce(Study.with_typed, (w for w in typed if not w.startswith(ONLY)), read_study(words[0]))
+    chosen = [word.removeprefix(ONLY) for word in typed if word.startswith(ONLY)]
+    return study.with_only(chosen[-1].split(",")) if chosen else study
 
 
 def values_of(study: Study) -> dict[str, Values]:
@@ -62,10 +68,11 @@ def _configs_of(study: Study) -> dict[str, Config]:
     return configs
 
 
-def _run(sweep: Sweep, study: Study, configs: dict[str, Config], out: Path | None) -> int:
+def _run(sweep: Sweep, study: Study, configs: dict[str, Config], out: Path | None, typed: list[str]) -> int:
     """A setting that diverges is no failure if its grid has a winner: it has merely lost."""
     launcher, jobs, root = sweep.launcher, study.jobs(), sweep.root(configs)
     options = launcher.once(lambda: _options(study))
+    published = launcher.once(lambda: Published(**study.published) if study.published else None)
     configs = {name: replace(config, run_dir=str(root / RUNS)) for name, config in configs.items()}
     ran: dict[str, Config] = {}
     failures: dict[str, RunError] = {}
@@ -95,11 +102,24 @@ def _run(sweep: Sweep, study: Study, configs: dict[str, Config], out: Path | Non
         if found := folders():
             say("")
             write_report(list(found), options, out or root / REPORT)
+        if published and (winning := [path for path, name in found.items() if name in wanted]):
+            table = published.beside(winning, options) + _departures(study, typed)
+            replace_file(root / PUBLISHED, f"{table}\n")
+            say(f"\n{table}")
 
     launcher.once(report)
     won = {_contest(study, jobs[name]) for name in wanted}
     has_lost = {name for name in ran if name not in wanted and _contest(study, jobs[name]) in won}
     return int(any(name not in has_lost or not isinstance(error, Diverged) for name, error in failures.items()))
+
+
+def _departures(study: Study, typed: list[str]) -> str:
+    """What was typed that may set the runs apart from the published ones."""
+    harmless = {*SEEDS, *IGNORED_IN_REPORTS, *keys_of(study.axes), "data.path"}
+    changes = [
+        word for word in typed if not (plugins.is_for_launcher(word) or within(word.partition("=")[0], harmless))
+    ]
+    return f"\nOurs depart from the study's file, by {' '.join(changes)}." if changes else ""
 
 
 def _options(study: Study) -> ReportOptions:

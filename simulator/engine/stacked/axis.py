@@ -1,6 +1,6 @@
 """`torch.vmap` over the clients of a pack, opened up so that a layer can be computed on the whole stack instead.
 
-This is the only file that uses torch's private functorch calls. The public `torch.vmap` gives no way into a mapped
+It uses torch's private functorch calls, since the public `torch.vmap` gives no way into a mapped
 tensor short of an `autograd.Function`, which costs more than a small model's whole step.
 """
 

@@ -81,7 +81,7 @@ class StackedTrainer(Trainer):
         self.mapped.fuses = stacking.fuses
 
     def pass_alone(self, function: Callable[..., T], *arguments: Any) -> T:
-        return Fusion(OneClient()).run(function, *arguments) if self.mapped.fuses else function(*arguments)
+        return Fusion(OneClient()).run(function, *arguments) if self._stacking.uses_kernels else function(*arguments)
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         """A loss that vmap can't run goes through the clients in turn. That is decided for each fit by itself."""
