@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 STUDIES ?= fedprox fedpac niid_bench
 PEER := $(VENV)-pfl
 
-.PHONY: run test test-slow test-all test-gpu lint bench reproduce
+.PHONY: run test test-slow test-all test-gpu lint docs bench reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run benchmarks/*.sh docker/*.sh examples/*.sbatch
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)

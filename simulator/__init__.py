@@ -2,8 +2,8 @@
 
 `run` trains from Python and gives a `Result`. `Algorithm`, with `Update`, `Mean`, `Sum`, `Gather` and `Models`, is for
 writing a method, `Task` for a loss with its metrics, and `Callback` for watching a run. `Aggregator`, `Attack`,
-`Compression`, `Partition`, `Selection` and `ServerOptimizer` are for parts of your own. Bad input raises `ConfigError`,
-and any other failure `RunError`.
+`Compression`, `Partition`, `Selection` and `ServerOptimizer` are for components of your own. Bad input raises
+`ConfigError`, and any other failure `RunError`.
 """
 
 import importlib

@@ -27,7 +27,7 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Context:
-    """What a part gets in each round, if every rank makes the same call on it."""
+    """What a component gets in each round, if every rank makes the same call on it."""
 
     round: int
     state: dict[str, Any]
@@ -174,7 +174,7 @@ class PartContexts:
             if self._changes[key] > 1:
                 self.warn(
                     f"{choice.setting}: its attribute {name} changes from round to round, and no checkpoint has it. "
-                    "If the result depends on it, keep it in the state that the part is given"
+                    "If the result depends on it, keep it in the state that the component is given"
                 )
 
 

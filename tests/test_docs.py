@@ -7,18 +7,20 @@ import shlex
 import shutil
 from pathlib import Path
 
+import generate
 import pytest
 import yaml
 from cases import NEEDS, PRESETS
 from conftest import config_of
 
+import simulator
 from simulator.cli.main import configure, main
 from simulator.config.config import GROUPS, to_dict
 from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
-MANUAL = "\n".join(PAGES.values())
+MANUAL = "\n".join(text for text in PAGES.values() if not text.startswith(generate.NOTICE))
 WORDS = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
 
 
@@ -52,6 +54,19 @@ def test_every_key_in_the_manual_exists():
     files = {word for word in keys if word.endswith((".json", ".safetensors", ".png"))}
     keys -= {f"{group}.name" for group in GROUPS}
     assert {key for key in keys - files if not any(f"{known}.".startswith(f"{key}.") for known in defaults())} == set()
+
+
+@pytest.mark.parametrize("name", generate.FILES)
+def test_a_generated_file_is_up_to_date(name):
+    assert (ROOT / name).read_text() == generate.FILES[name](), "run python docs/tools/generate.py"
+
+
+def test_the_reference_has_every_key_and_public_name_and_leads_to_its_explanation():
+    rows = re.findall(r"^\| `([\w.]+)` .*\| (.*) \|$", PAGES[ROOT / "docs/keys.md"], re.MULTILINE)
+    assert {key for key, _ in rows} == defaults().keys() - GROUPS.keys()
+    assert [key for key, links in rows if ".md#" not in links] == []
+    explained = re.findall(r"^## `(\w+)`\n[^#]*See \[", PAGES[ROOT / "docs/api.md"], re.MULTILINE)
+    assert sorted(explained) == sorted(simulator.__all__)
 
 
 def stated_defaults(page):
@@ -121,10 +136,12 @@ def commands(text):
 
 # These need a download, a file that the reader brings, or minutes. Only their settings are checked.
 NOT_QUICK = r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|street\.jpg|OVERRIDES|doctor|^study|launcher="
+# test_install.py runs the tutorial.
+WITH_COMMANDS = [page for page, text in PAGES.items() if any(commands(text)) and page.stem != "tutorial"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if any(commands(text))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypatch):
     """Training is cut to two rounds, in one process."""
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)

@@ -1,11 +1,14 @@
 """The package, installed outside the checkout."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
+import generate
 import pytest
 import torch
 from conftest import Run
@@ -18,8 +21,8 @@ def Net(width):
 """
 
 
-def call(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+def call(*command, cwd, env=None):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -28,7 +31,7 @@ def call(*command, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_both_commands_run_the_preset(tmp_path, source):
     copy, home, work = tmp_path / "copy", tmp_path / "venv", tmp_path / "work"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build"))
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "*.so"))
     if source == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=copy)
         (package,) = tmp_path.glob("*.whl")
@@ -39,7 +42,11 @@ def test_both_commands_run_the_preset(tmp_path, source):
         package = f"git+file://{copy}"
     venv.create(home, symlinks=True)
     python = home / "bin/python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", package, cwd=tmp_path)
+    # From git, it is installed as on a machine without a compiler.
+    environment = os.environ | ({"CC": "false"} if source == "git" else {})
+    call(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", package, cwd=tmp_path, env=environment
+    )
     shutil.rmtree(copy)
     # The dependencies are borrowed. A path added this way doesn't bring the editable checkout with it.
     (packages,) = home.glob("lib/*/site-packages")
@@ -55,3 +62,30 @@ def test_both_commands_run_the_preset(tmp_path, source):
     call(home / "bin/fedstack", *preset, *model, "run_dir=b", "nprocs=2", cwd=work)
     assert Run(work / "a").outcome == Run(work / "b").outcome
     assert (packages / "simulator/py.typed").exists()
+    assert Run(work / "a").summary["kernels"] == (source == "wheel")
+    if source == "wheel":
+        follow_the_tutorial(home, tmp_path / "tutorial")
+
+
+def follow_the_tutorial(home, folder):
+    """Word for word."""
+    torchrun = home / "bin/torchrun"  # The borrowed torch has not installed its own.
+    torchrun.write_text(f'#!/bin/sh\nexec {home}/bin/python -m torch.distributed.run "$@"\n')
+    torchrun.chmod(0o755)
+    folder.mkdir()
+    environment, printed = (
+        {**os.environ, "PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""},
+        "",
+    )
+    for kind, text in generate.tutorial_steps():
+        if kind == "python":
+            (folder / text.split()[1]).write_text(text)
+        elif kind == "sh":
+            printed += call("bash", "-ec", text, cwd=folder, env=environment)
+    assert printed.endswith("the same bits\n")
+    assert "Normalised" in (folder / "figures/paper/table.md").read_text()
+    shown, found = (
+        float(re.search(r"finished 30 rounds .*?test/accuracy ([\d.]+)", text)[1])
+        for text in ((ROOT / "docs/tutorial.md").read_text(), printed)
+    )
+    assert found == pytest.approx(shown, abs=0.01)

@@ -1,4 +1,4 @@
-# The same rate in every round
+# The same learning rate in every round
 name: constant
 warmup: 0
 rounds: null

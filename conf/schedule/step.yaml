@@ -1,4 +1,4 @@
-# The rate is multiplied by gamma at fixed intervals
+# The learning rate is multiplied by gamma at fixed intervals
 name: step
 every: 30
 gamma: 0.1

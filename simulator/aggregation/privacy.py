@@ -1,7 +1,7 @@
 """Client-level differential privacy: DP-FedAvg (McMahan et al., arXiv 1710.06963), with its fixed divisor.
 
 Each of the N clients takes part with chance q. Updates are clipped to a norm of `clip` and added up, the sum gets
-Gaussian noise of deviation noise_multiplier * clip, and the result is divided by q * N, however many took part.
+Gaussian noise of standard deviation noise_multiplier * clip, and the result is divided by q * N, however many came.
 
 Adaptive clipping (Andrew et al., arXiv 1905.03871) makes the bound follow a quantile of the norms. Each client also
 sends +1/2 if its update was within the bound and -1/2 if not, and that sum gets noise of deviation `count_noise`. The
@@ -82,7 +82,7 @@ class Gaussian(Privacy):
         return torch.full_like(whole, clip) / whole.clamp(min=clip)
 
     def update_multiplier(self, clients: int) -> float:
-        """The noise's deviation over the bound, for the sum of the updates of so many expected clients."""
+        """The noise's standard deviation over the bound, for the sum of the updates of so many expected clients."""
         multiplier, count = self.accountant.multiplier, self._count_deviation(clients)
         if self.quantile is None or not multiplier:
             return multiplier

@@ -1,4 +1,4 @@
-"""What a part knows of the clients whose updates it changes. It is called for one pack at a time, on one rank."""
+"""What a component knows of the clients whose updates it changes. It is called for one pack at a time, on one rank."""
 
 import functools
 from dataclasses import dataclass

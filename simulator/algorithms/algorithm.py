@@ -117,9 +117,9 @@ class Algorithm(Choice, ABC):
     has_clients: ClassVar[bool] = True
     """Whether clients train at all."""
     has_server_step: ClassVar[bool] = True
-    """Whether its clients send an `Update` for `fed.step`. If not, the parts that act on one are refused."""
+    """Whether its clients send an `Update` for `fed.step`. If not, the components that act on one are refused."""
     refuses: ClassVar[Mapping[Part, str]] = {}
-    """Why it can't be combined with some parts."""
+    """Why it can't be combined with some components."""
     has_own_loss: ClassVar[bool] = True
     """Whether it may give `pack.fit` a loss, which can be stacked only by vmap."""
     is_personal: ClassVar[bool] = False

@@ -1,6 +1,6 @@
 """The baseline without federation: one model on all clients' training samples, under DistributedDataParallel.
 
-A round is one epoch, at the schedule's rate. The optimiser's state carries over from one to the next.
+A round is one epoch, at the schedule's learning rate. The optimiser's state carries over from one to the next.
 """
 
 from dataclasses import dataclass, replace

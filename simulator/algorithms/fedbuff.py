@@ -5,8 +5,8 @@ have arrived, the server takes a step. With t_k the steps that it has taken sinc
 
     w <- w + sum_k update_k / (1 + t_k) ^ staleness / buffer.
 
-Departures: a client's update is computed when it is merged, at that round's rate; a client that has reported sets out
-again only after the server's step.
+Departures: a client's update is computed when it is merged, at that round's learning rate; a client that has reported
+sets out again only after the server's step.
 """
 
 import math

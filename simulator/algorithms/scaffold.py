@@ -1,7 +1,7 @@
 """SCAFFOLD: Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning" (arXiv 1910.06378).
 
-Client k adds c - c_k to every gradient. After K steps at rate lr from x to y, its control becomes its mean gradient
-(option II), and the server's c stays the mean of all clients' controls:
+Client k adds c - c_k to every gradient. After K steps at learning rate lr from x to y, its control becomes its mean
+gradient (option II), and the server's c stays the mean of all clients' controls:
 
     c_k <- c_k - c + (x - y) / (K * lr)        c <- c + (the cohort's share of all clients) * mean(change of c_k)
 

@@ -1,4 +1,4 @@
-"""A run's whole config, checked. Each part's own settings are a dataclass beside that part."""
+"""A run's whole config, checked. Each component's own settings are a dataclass beside it."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass, replace
@@ -140,7 +140,7 @@ class Config:
             )
         if isinstance(self.schedule, Cosine):
             floor, lr = self.schedule.floor, self.local.lr
-            require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a rate, not a share")
+            require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a learning rate, not a share")
 
 
 def to_dict(value: Any) -> Any:

@@ -25,14 +25,14 @@ def build(values: dict[str, Any]) -> Config:
 def is_text(key: str) -> bool:
     """Whether a key holds a path or a name, which is taken as typed."""
     return key != "experiment" and any(
-        known == key and str in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key()
+        known == key and str in (hint, *typing.get_args(hint)) for known, hint, _ in every_key()
     )
 
 
 @functools.cache
 def is_names(key: str) -> bool:
     """Whether a key holds a list of such names."""
-    return any(known == key and tuple[str, ...] in (hint, *typing.get_args(hint)) for known, hint, _ in _every_key())
+    return any(known == key and tuple[str, ...] in (hint, *typing.get_args(hint)) for known, hint, _ in every_key())
 
 
 def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
@@ -40,7 +40,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     group = key.partition(".")[0]
     if (moved := f"task.{key.partition('.')[2]}") != key and moved[5:] in values.get("task", ()):
         return ConfigError(f"{key}: unknown key. Did you mean {moved}?")
-    if owners := [choice for known, _, choice in _every_key() if known == key and choice]:
+    if owners := [choice for known, _, choice in every_key() if known == key and choice]:
         chosen = values[group]["name"] if group in values else values["name"]
         return ConfigError(f"{key}: not a setting of {group}={chosen}, but of {' or '.join(owners[:3])}")
     return misspelt(key)
@@ -51,7 +51,7 @@ def _hints(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in settings_of(kind) if field.name != "arguments"}
 
 
-def _every_key() -> Iterator[tuple[str, Any, str | None]]:
+def every_key() -> Iterator[tuple[str, Any, str | None]]:
     """Each key, its type, and the choice that has it, if it depends on one."""
     for key, hint in _hints(Config).items():
         if key in GROUPS:
@@ -94,7 +94,7 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         words = list(_words(hint))
         typed = next((item for item in (value if isinstance(value, list) else [value]) if item not in words), None)
         advice = f". {nearest(typed, words, otherwise=())}" if words and isinstance(typed, str) else ""
-        raise ConfigError(f"{key}={_shown(value)}: must be {_described(hint)}{advice}".rstrip(". ")) from None
+        raise ConfigError(f"{key}={_shown(value)}: must be {described(hint)}{advice}".rstrip(". ")) from None
 
 
 def _converted(hint: Any, value: Any) -> Any:
@@ -127,10 +127,10 @@ def _words(hint: Any) -> Iterator[str]:
         yield from [option] if isinstance(option, str) else _words(option)
 
 
-def _described(hint: Any) -> str:
+def described(hint: Any) -> str:
     options = typing.get_args(hint)
     if typing.get_origin(hint) is tuple:
-        return f"a list in brackets (each item {_described(options[0])})"
+        return f"a list in brackets (each item {described(options[0])})"
     if typing.get_origin(hint) is dict:
         return "a section"
     if options:

@@ -100,7 +100,9 @@ class CentralTrainer:
         mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else None
         weights = self._averaged(learner.weights(), state["model"])
         if not math.isfinite(mean or 0) or weights is None or (scales and scales.value < SMALLEST):
-            raise Diverged(f"{label}: the central model diverged. Try a lower rate, clipping or data.normalize=true")
+            raise Diverged(
+                f"{label}: the central model diverged. Try a lower learning rate, clipping or data.normalize=true"
+            )
         kept = {"loss_scale": scales.tensors()} if scales and scales.dynamic else {}
         speed = int(counts.sum()) / (time.perf_counter() - started)
         return Epoch(

@@ -66,7 +66,7 @@ class LocalConfig:
         return self.optimizer == "sgd" and not (self.weight_decay or self.clip or self.fused)
 
     def effective_steps(self, steps: np.ndarray) -> np.ndarray:
-        """How far so many steps of SGD go at rate 1 on a constant gradient of 1: `steps`, or more with momentum."""
+        """How far so many steps of SGD go at learning rate 1 on a gradient of 1: `steps`, or more with momentum."""
         rho = self.momentum
         heavy_ball = (steps - rho * (1 - rho**steps) / (1 - rho)) / (1 - rho)
         return steps + rho * heavy_ball if self.nesterov else heavy_ball

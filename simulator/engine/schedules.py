@@ -9,7 +9,7 @@ from simulator.errors import require
 
 @dataclass(frozen=True)
 class Schedule(Choice):
-    """A constant rate, after a linear warm-up."""
+    """A constant learning rate, after a linear warm-up."""
 
     warmup: int
     rounds: int | None

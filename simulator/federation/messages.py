@@ -39,7 +39,7 @@ class Mean(Message):
 
 @dataclass(frozen=True)
 class Update(Mean):
-    """The change to the global weights, under the key `update`. The parts of a `UpdatePipeline` act on it."""
+    """The change to the global weights, under the key `update`. Attacks, defences and the like act on it."""
 
     each: bool = field(default=False, kw_only=True)
     """Whether the server also gets every client's update as it arrives, gathered under the key `updates`."""

@@ -30,7 +30,7 @@ UPDATE, EACH_UPDATE, UNSENT, VOTES = "update", "updates", "unsent", "within the 
 
 @dataclass(frozen=True)
 class UpdatePipeline:
-    """The parts that act on updates. They leave buffers alone, which are only averaged."""
+    """The components that act on updates. They leave buffers alone, which are only averaged."""
 
     attack: AttackChoice
     attackers: np.ndarray
@@ -231,7 +231,7 @@ class UpdateReducer:
         return places, Updates(blocks, self._shapes, units[:, 0], sizes, steps, seed, self._pipeline.on_server)
 
     def _agreed(self, group: str, result: Tensor) -> Tensor:
-        """A part's result, which every rank has worked out for itself."""
+        """A component's result, which every rank has worked out for itself."""
         result, ranks = result.cpu().float().contiguous(), self._resources.group
         draws = repr(self._resources.parts[group].rng.bit_generator.state)
         if ranks.size > 1 and len(set(ranks.gather((zlib.crc32(result.numpy().data), draws)))) > 1:

@@ -1,4 +1,4 @@
-"""A cohort's updates, for a part that needs them all. Each rank keeps its own clients', off the device."""
+"""A cohort's updates, for a component that needs them all. Each rank keeps its own clients', off the device."""
 
 import functools
 from collections.abc import Iterator

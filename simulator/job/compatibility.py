@@ -69,7 +69,7 @@ def check_watchers(config: Config, data: FederatedData, notes: Notes) -> None:
 
 
 def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
-    """By the part's name, the setting that asks for it."""
+    """By the component's name, the setting that asks for it."""
     system, aggregator, attack = config.system, config.aggregator, config.attack
     absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
     parts: dict[Part, tuple[object, str]] = {
@@ -91,7 +91,7 @@ def parts_in_use(config: Config, clock: Clock) -> dict[Part, str]:
 
 
 def check_parts(config: Config, algorithm: Algorithm, sampler: Sampler) -> None:
-    """Refuse a part that the algorithm or another part has no place for."""
+    """Refuse a component that the algorithm or another component has no place for."""
     clock, drawn, population = sampler.clock, sampler.clients_per_round, sampler.data.population
     name, parts, system = config.algorithm.name, parts_in_use(config, clock), config.system
     refused = dict(algorithm.refuses)

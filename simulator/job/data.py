@@ -131,7 +131,7 @@ def resolve_defaults(config: Config, notes: Notes) -> Config:
     """Fill in the settings that follow from others."""
     schedule, system, usual = config.schedule, config.system, config.algorithm.build().partial_work
     if isinstance(schedule, Cosine) and not schedule.floor and config.rounds > (schedule.rounds or config.rounds):
-        notes.warn(f"the cosine schedule ends at round {schedule.rounds}, and later rounds have rate 0")
+        notes.warn(f"the cosine schedule ends at round {schedule.rounds}, and later rounds have a learning rate of 0")
     return replace(
         config,
         schedule=replace(schedule, rounds=config.rounds or None) if schedule.rounds is None else schedule,

@@ -1,4 +1,4 @@
-"""Sizes that no run could finish with, refused before anything of that size is made. docs/runs.md lists them."""
+"""Sizes that no run could finish with, refused before anything of that size is made. docs/configuration.md has them."""
 
 from dataclasses import fields
 

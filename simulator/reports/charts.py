@@ -88,7 +88,7 @@ class Chart:
 def mean_curve(
     label: str, runs: Sequence[Run], metric: str, against: str, style: int, is_dotted: bool = False
 ) -> list[Series]:
-    """The mean over runs at the rounds that all of them have, with the sample deviation. Empty if there is none."""
+    """The mean over runs at the rounds that all of them have, with the standard deviation. Empty if there is none."""
     curves = [curve for run in runs if (curve := run.curve(metric, against))]
     if not (rounds := sorted(set.intersection(*map(set, curves))) if curves else []):
         return []

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: finding, checking, committing and pruning them. docs/runs.md describes the format."""
+"""Checkpoints on disk: finding, checking, committing and pruning them. docs/files.md describes the format."""
 
 import contextlib
 import hashlib

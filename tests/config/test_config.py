@@ -17,7 +17,7 @@ from simulator.config.config import GROUPS, to_dict
 def test_the_groups_in_conf_are_those_in_the_code():
     in_conf = {group: catalog.options(group) for group in catalog.groups() if group != "experiment"}
     assert in_conf == {group: sorted(options) for group, options in GROUPS.items()}
-    assert spelling.known_keys() == {key for key, _, _ in schema._every_key()}
+    assert spelling.known_keys() == {key for key, _, _ in schema.every_key()}
 
 
 @pytest.mark.parametrize(

@@ -208,7 +208,7 @@ GIVEN = "fed", "pack", "step", "batch", "context", "cohort"
 def test_a_method_makes_only_public_calls_that_the_manual_has(name):
     """Apart from how a built-in choice declares and checks its keys."""
     tree = ast.parse((ROOT / f"simulator/algorithms/{name}.py").read_text())
-    manual = " ".join((ROOT / f"docs/{page}.md").read_text() for page in ("algorithm-api", "your-parts"))
+    manual = " ".join((ROOT / f"docs/{page}.md").read_text() for page in ("algorithm-api", "component-api"))
     allowed = {"simulator.choices": {"Choice", "derived"}, "simulator.errors": {"require"}}
     allowed["simulator"] = {each for each in simulator.__all__ if re.search(rf"`{each}\b", manual)}
     for node in ast.walk(tree):

@@ -23,7 +23,7 @@ from simulator.parts import Context
 from simulator.runtime.group import Group
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/your-parts.md").read_text()
+PAGE = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("your-components", "component-api"))
 BASES = {
     "aggregator": Aggregator,
     "attack": Attack,

@@ -31,7 +31,7 @@ PARTS = {
 
 
 def table():
-    page = (Path(__file__).parents[2] / "docs/parts.md").read_text().partition("## What combines")[2]
+    page = (Path(__file__).parents[2] / "docs/components.md").read_text().partition("## What combines")[2]
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", page, re.M))
     assert header[1:] == list(PARTS)
     return {

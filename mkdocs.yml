@@ -1,0 +1,53 @@
+site_name: fedstack
+site_description: A federated-learning simulator that trains clients in stacks
+use_directory_urls: false
+hooks: [docs/tools/site_hooks.py]
+exclude_docs: tools/
+not_in_nav: source/
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.superfences:
+      custom_fences:
+        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ""}
+
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Coming from Flower or pfl: flower-and-pfl.md
+  - Guides:
+      - your-data.md
+      - your-algorithm.md
+      - your-components.md
+      - python.md
+      - sweeps.md
+      - reports.md
+      - runs.md
+      - platforms.md
+  - What is built in:
+      - algorithms.md
+      - components.md
+      - data.md
+      - self-supervised.md
+      - text-detection.md
+  - Reference:
+      - configuration.md
+      - keys.md
+      - api.md
+      - algorithm-api.md
+      - component-api.md
+      - metrics.md
+      - files.md
+      - glossary.md
+  - Evidence and design:
+      - reproductions.md
+      - performance.md
+      - architecture.md
+      - contributing.md
