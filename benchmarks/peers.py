@@ -29,7 +29,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     assignment = Assignment(workload.network, str(data), weights, workload.cohort, workload.rounds, **workload.settings)
     ranks = min(cores(), workload.cohort)
     commands = {
-        "fedstack": measuring.ours(assignment, *options.set),
+        "fedstack": measuring.ours(assignment, f"nprocs={ranks}", *options.set),
         "pfl": measuring.under_torchrun(options.pfl_python, "rival_pfl.py", ranks, assignment),
     }
     if options.hand_loop and "+" not in name:

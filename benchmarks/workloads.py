@@ -131,10 +131,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "mlp": Workload(fashion_mnist, "Mlp", 100, 10, 9),
+    "mlp": Workload(fashion_mnist, "Mlp", 100, 15, 9),
     "cnn": Workload(fashion_mnist, "LeNet", 50, 4, 9),
     "silo": Workload(short_silos, "ColourLeNet", 10, 3, 9, {"batch": 64}),
-    "ragged": Workload(ragged, "Logistic", 200, 10, 9),
+    "ragged": Workload(ragged, "Logistic", 200, 20, 9),
     "lstm": Workload(lines, "CharLstm", 10, 1, 6),
     "resnet": Workload(pictures, "ResNet18", 4, 1, 6),
     "cifar": Workload(pictures, "TwoConvolutions", 50, 1, 8),

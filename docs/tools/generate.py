@@ -57,7 +57,7 @@ def keys_page() -> str:
             group, _, option = (choice or "").partition("=")
             row = key, schema.described(hint), default(key, choice)
             tables[group].setdefault(row, []).append(option)
-    text = f"{NOTICE}# All keys\n\nEvery key, with its type and its default. `fedstack list` describes the choices of each group.\n"
+    text = f"{NOTICE}# All keys\n\nEvery key, with its type and its default. `fedstack list` describes the choices.\n"
     for group, rows in tables.items():
         text += (
             f"\n## `{group}`\n\nChoices: {', '.join(f'`{name}`' for name in GROUPS[group])}.\n"
@@ -86,7 +86,9 @@ def call_of(name: str, value: Any) -> str:
 
 def api_page() -> str:
     explaining = sections(API_PAGES)
-    text = f"{NOTICE}# Python API\n\nEvery public name, as in `from simulator import run`. The links lead to the calls and their shapes.\n"
+    text = (
+        f"{NOTICE}# Python API\n\nEvery name that `simulator` offers. The links lead to the calls and their shapes.\n"
+    )
     for name in sorted(simulator.__all__, key=lambda name: (name[0].isupper(), name)):
         value = getattr(simulator, name)
         own = "" if name in ("State", "Weights") else vars(value).get("__doc__") or value.__doc__ or ""

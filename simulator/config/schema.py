@@ -46,6 +46,7 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     return misspelt(key)
 
 
+@functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in settings_of(kind) if field.name != "arguments"}
@@ -134,7 +135,7 @@ def described(hint: Any) -> str:
     if typing.get_origin(hint) is dict:
         return "a section"
     if options:
-        return " or ".join(map(_described, options))
+        return " or ".join(map(described, options))
     names = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
     return str(names.get(hint, hint))
 

@@ -66,13 +66,17 @@ class Packer:
     def cut(self, planner: Planner, cohort: Cohort) -> tuple[list[np.ndarray], list[float]]:
         """Each pack's places in the cohort, and its estimated seconds.
 
-        The longest-running clients come first, so a pack holds similar ones and they finish from its end.
+        The longest-running clients come first, so a pack holds similar ones and they finish from its end. A compiled
+        kernel takes them one by one, so there each pack gets its share of the long ones.
         """
         if not len(cohort):
             return [], []
         steps, epoch = (each.reshape(len(cohort), -1) for each in planner.step_counts(cohort.flat()))
         steps, batch = steps.sum(1), np.minimum(epoch.max(1), planner.local.samples_a_step)
-        packs = np.array_split(np.lexsort((-batch, -steps)), -(-len(steps) // self.size))
+        order, count = np.lexsort((-batch, -steps)), -(-len(steps) // self.size)
+        packs = (
+            [order[first::count] for first in range(count)] if self.cost.is_compiled else np.array_split(order, count)
+        )
         arithmetic = self.cost.seconds(steps, batch)
         in_turn = np.max if self.stacked else np.sum
         return packs, [arithmetic[pack].sum() + in_turn(steps[pack]) * self.cost.seconds_a_step for pack in packs]

@@ -69,7 +69,7 @@ def plan_execution(
         if checkpoint and checkpoint.used_kernels and config.kernels == "auto":
             notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
     cost = model.cost
-    if stacking and stacking.compiles_chain and not model.algorithm.has_own_loss:
+    if stacking and stacking.compiles_chain and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
         cost = replace(cost, is_compiled=True)
     packer, ranks = packing.Packer(size, cost, engine != "serial"), central and most_ranks(*central, config.task)
     return replace(config, engine=engine, pack_size=size), Execution(

@@ -21,10 +21,10 @@ from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
 from simulator.runtime.memory import host_memory
 
-# Starting another process takes about this long, so it needs more work than that.
-SECONDS_TO_START = 1.5
+# Starting another process takes up to this long, so it needs more work than that.
+SECONDS_TO_START = 1.0
 # And its share of a round, or of a step under DDP, must outweigh the collectives.
-SECONDS_TO_REDUCE = 0.01
+SECONDS_TO_MEET, SECONDS_TO_REDUCE = 0.005, 0.01
 # Roughly what a process takes before its job, and how often a round holds the model: states, sums and checkpoints.
 PROCESS_BYTES, MODEL_COPIES = 2**29, 12
 
@@ -81,7 +81,7 @@ class Job:
             step = self.execution.packer.cost.seconds(np.ones(1), np.array([self.config.local.samples_a_step]))[0]
             return max(1, min(int(step / SECONDS_TO_REDUCE), most))
         seconds = self.first_packs()
-        worth = sum(seconds) * min(self.config.rounds / SECONDS_TO_START, 1 / SECONDS_TO_REDUCE)
+        worth = sum(seconds) * min(self.config.rounds / SECONDS_TO_START, 1 / SECONDS_TO_MEET)
         return max(1, min(len(seconds), int(worth), most))
 
     def most_side_by_side(self) -> int:

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from simulator.errors import RunError, one_line
 from simulator.runtime import signals
+from simulator.runtime.links import Links
 from simulator.runtime.platforms import PLATFORMS, platform_of
 from simulator.runtime.signals import Hung
 
@@ -29,6 +30,8 @@ START_TIMEOUT = timedelta(hours=2)
 # By default this also stays above HCCL's own 1,836 s.
 DEVICE_GRACE = 120
 _HEAD = 2**15
+# Over links, each rank gets every other's whole tensor. Past so many bytes, gloo's ring is the faster.
+_LINKED_BYTES = 2**22
 
 
 class LostRank(RunError):
@@ -47,7 +50,7 @@ class _WithSpare(nn.Module):
 
 
 class Group:
-    """Host objects travel over gloo, and tensors over the device's own back end. One rank needs neither."""
+    """Host objects travel over links or gloo, and tensors over the device's own back end. One rank needs none."""
 
     def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
@@ -56,6 +59,8 @@ class Group:
         """Rank 0's time at the last `together`: a clock by which all ranks decide alike."""
         self._host: Any = None
         self._device: Any = None
+        self._links: Links | None = None
+        self._timeout = START_TIMEOUT.total_seconds()
 
     @contextlib.contextmanager
     def joined(self, store: dist.Store) -> Iterator["Group"]:
@@ -77,7 +82,11 @@ class Group:
         """Prepare the collectives of one job. Channels are kept for the next job."""
         if self.size == 1:
             return
+        self.disconnect()
         self._host = self._device = self._channel("gloo", timeout)
+        if Links.suit(self.size, self.local_size):
+            with self._watched():
+                self._links, self._timeout = Links(self.rank, self.gather), timeout
         if (own := platform_of(device).backend) != "gloo":
             # On an old channel, a rank that has moved to another device would wait for the others to connect anew.
             self._device = self._channel(own, timeout + DEVICE_GRACE, *self.gather(device.index))
@@ -91,11 +100,17 @@ class Group:
         return self._channels[key]
 
     def disconnect(self) -> None:
-        self._host = self._device = None
+        if self._links:
+            self._links.close()
+        self._host = self._device = self._links = None
 
     def add(self, integers: torch.Tensor) -> None:
         """Sum an int64 tensor over the ranks, in place. Unlike a float sum, that does not depend on their order."""
-        if self.size > 1:
+        if self._links and integers.is_cpu and 0 < integers.nbytes * (self.size - 1) <= _LINKED_BYTES:
+            for rank, theirs in enumerate(self._linked([integers.contiguous().numpy().data.cast("B")] * self.size)):
+                if rank != self.rank:
+                    integers += torch.frombuffer(theirs, dtype=torch.int64).view_as(integers)
+        elif self.size > 1:
             with self._watched():
                 dist.all_reduce(integers, group=self._device)
 
@@ -130,13 +145,20 @@ class Group:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        # `all_gather_object` takes two collectives, one for the lengths. A usual value needs only one this way.
         payload = pickle.dumps(value)
+        if self._links:
+            return list(map(pickle.loads, self._linked([payload] * self.size)))
+        # `all_gather_object` takes two collectives, one for the lengths. A usual value needs only one this way.
         payload = len(payload).to_bytes(8, "little") + payload
         heads = self._gather_bytes(payload[:_HEAD], _HEAD)
         rest = max(int.from_bytes(head[:8], "little") for head in heads) + 8 - _HEAD
         tails = self._gather_bytes(payload[_HEAD:], rest) if rest > 0 else [b""] * self.size
         return [pickle.loads(head[8:] + tail) for head, tail in zip(heads, tails, strict=True)]
+
+    def _linked(self, payloads: Sequence[bytes | memoryview]) -> list[Any]:
+        assert self._links is not None
+        with self._watched():
+            return self._links.swap(payloads, self._timeout)
 
     def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
         parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self.size)]
@@ -149,6 +171,9 @@ class Group:
         if self.size == 1:
             return values
         payloads = [pickle.dumps(None if rank == self.rank else value) for rank, value in enumerate(values)]
+        if self._links:
+            arrived = enumerate(self._linked(payloads))
+            return [values[rank] if rank == self.rank else pickle.loads(payload) for rank, payload in arrived]
         sizes, incoming = (
             torch.tensor([len(payload) for payload in payloads]),
             torch.empty(self.size, dtype=torch.int64),
@@ -192,7 +217,7 @@ class Group:
         try:
             yield
             signals.beat()
-        except RuntimeError as error:
+        except (RuntimeError, ConnectionError, TimeoutError) as error:
             if re.search("timed out|timeout", str(error), re.IGNORECASE):
                 raise LostRank(
                     f"rank {self.rank} timed out waiting for the others: one of them hangs, "

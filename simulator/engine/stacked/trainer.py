@@ -107,11 +107,16 @@ class StackedTrainer(Trainer):
     def _serial(self) -> SerialTrainer:
         return SerialTrainer(self.module, self.task, self.local, self.precision, self.loader)
 
+    @functools.cached_property
+    def _two_samples(self) -> Tensor:
+        return self.loader.fetch(self.loader.index(np.zeros(2, int)))[0]
+
     def fit_stacked(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         device, clients = self.loader.device, len(plan.seeds)
         if self._stacking.compiles_chain and self.may_chain(options) and compiled.takes(plan, options):
-            x = self.loader.fetch(self.loader.index(plan.rows[: min(plan.count[0], self.local.batch_size)]))[0]
-            if (chain := Chain.find(self.module.train(), self.layout, x)) and compiled.suits(self, chain):
+            if (chain := Chain.find(self.module.train(), self.layout, self._two_samples.clone())) and compiled.suits(
+                self, chain
+            ):
                 return compiled.fit(self, chain, weights, plan, options)
         # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
         batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
