@@ -7,6 +7,8 @@ those settings in its config and noise on its scores.
 """
 
 import argparse
+import contextlib
+import io
 import itertools
 import json
 import os
@@ -32,7 +34,8 @@ REPORTS = {"every setting": "", "tuned and paired": "--select val/accuracy --las
 def write_runs(root: Path, seeds: int, rounds: int) -> None:
     rng = np.random.default_rng(0)
     for method in METHODS:
-        real = simulator.run(f"{TRAINING} algorithm={method} rounds={rounds} run_dir={root / 'real' / method}")
+        with contextlib.redirect_stdout(io.StringIO()):
+            real = simulator.run(f"{TRAINING} algorithm={method} rounds={rounds} run_dir={root / 'real' / method}")
         config = yaml.safe_load((real.run_dir / "config.yaml").read_text())
         for alpha, rate, seed in itertools.product(ALPHAS, RATES, range(seeds)):
             path = root / "runs" / f"{method},{alpha},{rate},{seed}"

@@ -1,5 +1,7 @@
 """Overrides that several test files run."""
 
+import pytest
+
 from simulator.config import catalog
 from simulator.config.config import GROUPS
 
@@ -33,3 +35,9 @@ def with_random_layers(name):
     if name in WITH_ADAPTERS:
         return "+model.dropout=0.3"
     return f"{NORMED_WITH_DROPOUT} algorithm.cut=a" if name in ("fedgkt", "splitfed") else NORMED_WITH_DROPOUT
+
+
+def on_both_engines(names, usual, other, few):
+    """Cases of a name and an engine. On the `other` engine, all but a `few` names are left to `make test-all`."""
+    marks = {name: () if name in few else pytest.mark.exhaustive for name in names}
+    return [*((name, usual) for name in names), *(pytest.param(name, other, marks=marks[name]) for name in names)]

@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 import torch
-from cases import DIGITS, UNDER_DDP, WITHOUT_GLOBAL_MODEL, WITHOUT_LABELS, with_random_layers
+from cases import DIGITS, UNDER_DDP, WITHOUT_GLOBAL_MODEL, WITHOUT_LABELS, on_both_engines, with_random_layers
 from conftest import clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
 
+FEW = ("fedavg", "fedpac", "fedgkt", "feddct", "pfedme", "heterofl", "custom")
 every = pytest.mark.parametrize("name", ALGORITHMS)
 without_ddp = pytest.mark.parametrize("name", [name for name in ALGORITHMS if name not in UNDER_DDP])
 
@@ -60,8 +61,7 @@ def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, name
     assert run(*common).outcome == run(*common, nprocs=3).outcome
 
 
-@every
-@pytest.mark.parametrize("engine", ["stacked pack_size=3", "serial"])
+@pytest.mark.parametrize(("name", "engine"), on_both_engines(ALGORITHMS, "stacked pack_size=3", "serial", FEW))
 def test_resumed_on_other_ranks_equals_uninterrupted(run, few_digits, name, engine):
     """With random layers, whose draws must depend on neither."""
     common = few_digits, some(name), with_random_layers(name), f"engine={engine}"

@@ -2,13 +2,18 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import Run, contents
 from sweeping import SMALL, jobs_in
 
-from simulator.cli.main import main
+from simulator.cli.main import configure, main
 from simulator.cli.sweeps import study
+from simulator.config.config import to_dict
+from simulator.config.study_file import read_study
+from simulator.reports.conditions import conditions_in
+from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[2]
 STUDY = """
@@ -98,3 +103,55 @@ def test_the_shipped_study_gives_a_table_in_the_order_of_its_file():
     assert heading == ["Method", "IID", "Dir(0.5)", "Dir(0.1)"]
     assert [row[0] for row in rows] == ["FedAvg", "FedProx", "SCAFFOLD", "EF-signSGD"]
     assert all("±" in cell for row in rows for cell in row[1:])
+
+
+PUBLISHED = """
+settings: {rounds: 4, partition.clients: 4, local.lr: 2}
+axes: {partition: [iid, dirichlet], seed: [0, 1]}
+methods: {Plain: {}, Prox: {algorithm: fedprox}}
+published:
+  source: a table
+  peak: PEAK
+  figures: {Plain: {partition=iid: 50}, Prox: 60}
+"""
+
+
+@pytest.mark.parametrize("peak", [True, False])
+def test_a_study_ends_with_its_figures_beside_the_published_ones(tmp_path, peak):
+    (file := tmp_path / "paper.yaml").write_text(PUBLISHED.replace("PEAK", str(peak)))
+    assert main(["study", str(file), "methods=Plain", "device=cpu", "nprocs=1", "rounds=5", f"run_dir={tmp_path}"]) == 0
+    runs = [Run(path) for path in tmp_path.glob("runs/Plain/partition=iid*")]
+    curves = [[100 * row["test/accuracy"] for row in run.metrics] for run in runs]
+    assert any(max(curve) != curve[-1] for curve in curves)
+    one, other = (max(curve) if peak else curve[-1] for curve in curves)
+    _, plain, prox, _, departure = (tmp_path / "published.txt").read_text().splitlines()
+    mean, deviation = (one + other) / 2, abs(one - other) / 2**0.5
+    assert plain.split()[:-1] == f"Plain partition=iid 50 {mean:.1f} ± {deviation:.1f} {mean - 50:+.1f} 2".split()
+    assert prox.split() == ["Prox", "60", "not", "run", "0"]
+    assert departure.endswith("by rounds=5.")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("Prox: 60", "Prax: 60", "Did you mean Prox?"),
+        ("60", "high", "must be a number"),
+        ("partition=iid", "iid", "must be a condition"),
+        ("source", "sauce", "needs `source:`"),
+        ("peak: true", "peak: 1", "true or false"),
+    ],
+)
+def test_a_faulty_published_figure_is_refused_before_any_run(tmp_path, capsys, old, new, said):
+    (file := tmp_path / "paper.yaml").write_text(PUBLISHED.replace("PEAK", "true").replace(old, new))
+    assert main(["study", str(file), f"run_dir={tmp_path}"]) == 2
+    assert said in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("name", ["fedprox", "fedpac", "niid_bench", "moon"])
+def test_each_published_figure_is_for_one_setting_of_its_study(name):
+    configs = configure(["study", name], sweep=True).values()
+    runs = [SimpleNamespace(settings=dict(flattened(to_dict(config)))) for config in configs if config.seed == 0]
+    for label, condition in read_study(name).published["figures"]:
+        own = [run for run in runs if run.settings["label"] == label]
+        assert sum(all(each.holds(run) for each in conditions_in(condition)) for run in own) == 1, (label, condition)

@@ -7,7 +7,7 @@ import pretend_gpu
 import pretend_streams
 import pytest
 import torch
-from cases import DIGITS, UNDER_DDP, with_random_layers
+from cases import DIGITS, UNDER_DDP, on_both_engines, with_random_layers
 from conftest import PARTS, clients_of, custom, some
 
 from simulator.algorithms import ALGORITHMS
@@ -46,12 +46,14 @@ def assert_close(found, expected, tolerance=2e-5):
     assert next(losses) == pytest.approx(next(losses), abs=10 * tolerance)
 
 
+ON_LANES = ("fedavg", "scaffold", "moon", "fedpac", "fedsam", "heterofl", "custom")
+
+
 def refusals(result):
     return [line for line in result.log.splitlines() if "not capturing" in line]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", WITH_CLIENTS)
+@pytest.mark.parametrize(("name", "engine"), on_both_engines(WITH_CLIENTS, "stacked", "lanes", ON_LANES))
 def test_every_algorithm_is_replayed_and_agrees_with_the_serial_engine(shared_run, on_gpu, name, engine):
     # Each lane captures graphs of its own, which is what takes the time.
     found = on_gpu(CHANGING, some(name), f"engine={engine} capture=true", "pack_size=2" if engine == "lanes" else "")

@@ -72,3 +72,13 @@ def test_every_rank_gets_the_same_module_even_if_it_is_built_unseeded(npz):
     one, other = job.module(), job.module()
     assert torch.equal(one.a.weight, other.a.weight)
     assert torch.equal(one.shift, other.shift)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "parameters"),
+    [("model.padded=false", (1, 28, 28), 44_426), ("model.projection=256", (3, 32, 32), 92_626)],
+)
+def test_lenet5_can_be_the_network_of_niid_bench_or_of_moon(settings, shape, parameters):
+    module = config_of(f"model=lenet5 {settings}").model.build(shape, 10)
+    assert sum(each.numel() for each in module.parameters()) == parameters
+    assert isinstance(module.body[-1], torch.nn.Linear) == ("projection" in settings)

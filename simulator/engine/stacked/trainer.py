@@ -114,9 +114,8 @@ class StackedTrainer(Trainer):
     def fit_stacked(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         device, clients = self.loader.device, len(plan.seeds)
         if self._stacking.compiles_chain and self.may_chain(options) and compiled.takes(plan, options):
-            if (chain := Chain.find(self.module.train(), self.layout, self._two_samples.clone())) and compiled.suits(
-                self, chain
-            ):
+            chain = Chain.find(self.module.train(), self.layout, self._two_samples.clone())
+            if chain and compiled.suits(self, chain):
                 return compiled.fit(self, chain, weights, plan, options)
         # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
         batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
