@@ -32,14 +32,14 @@ def sections(pages: str) -> list[tuple[str, str]]:
 
 
 def link(name: str, among: list[tuple[str, str]], owner: str = "") -> str:
-    """To the section that explains a name best: the first with it in its heading or a row's first cell, or else any.
+    """To the section that explains a name best: the first whose heading, line or row begins with it, or else any.
 
     Of a key that several choices have, those sections come first that name its `owner`.
     """
-    word = rf"`(simulator\.)?{re.escape(name)}[`(=.]"
+    word = rf"`(simulator\.)?{re.escape(name)}[`(=]"
 
     def merit(section: tuple[str, str]) -> list[bool]:
-        patterns = rf"\A{word}", rf"\A.*\b{owner}\b|`(algorithm=)?{owner}`" if owner else "", rf"^\|[^|]*{word}"
+        patterns = rf"\A{word}", rf"\A.*\b{owner}\b|`(algorithm=)?{owner}`" if owner else "", rf"^(\|[^|]*)?{word}"
         return [bool(re.search(pattern, section[1], re.MULTILINE | re.IGNORECASE)) for pattern in patterns]
 
     naming = [each for each in among if re.search(word, each[1]) and not each[0].startswith("[Limits]")]

@@ -26,6 +26,8 @@ class FedLc(FedAvg):
         require(self.tau >= 0, "algorithm.tau", self.tau, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
+        smoothing, reason = context.local.label_smoothing, "0 for fedlc, or absent classes would be trained to win"
+        require(not (smoothing and self.tau), "local.label_smoothing", smoothing, reason)
         return replace(self, classes=context.module(context.x.clone()).shape[1])
 
     def update(self, pack: Pack, model: Weights) -> Weights:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Models, Pack, SetupContext, State, Sum, Weights, input_of
+from simulator import Algorithm, Batch, Federation, Models, Pack, SetupContext, State, Sum, Weights, Workload, input_of
 from simulator.choices import derived
 from simulator.errors import require
 
@@ -55,7 +55,8 @@ class FedProto(Algorithm):
             pack.state.set("personal", trained)
             return {"classes": Sum(pack.apply(self._sums, trained, masked=True))}
 
-        if not (out := fed.exchange(fed.sample(), work, widths=self._widths)):
+        cohort = fed.sample(Workload(received=sum(each.nbytes for each in old.values())))
+        if not (out := fed.exchange(cohort, work, widths=self._widths)):
             return state
         count, total = out["classes"]["count"].unsqueeze(1), out["classes"]["features"]
         prototypes = torch.where(count > 0, total / count.clamp(min=1), old["prototypes"])

@@ -11,7 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulator import Algorithm, Federation, Graph, Models, Pack, SetupContext, State, Sum, Weights, minus, norms, plus
+from simulator import (
+    Algorithm,
+    Federation,
+    Graph,
+    Models,
+    Pack,
+    SetupContext,
+    State,
+    Sum,
+    Weights,
+    Workload,
+    minus,
+    norms,
+    plus,
+)
 from simulator.choices import derived
 from simulator.errors import require
 
@@ -43,7 +57,7 @@ class Gossip(Algorithm):
         require(
             state["graph"] == self.graph.digest, "algorithm.topology", self.topology, "the graph that the run began on"
         )
-        cohort, start, zeros = fed.sample(), state["start"], minus(state["start"], state["start"])
+        cohort, start, zeros = fed.sample(Workload(received=0)), state["start"], minus(state["start"], state["start"])
 
         def train(pack: Pack) -> dict[str, Any]:
             offset = pack.state.get("offset", zeros)

@@ -37,6 +37,8 @@ class HeteroFl(Algorithm):
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)
         context.check_widths(self.widths)
+        if 1 not in self.widths:
+            context.warn("algorithm.widths has no 1, so the global model is scored with channels that nobody trains")
         has_classes = context.task.name == "classification"
         require(has_classes or not self.label_mask, "algorithm.label_mask", "true", "false unless task=classification")
         norms = [name for name, layer in context.module.named_modules() if getattr(layer, "track_running_stats", False)]

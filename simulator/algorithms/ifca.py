@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulator import Algorithm, Federation, Gather, Models, Pack, State, Update, Weights
+from simulator import Algorithm, Federation, Gather, Models, Pack, State, Update, Weights, Workload
 from simulator.errors import require
 
 
@@ -39,7 +39,8 @@ class Ifca(Algorithm):
             start = pack.choose([state[key] for key in self._keys], choices)
             return {"update": Update(pack.update(start), groups=choices)}
 
-        updates = fed.exchange(fed.sample(), work, evenly=True).get("update", {})
+        cohort = fed.sample(Workload(received=self.clusters * sum(w.nbytes for w in state["model"].values())))
+        updates = fed.exchange(cohort, work, evenly=True).get("update", {})
         fed.metrics["train/clusters"] = len(updates)
         for number, update in updates.items():
             state = fed.step(state, update, self._keys[number])

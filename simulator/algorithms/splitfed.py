@@ -11,7 +11,7 @@ Departures from the authors' code: the mean is by samples held; the server's opt
 from dataclasses import dataclass, replace
 from typing import Any
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Workload
 from simulator.choices import derived
 from simulator.errors import require
 
@@ -46,5 +46,5 @@ class SplitFed(Algorithm):
             pack.count(up=lower + pack.samples * (activations + label), down=pack.samples * activations)
             return {"update": Update(update, counted=False)}
 
-        out = fed.exchange(fed.sample(), work)
+        out = fed.exchange(fed.sample(Workload(received=sum(model[name].nbytes for name in self.lower))), work)
         return fed.step(state, out["update"]) if out else state

@@ -15,6 +15,7 @@ from simulator.config.spelling import misspelt
 from simulator.errors import ConfigError, nearest
 
 MISSING = "???"
+_type_hints = functools.cache(typing.get_type_hints)
 
 
 def build(values: dict[str, Any]) -> Config:
@@ -46,9 +47,8 @@ def unknown_key(key: str, values: dict[str, Any]) -> ConfigError:
     return misspelt(key)
 
 
-@functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
+    hints = _type_hints(kind)
     return {field.name: hints[field.name] for field in settings_of(kind) if field.name != "arguments"}
 
 

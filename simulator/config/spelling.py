@@ -15,7 +15,7 @@ from simulator.errors import ConfigError, nearest
 
 def check(words: list[str]) -> None:
     """Refuse what no built-in choice knows. Whatever a saved run or a user's class might accept is left for later."""
-    if not all("=" in word for word in words) or any(word.startswith("resume=") for word in words):
+    if not all("=" in word for word in words) or any(word.lstrip("+").startswith("resume=") for word in words):
         return
     groups, open_sections = catalog.groups(), {"callbacks", "hydra"}
     settings = [(word.partition("=")[0], word.partition("=")[2]) for word in words]

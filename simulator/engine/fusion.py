@@ -46,7 +46,7 @@ class OneClient:
         return tensor[None]
 
     def hide(self, stack: Tensor) -> Tensor:
-        return stack[0]
+        return stack[0].contiguous()  # As torch's own result is, so that `view` works.
 
     def is_innermost(self) -> bool:
         return not torch._C._are_functorch_transforms_active()
@@ -115,8 +115,6 @@ class Fusion(TorchFunctionMode):
             waiting.computed()  # Now, since this call may change what it is computed from.
         if _PutOff in types:
             args, kwargs = _computed((args, kwargs))
-        if func is Tensor.view and self.count and not kwargs and not isinstance(args[1], torch.dtype):
-            func = Tensor.reshape  # The kernel's result is not contiguous, where torch's would be.
         if func is F.linear and not kwargs and _is_plain_and_tall(*args):
             return torch.ops.mkldnn._linear_pointwise(*(*args, None)[:3], "none", [], "")
         if func is F.conv2d and (operands := self._operands(*args, **kwargs)):
@@ -153,7 +151,9 @@ class Fusion(TorchFunctionMode):
         self.count += 1
         with self._clients.outside():
             pooled = ConvolveAndPool.apply(*waiting.operands)
-        return waiting.activated(self._clients.hide(pooled))
+        result = waiting.activated(self._clients.hide(pooled))
+        # An activation keeps its result for the gradient. That of a pooling may be changed in place, as by dropout.
+        return result.clone() if waiting.activations and pooled.requires_grad else result
 
 
 def _put_off(attributes: dict[str, Any]) -> _PutOff:

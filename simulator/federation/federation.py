@@ -134,7 +134,9 @@ class Federation(Resources):
         drawn = self.group.alike(draw) if self.sampler.clock.has_absences else draw()
         cohort, stats.silent, self.now, stats.earliest_end = drawn
         stats.is_timed = not (self.pipeline.is_private and self.sampler.system.deadline)
-        stats.download = workload.download(self.trainer.layout)
+        were_polled = clients is not None and len(stats.polled) and np.isin(clients, stats.polled).all()
+        has_it = were_polled and workload.received is None
+        stats.workload, stats.download = workload, 0 if has_it else workload.download(self.trainer.layout)
         return cohort
 
     def exchange(
@@ -285,7 +287,7 @@ class Federation(Resources):
         return RoundInfo(self.round, self.lr, self.now, self.model, self.stats.polled)
 
     def _counted(self, cohort: Cohort, work: Work, weights: np.ndarray, key: int, **how: Any) -> dict[str, Any]:
-        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort)
+        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort, self.stats.workload.shared)
         info = self._info._replace(dp_sgd=privacy if isinstance(privacy := self.pipeline.privacy, DpSgd) else None)
         with self.stopwatch.phase("aggregate"):
             combined, packs = Exchange(self, info, cohort, weights, key, reducer, **how).run(work, self.packer)

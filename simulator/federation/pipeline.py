@@ -1,7 +1,7 @@
 """An `Update` on its way to the server: attack, compression, clipping, the aggregator and noise, in that order."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,7 +55,16 @@ class UpdateReducer:
     If it `waits`, each pack goes to `hold` first, and all ranks call `forge` before any goes to `take`.
     """
 
-    def __init__(self, resources: Resources, round_number: int, pipeline: UpdatePipeline, cohort: Cohort) -> None:
+    def __init__(
+        self,
+        resources: Resources,
+        round_number: int,
+        pipeline: UpdatePipeline,
+        cohort: Cohort,
+        shared: Collection[str] | None,
+    ) -> None:
+        """Clients are expected to update the `shared` weights, or by default all."""
+        self._expected = [name for name in resources.trainer.layout.parameters if shared is None or name in shared]
         self._resources, self._round, self._pipeline, self._cohort = resources, round_number, pipeline, cohort
         self._trained, self._arrived = UpdateStore(resources.group), UpdateStore(resources.group)
         self.names: list[str] | None = None
@@ -210,7 +219,7 @@ class UpdateReducer:
             context.metrics["privacy/clip"] = clip
             context.state["clip"] = privacy.next_clip(clip, votes, expected, context.rng)
         deviation, noised = privacy.update_multiplier(expected) * clip, {}
-        for name in self.names or layout.parameters:
+        for name in self.names or self._expected:
             noise = torch.as_tensor(rng.standard_normal(layout.shapes[name], np.float32)) * deviation
             noised[name] = update.get(name, 0) + to_device(noise, resources.device) / expected
         return noised

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from simulator.errors import RunError
+from simulator.federation.workload import Workload
 
 CLOCK = "clock/seconds"
 
@@ -55,6 +56,8 @@ class RoundStats:
     silent: int = 0
     """Clients that receive the model, of `download` bytes, and send nothing."""
     download: int = 0
+    workload: Workload = field(default_factory=Workload)
+    """Of the latest cohort."""
     seconds: float = 0.0
     """What its exchanges have taken on the virtual clock."""
     earliest_end: float = 0.0
@@ -73,7 +76,8 @@ class RoundStats:
         """An exchange, whose `clients` hold so many samples."""
         metrics, down = self.metrics, sum(pack.bytes_down for pack in packs)
         metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
-        metrics["bytes/down"] += down + (down * self.silent // len(sizes) if packs else self.download * self.silent)
+        are_alike = packs and self.workload.received is None  # A silent client then costs what the others do.
+        metrics["bytes/down"] += down + (down * self.silent // len(sizes) if are_alike else self.download * self.silent)
         self.silent, self.steps = 0, self.steps + sum(pack.steps for pack in packs)
         for rate, steps in (each for pack in packs for each in pack.private_steps):
             self.private_steps[rate] = max(self.private_steps[rate], steps)

@@ -15,7 +15,7 @@ class Traffic:
         self.up = self.down = 0
         self.by_client = np.zeros(len(clients))
         self._received = received
-        self._model = {id(tensor) for tensor in info.model.values()} if len(info.polled) else set()
+        self._model = set(map(_whole, info.model.values())) if len(info.polled) else set()
         self._lacks_model = ~np.isin(clients, info.polled) if len(info.polled) else True
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
@@ -28,8 +28,14 @@ class Traffic:
         sizes = np.zeros(len(self.by_client), int)
         for tensor in tree_leaves(value):
             if isinstance(tensor, Tensor | np.ndarray) and id(tensor) not in self._received:
-                sizes += tensor.nbytes * (by & (self._lacks_model if id(tensor) in self._model else True))
+                is_model = _whole(tensor) in self._model  # A narrower one is a view.
+                sizes += tensor.nbytes * (by & (self._lacks_model if is_model else True))
                 if by is True:
                     self._received[id(tensor)] = tensor
         if counted:
             self.count(down=sizes)
+
+
+def _whole(tensor: Tensor | np.ndarray) -> int:
+    """The id of the tensor that this one is a view of, or else its own."""
+    return id(tensor._base if isinstance(tensor, Tensor) and tensor._base is not None else tensor)

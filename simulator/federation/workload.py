@@ -21,8 +21,12 @@ class Workload:
     """Whatever else it sends and receives."""
     fits: tuple[int | None, ...] = (None,)
     """The `epochs` of each of its calls to `pack.fit`."""
+    received: int | None = None
+    """The bytes that it receives before it trains, if those are not the `shared` weights. Even a dropout costs them."""
 
     def download(self, layout: Layout) -> int:
+        if self.received is not None:
+            return self.received
         return sum(size for name, size in layout.sizes.items() if self._shares(name))
 
     def traffic(self, layout: Layout, compression: Compression) -> int:

@@ -1,6 +1,7 @@
 """`max_pool2d(conv2d(x), 2)` for K clients with weights of their own, by convolution.c."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ class Geometry(NamedTuple):
         if len(x) != 4 or len(weight) != 4 or x[1] != weight[1] or min(self.stride) < 1 or min(self.padding) < 0:
             return False
         picture = x[1] * (x[2] + 2 * self.padding[0]) * (x[3] + 2 * self.padding[1])
-        is_small = weight[1:].numel() <= LARGEST_FILTER and picture <= _LARGEST_PICTURE
+        is_small = math.prod(weight[1:]) <= LARGEST_FILTER and picture <= _LARGEST_PICTURE
         return is_small and min(*x, *weight, *self.pooled(x, weight)) > 0
 
 

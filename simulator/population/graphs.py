@@ -110,7 +110,11 @@ def _read_edges(name: str, data: FederatedData) -> tuple[np.ndarray, np.ndarray]
         if not (cells := _cells(line)) or line.lstrip().startswith("#"):
             continue
         unknown = [cell for cell in cells if cell not in numbers]
-        if may_be_header and len(unknown) == len(cells) and not any(cell.isdigit() for cell in cells):
+        if (
+            may_be_header
+            and len(unknown) == len(cells)
+            and not any(re.fullmatch(r"[\d.eE+-]+", cell) for cell in cells)
+        ):
             continue
         may_be_header = False
         if len(cells) != 2:
@@ -122,13 +126,15 @@ def _read_edges(name: str, data: FederatedData) -> tuple[np.ndarray, np.ndarray]
                 f"{path}, line {line_number}: there is no client {unknown[0][:40]!r}; clients.csv has the ids"
             )
         edges.append([numbers[cell] for cell in cells])
+    if not edges:
+        raise ConfigError(f"{path}: has no line with the ids of two clients; clients.csv has the ids")
     pairs = np.array(edges, int).reshape(-1, 2)
     starts, ends = np.searchsorted(data.trainers, pairs[np.isin(pairs, data.trainers).all(1)]).T
     return starts, ends
 
 
 def _cells(line: str) -> list[str]:
-    """Spaces part them only if nothing else does. NetworkX ends the line of an edge without attributes with `{}`."""
+    """Spaces separate them only if nothing else does. NetworkX writes `{}` after an edge without attributes."""
     line = line.strip().removesuffix("{}")
     separator = next((each for each in "\t;," if each in re.sub('"[^"]*"', "", line)), " ")
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

@@ -34,6 +34,7 @@ PARTITIONS = {
     "labels": ("partition.per_client", "{} classes"),
 }
 FRACTIONS = {"accuracy", "auroc", "auprc", "f1", "dice", "iou", "precision", "recall", "sensitivity", "specificity"}
+FRACTIONS |= {"success"}
 
 
 def shown(value: Any) -> str:

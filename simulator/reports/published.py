@@ -41,7 +41,7 @@ class Published:
             groups = groups_of(own, replace(options, where=()), Notes()) if own else []
             found = [(group, values) for group in groups if (values := self._values(group, scale, options))]
             for group, values in found:
-                setting = " ".join(filter(None, [condition, len(found) > 1 and group.label(differing(groups))]))
+                setting = f"{condition} {group.label(differing(groups))}".strip() if len(found) > 1 else condition
                 ours = " ± ".join(scale.written(each) for each in moments(values) if each is not None)
                 minutes = statistics.fmean(run.summary.get("elapsed", 0) for run in group.finished) / 60
                 difference = scale.written(statistics.fmean(values) - figure, "+")

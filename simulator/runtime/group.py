@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from simulator.errors import RunError, one_line
 from simulator.runtime import signals
-from simulator.runtime.links import Links
+from simulator.runtime.links import MOST_RANKS, Links
 from simulator.runtime.platforms import PLATFORMS, platform_of
 from simulator.runtime.signals import Hung
 
@@ -84,9 +85,8 @@ class Group:
             return
         self.disconnect()
         self._host = self._device = self._channel("gloo", timeout)
-        if Links.suit(self.size, self.local_size):
-            with self._watched():
-                self._links, self._timeout = Links(self.rank, self.gather), timeout
+        if sys.platform == "linux" and self.size == self.local_size <= MOST_RANKS:
+            self._links, self._timeout = Links.connect(self.rank, self.gather), timeout
         if (own := platform_of(device).backend) != "gloo":
             # On an old channel, a rank that has moved to another device would wait for the others to connect anew.
             self._device = self._channel(own, timeout + DEVICE_GRACE, *self.gather(device.index))

@@ -9,42 +9,52 @@ import os
 import select
 import socket
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from simulator.runtime import signals
 
 MOST_RANKS = 8
-_LENGTH = struct.Struct("q")
+_LENGTH, _PASSWORD_BYTES = struct.Struct("q"), 16
 
 
 class Links:
-    @staticmethod
-    def suit(size: int, local_size: int) -> bool:
-        return sys.platform == "linux" and 1 < size == local_size <= MOST_RANKS
-
-    def __init__(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
-        """Every rank makes one at the same time. `gather` is a slower way to the others."""
-        self._rank, self._peers = rank, dict[int, socket.socket]()
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind("")  # Linux picks a name, which is no file and so can't be left behind.
-            listener.listen()
-            names, processes = zip(*gather((listener.getsockname(), os.getpid())), strict=True)
-            for other, name in enumerate(names[:rank]):
-                self._peers[other] = socket.socket(socket.AF_UNIX)
-                self._peers[other].connect(name)
-            gather(None)  # All have connected, so nobody waits below for a rank that has died.
-            while len(self._peers) < len(names) - 1:
-                peer = listener.accept()[0]
-                process, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                if process in processes:
-                    self._peers[processes.index(process)] = peer
-                else:
-                    peer.close()
-        for peer in self._peers.values():
+    def __init__(self, peers: dict[int, socket.socket]) -> None:
+        self._peers = peers
+        for peer in peers.values():
             peer.setblocking(False)
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
+
+    @classmethod
+    def connect(cls, rank: int, gather: Callable[[Any], list[Any]]) -> "Links | None":
+        """Every rank calls it, with a slower way to the others. All get None if the system denies one its sockets."""
+        peers, name = dict[int, socket.socket](), None
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind("")  # Linux picks a name, which is no file and so can't be left behind.
+                listener.listen(MOST_RANKS)
+                name = listener.getsockname()
+            # A rank proves who it is by a password that only the ranks know.
+            names, passwords = zip(*gather((name, os.urandom(_PASSWORD_BYTES))), strict=True)
+            with contextlib.suppress(OSError):
+                for other in range(rank if all(names) else 0):
+                    peers[other] = socket.socket(socket.AF_UNIX)
+                    peers[other].connect(names[other])
+                    peers[other].sendall(passwords[rank])
+            gather(None)  # All have connected now, so nothing below has to wait.
+            with contextlib.suppress(OSError):
+                while all(names) and len(peers) < len(names) - 1:
+                    listener.settimeout(1)
+                    peer = listener.accept()[0]
+                    peer.settimeout(1)
+                    if (password := peer.recv(_PASSWORD_BYTES)) in passwords:
+                        peers[passwords.index(password)] = peer
+        links = cls(peers)
+        if all(gather(len(peers) == len(names) - 1)):
+            return links
+        links.close()
+        return None
 
     def swap(self, payloads: Sequence[bytes | memoryview], timeout: float) -> list[Any]:
         """Send the i-th bytes to rank i, and return what each has sent here. Raises TimeoutError or ConnectionError."""
@@ -58,7 +68,7 @@ class Links:
             # Pauses are counted rather than timed, so that Ctrl-Z is no timeout.
             if not poll.poll(1000 * pause) and (waited := waited + pause) >= timeout:
                 raise TimeoutError("timed out")
-        return [payload if rank == self._rank else transfers[rank].received for rank, payload in enumerate(payloads)]
+        return [transfers[rank].received if rank in transfers else payload for rank, payload in enumerate(payloads)]
 
     def close(self) -> None:
         for peer in self._peers.values():

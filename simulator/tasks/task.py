@@ -23,7 +23,8 @@ OUTPUT = "output"
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric.endswith(("loss", "rmse", "mse", "mae", "error", "perplexity", "dissimilarity"))
+    errors = "loss", "rmse", "mse", "mae", "error", "perplexity"
+    return metric.endswith((*errors, "dissimilarity", "disagreement", "attack_success", "epsilon", "_std"))
 
 
 def described(output: Any) -> str:

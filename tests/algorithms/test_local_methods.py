@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from conftest import BOWL, after, clients_of, custom, engines, kept, position, slopes
 
+from simulator.errors import ConfigError
+
 RAGGED = "local.batch_size=4 local.momentum=0.5 local.weight_decay=0.01"
 
 
@@ -119,3 +121,15 @@ def test_qfedavg(npz, engine):
 def test_qfedavg_with_q_0_is_fedavg(data):
     found, expected = (after(2, f"{data} {RAGGED} {each}")[1] for each in ("algorithm=qfedavg algorithm.q=0", ""))
     torch.testing.assert_close(found["model"], expected["model"], atol=1e-6, rtol=0)
+
+
+def test_fedlc_refuses_label_smoothing(run):
+    with pytest.raises(ConfigError, match=r"label_smoothing=0\.1: must be 0 for fedlc"):
+        run("algorithm=fedlc local.label_smoothing=0.1")
+
+
+def test_fedbabus_head_gets_no_noise_in_a_round_that_nobody_joins(run):
+    private = "algorithm=fedbabu privacy=gaussian privacy.noise_multiplier=1 partition.clients=20 clients_per_round=1"
+    first, last = run(private, "rounds=0"), run(private, "rounds=6")
+    assert 0 in [row["train/clients"] for row in last.metrics]
+    assert last.weights["head.weight"].equal(first.weights["head.weight"])

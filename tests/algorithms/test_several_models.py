@@ -230,3 +230,27 @@ def test_the_lora_methods_give_the_mean_of_the_clients_merged_weights(run, npz, 
 def test_a_method_refuses_what_it_cannot_train(npz, arrays, overrides, message):
     with pytest.raises(ConfigError, match=message):
         after(0, f"{npz(**arrays)} {overrides}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "each"),
+    [
+        ("algorithm=fedproto", 10 * 64 * 4 + 10),
+        ("algorithm=gossip", 0),
+        ("algorithm=ifca algorithm.clusters=3", 3 * 4810 * 4),
+        ("algorithm=splitfed", 65 * 64 * 4),
+        ("selection=power_of_choice selection.candidates=4", 4810 * 4),
+    ],
+)
+def test_a_client_that_drops_out_costs_what_it_has_received(run, settings, each):
+    summary = run(settings, "rounds=1 partition.clients=4 system.client_dropout=0.9999").summary
+    assert (summary["train/clients"], summary["bytes/down"]) == (0, 4 * each)
+
+
+def test_a_narrow_client_that_was_polled_needs_no_second_download(run):
+    polled = "selection=power_of_choice selection.candidates=4 partition.clients=4 rounds=1"
+    assert run("algorithm=heterofl algorithm.widths=[1,0.25]", polled).summary["bytes/down"] == 4 * 4810 * 4
+
+
+def test_heterofl_warns_of_channels_that_nobody_trains(run):
+    assert "has no 1" in run("algorithm=heterofl algorithm.widths=[0.5] rounds=0").log

@@ -129,3 +129,10 @@ def test_splitfed_sends_activations_labels_and_the_lower_weights(npz):
     overrides = f"{npz(**clients_of([100]))} {custom('Plain')} +model.width=16 algorithm=splitfed algorithm.cut=a"
     fed, lower = after(1, overrides)[0], 4 * (6 * 16 + 16)
     assert (fed.metrics["bytes/down"], fed.metrics["bytes/up"]) == (6400 + lower, 6400 + 800 + lower)
+
+
+@pytest.mark.parametrize(("text", "said"), [("a,b\n0.0,1.0\n", "no client '0.0'"), ("north,south\n", "has no line")])
+def test_a_file_whose_edges_name_no_clients_is_refused(run, tmp_path, text, said):
+    (tmp_path / "edges.csv").write_text(text)
+    with pytest.raises(ConfigError, match=said):
+        run(f"algorithm=gossip algorithm.topology={tmp_path / 'edges.csv'} partition.clients=4")

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from test_stacked import CONFIG, CPU, data_of, mus, sizes
 from torch import nn
 
+from simulator import Attack
 from simulator.engine.fusion import Fusion, OneClient
 from simulator.engine.loader import Loader
 from simulator.engine.options import FitOptions
@@ -95,7 +96,14 @@ def in_place(x, convolve):
     return F.max_pool2d(y, 2) + y.mean()
 
 
+def writes_through_a_view(x, convolve):
+    y = F.max_pool2d(convolve(x).relu(), 2)
+    y.view(3, -1)[:, :5] = 0
+    return y
+
+
 FORWARDS = [
+    (1, writes_through_a_view),
     (1, lambda x, convolve: F.max_pool2d(F.leaky_relu(convolve(x), 0.3).tanh(), (2, 2), [2])),
     (1, lambda x, convolve: F.max_pool2d(convolve(x, padding="same"), 2).relu().view(3, -1)),
     (1, uses_it_twice),
@@ -238,3 +246,13 @@ def test_a_client_that_diverges_in_the_kernel_is_named(run, npz):
     arrays["x"][arrays["client"] == 1] *= 1e30
     with pytest.raises(Diverged, match="client 1 diverged"):
         run(npz(**arrays), "kernels=true pack_size=3 local.batch_size=2 local.lr=100")
+
+
+class Noise(Attack):
+    def poison(self, x, y):
+        return x + torch.randn_like(x), y
+
+
+def test_an_attack_that_draws_gives_the_same_bits_on_any_ranks(run):
+    attack = "attack=custom attack._target_=test_kernels.Noise attack.fraction=0.5 rounds=2 pack_size=20 kernels=true"
+    assert run(attack).outcome == run(attack, nprocs=2).outcome

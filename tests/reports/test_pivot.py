@@ -7,6 +7,7 @@ from scipy import stats
 
 import simulator
 from simulator.cli.main import main
+from simulator.reports.names import is_fraction
 from simulator.reports.options import ReportOptions
 from simulator.reports.report import write_report
 
@@ -214,3 +215,7 @@ def test_runs_as_a_pandas_table(run, tmp_path):
         simulator.load_runs()
     with pytest.raises(simulator.ConfigError, match="Did you mean decimals"):
         simulator.report(tmp_path, decimal=2)
+
+
+def test_the_best_defence_is_the_one_with_the_least_attack_success():
+    assert (ReportOptions().sign("test/attack_success"), is_fraction("test/attack_success")) == (-1, True)

@@ -116,6 +116,7 @@ class StackedTrainer(Trainer):
         if self._stacking.compiles_chain and self.may_chain(options) and compiled.takes(plan, options):
             chain = Chain.find(self.module.train(), self.layout, self._two_samples.clone())
             if chain and compiled.suits(self, chain):
+                seed_globals(int(plan.seeds[0]), device)  # For an attack that poisons at random.
                 return compiled.fit(self, chain, weights, plan, options)
         # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
         batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
