@@ -61,8 +61,11 @@ class Command(contextlib.AbstractContextManager):
         return [p for p in processes if (p.info["environ"] or {}).get("FEDSTACK_TEST_MARK") == self._mark]
 
     def workers(self):
-        """They are the children of the command's template process."""
-        return [worker for template in psutil.Process(self.process.pid).children() for worker in template.children()]
+        """torchrun's children, or those of the command's template process."""
+        children = psutil.Process(self.process.pid).children()
+        if "torch.distributed.run" in self.process.args:
+            return children
+        return [worker for template in children for worker in template.children()]
 
     def wait_for(self, condition, seconds=180):
         deadline = time.monotonic() + seconds

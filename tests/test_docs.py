@@ -15,6 +15,7 @@ from conftest import config_of
 
 import simulator
 from simulator.cli.main import configure, main
+from simulator.config import schema
 from simulator.config.config import GROUPS, to_dict
 from simulator.reports.reading import flattened
 
@@ -52,7 +53,7 @@ def test_every_key_in_the_manual_exists():
     sections = {key.partition(".")[0] for key in defaults() if "." in key}
     keys = {word for word in WORDS if re.fullmatch(rf"({'|'.join(sections)})\.[a-z_.]*[a-z]", word)}
     files = {word for word in keys if word.endswith((".json", ".safetensors", ".png"))}
-    keys -= {f"{group}.name" for group in GROUPS}
+    keys -= {key for key, _, _ in schema.every_key()}
     assert {key for key in keys - files if not any(f"{known}.".startswith(f"{key}.") for known in defaults())} == set()
 
 
@@ -63,7 +64,10 @@ def test_a_generated_file_is_up_to_date(name):
 
 def test_the_reference_has_every_key_and_public_name_and_leads_to_its_explanation():
     rows = re.findall(r"^\| `([\w.]+)` .*\| (.*) \|$", PAGES[ROOT / "docs/keys.md"], re.MULTILINE)
-    assert {key for key, _ in rows} == defaults().keys() - GROUPS.keys()
+    assert {key for key, _ in rows} == defaults().keys() - GROUPS.keys() | {
+        "callbacks",
+        "data.test",
+    }  # Those are empty.
     assert [key for key, links in rows if ".md#" not in links] == []
     explained = re.findall(r"^## `(\w+)`\n[^#]*See \[", PAGES[ROOT / "docs/api.md"], re.MULTILINE)
     assert sorted(explained) == sorted(simulator.__all__)
@@ -145,6 +149,7 @@ WITH_COMMANDS = [page for page, text in PAGES.items() if any(commands(text)) and
 def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypatch):
     """Training is cut to two rounds, in one process."""
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     if "runs/mine" in PAGES[page]:
         run("+experiment=fedprox rounds=1", folder=tmp_path / "runs/mine")

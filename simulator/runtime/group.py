@@ -61,6 +61,7 @@ class Group:
         self._host: Any = None
         self._device: Any = None
         self._links: Links | None = None
+        self._sockets = contextlib.ExitStack()
         self._timeout = START_TIMEOUT.total_seconds()
 
     @contextlib.contextmanager
@@ -77,6 +78,7 @@ class Group:
         dist.destroy_process_group()
         # A channel that lives until Python shuts down can abort the process.
         self.disconnect()
+        self._sockets.close()
         self._channels.clear()
 
     def connect(self, device: torch.device, timeout: float) -> None:
@@ -84,9 +86,12 @@ class Group:
         if self.size == 1:
             return
         self.disconnect()
+        self._sockets.close()
         self._host = self._device = self._channel("gloo", timeout)
         if sys.platform == "linux" and self.size == self.local_size <= MOST_RANKS:
             self._links, self._timeout = Links.connect(self.rank, self.gather), timeout
+            if self._links:
+                self._sockets.callback(self._links.close)
         if (own := platform_of(device).backend) != "gloo":
             # On an old channel, a rank that has moved to another device would wait for the others to connect anew.
             self._device = self._channel(own, timeout + DEVICE_GRACE, *self.gather(device.index))
@@ -100,8 +105,7 @@ class Group:
         return self._channels[key]
 
     def disconnect(self) -> None:
-        if self._links:
-            self._links.close()
+        """The links stay open until the next job. Or the others would report a lost rank before it could tell why."""
         self._host = self._device = self._links = None
 
     def add(self, integers: torch.Tensor) -> None:

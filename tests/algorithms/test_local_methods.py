@@ -51,7 +51,7 @@ def test_fedsam_agrees_with_a_plain_loop_that_leaves_batch_norm_alone_in_its_sec
     [
         f"algorithm=fedsam algorithm.rho=0 {RAGGED} {custom('NormedWithDropout')}",
         f"algorithm=fedlc algorithm.tau=0 {RAGGED} {custom('Normed')}",
-        f"algorithm=per_fedavg algorithm.alpha=0 {RAGGED}",
+        f"algorithm=per_fedavg algorithm.alpha=0 {RAGGED} kernels=false",
     ],
 )
 def test_without_its_term_a_method_is_fedavg(data, engine, method):

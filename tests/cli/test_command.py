@@ -106,7 +106,7 @@ def test_profiling_writes_a_trace_for_each_rank_and_changes_no_result(run):
             event["name"] for event in json.loads((result.path / f"profile/rank{rank}.json").read_text())["traceEvents"]
         ]
         assert names.count("server") == 3
-        assert {"train", "aggregate", "evaluate", "aten::bmm"} <= set(names)
+        assert {"train", "aggregate", "evaluate", "aten::index_select"} <= set(names)
 
 
 def test_nothing_in_a_folder_is_overwritten(run, tmp_path):
@@ -141,4 +141,6 @@ def test_processes_follow_the_cores_and_the_work(monkeypatch):
     def processes(overrides):
         return prepare(config_of(f"+experiment=fedprox device=cpu {overrides}")).processes()
 
-    assert [processes(overrides) for overrides in ("", "rounds=1", "threads=2", "pack_size=20")] == [2, 1, 1, 1]
+    heavy = "local.epochs=100"
+    assert [processes(f"{heavy} {more}") for more in ("", "rounds=1", "threads=2", "pack_size=20")] == [2, 1, 1, 1]
+    assert processes("rounds=99999") == 1, "a round is too short to share"

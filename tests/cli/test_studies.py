@@ -134,7 +134,7 @@ def test_a_study_ends_with_its_figures_beside_the_published_ones(tmp_path, peak)
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("Prox: 60", "Prax: 60", "Did you mean Prox?"),
+        ("Prox: 60", "Prax: 60", "is no method here"),
         ("60", "high", "must be a number"),
         ("partition=iid", "iid", "must be a condition"),
         ("source", "sauce", "needs `source:`"),

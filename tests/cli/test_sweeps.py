@@ -107,7 +107,7 @@ def test_auto_follows_the_cores_the_memory_and_nprocs(monkeypatch):
     monkeypatch.setattr(job, "cores", lambda: 4)
     assert [count(""), count("", jobs=3), count("threads=2"), count("nprocs=1")] == [4, 3, 2, 1]
     # One long job fills all four cores, and two of them side by side would leave two idle.
-    assert [count("rounds=99999 pack_size=1", jobs) for jobs in (2, 4)] == [1, 4]
+    assert [count("rounds=999 local.epochs=999 pack_size=1", jobs) for jobs in (2, 4)] == [1, 4]
     monkeypatch.setattr(job, "host_memory", lambda: 2.5 * job.PROCESS_BYTES)
     assert count("") == 2
 

@@ -43,6 +43,7 @@ def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
     data = npz(**{key: array for key, array in clients_of([40], (3, 8, 8), 10).items() if key != "client"})
     smaller = {
         "fedpac": "partition.samples=10",
+        "niid_b": "model.padded=true partition.capped=false",
         "fedgkt": "algorithm.server_epochs=1",
         "simclr": "local.epochs=1 probe.epochs=1",
     }.get(preset[:6], "")

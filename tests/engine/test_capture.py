@@ -260,7 +260,7 @@ def test_a_torch_optimiser_is_not_captured(on_gpu, data, setting):
 
 
 def test_capture_can_be_turned_off_and_is_refused_on_the_cpu(run, on_gpu, data):
-    assert on_gpu(data, SMALL, "capture=false").outcome == run(data, SMALL).outcome
+    assert on_gpu(data, SMALL, "capture=false").outcome == run(data, SMALL, "kernels=false").outcome
     with pytest.raises(ConfigError, match="capture=true: the cpu has no graphs"):
         run(data, "capture=true")
 

@@ -249,7 +249,7 @@ def test_a_client_that_diverges_in_the_kernel_is_named(run, npz):
 
 
 class Noise(Attack):
-    def poison(self, x, y):
+    def poison(self, x, y, setup):
         return x + torch.randn_like(x), y
 
 

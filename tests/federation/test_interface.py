@@ -204,11 +204,14 @@ OPEN_METHODS = [*list(ALGORITHMS)[FIRST : LAST + 1], "static_norm", "adapters", 
 GIVEN = "fed", "pack", "step", "batch", "context", "cohort"
 
 
+PAGES = "algorithm-api", "component-api", "your-components"
+
+
 @pytest.mark.parametrize("name", OPEN_METHODS)
 def test_a_method_makes_only_public_calls_that_the_manual_has(name):
     """Apart from how a built-in choice declares and checks its keys."""
     tree = ast.parse((ROOT / f"simulator/algorithms/{name}.py").read_text())
-    manual = " ".join((ROOT / f"docs/{page}.md").read_text() for page in ("algorithm-api", "component-api"))
+    manual = " ".join((ROOT / f"docs/{page}.md").read_text() for page in PAGES)
     allowed = {"simulator.choices": {"Choice", "derived"}, "simulator.errors": {"require"}}
     allowed["simulator"] = {each for each in simulator.__all__ if re.search(rf"`{each}\b", manual)}
     for node in ast.walk(tree):

@@ -28,6 +28,7 @@ RIGHTLY_IDLE = {
     "resume": "auto starts a run where there is none",
     "nprocs": "the promise is that it changes nothing",
     "threads": "it changes the speed, and at most the rounding",
+    "kernels": "it changes the speed, and at most the rounding",
     "deterministic": "the CPU always is",
     "state_memory": "it only moves state to the disk",
     "timeout": "a limit, which a sound run doesn't reach",
@@ -139,6 +140,7 @@ VALUES = {
     "data.numeric": "kind", "data.group": "site", "data.split": "site", "data.positive": 1, "data.subset": "other",
     "data.size": 4, "data.channels": 1, "data.text": "kind", "data.tokenizer": "./nowhere", "data.shape": "[2,3]",
     "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
+    "model.projection": 4,
     "sweep.parallel": 2, "data.decimal": "comma", "data.by": "file",
     "data.header": "false", "data.length": 5, "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip

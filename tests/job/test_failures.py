@@ -64,8 +64,9 @@ def test_a_signal_to_torchrun_saves_the_last_complete_round(run, tmp_path):
     assert_resumes_exactly(run, tmp_path)
 
 
-def test_a_round_that_is_cut_short_anywhere_leaves_no_trace(run, tmp_path, monkeypatch):
-    command = f"{BASE} {STATEFUL} clients_per_round=4 local.batch_size=50 rounds=2 resume=auto"
+@pytest.mark.parametrize(("kernels", "checks"), [("false", 19), ("auto", 10)])
+def test_a_round_that_is_cut_short_anywhere_leaves_no_trace(run, tmp_path, monkeypatch, kernels, checks):
+    command = f"{BASE} {STATEFUL} clients_per_round=4 local.batch_size=50 rounds=2 resume=auto kernels={kernels}"
     expected, check, calls = run(command).outcome, signals.check, []
 
     def stop_at_the_nth_check():
@@ -75,7 +76,7 @@ def test_a_round_that_is_cut_short_anywhere_leaves_no_trace(run, tmp_path, monke
         check()
 
     monkeypatch.setattr(signals, "check", stop_at_the_nth_check)
-    for nth in range(3, 19):
+    for nth in range(3, checks):
         calls.clear()
         with pytest.raises(Interrupted):
             run(command, folder=tmp_path / str(nth))

@@ -55,8 +55,7 @@ def test_the_model_is_saved_before_what_is_optional(run, tmp_path, monkeypatch, 
     overrides = "algorithm=fedper rounds=1 partition.clients=4"
     whole = run(overrides)
     if failing == "callback":
-        overrides += " callbacks.any._target_=builtins.object"
-        monkeypatch.setattr(loop.Callbacks, "__init__", lambda *_: None)
+        overrides += " callbacks.any._target_=methods.Counter"
         monkeypatch.setattr(loop.Callbacks, "call", lambda _, event, *__: event == "on_round" and fail())
     else:
         monkeypatch.setattr(loop, "save_personal", fail)

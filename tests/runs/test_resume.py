@@ -299,7 +299,10 @@ def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
 def test_going_past_the_end_of_a_cosine_gets_a_warning(run):
     result = run(SMALL, "schedule=cosine rounds=2")
     assert "warning" not in result.log
-    assert "ends at round 2, and later rounds have rate 0" in run("resume=true rounds=3", folder=result.path).log
+    assert (
+        "ends at round 2, and later rounds have a learning rate of 0"
+        in run("resume=true rounds=3", folder=result.path).log
+    )
 
 
 def test_resume_auto_does_not_start_over_a_finished_run_or_in_a_sweeps_folder(run, tmp_path):
