@@ -27,6 +27,9 @@ from simulator.runtime.precision import Precision
 BUSY_PRODUCTS = 4e9
 # From this many units on, a CPU runs one client's fused LSTM faster than a stack cell by cell.
 WIDE_LSTM = 96
+# The most weights of a model that is tried for a kernel although nothing can be stacked.
+LARGEST_ALONE = 10**6
+ALONE = "a pack would hold one client, for this model, batch and cohort"
 
 
 @dataclass(frozen=True)
@@ -174,9 +177,11 @@ def _stacking(
     config: Config, devices: Devices, model: TrialModel, width: int, has_lanes: bool, has_kernels: bool
 ) -> StackingOptions | str:
     """How to stack packs of `width` clients, or why not to."""
+    is_alone = config.engine == "auto" and width < 2
     if config.engine == "auto":
-        if width < 2:
-            return "a pack would hold one client, for this model, batch and cohort"
+        # The kernel for a chain of dense layers is fast for one client too.
+        if is_alone and not (has_kernels and model.cost.products <= model.cost.weights <= LARGEST_ALONE):
+            return ALONE
         if has_lanes and any(isinstance(layer, nn.RNNBase) for layer in model.module.modules()):
             return "a recurrent layer has fused kernels only for one client"
         lstms = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
@@ -191,10 +196,12 @@ def _stacking(
     try:
         stacking = trial.check_stackable(trainer, model.x, model.y)
     except trial.Unstackable as error:
-        return f"the model can't be stacked: {error}"
+        return ALONE if is_alone else f"the model can't be stacked: {error}"
     if has_kernels:
         stacking = trial.with_kernels(trainer, stacking, model.x, model.y)
     is_chain = stacking.allow_chain and not model.algorithm.has_own_loss
+    if is_alone and not (is_chain and stacking.compiles_chain):
+        return ALONE
     if config.engine == "stacked" or is_chain or devices.platform.maps:
         return stacking
     return f"that needs torch.vmap here, which is not documented to work on the {devices.kind}"

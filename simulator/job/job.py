@@ -81,8 +81,9 @@ class Job:
             step = self.execution.packer.cost.seconds(np.ones(1), np.array([self.config.local.samples_a_step]))[0]
             return max(1, min(int(step / SECONDS_TO_REDUCE), most))
         seconds = self.first_packs()
-        worth = sum(seconds) * min(self.config.rounds / SECONDS_TO_START, 1 / SECONDS_TO_MEET)
-        return max(1, min(len(seconds), int(worth), most))
+        spared = sum(seconds) - max(seconds, default=0)  # One rank must take the longest pack.
+        others = int(spared * min(self.config.rounds / SECONDS_TO_START, 1 / SECONDS_TO_MEET))
+        return max(1, min(len(seconds), 1 + others, most))
 
     def most_side_by_side(self) -> int:
         """How many jobs like this one the machine has room for: a device or the cores for each, and the memory."""

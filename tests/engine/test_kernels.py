@@ -256,3 +256,8 @@ class Noise(Attack):
 def test_an_attack_that_draws_gives_the_same_bits_on_any_ranks(run):
     attack = "attack=custom attack._target_=test_kernels.Noise attack.fraction=0.5 rounds=2 pack_size=20 kernels=true"
     assert run(attack).outcome == run(attack, nprocs=2).outcome
+
+
+def test_a_lone_client_gets_the_kernel_too_and_is_otherwise_trained_serially(run):
+    found = [run("rounds=1 clients_per_round=1", more).summary for more in ("", "local.optimizer=adam")]
+    assert [(each["engine"], each["kernels"]) for each in found] == [("stacked", True), ("serial", False)]
