@@ -154,8 +154,9 @@ class PackState:
     def _of_others(self, name: str, default: Value, clients: np.ndarray) -> Value:
         if self._neighbours is None:
             raise ConfigError("pack.state.get(of=): needs fed.exchange(neighbours=)")
-        lists, records, count = self._neighbours.lists, self._neighbours.records, self._neighbours.count_bytes
-        if len(strangers := np.setdiff1d(clients, np.concatenate([self._clients, *lists]))):
+        lists, records, count = self._neighbours
+        strangers = np.setdiff1d(clients, np.union1d(self._clients, np.concatenate(lists)))
+        if len(strangers):
             raise ConfigError(f"pack.state.get(of=): client {strangers[0]} is no neighbour of this pack's clients")
         edges = [np.isin(own[own != k], clients).sum() for k, own in zip(self._clients, lists, strict=True)]
         sizes = np.array(edges) * sum(tensor.nbytes for tensor in tree_leaves(default))
