@@ -287,7 +287,7 @@ class Federation(Resources):
         return RoundInfo(self.round, self.lr, self.now, self.model, self.stats.polled)
 
     def _counted(self, cohort: Cohort, work: Work, weights: np.ndarray, key: int, **how: Any) -> dict[str, Any]:
-        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort, self.stats.workload.shared)
+        stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort, self.stats.workload)
         info = self._info._replace(dp_sgd=privacy if isinstance(privacy := self.pipeline.privacy, DpSgd) else None)
         with self.stopwatch.phase("aggregate"):
             combined, packs = Exchange(self, info, cohort, weights, key, reducer, **how).run(work, self.packer)

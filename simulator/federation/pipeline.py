@@ -1,7 +1,7 @@
 """An `Update` on its way to the server: attack, compression, clipping, the aggregator and noise, in that order."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from simulator.federation.messages import Gather, Mean, Message, Sum, Update, re
 from simulator.federation.pack import Pack
 from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
+from simulator.federation.workload import Workload
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import index_of, to_device
 
@@ -61,10 +62,9 @@ class UpdateReducer:
         round_number: int,
         pipeline: UpdatePipeline,
         cohort: Cohort,
-        shared: Collection[str] | None,
+        workload: Workload,
     ) -> None:
-        """Clients are expected to update the `shared` weights, or by default all."""
-        self._expected = [name for name in resources.trainer.layout.parameters if shared is None or name in shared]
+        self._workload = workload
         self._resources, self._round, self._pipeline, self._cohort = resources, round_number, pipeline, cohort
         self._trained, self._arrived = UpdateStore(resources.group), UpdateStore(resources.group)
         self.names: list[str] | None = None
@@ -219,7 +219,7 @@ class UpdateReducer:
             context.metrics["privacy/clip"] = clip
             context.state["clip"] = privacy.next_clip(clip, votes, expected, context.rng)
         deviation, noised = privacy.update_multiplier(expected) * clip, {}
-        for name in self.names or self._expected:
+        for name in self.names or filter(self._workload.shares, layout.parameters):
             noise = torch.as_tensor(rng.standard_normal(layout.shapes[name], np.float32)) * deviation
             noised[name] = update.get(name, 0) + to_device(noise, resources.device) / expected
         return noised

@@ -27,11 +27,11 @@ class Workload:
     def download(self, layout: Layout) -> int:
         if self.received is not None:
             return self.received
-        return sum(size for name, size in layout.sizes.items() if self._shares(name))
+        return sum(size for name, size in layout.sizes.items() if self.shares(name))
 
     def traffic(self, layout: Layout, compression: Compression) -> int:
         parameters, buffers = (
-            sum(layout.shapes[name].numel() for name in names if self._shares(name))
+            sum(layout.shapes[name].numel() for name in names if self.shares(name))
             for names in (layout.parameters, layout.buffers)
         )
         return self.download(layout) + compression.size(parameters) + 4 * buffers + self.more_bytes
@@ -39,5 +39,5 @@ class Workload:
     def samples(self, planner: Planner, cohort: Cohort) -> np.ndarray:
         return np.sum([planner.with_epochs(epochs).samples(cohort) for epochs in self.fits], 0)
 
-    def _shares(self, name: str) -> bool:
+    def shares(self, name: str) -> bool:
         return self.shared is None or name in self.shared

@@ -61,7 +61,7 @@ class Classification(Supervised):
 
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         losses = super().losses(output, y, label_smoothing)
-        return losses if self.weights is None else losses * self.weights[y]
+        return losses if (factors := self.sample_weights(y)) is None else losses * factors
 
     def sample_weights(self, y: Tensor) -> Tensor | None:
         return None if self.weights is None else self.weights[y]
@@ -77,8 +77,8 @@ class Classification(Supervised):
         gradient = logs.exp_().scatter_add_(0, labels, torch.full_like(losses, label_smoothing - 1)[None])
         if label_smoothing:
             gradient -= label_smoothing / len(logs)
-        if self.weights is not None:
-            losses, shares = losses * self.weights[y], shares * self.weights[y]
+        if (factors := self.sample_weights(y)) is not None:
+            losses, shares = losses * factors, shares * factors
         return losses, gradient.mul_(shares).permute(1, 2, 0)
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
