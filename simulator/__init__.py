@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from simulator.runs.callbacks import Callback
     from simulator.tasks.custom import Task
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Aggregator",
     "Algorithm",
