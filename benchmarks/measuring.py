@@ -184,6 +184,7 @@ def ours(assignment: Assignment, *overrides: str) -> list[str]:
     given = [*own_model(assignment.network, assignment.data), f"init_weights={assignment.weights}"]
     given += [f"clients_per_round={assignment.cohort}", f"rounds={assignment.rounds}"]
     given += [f"local.batch_size={assignment.batch}", f"eval.every={int(assignment.scores)}"]
+    given += [f"local.optimizer={assignment.optimizer}", f"local.lr={assignment.lr}"]
     given += [f"local.momentum={assignment.momentum}", f"local.weight_decay={assignment.weight_decay}"]
     if assignment.mu:
         given += ["algorithm=fedprox", f"algorithm.mu={assignment.mu}"]

@@ -32,7 +32,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
         "fedstack": measuring.ours(assignment, f"nprocs={ranks}", *options.set),
         "pfl": measuring.under_torchrun(options.pfl_python, "rival_pfl.py", ranks, assignment),
     }
-    if options.hand_loop and "+" not in name:
+    if options.hand_loop and workload.settings.keys() <= {"batch"}:
         commands["hand loop"] = measuring.under_torchrun(sys.executable, "rival_loop.py", ranks, assignment)
     results = measuring.race(commands, workload.turn, workload.turns)
     for who, result in results.items():

@@ -1,7 +1,7 @@
 """FedAvg in pfl, set up for speed.
 
 Its users' data sets are tensors on the device and built once; it evaluates no user, logs nothing and doesn't shuffle.
-It steps with torch's fused SGD, and balances unequal users over the ranks where they are unequal.
+It steps with torch's fused optimisers, and balances unequal users over the ranks where they are unequal.
 """
 
 import functools
@@ -22,7 +22,6 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from rival import Rival
-from workloads import LR
 
 SCORED_AT_ONCE = 250
 
@@ -59,12 +58,13 @@ def main() -> None:
     algorithm, settings = FederatedAveraging(), NNAlgorithmParams(assignment.rounds, **schedule)
     if assignment.mu:
         algorithm, settings = FedProx(), FedProxParams(assignment.rounds, **schedule, mu=assignment.mu)
-    local = {"momentum": assignment.momentum, "weight_decay": assignment.weight_decay, "fused": True}
+    kind = {"sgd": functools.partial(torch.optim.SGD, momentum=assignment.momentum), "adam": torch.optim.Adam}
+    local = functools.partial(kind[assignment.optimizer], weight_decay=assignment.weight_decay, fused=True)
     algorithm.run(
         settings,
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
-        PyTorchModel(module, functools.partial(torch.optim.SGD, **local), torch.optim.SGD(module.parameters(), 1.0)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=assignment.batch),
+        PyTorchModel(module, local, torch.optim.SGD(module.parameters(), 1.0)),
+        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=assignment.lr, local_batch_size=assignment.batch),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[*central, Clock()],
         send_metrics_to_platform=False,

@@ -31,6 +31,10 @@ def fashion_mnist() -> Arrays:
     return arrays | {"x_test": test.x / np.float32(255), "y_test": test.y}
 
 
+def few_fashion_clients() -> Arrays:
+    return {name: array if name.endswith("_test") else array[:6000] for name, array in fashion_mnist().items()}
+
+
 def gaussian(sizes: np.ndarray, features: int) -> Arrays:
     """Gaussian features, labelled by one linear model."""
     rng = np.random.default_rng(0)
@@ -60,6 +64,22 @@ def characters(sizes: Sizes, tests: int) -> Arrays:
     y = rng.integers(10, size=sum(sizes) + tests)
     lines = np.column_stack([rng.integers(80, size=(len(y), 77)), y, y, y])
     return _split(lines.astype(np.float32), y, np.array(sizes))
+
+
+def words(vocabulary: int) -> Arrays:
+    """Texts of 20 words drawn by Zipf's law, of which the last three give the class away."""
+    rng, chances = np.random.default_rng(0), 1 / np.arange(1, vocabulary - 9)
+    y = rng.integers(10, size=60 * CLIENTS + 500)
+    drawn = 10 + rng.choice(len(chances), (len(y), 17), p=chances / chances.sum())
+    return _split(np.column_stack([drawn, y, y, y]).astype(np.float32), y, np.full(CLIENTS, 60))
+
+
+def common_words() -> Arrays:
+    return words(1000)
+
+
+def rare_words() -> Arrays:
+    return words(40_000)
 
 
 def short_silos() -> Arrays:
@@ -98,6 +118,8 @@ class Assignment:
     """The rounds between two stops at the gate; None for a contender that is paused by signals."""
     scores: bool = False
     """Whether the global model is scored on the test set after every round."""
+    optimizer: str = "sgd"
+    lr: float = LR
     momentum: float = 0.0
     weight_decay: float = 0.0
     mu: float = 0.0
@@ -131,6 +153,14 @@ class Workload:
 
 
 WORKLOADS = {
+    "dropout": Workload(fashion_mnist, "MlpWithDropout", 100, 6, 9),
+    "adam": Workload(fashion_mnist, "Mlp", 100, 6, 9, {"optimizer": "adam", "lr": 0.001}),
+    "cnn4": Workload(fashion_mnist, "Cnn4", 20, 3, 9),
+    "emnist": Workload(fashion_mnist, "EmnistCnn", 10, 3, 9),
+    "resnet8": Workload(fashion_mnist, "ResNet8", 10, 3, 9),
+    "encoder": Workload(common_words, "Encoder", 20, 2, 9),
+    "probe": Workload(few_fashion_clients, "Probe", 50, 3, 9),
+    "table": Workload(rare_words, "Table", 50, 2, 9),
     "mlp": Workload(fashion_mnist, "Mlp", 100, 15, 9),
     "cnn": Workload(fashion_mnist, "LeNet", 50, 4, 9),
     "silo": Workload(short_silos, "ColourLeNet", 10, 3, 9, {"batch": 64}),
@@ -149,6 +179,7 @@ WORKLOADS |= {
     for name in ("mlp", "cnn")
     for variant, settings in VARIANTS.items()
 }
+WORKLOADS |= {f"{name}+eval": replace(WORKLOADS[name], settings=VARIANTS["eval"]) for name in ("cnn4", "emnist")}
 
 
 @dataclass(frozen=True)
