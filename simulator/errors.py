@@ -7,7 +7,8 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 
 ENDINGS = (Exception, KeyboardInterrupt, SystemExit)
 """What can end a job early. A user's module that calls sys.exit() has failed, whatever status it gives."""
@@ -25,6 +26,9 @@ class RunError(Exception):
     exit_code = 1
     agreed = False
     """Whether every rank raised it at the same point, so that they can go on together."""
+
+    facts: Mapping[str, object] = MappingProxyType({})
+    """What the run's summary is to say of how far it came."""
 
     def by_all(self) -> "RunError":
         self.agreed = True

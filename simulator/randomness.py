@@ -42,6 +42,10 @@ def seed_globals(value: int, device: torch.device) -> None:
     """Seed the global generators, which a user's module may draw from."""
     random.seed(value)
     np.random.seed(value % 2**32)
+    seed_torch(value, device)
+
+
+def seed_torch(value: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(value)
     if device.type != "cpu":
         torch.get_device_module(device.type).manual_seed(value)
@@ -62,10 +66,15 @@ def restore_globals(states: tuple[Any, ...]) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(states[2]), dtype=torch.uint8))
 
 
+def torch_state(device: torch.device) -> bytes:
+    """Of the generator that torch draws from on a device."""
+    api = torch if device.type == "cpu" else torch.get_device_module(device.type)
+    return bytes((api.get_rng_state() if api is torch else api.get_rng_state(device)).numpy())
+
+
 def all_states(device: torch.device) -> tuple[Any, ...]:
     """`global_states`, and that of the device's own generator."""
-    own = b"" if device.type == "cpu" else torch.get_device_module(device.type).get_rng_state(device).numpy().tobytes()
-    return global_states(with_torch=True), own
+    return global_states(with_torch=True), b"" if device.type == "cpu" else torch_state(device)
 
 
 def restore_all(states: Any, device: torch.device) -> None:

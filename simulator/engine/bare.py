@@ -1,18 +1,22 @@
-"""One client's gradients from the module itself, for a model that can't be stacked or gains nothing by it."""
+"""One client's passes on the module itself, under ordinary autograd. Every record is made from these."""
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from simulator.engine.batches import Batch
 from simulator.engine.gradients import Gradients
-from simulator.engine.local_step import Passes
+from simulator.engine.local_step import FEATURES
 from simulator.engine.options import FitOptions
 from simulator.engine.weights import Layout, Weights
+from simulator.record.graph import memory_of
 
 
 class BareModule:
@@ -20,53 +24,43 @@ class BareModule:
 
     def __init__(self, module: nn.Module, layout: Layout, casting: Callable[[], AbstractContextManager[Any]]) -> None:
         """A forward pass runs in the block that `casting` gives."""
-        self._module, self._layout, self._casting = module, layout, casting
-        self.passes = Passes(self.backward, self.losses, layout.buffers)
+        self.module, self.layout, self._casting = module, layout, casting
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """After this block the module has its own memory and gradients again."""
-        held = self._layout.held()
-        own = {name: tensor.detach() for name, tensor in held.items()}
-        gradients = {name: held[name].grad for name in self._layout.parameters}
-        for name in gradients:
-            held[name].grad = None
+    def on(self, weights: Weights) -> Iterator[None]:
+        """In this block the module has one client's weights, to which any change that it makes to them goes."""
+        layout, held = self.layout, self.layout.held()
+        with torch._C.DisableTorchFunction():  # A recorder need not look at any of this.
+            own = {name: (held[name].data, held[name].grad) for name in layout.parameters}
+            for name in layout.parameters:
+                held[name].data, held[name].grad = weights[name].to(held[name].dtype), None
+            layout.put({name: weights[name] for name in layout.buffers})
+            given = {name: memory_of(tensor) for name, tensor in layout.held().items()}
         try:
             yield
         finally:
-            self._point_at(own)
-            for name, gradient in gradients.items():
-                held[name].grad = gradient
-
-    def losses(self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, padded: bool) -> Tensor:
-        """A `Forward` for a stack of one client."""
-        return self._losses({name: stack[0] for name, stack in weights.items()}, batch, options)
+            with torch._C.DisableTorchFunction():
+                for name, tensor in layout.held().items():
+                    if memory_of(tensor) != given[name]:
+                        weights[name].copy_(tensor.detach())
+                for name, (data, gradient) in own.items():
+                    held[name].data, held[name].grad = data, gradient
+                layout.put(held)
 
     def backward(
-        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, padded: bool, gradients: Gradients
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str], into: Gradients
     ) -> Tensor:
-        """A `Backward` for a stack of one client."""
-        layout, own = self._layout, {name: stack[0] for name, stack in weights.items()}
-        losses = self._losses(own, batch, options)
-        held = layout.held()
-        trained = {name: held[name] for name in options.only or layout.parameters}
-        (losses * shares[0]).sum().backward(inputs=list(trained.values()))
-        for name, parameter in trained.items():
-            if parameter.grad is not None:
-                gradients[name].dense.append(parameter.grad.to_dense().to(weights[name].dtype)[None])
-                parameter.grad = None
-        for name in layout.buffers:
-            if held[name] is not own[name]:
-                own[name].copy_(held[name].detach())
+        """`Passes.backward`, for a stack of one client."""
+        batch = batch.map(operator.itemgetter(0))
+        with self.on({name: stack[0] for name, stack in weights.items()}), torch.enable_grad():
+            leaves = self.layout.held() | {FEATURES: batch.x.detach().requires_grad_(FEATURES in names)}
+            with self._casting():
+                x = leaves[FEATURES].clone() if FEATURES in names else batch.x
+                losses = options.losses(self.module, replace(batch, x=x))
+            # Given edges in place of tensors, torch lets a recorder see what Python does in the backward pass.
+            edges = [get_gradient_edge(leaves[name]) for name in names]
+            torch.autograd.backward([get_gradient_edge((losses * shares[0]).sum())], inputs=edges)
+            for name in names:
+                if (gradient := leaves[name].grad) is not None:
+                    into[name].dense.append(gradient.to_dense().to(weights.get(name, gradient).dtype)[None])
         return losses.detach()
-
-    def _losses(self, weights: Weights, batch: Batch, options: FitOptions) -> Tensor:
-        self._point_at(weights)
-        with self._casting():
-            return options.losses(self._module, batch.map(operator.itemgetter(0)))
-
-    def _point_at(self, weights: Weights) -> None:
-        held = self._layout.held()
-        for name in self._layout.parameters:
-            held[name].data = weights[name].to(held[name].dtype)
-        self._layout.put({name: weights[name] for name in self._layout.buffers})

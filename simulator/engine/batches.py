@@ -16,6 +16,7 @@ from simulator.runtime.transfers import to_device
 
 # A plan whose samples take less than this is gathered at once, since a call costs more than the copy.
 AT_ONCE = 2**20
+PREPARED = "features", "targets", "rows", "member", "own_share", "partner_targets", "partner_rows"
 
 Extras = dict[str, Any]
 """What a loss needs besides the batch: tensors, or dictionaries of them, by name."""
@@ -62,10 +63,7 @@ class Batch:
 
 
 Loss = Callable[[nn.Module, Batch], Tensor]
-"""Each sample's loss [B], for one client.
-
-The other samples may be padding, so it may depend on them only if the task's own loss does, which rules padding out.
-"""
+"""Each sample's loss [B], for one client."""
 
 
 def task_loss(module: nn.Module, batch: Batch) -> Tensor:
@@ -131,22 +129,27 @@ class Batches:
                 cells[f"{whose}x"], cells[f"{whose}y"] = self._loader.fetch(cells[f"{whose}rows"])
         return cells
 
-    def assembled(self, cells: dict[str, Tensor]) -> Batch:
-        """The batch for a part of the tables."""
+    def prepared(self, cells: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For a part of the tables, the tensors of its batch: augmented, mixed and poisoned."""
         cells = self.fetched(cells)
         x, y = self._augmented(cells, "")
-        partner: tuple[Tensor, ...] = ()
+        partner: list[Tensor] = []
         if (shares := cells.get("own_share")) is not None:
             other_x, other_y = self._augmented(cells, "partner_")
             x = torch.lerp(other_x, x, shares.view(*shares.shape, *[1] * (x.dim() - 2)))
-            partner = shares, other_y, to_device(cells["partner_rows"], x.device)
+            partner = [shares, other_y, to_device(cells["partner_rows"], x.device)]
         if self._loader.poisoning and (marked := cells.get("poisoned")) is not None:
             if partner:
-                partner = partner[0], self._loader.poisoning.among(marked, x, partner[1])[1], partner[2]
+                partner[1] = self._loader.poisoning.among(marked, x, partner[1])[1]
             x, y = self._loader.poisoning.among(marked, x, y)
         if self._views and "draws" not in cells:
             x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
-        return Batch(x, y, cells["rows"], cells["member"], self._criterion, partner)
+        return dict(zip(PREPARED, (x, y, cells["rows"], cells["member"], *partner), strict=False))
+
+    def assembled(self, cells: dict[str, Tensor]) -> Batch:
+        """The batch for a part of the tables, which may have been `prepared`."""
+        x, y, rows, member, *partner = (cells if PREPARED[0] in cells else self.prepared(cells)).values()
+        return Batch(x, y, rows, member, self._criterion, tuple(partner))
 
     def _augmented(self, cells: dict[str, Tensor], whose: str) -> tuple[Tensor, Tensor]:
         x, y, draws = cells[f"{whose}x"], cells[f"{whose}y"], cells.get(f"{whose}draws")

@@ -1,5 +1,6 @@
 """The samples of a pack's clients, cut up for a pass without training."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,18 +38,25 @@ class ClientChunks:
     seed: Callable[[int], int]
     """For a member's random layers."""
 
-    def stacks(self, may_pad: bool) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Chunks that can go together: their members [G], their sizes [G], and their rows, padded [G, B]."""
+    def stacks(self, may_pad: Callable[[int], bool]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Chunks that can go together: their members [G], their sizes [G], and their rows, padded [G, B].
+
+        Two of unequal size go together only if `may_pad` holds for both sizes.
+        """
         sizes = np.array([len(own) for own in self.rows])
         rows, firsts = np.concatenate(self.rows), np.cumsum(sizes) - sizes
         for start in range(0, sizes.max(), self.size):
             counts = np.minimum(sizes - start, self.size)
             waiting = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 0)]
             while len(waiting):
-                longest = counts[waiting[0]]
+                longest = int(counts[waiting[0]])
                 # No chunk is more than half padding, unless it is so short that a pass costs more.
-                shortest = (longest // 2 if longest > 32 else 0) if may_pad else longest
-                width = min(np.count_nonzero(counts[waiting] >= shortest), max(self.stack_size // longest, 1))
+                near = counts[waiting[: max(self.stack_size // longest, 1)]].tolist()
+                fits = (
+                    n == longest or (n >= longest // 2 * (longest > 32) and may_pad(longest) and may_pad(n))
+                    for n in near
+                )
+                width = sum(itertools.takewhile(bool, fits))
                 members, waiting = waiting[:width], waiting[width:]
                 places = np.minimum(np.arange(longest), counts[members, None] - 1)
                 yield members, counts[members], rows[firsts[members, None] + start + places]

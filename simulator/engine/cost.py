@@ -1,13 +1,13 @@
 """What a model costs to train, counted from one forward pass and never timed, so that every rank and run agrees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulator.engine.weights import Layout
 
@@ -21,9 +21,9 @@ class Cost:
     activations: int
     """Numbers that a forward pass produces for one sample."""
     products: int
-    """Multiplications in linear and convolutional layers for one sample."""
+    """Multiplications in matrix products, convolutions and attention for one sample."""
     is_compiled: bool = False
-    """Whether a compiled kernel takes whole steps."""
+    """Whether whole steps run as programs of compiled kernels."""
 
     @classmethod
     def count(cls, module: nn.Module, x: Tensor, scale: float = 1.0) -> "Cost":
@@ -41,23 +41,42 @@ class Cost:
             return (steps * (batch * (self.products / 10 + 100) + 500) + (steps + 4) * self.weights / 4) * 1e-9
         return (steps * batch * (self.products / 10 + self.activations * 2) + (steps + 2) * self.weights / 4) * 1e-9
 
+    def outweighs_calls(self, batch: int) -> bool:
+        """Whether one client's arithmetic takes a core so long that sharing the calls of a step would gain nothing."""
+        return bool(self.seconds(np.ones(1), np.array([batch]))[0] > 2 * self.seconds_a_step)
+
     @property
     def seconds_a_step(self) -> float:
         """Roughly what Python adds to a step, however many clients take it together."""
         return 0 if self.is_compiled else (300 + 50 * self.calls) * 1e-6
 
 
-class _Counter(TorchFunctionMode):
+class _Counter(TorchDispatchMode):
+    """It counts torch's operators, which every layer comes down to, whoever has written it."""
+
     calls = activations = products = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        output = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(output, Tensor):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds. So does torch's own FlopCounterMode.
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        output, name = result[0] if isinstance(result, tuple) else result, operator.overloadpacket.__name__
+        if isinstance(output, Tensor) and not operator.is_view and name != "_unsafe_view":
             self.calls += 1
-            self.activations += 0 if output._is_view() else output.numel()
-            if func in (F.linear, F.conv1d, F.conv2d, F.conv3d) and len(args) > 1:
-                self.products += output.numel() * args[1][0].numel()
-            if func is torch.lstm:
-                self.products += output[..., 0].numel() * sum(weight.numel() for weight in args[2] if weight.dim() == 2)
+            self.activations += 0 if operator._schema.is_mutable else output.numel()
+            self.products += _PRODUCTS[name](output, *args) if name in _PRODUCTS else 0
         return result
+
+
+# By operator, from its output and its arguments.
+_PRODUCTS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(["mm", "bmm", "mv"], lambda y, left, _: y.numel() * left.shape[-1]),
+    **dict.fromkeys(["addmm", "baddbmm", "addmv"], lambda y, _, left, *__: y.numel() * left.shape[-1]),
+    "convolution": lambda y, x, weight, *more: (x if more[4] else y).numel() * weight[0].numel(),
+    "mkldnn_rnn_layer": lambda y, x, of_input, of_state, *_: y[..., 0].numel() * (of_input.numel() + of_state.numel()),
+    "_scaled_dot_product_flash_attention_for_cpu": lambda y, query, key, *_: (
+        (y.numel() + query.numel()) * key.shape[-2]
+    ),
+}

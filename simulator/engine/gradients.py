@@ -11,32 +11,35 @@ from simulator.engine.weights import Weights, add_scaled, each, norms
 
 @dataclass
 class Gradient:
-    """The sum of `dense` terms [K, ...] and of products left [K, out, N] @ right [K, N, in].
+    """The sum of `dense` terms [K, ...], of products left [K, out, N] @ right [K, N, in], and of `scaled` terms.
 
     Plain SGD adds a product straight into the weights, so that the gradient is never written to memory.
     """
 
     dense: list[Tensor] = field(default_factory=list)
     products: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    scaled: list[tuple[Tensor, float | Tensor]] = field(default_factory=list)
+    """Each with one factor, or each client's [K]. Only the optimiser adds these."""
 
-    def add_product(self, left: Tensor, right: Tensor) -> None:
-        if left.itemsize >= 4:
-            self.products.append((left, right))
-        else:
-            self.dense.append(torch.bmm(left, right.to(left.dtype)).float())
-
-    def add_to(self, target: Tensor, factor: float | Tensor = 1.0) -> None:
+    def add_to(self, target: Tensor, factor: float | Tensor = 1.0, keep: float = 1.0) -> None:
+        """target = keep * target + factor * gradient"""
+        products = [
+            (left * each(factor, left) if isinstance(factor, Tensor) else left, right) for left, right in self.products
+        ]
+        alpha = 1.0 if isinstance(factor, Tensor) else factor
+        if keep != 1:
+            target.baddbmm_(*products.pop(), alpha=alpha, beta=keep) if products else target.mul_(keep)
+        for term, own in self.scaled:
+            add_scaled(target, term, own * factor)
         for term in self.dense:
             add_scaled(target, term, factor)
-        for left, right in self.products:
-            if isinstance(factor, Tensor):
-                target.baddbmm_(left * each(factor, left), right)
-            else:
-                target.baddbmm_(left, right, alpha=factor)
+        for left, right in products:
+            target.baddbmm_(left, right, alpha=alpha)
 
     def tensor(self) -> Tensor:
         """The gradient itself. It may share memory with another, so don't change it in place."""
         terms = [*self.dense, *(torch.bmm(left, right) for left, right in self.products)]
+        terms += [term * (each(own, term) if isinstance(own, Tensor) else own) for term, own in self.scaled]
         return sum(terms[1:], terms[0])
 
     def norms(self) -> Tensor:

@@ -85,7 +85,7 @@ class Learner:
         taken = True
         if scales and watching:
             taken = not agree(self._overflowed(gradients))
-            scales.update(slice(None), torch.tensor([taken], device=scales.value.device))
+            scales.update(torch.tensor([taken], device=scales.value.device))
         if taken:
             with torch.no_grad():
                 for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):

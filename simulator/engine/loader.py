@@ -45,6 +45,8 @@ class Loader:
         self._home = device if self.is_resident else torch.device("cpu")
         self._x = x.to(self._home) if isinstance(x, Tensor) else x
         self._y = torch.from_numpy(samples.y if samples.target is None else samples.target).to(self._home)
+        self.target_shape, self.most_samples = self._y.shape[1:], int(np.diff(data.offsets).max(initial=1))
+        """Of one sample; and the training samples of the largest client."""
         self._dtype = torch.int64 if data.keep_integers else torch.float32
         self._has_gaps, self._shift, self._factor = data.has_gaps, None, None
         if data.scaling is not None:

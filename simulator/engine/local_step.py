@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,23 +13,26 @@ from simulator import randomness
 from simulator.engine.batches import Batch
 from simulator.engine.gradients import Gradient, Gradients, StepGradient
 from simulator.engine.options import FitOptions
-from simulator.engine.weights import Weights, each
+from simulator.engine.weights import Layout, Weights, each
 from simulator.errors import ConfigError
+from simulator.record.draws import NotRecordable
 
-Backward = Callable[[Weights, Batch, FitOptions, Tensor, bool, Gradients], Tensor]
-"""Of (weights, batch, options, shares, padded, gradients): adds the gradient of sum(shares * losses) to `gradients`,
-and returns the losses [K, B]. Buffers in `weights` change in place."""
-
-Forward = Callable[[Weights, Batch, FitOptions, Tensor, bool], Tensor]
-"""The same losses alone, which autograd can follow back to the batch's features."""
+FEATURES = ""
+"""Stands for a batch's features among the names of gradients."""
 
 
-class Passes(NamedTuple):
-    """How a trainer runs the model on some clients' weights."""
+class Passes(Protocol):
+    """How a trainer runs the model, forward and backward, on some clients' weights."""
 
-    backward: Backward
-    forward: Forward
-    buffers: Sequence[str]
+    layout: Layout
+
+    def backward(
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str], into: Gradients
+    ) -> Tensor:
+        """Add the gradients of sum(shares * losses) in these `names`, and return the losses [K, B].
+
+        Buffers in `weights` change in place.
+        """
 
 
 class StepBatch(NamedTuple):
@@ -38,7 +41,6 @@ class StepBatch(NamedTuple):
     batch: Batch
     shares: Tensor
     """Of the step's mean loss [K, B]; 0 for padding."""
-    padded: bool
     losses: Tensor
     """Where each sample's loss is to be written [K, B]."""
     others: tuple[Batch, ...] = ()
@@ -49,21 +51,16 @@ class StepBatch(NamedTuple):
 class Draws:
     """A step's random numbers. All passes over one batch get the same from the global generators."""
 
-    seeds: np.ndarray
-    """Each client's, for this step [K]."""
+    seeds: np.ndarray | None
+    """Each client's, for this step [K]. A step that is being recorded has none."""
     device: torch.device
-    rewinds: bool = True
-    """Whether the generators may be read and set, which they can't be while a step is captured."""
-    is_used: bool = False
-    """Whether the step has needed the seeds, or a rewind."""
     _starts: dict[int, Any] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def of_batch(self, number: int) -> Iterator[None]:
-        now = randomness.all_states(self.device) if self.rewinds else None
+        now = randomness.all_states(self.device)
         is_behind = self._starts.setdefault(number, now) != now
         if is_behind:
-            self.is_used = True
             randomness.restore_all(self._starts[number], self.device)
         yield
         if is_behind:
@@ -80,7 +77,6 @@ class LocalStep:
         self,
         passes: Passes,
         options: FitOptions,
-        members: slice,
         weights: Weights,
         trained: Sequence[str],
         batches: Sequence[StepBatch],
@@ -88,11 +84,11 @@ class LocalStep:
     ) -> None:
         self.weights = {name: weights[name] for name in trained}
         """The parameters that the step will change. The hook must not change them."""
-        self.memory = {name: tensor[members] for name, tensor in options.memory.items()}
+        self.memory = dict(options.memory)
         """What the hook keeps from step to step."""
-        self._passes, self._options, self._members = passes, options, members
+        self._passes, self._options = passes, options
         self._all_weights, self._batches, self._draws = weights, batches, draws
-        self._scale = options.scales.value[members] if options.scales else None
+        self._scale = options.scales.value if options.scales else None
         self._overflow: Tensor | float = 0.0
         """NaN for each client of which a pass has overflowed, and otherwise 0."""
         self._has_losses = False
@@ -114,11 +110,12 @@ class LocalStep:
     @property
     def extras(self) -> dict[str, Any]:
         """What `fit` was given as `extras`, and these clients' part of its `client_extras`."""
-        return self._options.with_extras(self._batches[0].batch, self._members).extras
+        return self._options.extras | self._options.client_extras
 
     def generators(self) -> list[np.random.Generator]:
         """One for each client, which depends only on the run's seed, the round, the fit and the step."""
-        self._draws.is_used = True
+        if self._draws.seeds is None:
+            raise NotRecordable("its gradient hook draws from step.generators()")
         return [np.random.default_rng(seed) for seed in self._draws.seeds.tolist()]
 
     def gradient(self, weights: Weights | None = None, *, x: Tensor | None = None, batch: int = 0) -> StepGradient:
@@ -128,7 +125,7 @@ class LocalStep:
             for part, given in self._parts(x, batch):
                 gradients.collapse()
                 shares = self._scaled(part.shares)
-                losses = self._passes.backward(at, given, self._options, shares, part.padded, gradients)
+                losses = self._passes.backward(at, given, self._options, shares, list(self.weights), gradients)
                 if not self._has_losses:
                     part.losses.copy_(losses)
         self._has_losses = True
@@ -136,15 +133,16 @@ class LocalStep:
 
     def input_gradient(self, weights: Weights | None = None, *, x: Tensor | None = None, batch: int = 0) -> Tensor:
         """The gradient of each client's mean loss in its features [K, B, ...]."""
-        leaf = torch.cat([given.x for _, given in self._parts(x, batch)], 1).detach()
-        if not leaf.is_floating_point():
-            raise ConfigError("step.input_gradient: the features are whole numbers, which have no gradient")
-        at, leaf = self._at(weights, keeps_buffers=True), leaf.requires_grad_()
-        with self._draws.of_batch(batch), torch.enable_grad():
-            for part, given in self._parts(leaf, batch):
-                losses = self._passes.forward(at, given, self._options, part.shares, part.padded)
-                (losses * self._scaled(part.shares)).sum().backward(inputs=[leaf])
-        return self._unscaled_tensor(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
+        at, found = self._at(weights, keeps_buffers=True), []
+        with self._draws.of_batch(batch):
+            for part, given in self._parts(x, batch):
+                if not given.x.is_floating_point():
+                    raise ConfigError("step.input_gradient: the features are whole numbers, which have no gradient")
+                self._passes.backward(
+                    at, given, self._options, self._scaled(part.shares), [FEATURES], own := Gradients()
+                )
+                found.append(own[FEATURES].tensor() if own else torch.zeros_like(given.x))
+        return self._unscaled_tensor(torch.cat(found, 1))
 
     def sum_over_samples(self, factor: Callable[[Tensor], Tensor]) -> StepGradient:
         """The sum of each sample's own gradient times `factor` of its norm [K]. The model sees one sample at a time."""
@@ -152,9 +150,9 @@ class LocalStep:
         for part in self._batches:
             for column in (slice(start, start + 1) for start in range(part.shares.shape[1])):
                 alone = part.batch.map(lambda tensor, column=column: tensor[:, column].clone())  # type: ignore[misc]
-                given, own = self._options.with_extras(alone, self._members), Gradients()
+                given, own = self._options.with_extras(alone), Gradients()
                 shares = self._scaled(part.shares[:, column].sign())
-                losses = self._passes.backward(at, given, self._options, shares, False, own)
+                losses = self._passes.backward(at, given, self._options, shares, list(self.weights), own)
                 if not self._has_losses:
                     part.losses[:, column] = losses
                 gradient = self._unscaled(own)
@@ -200,7 +198,7 @@ class LocalStep:
 
     def _at(self, weights: Weights | None, keeps_buffers: bool) -> Weights:
         self._check(weights or {}, "a step's gradient is asked for at")
-        buffers = self._passes.buffers if keeps_buffers else ()
+        buffers = self._passes.layout.buffers if keeps_buffers else ()
         return self._all_weights | {name: self._all_weights[name].clone() for name in buffers} | dict(weights or {})
 
     def _parts(self, x: Tensor | None, number: int) -> Iterator[tuple[StepBatch, Batch]]:
@@ -213,14 +211,14 @@ class LocalStep:
         for part in self._batches:
             batch, stop = (part.batch, *part.others)[number], start + part.shares.shape[1]
             features = batch.x if x is None else x[:, start:stop]
-            yield part, self._options.with_extras(replace(batch, x=features.clone()), self._members)
+            yield part, self._options.with_extras(replace(batch, x=features.clone()))
             start = stop
 
     def _scaled(self, shares: Tensor) -> Tensor:
         return shares if self._scale is None else shares * self._scale[:, None]
 
     def _unscaled(self, gradients: Gradients) -> StepGradient:
-        terms = {name: gradient for name, gradient in gradients.items() if name in self.weights}
+        terms = dict(gradients)
         if self._scale is not None:
             terms = {name: Gradient([self._unscaled_tensor(term.tensor())]) for name, term in terms.items()}
         return StepGradient(Gradients(terms), self.weights)

@@ -34,8 +34,11 @@ class LossScales:
     def tensors(self) -> dict[str, Tensor]:
         return {"value": self.value, "clean_steps": self.clean_steps}
 
-    def update(self, members: slice, finite: Tensor) -> None:
-        value, clean = self.value[members], (self.clean_steps[members] + 1) * finite
+    def of_member(self, member: int) -> "LossScales":
+        return LossScales(self.value[member : member + 1], self.clean_steps[member : member + 1], self.dynamic)
+
+    def update(self, finite: Tensor) -> None:
+        value, clean = self.value, (self.clean_steps + 1) * finite
         grows = clean >= GROWTH_STEPS
-        self.value[members] = torch.where(finite, torch.where(grows, value * 2, value).clamp(max=LARGEST), value / 2)
-        self.clean_steps[members] = clean * ~grows
+        value.copy_(torch.where(finite, torch.where(grows, value * 2, value).clamp(max=LARGEST), value / 2))
+        self.clean_steps.copy_(clean * ~grows)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
@@ -22,7 +23,7 @@ class FitOptions:
     """What each of a pack's K clients is to minimise, and how."""
 
     lr: float | Tensor
-    """A tensor has each client's [K]. A captured step needs tensors, since a number is frozen into its graph."""
+    """A tensor has each client's [K]. A recorded step needs tensors, since a number would be frozen into it."""
     proximal: float | Tensor = 0.0
     anchor: Weights | None = None
     """The loss gains proximal / 2 * |w - anchor|^2. By default the anchor is the start."""
@@ -45,16 +46,23 @@ class FitOptions:
     def losses(self, module: nn.Module, batch: Batch) -> Tensor:
         """Each sample's loss [B]. One number for the batch is taken for their mean."""
         found = self.loss(module, batch)
-        if not isinstance(found, Tensor) or found.shape[:1] not in ((), batch.y.shape[:1]):
+        with torch._C.DisableTorchFunction():  # A record would take this for the loss asking for the batch's size.
+            fits = isinstance(found, Tensor) and found.shape[:1] in ((), batch.y.shape[:1])
+        if not fits:
             what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
             raise ConfigError(
                 f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.y)} samples or their mean"
             )
         return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(len(batch.y))
 
-    def with_extras(self, batch: Batch, members: slice) -> Batch:
-        """The batch of some of the pack's members, as the loss is to see it."""
+    def with_extras(self, batch: Batch) -> Batch:
+        """The clients' batch, as the loss is to see it."""
         if not self.extras and not self.client_extras:
             return batch
-        own = tree_map(lambda tensor: tensor[members], self.client_extras)
-        return replace(batch, shared_extras=self.extras, client_extras=own)
+        return replace(batch, shared_extras=self.extras, client_extras=self.client_extras)
+
+    def of_member(self, member: int) -> "FitOptions":
+        """What a loss or a hook sees of one client, as a pack of its own."""
+        own = tree_map(lambda stack: stack[member : member + 1], (self.client_extras, self.memory))
+        scales = self.scales and self.scales.of_member(member)
+        return replace(self, client_extras=own[0], memory=own[1], scales=scales)

@@ -40,6 +40,10 @@ class Plan:
         """For a gradient hook's own draws."""
         return hashed(self.seeds[self.member[entries]], np.array(-4), self.step[entries])
 
+    def layer_seeds(self, entries: np.ndarray) -> np.ndarray:
+        """For the draws of a module's random layers."""
+        return hashed(self.step_seeds(entries), np.array(1))
+
     def last_steps(self) -> "Plan":
         """Each client's last step alone."""
         return self.entries(np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1]))

@@ -11,7 +11,6 @@ from simulator.engine.bare import BareModule
 from simulator.engine.batches import Batches
 from simulator.engine.learner import Learner
 from simulator.engine.local_step import Draws, LocalStep, StepBatch
-from simulator.engine.loss_scales import LossScales
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.trainer import FitResult, Trainer
@@ -40,7 +39,7 @@ class SerialTrainer(Trainer):
             seed_globals(seed, device)
             moments = _own(options.moments or {}, member)
             learner.begin(_own(starts, member), float(options.lr), moments)
-            scales = options.scales and _one(options.scales, member)
+            own = options.of_member(member)
             proximal = (float(options.proximal), _own(anchors, member)) if options.proximal else None
             correction = _own(options.correction or {}, member)
             for entry in np.flatnonzero(plan.member == member).tolist():
@@ -49,24 +48,23 @@ class SerialTrainer(Trainer):
                 columns = [slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]
                 shares, hook = [], None
                 if options.gradient:
-                    hook = functools.partial(_hooked, learner, options, plan, [batches, *others], entry, columns)
+                    hook = functools.partial(_hooked, learner, own, plan, [batches, *others], entry, columns)
                 else:
-                    share = functools.partial(_share, learner, options, batches, entry, member, count)
+                    share = functools.partial(_share, learner, own, batches, entry, count)
                     shares = [functools.partial(share, c) for c in columns]
-                losses[entry], taken[entry] = learner.step(shares, scales, proximal, bool, correction, hook)
+                losses[entry], taken[entry] = learner.step(shares, own.scales, proximal, bool, correction, hook)
             for name, tensor in learner.weights().items():
                 trained[name][member] = tensor
             for key, tensor in learner.moments().items() if moments else ():
                 moments[key].copy_(tensor)
         self.module.zero_grad()
+        self.route.news.steps["serial"] += len(plan.step)
         return FitResult(trained, losses[:, None], plan.count[:, None], to_device(taken, device))
 
 
-def _share(
-    learner: Learner, options: FitOptions, batches: Batches, entry: int, member: int, count: int, columns: slice
-) -> Tensor:
+def _share(learner: Learner, options: FitOptions, batches: Batches, entry: int, count: int, columns: slice) -> Tensor:
     """A batch's share of the mean loss over a step's `count` samples."""
-    batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns), slice(member, member + 1))
+    batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns))
     return options.losses(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
 
 
@@ -74,27 +72,21 @@ def _hooked(
     learner: Learner, options: FitOptions, plan: Plan, batches: list[Batches], entry: int, columns: list[slice]
 ) -> tuple[Tensor, Weights]:
     """A step's mean loss, and what its gradient hook returns."""
-    entries, member, count = slice(entry, entry + 1), int(plan.member[entry]), int(plan.count[entry])
+    entries, count = slice(entry, entry + 1), int(plan.count[entry])
     weights = {name: tensor[None] for name, tensor in learner.live_weights().items()}
     device, is_empty = next(iter(weights.values())).device, plan.is_empty is not None and plan.is_empty[entry]
     shares = torch.full((1, count), 0.0 if is_empty else 1 / count, device=device)
     losses, parts = torch.zeros_like(shares), []
     for part in columns:
         first, *others = (each.batch(entries, part) for each in batches)
-        parts.append(StepBatch(first, shares[:, part], False, losses[:, part], tuple(others)))
+        parts.append(StepBatch(first, shares[:, part], losses[:, part], tuple(others)))
     bare, trained = (
         BareModule(learner.module, learner.layout, learner.casting),
         options.only or learner.layout.parameters,
     )
-    draws = Draws(plan.step_seeds(entries), device)
-    with bare.borrowed():
-        gradients = LocalStep(bare.passes, options, slice(member, member + 1), weights, trained, parts, draws).run()
+    gradients = LocalStep(bare, options, weights, trained, parts, Draws(plan.step_seeds(entries), device)).run()
     return losses.mean(), {name: gradient.tensor()[0] for name, gradient in gradients.items()}
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:
     return {name: stack[member] for name, stack in stacks.items()}
-
-
-def _one(scales: LossScales, member: int) -> LossScales:
-    return LossScales(scales.value[member : member + 1], scales.clean_steps[member : member + 1], scales.dynamic)

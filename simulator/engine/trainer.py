@@ -3,8 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,13 +15,12 @@ from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
+from simulator.engine.route import Route
 from simulator.engine.weights import Layout, Weights
 from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
-from simulator.tasks.task import Task
-
-T = TypeVar("T")
+from simulator.tasks.task import Measure, Task
 
 
 @dataclass(frozen=True)
@@ -44,27 +42,20 @@ def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return (np.where(counts > 0, losses, 0) * counts).sum(1, np.float64, where=counts > 0)
 
 
-@dataclass
-class CaptureLog:
-    """How many of its clients' steps a rank has taken in fixed shapes, and how many of those by a graph's replay."""
-
-    steps: int = 0
-    replayed: int = 0
-    notes: list[str] = field(default_factory=list)
-    """Why some were not replayed, or not stacked, as lines for the log."""
-
-
 class Trainer(ABC):
     has_fixed_shapes = False
     """Whether it is much faster if a loss's extras have the same shapes in every round."""
-    stacks_passes = False
-    """Whether `apply` takes many clients at once."""
 
     def __init__(self, module: nn.Module, task: Task, local: LocalConfig, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
         self.criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
-        self.capture = CaptureLog()
+        self.route = Route()
+
+    @property
+    def stacks_passes(self) -> bool:
+        """Whether `apply` takes many clients at once."""
+        return False
 
     def batches(self, plan: Plan, views: int, columns: int | None = None) -> Batches:
         return Batches(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
@@ -73,9 +64,17 @@ class Trainer(ABC):
         """The plan's own, and then those of its `others`."""
         return [self.batches(each, views, columns) for each in (plan, *plan.others)]
 
-    def pass_alone(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function that runs the bare module, with whatever short cuts this trainer has for that."""
-        return function(*arguments)
+    def scorer(
+        self, measure: Measure, weights: Weights, loader: Loader, samples: int
+    ) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
+        """For a pass of one model, in evaluation mode, over so many samples: the measure of a chunk's x and y."""
+        self.layout.load(weights)
+
+        def score(x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            self.layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
+            return measure(self.module.eval(), x, y)
+
+        return score
 
     @abstractmethod
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:

@@ -106,15 +106,14 @@ class Evaluator:
     def score(self, models: Models) -> Scores:
         advice = f"Lower {'task.bank' if self._fed.trainer.task.views else 'data.test_fraction'} or the model's size"
         advice = "Drop eval.metrics, which keeps every output" if self._settings.pooled else advice
-        with needs_memory("scoring", advice), bounded_heap() as check_heap:
-            return self._score(models, check_heap)
+        with needs_memory("scoring", advice):
+            return self._fed.on_safe_route(lambda: self._score(models))
 
-    def _score(self, models: Models, check_heap: Callable[[], None]) -> Scores:
+    def _score(self, models: Models) -> Scores:
         fed, data, finetunes = self._fed, self._fed.data, self._settings.finetune.epochs > 0
         usual, metrics = fed.trainer.task.scorer(functools.partial(self._survey, models.shared))
 
         def measure(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            check_heap()
             called: Any = functools.partial(models.predict, module) if models.predict else module
             found = (models.scores or usual)(called, x, y)
             return {name: values for name, values in found.items() if name != OUTPUT or self._keeps_outputs}
@@ -213,6 +212,7 @@ class Evaluator:
         measured: dict[str, list[Chunks]] = {split: [] for split in self._owners}
 
         def keep(split: str, owners: np.ndarray, counts: np.ndarray, values: dict[str, Tensor]) -> None:
+            check_heap()
             found = {}
             for name, tensor in values.items():
                 real = np.arange(tensor.shape[1]) < counts[:, None]
@@ -236,8 +236,9 @@ class Evaluator:
             return messages
 
         model = dict(models.shared)
-        for out in fed.survey_in_chunks(clients, work, models.adapts or finetune.epochs > 0, models.widths):
-            model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
+        with bounded_heap() as check_heap:
+            for out in fed.survey_in_chunks(clients, work, models.adapts or finetune.epochs > 0, models.widths):
+                model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
         pooled: dict[str, float] = {}

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
+from simulator.engine.route import News
 from simulator.engine.weights import Weights
 from simulator.federation.federation import Federation
+from simulator.runtime.memory import bounded_heap
 from simulator.runtime.transfers import Readback
 from simulator.tasks.task import Measure
 
@@ -17,9 +19,7 @@ def measure_pooled(
     fed: Federation, weights: Weights, measure: Measure, rows: dict[str, np.ndarray]
 ) -> dict[str, dict[str, np.ndarray]]:
     """For the given rows of some splits, what `measure` says of each [N, ...], on every rank."""
-    module, layout, size = fed.trainer.module.eval(), fed.trainer.layout, fed.splits.chunk
-    layout.load(weights)
-
+    size, samples = fed.splits.chunk, sum(map(len, rows.values()))
     starts = {split: range(0, len(own), size) for split, own in rows.items()}
     mine = [(split, start) for split in rows for start in starts[split]][fed.group.rank :: fed.group.size]
     found: dict[tuple[str, int], dict[str, np.ndarray]] = {}
@@ -28,18 +28,20 @@ def measure_pooled(
         found[chunk] = {name: tensor.numpy() for name, tensor in values.items()}
 
     @torch.no_grad()
-    def measure_own() -> dict[tuple[str, int], dict[str, np.ndarray]]:
-        readback = Readback(fed.device)
-        for split, start in mine:
-            randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
-            layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
-            ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
-            values = {name: tensor.float() for name, tensor in fed.trainer.pass_alone(measure, module, x, y).items()}
-            readback.later(functools.partial(keep, (split, start)), values)
+    def measure_own() -> tuple[dict[tuple[str, int], dict[str, np.ndarray]], News]:
+        readback, score = Readback(fed.device), fed.trainer.scorer(measure, weights, fed.trainer.loader, samples)
+        with bounded_heap() as check_heap:
+            for split, start in mine:
+                check_heap()
+                randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
+                ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
+                values = {name: tensor.float() for name, tensor in score(x, y).items()}
+                readback.later(functools.partial(keep, (split, start)), values)
         readback.wait()
-        return found
+        return found, fed.trainer.route.news
 
-    parts = fed.group.together(measure_own)
+    parts, news = zip(*fed.group.together(measure_own), strict=True)
+    fed.hear(news)
     chunks = {chunk: values for part in parts for chunk, values in part.items()}
     return {
         split: {name: np.concatenate([chunks[split, start][name] for start in own]) for name in chunks[split, 0]}

@@ -43,7 +43,7 @@ class ClientStore:
         self.in_use = False
         """Whether any client of any rank has state. Until then, nothing needs to travel."""
         self._group, self.megabytes = group, megabytes
-        self._staged: Records = {}
+        self.staged: Records = {}
         self._database = sqlite3.connect("", isolation_level=None)
         self._database.executescript(
             f"""PRAGMA journal_mode = OFF;
@@ -61,7 +61,7 @@ class ClientStore:
         parcels: list[Records] = [{} for _ in range(self._group.size)]
         committed = self._committed([client for client in set(clients.tolist()) if self.hosts(client)])
         for client, rank in zip(clients.tolist(), ranks.tolist(), strict=True):
-            if record := self._staged.get(client) or committed.get(client):
+            if record := self.staged.get(client) or committed.get(client):
                 parcels[rank][client] = record
         return self._swap(parcels)
 
@@ -70,13 +70,13 @@ class ClientStore:
         parcels: list[Records] = [{} for _ in range(self._group.size)]
         for client, record in records.items():
             parcels[client % self._group.size][client] = record
-        self._staged |= self._swap(parcels)
+        self.staged |= self._swap(parcels)
         self.in_use = True
 
     def commit(self, round_number: int) -> None:
-        if self._staged:
-            self.put(self._staged, round_number)
-            self._staged = {}
+        if self.staged:
+            self.put(self.staged, round_number)
+            self.staged = {}
 
     def put(self, records: Records, round_number: int) -> None:
         rows = [(client, round_number, record) for client, record in records.items()]

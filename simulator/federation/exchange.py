@@ -56,7 +56,7 @@ class Exchange:
     def run(self, work: Work, packer: Packer) -> tuple[dict[str, Any], list[PackStats]]:
         """The combined messages, and every pack's stats."""
         resources, group, reducer = self.resources, self.resources.group, self.reducer
-        packs, seconds = self._cut(packer)
+        (packs, seconds), route = self._cut(packer), resources.trainer.route
         ranks = deal(seconds, group.size)
         if self.with_state and resources.clients.in_use and packs:
             read = [self._read_by(places) for places in packs]
@@ -64,6 +64,7 @@ class Exchange:
 
         def run_own_packs(task: Callable[[np.ndarray], None]) -> tuple[Any, ...]:
             for places in (places for places, rank in zip(packs, ranks, strict=True) if rank == group.rank):
+                route.is_audit_due = places is packs[0] and self.info.number.bit_count() == 1
                 try:
                     task(places)
                 except Exception as error:
@@ -71,15 +72,14 @@ class Exchange:
                         raise
                     raise _too_wide(len(places), resources.device) from None
             self._readback.wait()
-            notes = resources.trainer.capture.notes
-            return self._messages.header, self._stats, bool(self._changes), reducer and reducer.names, notes
+            return self._messages.header, self._stats, bool(self._changes), reducer and reducer.names, route.news
 
         results = group.together(lambda: run_own_packs(functools.partial(self._run_pack, work)))
         if reducer and reducer.waits:
             reducer.forge([names for _, _, _, names, _ in results])
             results = group.together(lambda: run_own_packs(lambda places: self._send(places, *self._held.pop(0))))
-        headers, stats, changed, names, notes = zip(*results, strict=True)
-        resources.notes.extend(line for own in notes for line in own if line not in resources.notes)
+        headers, stats, changed, names, news = zip(*results, strict=True)
+        resources.hear(news, counts_steps=reducer is not None)
         out = self._messages.total(group, list(headers))
         if any(changed):
             resources.clients.stage(self._changes)

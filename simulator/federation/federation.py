@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from simulator.aggregation.dp_sgd import DpSgd
 from simulator.aggregation.privacy import Gaussian
 from simulator.aggregation.server import Server
 from simulator.engine.central import CentralTrainer
+from simulator.engine.route import LeftRoute, News
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, require
@@ -36,6 +37,7 @@ from simulator.population.selection import Selection
 from simulator.runtime.sums import peaks_of
 from simulator.runtime.transfers import Readback, to_device
 
+T = TypeVar("T")
 Widths = Callable[[np.ndarray], Any]
 """Of some clients' numbers: the width of each one's model, as a share of the whole's."""
 
@@ -88,6 +90,17 @@ class Federation(Resources):
             kept = self.components["privacy"].state
             kept["epsilon"] = epsilon = privacy.largest_epsilon(stats.private_steps, kept.get("epsilon", 0.0))
             self.metrics["privacy/sample_epsilon"] = epsilon if math.isfinite(epsilon) else None
+
+    def on_safe_route(self, work: Callable[[], T]) -> T:
+        """If the engine must leave its route during `work`, all that `work` has done is undone, and done serially."""
+        route = self.trainer.route
+        before = self.now, dict(self.clients.staged), route.steps.copy()
+        try:
+            return work()
+        except LeftRoute as reason:
+            self.notes.info(f"from round {self.round} on, clients train serially, since {reason}")
+        route.is_left, route.news, (self.now, self.clients.staged, route.steps) = True, News(), before
+        return work()
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -40,6 +40,11 @@ def automatic_size(client: int, cohort: int, on_cpu: bool, widest: int = WIDEST_
     return -(-cohort // count)
 
 
+def widest_step(client: int) -> int:
+    """How many clients of so many bytes a CPU should take in one step."""
+    return min(-(-2 * CPU_BYTES // client), WIDEST_ON_CPU)
+
+
 def wide_size(client: int, cohort: int, ranks: int) -> int:
     """One pack for each rank or, if that is too large, as few for each as fit."""
     share = max(-(-cohort // ranks), 1)

@@ -1,5 +1,6 @@
 """What the parts of an exchange work with: a rank's fixed parts, and where the run stands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from simulator.aggregation.dp_sgd import DpSgd
 from simulator.components import ComponentContexts
 from simulator.data.federated import FederatedData
 from simulator.engine.plan import Planner
+from simulator.engine.route import News
 from simulator.engine.splits import Splits
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights
@@ -35,6 +37,11 @@ class Resources:
     notes: Notes
     """What has come up during the run, on any rank."""
     components: ComponentContexts
+
+    def hear(self, news: Sequence[News], counts_steps: bool = False) -> None:
+        """What each rank's trainer has to tell."""
+        self.notes.extend(line for own in news for line in own.notes if line not in self.notes)
+        self.trainer.route.hear(news, counts_steps)
 
     @property
     def data(self) -> FederatedData:

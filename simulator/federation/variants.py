@@ -40,7 +40,7 @@ class Variants:
             with seeded(0):
                 module = narrowed(whole.trainer.module, x, width, self.keeps_features)
             trainer = self.make_trainer(on_device(module, whole.device))
-            trainer.capture = whole.trainer.capture
+            trainer.route = whole.trainer.route
             self._made[width] = _changed(whole, trainer=trainer)
         return self._made[width]
 

@@ -1,7 +1,6 @@
-"""How a job's clients train: the size of a pack, the engine, and whether steps are captured."""
+"""How a job's clients train: the engine, the size of a pack, and whether steps are compiled or captured."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,74 +9,132 @@ from torch import nn
 from simulator.choices import Custom
 from simulator.config.config import Config
 from simulator.engine.central import most_ranks
-from simulator.engine.loader import Loader
 from simulator.engine.plan import Planner
-from simulator.engine.stacked import trial
-from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
+from simulator.engine.stacked.trainer import Stacking, tracer_of
+from simulator.engine.stacked.trial import Findings, try_recording
 from simulator.errors import ConfigError
 from simulator.federation import packing
 from simulator.job.model import TrialModel
+from simulator.job.resume import PreviousRun
 from simulator.kernels import library
 from simulator.notes import Notes
-from simulator.runs.checkpoints import REVISION, Checkpoint
+from simulator.record.draws import NotRecordable
+from simulator.runs import folder
+from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices
-from simulator.runtime.precision import Precision
 
 # With this many multiplications in one client's forward pass, its own kernels keep an accelerator busy.
 BUSY_PRODUCTS = 4e9
 # From this many units on, a CPU runs one client's fused LSTM faster than a stack cell by cell.
 WIDE_LSTM = 96
-# The most weights of a model that is tried for a kernel although nothing can be stacked.
-LARGEST_ALONE = 10**6
-ALONE = "a pack would hold one client, for this model, batch and cohort"
 
 
 @dataclass(frozen=True)
 class Execution:
     planner: Planner
     packer: packing.Packer
-    stacking: StackingOptions | None
-    """Of the stacked engine."""
-    captures: bool
+    stacking: Stacking | None
+    """None for the serial engine."""
     central_ranks: int | None
     """If anything trains under DDP: the most ranks that its batch can feed."""
-    revision: int
-    """Of the arithmetic that the run began with, and goes on with."""
+    pools_in_kernel: bool
+    is_chosen_anew: bool
+    """Whether a resumed run has been given another engine than it had."""
 
     @property
     def uses_kernels(self) -> bool:
-        return self.stacking is not None and self.stacking.uses_kernels
+        return self.stacking is not None and self.stacking.kernels
 
-
-class _Choice(NamedTuple):
-    engine: Literal["stacked", "lanes", "serial"]
-    pack_size: int
-    stacking: StackingOptions | None = None
-    captures: bool = False
+    @property
+    def captures(self) -> bool:
+        return self.stacking is not None and self.stacking.captures
 
 
 def plan_execution(
-    config: Config, model: TrialModel, cohort: int, devices: Devices, checkpoint: Checkpoint | None, notes: Notes
+    config: Config, model: TrialModel, cohort: int, devices: Devices, previous: PreviousRun | None, notes: Notes
 ) -> tuple[Config, Execution]:
-    central, revision = (
-        model.algorithm.central(config.local, model.module),
-        checkpoint.revision if checkpoint else REVISION,
-    )
+    if config.capture is True and not devices.platform.graph_class:
+        raise ConfigError(f"capture=true: the {devices.kind} has no graphs to capture. Use capture=auto")
+    checkpoint, cost = previous.checkpoint if previous else None, model.cost
+    central, client = model.algorithm.central(config.local, model.module), _client_bytes(config, model)
+    is_forced = config.engine != "auto" and not _was_automatic(config, previous)
     no_kernels = _no_kernels_because(config, devices, checkpoint)
-    engine, size, stacking, captures = _choose(config, devices, model, cohort, revision == 1, not no_kernels, notes)
-    if not (stacking and stacking.uses_kernels):
-        no_kernels = no_kernels or "there is none for this model with this engine and optimiser"
-        if config.kernels is True:
-            raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
-        if checkpoint and checkpoint.used_kernels and config.kernels == "auto":
-            notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
-    cost = model.cost
-    if stacking and stacking.compiles_chain and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
-        cost = replace(cost, is_compiled=True)
-    packer, ranks = packing.Packer(size, cost, engine != "serial"), central and most_ranks(*central, config.task)
-    return replace(config, engine=engine, pack_size=size), Execution(
-        model.planner, packer, stacking, captures, ranks, revision
+    size = _pack_size(config, devices, client, cohort)
+    width = _width(config, devices, model, size)
+
+    found = _serial_because(config, devices, model) or _tried(config, devices, model, width, not no_kernels, is_forced)
+    if isinstance(found, str):
+        _say_why_not(config, devices, model, found, is_forced, notes)
+        stacking, found, no_kernels = None, Findings(), no_kernels or "the serial engine has none"
+        config = replace(config, engine="serial", pack_size=1 if config.pack_size == "auto" else size)
+    else:
+        in_lanes = config.engine == "lanes" or (width < size and devices.platform.is_asynchronous)
+        stacking = Stacking(
+            width,
+            kernels=not no_kernels,
+            captures=_captures(config, devices, client, notes),
+            requires_capture=config.capture is True,
+            in_lanes=in_lanes,
+            is_forced=is_forced,
+            retraces=isinstance(config.algorithm, Custom),
+            products=cost.products,
+        )
+        if found.compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
+            cost = replace(cost, is_compiled=True)
+            if config.pack_size == "auto":
+                size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
+        config = replace(config, engine="lanes" if in_lanes else "stacked", pack_size=size)
+    if no_kernels and config.kernels is True:
+        raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
+    if no_kernels and checkpoint and checkpoint.used_kernels and config.kernels == "auto":
+        notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
+    return config, Execution(
+        model.planner,
+        packing.Packer(int(config.pack_size), cost, stacking is not None and width > 1),
+        stacking,
+        central and most_ranks(*central, config.task),
+        found.pools_in_kernel,
+        is_chosen_anew=checkpoint is not None and checkpoint.manifest["config"]["engine"] != config.engine,
     )
+
+
+def _was_automatic(config: Config, previous: PreviousRun | None) -> bool:
+    """Whether the engine in a saved config is what `auto` chose, and not what the user typed."""
+    if previous is None or "engine" not in folder.start_of(previous.path).get("automatic", []):
+        return False
+    saved = previous.checkpoint.manifest["config"] if previous.checkpoint else previous.config
+    return saved is not None and saved["engine"] == config.engine
+
+
+def _client_bytes(config: Config, model: TrialModel) -> int:
+    return packing.client_bytes(model.cost, config.local, _batch(config, model))
+
+
+def _batch(config: Config, model: TrialModel) -> int:
+    """The largest that any client has."""
+    return min(config.local.batch_size, int(np.diff(model.planner.data.offsets).max()))
+
+
+def _pack_size(config: Config, devices: Devices, client: int, cohort: int) -> int:
+    if config.pack_size != "auto":
+        return config.pack_size
+    if devices.kind == "cpu" or config.deterministic:
+        return packing.automatic_size(client, cohort, devices.kind == "cpu")
+    ranks = config.world_size or (len(devices.ids) if config.nprocs == "auto" else config.nprocs)
+    return packing.wide_size(client, cohort, ranks)
+
+
+def _width(config: Config, devices: Devices, model: TrialModel, pack_size: int) -> int:
+    """The most clients in one step."""
+    batch = _batch(config, model)
+    if config.engine == "lanes":
+        return 1
+    if devices.platform.is_asynchronous:
+        return 1 if config.engine == "auto" and model.cost.products * batch >= BUSY_PRODUCTS else pack_size
+    units = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
+    if max(units, default=0) >= WIDE_LSTM or model.cost.outweighs_calls(batch):
+        return 1
+    return min(pack_size, packing.widest_step(_client_bytes(config, model)))
 
 
 def _no_kernels_because(config: Config, devices: Devices, checkpoint: Checkpoint | None) -> str | None:
@@ -90,72 +147,6 @@ def _no_kernels_because(config: Config, devices: Devices, checkpoint: Checkpoint
     if config.kernels == "auto" and config.threads > 1:
         return "they use one thread"
     return library.missing_because()
-
-
-def _choose(
-    config: Config,
-    devices: Devices,
-    model: TrialModel,
-    cohort: int,
-    is_first_revision: bool,
-    has_kernels: bool,
-    notes: Notes,
-) -> _Choice:
-    if config.capture is True and not devices.platform.graph_class:
-        raise ConfigError(f"capture=true: the {devices.kind} has no graphs to capture. Use capture=auto")
-    client = packing.client_bytes(model.cost, config.local, _batch(config, model))
-    if config.pack_size != "auto":
-        size = config.pack_size
-    elif devices.kind == "cpu" or config.deterministic:
-        size = packing.automatic_size(client, cohort, devices.kind == "cpu")
-    else:
-        ranks = config.world_size or (len(devices.ids) if config.nprocs == "auto" else config.nprocs)
-        size = packing.wide_size(client, cohort, ranks)
-    serial = _Choice("serial", 1 if config.pack_size == "auto" else size)
-
-    by_default = devices.platform.captures_by_default and not is_first_revision
-    captures = by_default if config.capture == "auto" else config.capture
-    if reason := _serial_because(config, devices, model):
-        if config.engine in ("stacked", "lanes") and model.algorithm.has_clients:
-            raise ConfigError(f"engine={config.engine}: {reason}. Use engine=serial")
-        if config.capture is True:
-            raise ConfigError(f"capture=true: {reason}. Use capture=auto")
-        if config.engine == "auto" and model.algorithm.has_clients:
-            notes.info(f"not stacking, since {reason}")
-        elif captures:
-            notes.info(f"not capturing, since {reason}")
-        return serial
-    recurrent = [layer for layer in model.module.modules() if isinstance(layer, nn.RNNBase)]
-    # cuDNN keeps one state for its dropout on each device, and seeds it by reading a value.
-    has_own_dropout = any(layer.dropout and layer.num_layers > 1 for layer in recurrent)
-    found = (
-        "" if config.engine == "lanes" else _stacking(config, devices, model, min(size, cohort), captures, has_kernels)
-    )
-    if isinstance(found, StackingOptions):
-        if is_first_revision and found.has_attention_dropout:
-            found = replace(found, allow_padding=False)
-        if not found.allow_padding:
-            notes.info("padding might change this model's results, so only batches of equal size are stacked")
-        may_apply = devices.platform.maps and not is_first_revision
-        is_built_in = not isinstance(config.algorithm, Custom)
-        stacking = replace(found, allow_apply=found.allow_apply and may_apply, trusts_losses=is_built_in)
-        if stacking.compiles_chain and config.pack_size == "auto":
-            size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
-        return _Choice("stacked", size, stacking, captures)
-    if config.engine == "stacked":
-        raise ConfigError(f"engine=stacked: {found}. Use engine=serial")
-    if found:
-        notes.info(f"not stacking, since {found}")
-    if has_own_dropout:
-        reason = "no graph can hold the dropout inside a fused recurrent layer"
-    elif config.capture == "auto" and client > packing.WIDE_BYTES:
-        reason = "a graph would double the memory that so large a step takes"
-    if captures and reason:
-        if config.capture is True:
-            raise ConfigError(f"capture=true: {reason}. Use capture=auto")
-        notes.info(f"not capturing, since {reason}")
-        captures = False
-    return _Choice("lanes", size, None, captures) if captures or config.engine == "lanes" else serial
 
 
 def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str | None:
@@ -173,40 +164,41 @@ def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str 
     return None
 
 
-def _stacking(
-    config: Config, devices: Devices, model: TrialModel, width: int, has_lanes: bool, has_kernels: bool
-) -> StackingOptions | str:
-    """How to stack packs of `width` clients, or why not to."""
-    is_alone = config.engine == "auto" and width < 2
-    if config.engine == "auto":
-        # The kernel for a chain of dense layers is fast for one client too.
-        if is_alone and not (has_kernels and model.cost.products <= model.cost.weights <= LARGEST_ALONE):
-            return ALONE
-        if has_lanes and any(isinstance(layer, nn.RNNBase) for layer in model.module.modules()):
-            return "a recurrent layer has fused kernels only for one client"
-        lstms = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
-        if devices.kind == "cpu" and max(lstms, default=0) >= WIDE_LSTM:
-            return "so wide an LSTM is faster in its fused kernel, which takes one client"
-        if has_lanes and model.cost.products * _batch(config, model) >= BUSY_PRODUCTS:
-            return "one client's step is large enough to keep the device busy"
-    loader = Loader(model.planner.data, torch.device("cpu"))
-    trainer = StackedTrainer(
-        model.module, config.task, config.local, Precision(), loader, StackingOptions(False, False)
+def _tried(
+    config: Config, devices: Devices, model: TrialModel, width: int, kernels: bool, is_forced: bool
+) -> Findings | str:
+    """What the trial finds, or why to train serially. No accelerator is open yet, so its precision is tried later."""
+    dtype = config.precision.dtype if devices.kind == "cpu" else None
+    tracer = tracer_of(
+        model.module, config.task, torch.device("cpu"), dtype, width if devices.kind == "cpu" else 2, kernels
     )
     try:
-        stacking = trial.check_stackable(trainer, model.x, model.y)
-    except trial.Unstackable as error:
-        return ALONE if is_alone else f"the model can't be stacked: {error}"
-    if has_kernels:
-        stacking = trial.with_kernels(trainer, stacking, model.x, model.y)
-    is_chain = stacking.allow_chain and not model.algorithm.has_own_loss
-    if is_alone and not (is_chain and stacking.compiles_chain):
-        return ALONE
-    if config.engine == "stacked" or is_chain or devices.platform.maps:
-        return stacking
+        found = try_recording(tracer, config.task, model.x, model.y)
+    except NotRecordable as reason:
+        is_called = config.engine == "lanes" and is_forced
+        return Findings() if is_called else f"the model can't be stacked: {reason}"
+    if config.engine != "auto" or devices.platform.maps or (found.is_dense and not model.algorithm.has_own_loss):
+        return found
     return f"that needs torch.vmap here, which is not documented to work on the {devices.kind}"
 
 
-def _batch(config: Config, model: TrialModel) -> int:
-    """The largest that any client has."""
-    return min(config.local.batch_size, int(np.diff(model.planner.data.offsets).max()))
+def _say_why_not(
+    config: Config, devices: Devices, model: TrialModel, reason: str, is_forced: bool, notes: Notes
+) -> None:
+    if is_forced and config.engine != "serial" and model.algorithm.has_clients:
+        raise ConfigError(f"engine={config.engine}: {reason}. Use engine=serial")
+    if config.capture is True:
+        raise ConfigError(f"capture=true: {reason}. Use capture=auto")
+    if config.engine != "serial" and model.algorithm.has_clients:
+        notes.info(f"not stacking, since {reason}")
+    elif config.capture == "auto" and devices.platform.captures_by_default:
+        notes.info(f"not capturing, since {reason}")
+
+
+def _captures(config: Config, devices: Devices, client: int, notes: Notes) -> bool:
+    if config.capture != "auto":
+        return config.capture
+    if devices.platform.captures_by_default and client > packing.WIDE_BYTES:
+        notes.info("not capturing, since a graph would double the memory that so large a step takes")
+        return False
+    return devices.platform.captures_by_default

@@ -21,6 +21,7 @@ from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, counted
 from simulator.runs.callbacks import CallbackFailed, Callbacks
 from simulator.runs.checkpointer import Checkpointer
+from simulator.runs.checkpoints import REVISION
 from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal
@@ -105,6 +106,7 @@ class _Training:
             with self._logging_notes():
                 outcome = self._trained()
         except RunError as error:
+            error.facts = self._fed.trainer.route.summary()
             self._callbacks.call("on_end", {"status": error.status, **self._metrics, "error": str(error)})
             raise
         self._callbacks.call("on_end", outcome)
@@ -156,11 +158,7 @@ class _Training:
             saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
             weights = {name: saved.get(name, own).to(fed.device) for name, own in self._runner.state["model"].items()}
             outcome |= _probed(self._job, fed, weights)
-        logs = fed.group.gather(fed.trainer.capture)
-        if steps := sum(log.steps for log in logs):
-            replayed = sum(log.replayed for log in logs)
-            outcome |= {"capture": replayed > 0, "replayed_steps": replayed / steps}
-        return outcome
+        return outcome | fed.trainer.route.summary()
 
     def _scores_now(self) -> Scores:
         self._fed.begin(self._metrics["round"])
@@ -213,6 +211,7 @@ class _Training:
     def _checkpoint(self) -> None:
         with self._fed.stopwatch.phase("checkpoint"), needs_memory("a checkpoint", model_advice(self._config)):
             more = {"standing": vars(self._standing)} if self._standing else {}
+            more["route"] = self._fed.trainer.route.saved()
             self._checkpointer.save(
                 self._runner.state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
             )
@@ -220,7 +219,8 @@ class _Training:
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        where = {"device": job.devices.kind, "world_size": self._fed.group.size, "revision": job.execution.revision}
+        where = {"device": job.devices.kind, "world_size": self._fed.group.size}
+        where["revision"] = job.checkpoint.revision if job.checkpoint else REVISION
         where["kernels"] = job.execution.uses_kernels
         what = {
             "data": job.population.fingerprint(),

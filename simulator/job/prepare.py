@@ -53,7 +53,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
         config, population, model = set_up_model(config, population, previous, notes)
     check_attack(config, population, notes)
     with needs_memory("the model", limits.model_advice(config), ConfigError):
-        config, execution = plan_execution(config, model, population.cohort_size, devices, checkpoint, notes)
+        config, execution = plan_execution(config, model, population.cohort_size, devices, previous, notes)
         limits.check_round(config, population, execution)
         first = load_first_weights(config, model, checkpoint, notes)
     code = continued_code(code_hashes(config), previous, notes)

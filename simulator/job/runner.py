@@ -9,11 +9,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from simulator.choices import Custom, import_from
+from simulator.choices import import_from
 from simulator.components import ComponentContexts
-from simulator.engine.captured.lane import Capturing
-from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
 from simulator.engine.loader import Loader
+from simulator.engine.route import Route
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
@@ -59,10 +58,10 @@ class Runner:
         contexts = ComponentContexts(config.seed, notes, vars(config).values())
         loader = training_loader(config, population, device, lambda: contexts.round)
         trainer = _trainer(job, on_device(module, device), loader)
-        stacking = job.execution.stacking
-        room = packing.samples_a_pass(
-            job.execution.packer.cost, device.type == "cpu", bool(stacking and stacking.fuses)
-        )
+        if job.checkpoint:
+            trainer.route = Route.restored(job.checkpoint.manifest.get("route", {}))
+            trainer.route.is_left &= not job.execution.is_chosen_anew
+        room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu", job.execution.pools_in_kernel)
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
         self.fed = fed = Federation(
             seed=config.seed,
@@ -92,7 +91,12 @@ class Runner:
         if config.eval.finetune.epochs:
             self.watch.events.add("momentum")  # Those steps are no part of a round.
         self.close = fed.clients.close
-        self.state = restore(job.checkpoint, fed) if job.checkpoint else self.algorithm.init(fed, trainer.layout.copy())
+        weights = {} if job.checkpoint else trainer.layout.copy()
+        self.state = (
+            restore(job.checkpoint, fed)
+            if job.checkpoint
+            else fed.on_safe_route(lambda: self.algorithm.init(fed, weights))
+        )
         """After the last complete round."""
         load_frozen(trainer.module, self.state, {})
 
@@ -100,9 +104,13 @@ class Runner:
     def round(self, number: int) -> Iterator[State]:
         """The block gets the state after the round. If either fails, the round leaves no trace."""
         self.fed.model = self.state["model"]
-        self.fed.begin(number)
-        with self.fed.stopwatch.phase("server"):
-            state = self.algorithm.round(self.fed, self.state)
+
+        def train() -> State:
+            self.fed.begin(number)
+            with self.fed.stopwatch.phase("server"):
+                return self.algorithm.round(self.fed, self.state)
+
+        state = self.fed.on_safe_route(train)
         self.fed.end()
         self.watch.add(number, self.fed.stats, self.state, state)
         load_frozen(self.fed.trainer.module, state, self.state)
@@ -124,13 +132,6 @@ def _new_module(job: Job, seed: int) -> nn.Module:
 def _trainer(job: Job, module: nn.Module, loader: Loader) -> Trainer:
     config, execution = job.config, job.execution
     parts = module, config.task, config.local, config.precision, loader
-    has_users_code = isinstance(config.algorithm, Custom) or getattr(config.task, "loss", None)
-    has_users_code = has_users_code or (isinstance(config.attack, Custom) and loader.poisoning)
     if execution.captures:
         gc.collect()  # An earlier job's graphs must go now, since that frees workspaces which new ones may share.
-    capturing = Capturing(execution.captures, config.capture is True, bool(has_users_code))
-    if execution.stacking is None:
-        return LaneTrainer(*parts, capturing) if config.engine == "lanes" else SerialTrainer(*parts)
-    if execution.captures:
-        return CapturedTrainer(*parts, execution.stacking, execution.packer.size, capturing)
-    return StackedTrainer(*parts, execution.stacking)
+    return StackedTrainer(*parts, execution.stacking) if execution.stacking else SerialTrainer(*parts)

@@ -7,7 +7,7 @@
  * filter meets one unbroken run of numbers.
  */
 
-#include "vectors.h"
+#include "program.h"
 
 typedef struct {
     int64_t clients, samples, channels, height, width;
@@ -78,15 +78,18 @@ INLINE void pool_picture(const Frame *f, const int paired, const float *packed, 
                 best = choose(wins, next, best), winner = (wins & (c + 1)) | (~wins & winner);
             }
             AT(pooled + (w + i) * filters) = best;
-            if (winners) *(bytes *)(winners + (w + i) * filters) = __builtin_convertvector(winner, bytes);
+            *(bytes *)(winners + (w + i) * filters) = __builtin_convertvector(winner, bytes);
         }
     }
 }
 
-/* Fills `pooled` [clients, samples, windows, filters], and `winners` likewise with each maximum's corner, unless it is
- * null. Whole vectors are stored, so both need room for one more. Returns 0, or 1 if memory ran out. */
-KERNEL int convolve_and_pool(const Shape *s, const float *x, const float *weights, const float *biases, float *pooled,
-                             uint8_t *winners) {
+/* Fills `pooled` [clients, samples, windows, filters], and `winners` likewise with each maximum's corner. Whole vectors
+ * are stored, so both need room for one more. The biases may be null. */
+KERNEL int convolve_and_pool(const Instruction *i, float **at) {
+    const Shape *s = (const Shape *)i->size;
+    float *pooled = at[0];
+    uint8_t *winners = (uint8_t *)at[1];
+    const float *x = at[2], *weights = at[3], *biases = at[4];
     const Frame f = frame_of(s);
     const int64_t filters = s->filters, size = s->filter_height * f.run, right = f.corner[1];
     const int paired = 2 * filters <= LANES && right < f.run;
@@ -108,19 +111,22 @@ KERNEL int convolve_and_pool(const Shape *s, const float *x, const float *weight
             load_picture(s, &f, x + k * s->steps[0] + b * s->steps[1]);
             /* The last vector comes first, since its spare lanes land on the next window's first filters. */
             for (int64_t o = (filters - 1) / LANES * LANES; o >= 0; o -= LANES) {
-                int64_t at = (k * s->samples + b) * f.windows * filters + o;
-                if (paired) pool_picture(&f, 1, packed, taps, depth, filters, pooled + at, winners ? winners + at : NULL);
-                else pool_picture(&f, 0, packed + o / LANES * room, taps, depth, filters, pooled + at, winners ? winners + at : NULL);
+                int64_t place = (k * s->samples + b) * f.windows * filters + o;
+                if (paired) pool_picture(&f, 1, packed, taps, depth, filters, pooled + place, winners + place);
+                else pool_picture(&f, 0, packed + o / LANES * room, taps, depth, filters, pooled + place, winners + place);
             }
         }
     }
     free(f.window), free(f.picture), free(packed), free(taps);
-    return failed;
+    return failed ? NO_MEMORY : DONE;
 }
 
 /* From the `gradient` of `pooled`, fills those of the weights, the biases and, unless it is null, the input, with its channels innermost. */
-KERNEL int convolve_and_pool_backward(const Shape *s, const float *x, const float *weights, const float *gradient,
-                                      const uint8_t *winners, float *of_x, float *of_weights, float *of_biases) {
+KERNEL int convolve_and_pool_backward(const Instruction *i, float **at) {
+    const Shape *s = (const Shape *)i->size;
+    float *of_weights = at[0], *of_biases = at[1], *of_x = at[2];
+    const float *gradient = at[3], *x = at[4], *weights = at[5];
+    const uint8_t *winners = (const uint8_t *)at[6];
     const Frame f = frame_of(s);
     /* A filter is held in pieces of one vector. Those at the end of a row reach past it, with weights of 0. */
     const int64_t depth = s->filter_height * f.run, filters = s->filters, a_row = round_up(f.run, LANES) / LANES;
@@ -171,5 +177,5 @@ KERNEL int convolve_and_pool_backward(const Shape *s, const float *x, const floa
         FOR(o, filters) FOR(t, depth) of_weights[(k * filters + o) * depth + sources[t]] = sums[o * room + targets[t]];
     }
     free(f.window), free(f.picture), free(packed), free(piece);
-    return failed;
+    return failed ? NO_MEMORY : DONE;
 }

@@ -6,10 +6,8 @@ import hashlib
 import importlib.util
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 _FAULTS = {1: MemoryError, 2: IndexError}
@@ -42,13 +40,11 @@ def missing_because() -> str | None:
     return found if isinstance(found := _library(), str) else None
 
 
-def call(name: str, *arguments: Tensor | ctypes.Structure | ctypes.Array[Any] | int | None) -> None:
-    """A tensor goes as the address of its first number, so the caller answers for its type and layout."""
-    if fault := getattr(_library(), name)(*map(_for_c, arguments)):
-        raise _FAULTS[fault](f"in the kernel {name}")
+def address_of(kernel: str) -> int:
+    return ctypes.cast(getattr(_library(), kernel), ctypes.c_void_p).value or 0
 
 
-def _for_c(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    return ctypes.c_int64(value) if isinstance(value, int) else value if value is None else ctypes.byref(value)
+def call(name: str, *words: int) -> None:
+    """Each argument is an address or a count, so the caller answers for types and layouts."""
+    if fault := getattr(_library(), name)(*map(ctypes.c_int64, words)):
+        raise _FAULTS[fault]("in a compiled kernel")

@@ -1,6 +1,9 @@
 /* Vectors in the extension that GCC and Clang share. The sources are built once for each width, LANES: on x86-64 as 16
  * floats for AVX-512 and 8 for AVX2, and elsewhere as 4, which suits NEON. */
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +34,61 @@ typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias))
 #define AT(pointer) (*(vector *)(pointer))
 
 INLINE vector choose(mask where, vector yes, vector no) { return (vector)((where & (mask)yes) | (~where & (mask)no)); }
+
+INLINE vector splat(float value) { return value - (vector){0}; }
+
+INLINE mask lanes_below(int64_t count) {
+    mask lanes;
+    EACH(l, LANES) lanes[l] = l;
+    return lanes < (int32_t)(count < LANES ? count : LANES);
+}
+
+/* With zeros after its first `count` lanes. */
+INLINE vector first(vector v, int64_t count) { return (vector)((mask)v & lanes_below(count)); }
+
+#if defined(__x86_64__) && LANES == 16
+#define LOAD_SOME(from, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, from)
+#define STORE_SOME(to, count, v) _mm512_mask_storeu_ps(to, (1u << (count)) - 1, v)
+#define square_root _mm512_sqrt_ps
+#elif defined(__x86_64__) && LANES == 8
+#define LOAD_SOME(from, count) _mm256_maskload_ps(from, (__m256i)lanes_below(count))
+#define STORE_SOME(to, count, v) _mm256_maskstore_ps(to, (__m256i)lanes_below(count), v)
+#define square_root _mm256_sqrt_ps
+#else
+INLINE vector square_root(vector v) {
+    EACH(l, LANES) v[l] = __builtin_sqrtf(v[l]);
+    return v;
+}
+#endif
+
+/* So many numbers, or a whole vector if they are more. No memory past them is touched. */
+INLINE vector load(const float *from, int64_t stride, int64_t count) {
+    if (stride == 1 && count >= LANES) return AT(from);
+#ifdef LOAD_SOME
+    if (stride == 1) return LOAD_SOME(from, count);
+#endif
+    if (!stride) return splat(*from);
+    float some[LANES] = {0};
+    for (int l = 0; l < LANES && l < count; l++) some[l] = from[l * stride];
+    return AT(some);
+}
+
+INLINE void store(float *to, int64_t stride, int64_t count, vector v) {
+    if (stride == 1 && count >= LANES) AT(to) = v;
+#ifdef STORE_SOME
+    else if (stride == 1) STORE_SOME(to, count, v);
+#endif
+    else for (int l = 0; l < LANES && l < count; l++) to[l * stride] = v[l];
+}
+
+/* e to a power of at most 0: a power of 2, times Taylor's series for the rest. It is 0 below e^-87. */
+INLINE vector exponential(vector x) {
+    const vector rounder = splat(0x1.8p23f), shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
+    const vector rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    vector series = splat(1);
+    EACH(term, 7) series = 1 + series * rest * (1.f / (7 - term));
+    return choose(x < -87, splat(0), series * (vector)(((mask)shifted - (mask)rounder + 127) * (1 << 23)));
+}
 
 INLINE vector other_half(vector v) {
     vector swapped;

@@ -1,7 +1,6 @@
 """Hooks that turn a batch `x` into the arguments of the user's `forward`, masks included."""
 
 import inspect
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,27 +145,6 @@ class TokenMask(Hook):
         return args, kwargs | {ATTENTION_MASK: (tokens_from_here > 0).long()}
 
 
-class WithoutShortCuts(Hook):
-    """Runs before and after a layer that takes an attention mask.
-
-    transformers reads a mask's values, to drop one that hides nothing, unless it thinks that it is being traced.
-    Neither a stack nor a graph can read values.
-    """
-
-    def __init__(self) -> None:
-        self._held: Any = None
-
-    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        masking: Any = sys.modules.get("transformers.masking_utils")
-        if hasattr(masking, "is_tracing") and (len(args) > 1 or kwargs.get(ATTENTION_MASK) is not None):
-            self._held, masking.is_tracing = masking.is_tracing, lambda *_: True
-
-    def after(self, *_: Any) -> None:
-        if self._held is not None:
-            masking: Any = sys.modules["transformers.masking_utils"]
-            self._held, masking.is_tracing = None, self._held
-
-
 def mask_takers(module: nn.Module) -> list[nn.Module]:
     """The outermost layers whose `forward` takes an attention mask."""
     if ATTENTION_MASK in Signature.of(module).names:
@@ -176,13 +154,9 @@ def mask_takers(module: nn.Module) -> list[nn.Module]:
 
 def give_attention_masks(module: nn.Module, padding: int | None) -> None:
     """With `padding`, masks are made from the token ids. Otherwise they come with the samples."""
-    for layer in mask_takers(module):
-        guard = WithoutShortCuts()
-        layer.register_forward_pre_hook(guard.before, with_kwargs=True)
-        layer.register_forward_hook(guard.after, always_call=True)
-        if padding is not None:
-            hook = TokenMask(padding, Signature.of(layer).names.index(ATTENTION_MASK))
-            layer.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+    for layer in mask_takers(module) if padding is not None else ():
+        hook = TokenMask(int(padding or 0), Signature.of(layer).names.index(ATTENTION_MASK))
+        layer.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
 
 def explain_hooks(module: nn.Module, notes: Notes) -> None:
@@ -193,6 +167,5 @@ def explain_hooks(module: nn.Module, notes: Notes) -> None:
 
 def remove_hooks(module: nn.Module) -> None:
     for layer in module.modules():
-        for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
-            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", hook), Hook)]:
-                del hooks[key]
+        for key in [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, Hook)]:
+            del layer._forward_pre_hooks[key]

@@ -88,16 +88,6 @@ def ends_in_probabilities(module: nn.Module, x: Tensor) -> bool:
     return False
 
 
-def attributes(module: nn.Module) -> dict[str, int]:
-    """A mark of each plain attribute, which changes if `forward` counts or remembers something there."""
-    return {
-        f"{name}.{key}".lstrip("."): len(value) if isinstance(value, list | dict) else id(value)
-        for name, layer in module.named_modules()
-        for key, value in vars(layer).items()
-        if not key.endswith("_hooks")
-    }
-
-
 @contextlib.contextmanager
 def watching_state(module: nn.Module, notes: Notes) -> Iterator[list[str]]:
     """For a block that calls `forward` in training mode: object to state that would pass from client to client.

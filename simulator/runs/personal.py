@@ -38,7 +38,5 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
             replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
         return {}
 
-    for _ in fed.survey_in_chunks(
-        fed.data.among_seen(np.arange(fed.data.population)), work, models.adapts, models.widths
-    ):
-        pass
+    clients = fed.data.among_seen(np.arange(fed.data.population))
+    fed.on_safe_route(lambda: list(fed.survey_in_chunks(clients, work, models.adapts, models.widths)))

@@ -76,7 +76,6 @@ class RunFolder:
         if best := metrics.get("best"):
             result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
             result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best, task)}"
-        self._facts["capture"] = metrics.get("capture", False)  # It was only planned until now.
         self._facts["has_model"] = (self.path / MODEL).exists()
         self._end(metrics["status"], metrics)
         self._log(result)
@@ -86,7 +85,7 @@ class RunFolder:
     def fail(self, error: RunError) -> None:
         """Record the failure if the disk still allows; the user is shown it either way."""
         with contextlib.suppress(RunError):
-            self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), "error": str(error)})
+            self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), **error.facts, "error": str(error)})
             self._log(f"{error.status}: {error}")
             self._report()
         for line in warnings_of(self.path):
@@ -103,6 +102,7 @@ class RunFolder:
         versions = {"fedstack": __version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in ("torch", "numpy")}
         summary = {"format": FORMAT, "status": status, **outcome, **self._facts, "versions": versions}
+        summary |= outcome  # Such as the engine that ran, over the one that was planned.
         replace_file(self.path / SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
     def _log(self, line: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 # Destroying a graph whose capture has failed can abort the process.
 _failed_graphs: list[Any] = []
@@ -15,6 +14,9 @@ _failed_graphs: list[Any] = []
 class Stream:
     """The CPU's, on which work is done at once and nothing can be captured."""
 
+    graphs = 0
+    """How many it has captured."""
+
     def fork(self) -> None:
         """Its work from here on follows what the current stream has been given."""
 
@@ -22,14 +24,8 @@ class Stream:
         """The current stream's work from here on follows what this one has been given."""
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """In this block, operators go to this stream and draw from its generator."""
+        """In this block, operators go to this stream."""
         return contextlib.nullcontext()
-
-    def random_state(self) -> Tensor:
-        raise NotImplementedError
-
-    def set_random_state(self, state: Tensor) -> None:
-        raise NotImplementedError
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Record the operators of `work` without running them, and give their replay. The stream must be current.
@@ -45,8 +41,6 @@ class DeviceStream(Stream):
     def __init__(self, api: Any, new_graph: Callable[[], Any], device: torch.device) -> None:
         self._api, self._new_graph, self._stream = api, new_graph, api.Stream()
         self._generator = api.default_generators[device.index]
-        # A replay reads its seed from tensors of the generator's state, which two streams would race to overwrite.
-        self._draws = self._generator.clone_state()
         self._graphs: list[Any] = []
         """All are kept: destroying one frees the stream's cuBLAS workspace, which the others go on using."""
 
@@ -56,21 +50,8 @@ class DeviceStream(Stream):
     def join(self) -> None:
         self._api.current_stream().wait_stream(self._stream)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        outer = self._generator.graphsafe_get_state()
-        self._generator.graphsafe_set_state(self._draws)
-        try:
-            with self._api.stream(self._stream):
-                yield
-        finally:
-            self._generator.graphsafe_set_state(outer)
-
-    def random_state(self) -> Tensor:
-        return self._generator.get_state()
-
-    def set_random_state(self, state: Tensor) -> None:
-        self._generator.set_state(state)
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return self._api.stream(self._stream)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         graph, draws, collects = self._new_graph(), self._generator.clone_state(), gc.isenabled()
@@ -87,10 +68,29 @@ class DeviceStream(Stream):
             _failed_graphs.append(graph)
             # The old state still expects the capture to go on, and would refuse to draw.
             self._generator.graphsafe_set_state(draws)
-            self._draws = draws
             raise
         finally:
             if collects:
                 gc.enable()
         self._graphs.append(graph)
+        self.graphs += 1
         return graph.replay
+
+
+def side_by_side(work: dict[Stream, Iterator[None]]) -> None:
+    """Give each stream the next piece of its work in turn, so that the device can run them at the same time."""
+    running = dict(work)
+    for stream in work:
+        stream.fork()
+    try:
+        while running:
+            for stream, pieces in list(running.items()):
+                with stream.current():
+                    for _ in pieces:
+                        if len(running) > 1:
+                            break
+                    else:
+                        del running[stream]
+    finally:
+        for stream in work:
+            stream.join()

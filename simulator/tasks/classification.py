@@ -30,10 +30,6 @@ class Classification(Supervised):
     def smooths_labels(self) -> bool:
         return self.loss is None
 
-    @property
-    def has_own_gradient(self) -> bool:
-        return self.loss is None
-
     def fitted(self, data: FederatedData) -> Task:
         """Balanced weights give each class that the training rows hold the same total, and average 1."""
         if self.class_weights == "none":
@@ -61,25 +57,7 @@ class Classification(Supervised):
 
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         losses = super().losses(output, y, label_smoothing)
-        return losses if (factors := self.sample_weights(y)) is None else losses * factors
-
-    def sample_weights(self, y: Tensor) -> Tensor | None:
-        return None if self.weights is None else self.weights[y]
-
-    def loss_and_gradient(
-        self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
-    ) -> tuple[Tensor, Tensor]:
-        # With the few classes outermost, the softmax is vectorised over the samples.
-        logs, labels = output.permute(2, 0, 1).log_softmax(0), y.unsqueeze(0)
-        losses = -logs.gather(0, labels)[0]
-        if label_smoothing:
-            losses.lerp_(-logs.mean(0), label_smoothing)
-        gradient = logs.exp_().scatter_add_(0, labels, torch.full_like(losses, label_smoothing - 1)[None])
-        if label_smoothing:
-            gradient -= label_smoothing / len(logs)
-        if (factors := self.sample_weights(y)) is not None:
-            losses, shares = losses * factors, shares * factors
-        return losses, gradient.mul_(shares).permute(1, 2, 0)
+        return losses if self.weights is None else losses * self.weights[y]
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (output.argmax(1) == y).float(), "loss": self.usual_losses(output, y, 0), OUTPUT: output}

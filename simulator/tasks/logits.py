@@ -37,10 +37,6 @@ class Binary(Classification):
 
     pooled = ("auroc",)
 
-    @property
-    def has_own_gradient(self) -> bool:
-        return False
-
     def fitted_data(self, data: FederatedData) -> FederatedData:
         if len(data.labels) != 2:
             raise ConfigError(f"task=binary: needs two classes, not {len(data.labels):,}. Use task=classification")

@@ -28,6 +28,10 @@ class Supervised(Task):
         """Where the user has given a loss, if anywhere."""
         return f"task.loss={self.loss}" if self.loss else ""
 
+    @property
+    def has_users_loss(self) -> bool:
+        return bool(self.loss_setting)
+
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return self.usual_losses(output, y, label_smoothing) if self.loss is None else self.by_users_loss(output, y)
 

@@ -49,21 +49,15 @@ class Task(Choice, ABC):
     pooled: ClassVar[tuple[str, ...]] = ()
     """Scores of `eval.metrics` that it always has."""
     mixes_samples: ClassVar[bool] = False
-    """Whether a sample's loss may depend on its batch in ways that no trial is sure to show. Then no batch is padded,
-    and no client is scored apart."""
+    """Whether a sample's loss may depend on its batch in scoring too. Then no client is scored apart."""
 
     @property
     def smooths_labels(self) -> bool:
         return False
 
     @property
-    def has_own_gradient(self) -> bool:
-        """Whether `loss_and_gradient` may stand for `losses`, which are then cross-entropy times `sample_weights`."""
+    def has_users_loss(self) -> bool:
         return False
-
-    def sample_weights(self, y: Tensor) -> Tensor | None:
-        """None if all are 1."""
-        return None
 
     @property
     def has_metrics(self) -> bool:
@@ -96,12 +90,6 @@ class Task(Choice, ABC):
     @abstractmethod
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """Each sample's loss [B]."""
-
-    def loss_and_gradient(
-        self, output: Tensor, y: Tensor, shares: Tensor, label_smoothing: float
-    ) -> tuple[Tensor, Tensor]:
-        """For a pack, without autograd: the losses [K, B], and the gradient of sum(shares * losses) in `output`."""
-        raise NotImplementedError
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Numbers for each sample [B], whose means go to `summary`; and perhaps its prediction, as OUTPUT."""

@@ -1,17 +1,14 @@
 """Passes without training over a pack's clients: stacked, and one client at a time."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 from conftest import clients_of, custom, rounds_of
 
 from simulator.engine import splits
-from simulator.engine.stacked.mapped import MappedModule
+from simulator.engine.stacked import scoring
 from simulator.federation.messages import Gather
 from simulator.population.cohort import Cohort
-from simulator.runs import checkpoints
 
 SIZES = [3, 3, 7, 40, 12, 3, 9, 12]
 
@@ -24,14 +21,13 @@ def data(npz):
 
 @pytest.fixture
 def stacked_passes(monkeypatch):
-    widths, measure = [], MappedModule.measure
+    widths, run_stacked = [], scoring.run_stacked
 
-    def counted(*arguments):
-        found = measure(*arguments)
-        widths.append(len(arguments[4][0]))
-        return found
+    def counted(graph, own, shared):
+        widths.append(len(own[graph.inputs[0]]))
+        return run_stacked(graph, own, shared)
 
-    monkeypatch.setattr(MappedModule, "measure", counted)
+    monkeypatch.setattr(scoring, "run_stacked", counted)
     return widths
 
 
@@ -90,7 +86,7 @@ def test_a_measures_own_error_is_not_hidden(data):
 
 
 @pytest.mark.parametrize(
-    ("model", "is_stacked"), [("Plain", True), ("Normed", True), ("Quirky", False), ("AdaptingInEvaluation", False)]
+    ("model", "is_stacked"), [("Plain", True), ("Normed", True), ("Quirky", False), ("AdaptingInEvaluation", True)]
 )
 def test_personal_scores_are_the_serial_engines(run, data, stacked_passes, model, is_stacked):
     common = data, custom(model), "algorithm=fedper rounds=1 local.lr=0.01 pack_size=8 eval.metrics=[auroc]"
@@ -99,16 +95,6 @@ def test_personal_scores_are_the_serial_engines(run, data, stacked_passes, model
     assert {"personal/accuracy", "personal/pooled_auroc"} <= set(personal)
     assert [found[key] for key in personal] == pytest.approx([expected[key] for key in personal], abs=1e-6)
     assert (max(stacked_passes, default=0) > 2) == is_stacked
-
-
-def test_a_run_of_the_first_revision_goes_on_with_its_own_arithmetic(run, data, monkeypatch, stacked_passes):
-    with monkeypatch.context() as patch:
-        patch.setattr("simulator.job.execution.REVISION", 1)
-        part = run(data, "algorithm=fedpac rounds=1 pack_size=8")
-    run("resume=true rounds=2", folder=part.path)
-    assert max(stacked_passes) == 2  # The trial's.
-    newest = checkpoints.committed(part.path / "checkpoints")[0]
-    assert json.loads((newest / "checkpoint.json").read_text())["revision"] == 1
 
 
 @pytest.mark.parametrize("change", [lambda module: module.train(), lambda module: module.a.weight[:4].zero_()])

@@ -36,6 +36,7 @@ def compare(run, npz, tmp_path):
         )
         weights, losses = reference.train(model, arrays, 3, rates, **settings)
         assert result.summary["engine"] == engine
+        assert (result.summary["routes"].keys() <= {"recorded", "compiled"}) == (engine == "stacked")
         torch.testing.assert_close(result.weights, dict(weights), atol=tolerance, rtol=0)
         assert [row["train/loss"] for row in result.metrics] == pytest.approx(losses, abs=1e-5)
         return result
@@ -47,13 +48,13 @@ def compare(run, npz, tmp_path):
 @pytest.mark.parametrize("name", ["Plain", "Normed", "FrozenAndTied", "InPlace"])
 @pytest.mark.parametrize("settings", [{}, FULL], ids=["sgd", "full"])
 def test_ragged_clients_match_the_hand_loop(compare, name, engine, settings):
-    assert "padding" not in compare(name, engine, settings).log
+    assert ("padding" in compare(name, engine, settings).log) == (name == "Normed" and engine == "stacked")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("settings", [{}, FULL, {"accumulate": 2, "clip": 0.5}], ids=["sgd", "full", "accumulate"])
 def test_convolutions_match_the_hand_loop(compare, engine, settings):
-    assert "padding" not in compare("Convolutional", engine, settings, clients_of(SIZES, (2, 8, 8))).log
+    compare("Convolutional", engine, settings, clients_of(SIZES, (2, 8, 8)))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -126,11 +127,9 @@ def test_an_update_does_not_depend_on_its_neighbours(run, npz):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("Branching", "data-dependent control flow"),
-        ("Hooked", "a.weight has a gradient hook"),
-        ("Damping", "differs from a plain pass"),
-        ("Aliasing", "differs from a plain pass"),
-        ("Normed +model.momentum=null", "item()"),
+        ("Branching", "needs a tensor's values in Python"),
+        ("Noisy", "draws random numbers outside torch"),
+        ("Normed +model.momentum=null", "in item"),
     ],
 )
 def test_a_model_that_cannot_be_stacked_says_why(run, npz, name, reason):
@@ -143,14 +142,15 @@ def test_a_model_that_cannot_be_stacked_says_why(run, npz, name, reason):
         run(*common, "engine=stacked")
 
 
-def test_an_lstm_is_stacked(run, npz):
-    common = npz(**clients_of(SIZES)), custom("Recurrent"), "rounds=2"
+@pytest.mark.parametrize("name", ["Recurrent", "Hooked", "Damping", "Aliasing"])
+def test_recurrent_layers_hooks_and_aliases_are_stacked(run, npz, name):
+    common = npz(**clients_of(SIZES)), custom(name), "rounds=2"
     torch.testing.assert_close(
         run(*common, "engine=stacked").weights, run(*common, "engine=serial").weights, atol=1e-5, rtol=0
     )
 
 
-@pytest.mark.parametrize("name", ["NormedWithDropout", "Noisy", "lazy"])
+@pytest.mark.parametrize("name", ["NormedWithDropout", "lazy"])
 def test_random_and_lazy_layers_are_stacked(run, npz, name):
     assert run(npz(**clients_of(SIZES)), custom(name), "rounds=1").summary["engine"] == "stacked"
 
@@ -202,13 +202,13 @@ def test_a_pack_in_which_nobody_can_step(run, npz, engine):
 def test_built_in_models_agree_in_both_engines(run, npz, model):
     common = npz(**clients_of([8, 6], (3, 8, 8))), f"model={model} rounds=1 local.lr=0.001 pack_size=2"
     stacked, serial = (run(*common, f"engine={engine}") for engine in ENGINES)
-    assert "padding" not in stacked.log
+    assert stacked.summary["routes"].keys() <= {"recorded", "compiled"}
     torch.testing.assert_close(stacked.weights, serial.weights, atol=1e-4, rtol=0)
 
 
 def test_a_deep_network_is_not_rejected_for_its_rounding(run):
-    result = run("model=resnet56 partition.clients=40 engine=stacked rounds=0")
-    assert "padding" not in result.log
+    result = run("model=resnet56 partition.clients=179 clients_per_round=2 engine=stacked rounds=1 eval.every=0")
+    assert result.summary["routes"] == {"recorded": 1}
 
 
 def test_empty_parameters_and_late_buffers_give_the_same_bits(run, npz):

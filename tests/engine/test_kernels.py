@@ -8,25 +8,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import clients_of
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from test_stacked import CONFIG, CPU, data_of, mus, sizes
+from test_stacked import CONFIG, CPU, assert_engines_agree, mus, sizes
 from torch import nn
 
 from simulator import Attack
-from simulator.engine.fusion import Fusion, OneClient
-from simulator.engine.loader import Loader
 from simulator.engine.options import FitOptions
-from simulator.engine.plan import Planner
-from simulator.engine.serial import SerialTrainer
-from simulator.engine.stacked import compiled
-from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
-from simulator.engine.trainer import summed
+from simulator.engine.stacked import programs
+from simulator.engine.stacked.trainer import Stacking
 from simulator.engine.weights import Layout
 from simulator.errors import ConfigError, Diverged
-from simulator.kernels import library
-from simulator.kernels.convolution import ConvolveAndPool, Geometry
-from simulator.population.cohort import Cohort
+from simulator.kernels import convolution, library
+from simulator.kernels.compiling import compiled
+from simulator.kernels.operators import multiply
+from simulator.kernels.program import fill_uniform, run_steps
+from simulator.kernels.rewrites import with_pooled_convolutions
+from simulator.randomness import hashed
+from simulator.record.batching import run_stacked
+from simulator.record.functional import functional
+from simulator.record.recorder import record
 
 pytestmark = pytest.mark.skipif(library.missing_because() is not None, reason=str(library.missing_because()))
 
@@ -46,7 +47,7 @@ def by_torch(x, weight, bias, geometry):
     st.sampled_from([1, 6, 8, 11, 17]),
     pairs(2, 13),
     pairs(1, 5),
-    st.builds(Geometry, pairs(1, 3), pairs(0, 3)),
+    st.tuples(pairs(1, 3), pairs(0, 3)),
     st.booleans(),
     st.permutations(range(5)),
 )
@@ -55,28 +56,78 @@ def test_the_fused_layer_is_conv2d_and_max_pool2d(leading, channels, filters, si
     torch.manual_seed(0)
     shapes = (*leading, channels, *sides), (leading[0], filters, channels, *size), (leading[0], filters)
     x, weight, bias = (torch.randint(-2, 3, shape).float() for shape in shapes)
-    assume(geometry.suits(x.shape[1:], weight.shape[1:]))
+    assume(convolution.suits(x.shape[1:], weight.shape[1:], *geometry))
     x = x.permute(order).contiguous().permute(np.argsort(order).tolist())
     given = [tensor.requires_grad_() for tensor in (x, weight, bias)[: 2 + biased]]
-    outputs = [layer(x, weight, bias if biased else None, geometry) for layer in (ConvolveAndPool.apply, by_torch)]
-    gradient = torch.randint(-1, 2, outputs[1].shape).float()
-    found, expected = ([output, *torch.autograd.grad(output, given, gradient)] for output in outputs)
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    expected = by_torch(x, weight, bias if biased else None, geometry)
+    gradient = torch.randint(-1, 2, expected.shape).float()
+    with torch.no_grad():
+        pooled, winners = convolution.FORWARD.function(x, weight, bias if biased else None, *geometry)
+        of_weight, of_bias, of_x = convolution.BACKWARD.function(gradient, x, weight, winners, *geometry, True)
+    found = [pooled, of_x, of_weight, of_bias][: 3 + biased]
+    torch.testing.assert_close(found, [expected, *torch.autograd.grad(expected, given, gradient)], atol=0, rtol=0)
 
 
-def test_the_fused_layer_passes_nan_on_and_has_a_second_derivative():
+def test_the_fused_layer_passes_nan_on():
     torch.manual_seed(0)
-    x, weight, geometry = torch.randn(2, 2, 3, 7, 7), torch.randn(2, 4, 3, 2, 2), Geometry((1, 1), (0, 0))
-
-    def second(layer):
-        own = weight.clone().requires_grad_()
-        (first,) = torch.autograd.grad(layer(x, own, None, geometry).square().sum(), own, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), own)
-
-    torch.testing.assert_close(second(ConvolveAndPool.apply), second(by_torch), atol=0.1, rtol=1e-4)
+    x, weight, geometry = torch.randn(2, 2, 3, 7, 7), torch.randn(2, 4, 3, 2, 2), ((1, 1), (0, 0))
     x[0, 1, 2, 3, 2] = torch.nan
-    found, expected = ConvolveAndPool.apply(x, weight, None, geometry), by_torch(x, weight, None, geometry)
+    found, expected = convolution.FORWARD.function(x, weight, None, *geometry)[0], by_torch(x, weight, None, geometry)
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def in_any_layout(data, *shape):
+    """Small whole numbers, whose sums are exact, with their axes in any order and perhaps with gaps."""
+    order, step = data.draw(st.permutations(range(len(shape)))), data.draw(st.sampled_from([1, 1, 2]))
+    memory = torch.randint(-3, 4, [*(shape[axis] for axis in order), step]).float()
+    return memory[..., 0].permute(np.argsort(order).tolist())
+
+
+@settings(max_examples=150)
+@given(st.data(), st.tuples(*[st.sampled_from([1, 4, 5, 16, 33, 70, 100, 530])] * 3), st.sampled_from([0, 1, 0.5]))
+def test_a_product_is_torchs_at_any_size_and_layout(data, sizes, beta):
+    torch.manual_seed(0)
+    (rows, depth, columns), batch = sizes, data.draw(st.sampled_from([(), (2,)]))
+    left, right = in_any_layout(data, *batch, rows, depth), in_any_layout(data, *batch, depth, columns)
+    base = in_any_layout(data, *data.draw(st.sampled_from([(columns,), (*batch, rows, columns)])))
+    assert torch.equal(multiply(base, left, right, alpha=2, beta=beta), 2 * left @ right + beta * base)
+
+
+OPERATORS = [
+    lambda a, b: (a + 2 * b - 3, 1 - a, -b, a / (b.square() + 1), a.reciprocal(), torch.addcmul(a, a, b, value=3)),
+    lambda a, b: (a.relu(), F.leaky_relu(a, 0.2), a.tanh(), a.sigmoid(), a.exp(), a.expm1(), a.log(), a.sqrt()),
+    lambda a, b: ((a / 2).ceil(), a.clamp(min=-1), a.clamp(-1, 2), a.maximum(b), a.minimum(b), a.lerp(b, 0.25)),
+    lambda a, b: (a * (a > b), a.where(a <= 0, b), a.masked_fill(b >= 1, 5), (a < b).float()),
+    lambda a, b: (a.sum(), a.sum(0), a.sum((1, 2), keepdim=True), a.mean(-1), a.norm(dim=1), (a * b).mean((0, 2))),
+    lambda a, b: ((30 * a).log_softmax(0), a.log_softmax(-1), torch.cat([a, a + b], 1), torch.stack([a, a], -2)),
+    lambda a, b: (a.clone().add_(b).mul_(2), torch.zeros_like(a).copy_(b), a.mT.contiguous(), torch.full((3,), 2.5)),
+]
+
+
+@given(st.data(), st.tuples(*[st.sampled_from([1, 3, 16, 19])] * 3), st.sampled_from(OPERATORS))
+def test_a_program_gives_what_its_operators_give(data, shape, function):
+    torch.manual_seed(0)
+    a, b = in_any_layout(data, *shape), in_any_layout(data, *(data.draw(st.sampled_from([1, n])) for n in shape))
+    a[0, 0, 0] = data.draw(st.sampled_from([0, torch.nan]))
+    expected = function(a, b)
+    inputs = [a, b, *(found := [torch.empty(each.shape) for each in expected])]
+    graph = record(
+        lambda a, b, *outputs: [out.copy_(each) for out, each in zip(outputs, function(a, b), strict=True)], inputs, CPU
+    )
+    program = compiled(graph, {value.storage: (slot, 0) for slot, value in enumerate(graph.inputs, 1)})
+    for each in found:
+        each.fill_(77)
+    slots = np.array([[address, 0, 0, 0, 0, 0] for address in (0, *(each.data_ptr() for each in inputs))])
+    run_steps(np.array([[program.address, program.length, 0, 0]]), slots)
+    torch.testing.assert_close(found, list(expected), equal_nan=True)
+
+
+def test_uniform_numbers_are_even_and_unrelated():
+    rows = fill_uniform(torch.empty(3, 100_003), hashed(np.zeros(1, np.uint64), np.arange(3)))
+    assert 0 <= rows.min() <= rows.max() < 1
+    assert (torch.histc(rows, 10, 0, 1) / rows.numel()).tolist() == pytest.approx([0.1] * 10, abs=0.003)
+    series = torch.cat([rows[:, :-16], rows[:1, 1:-15], rows[:1, 16:]])
+    assert (torch.corrcoef(series) - torch.eye(5)).abs().max() < 0.015
 
 
 def changes_the_input(x, convolve):
@@ -104,32 +155,39 @@ def writes_through_a_view(x, convolve):
 
 FORWARDS = [
     (1, writes_through_a_view),
-    (1, lambda x, convolve: F.max_pool2d(F.leaky_relu(convolve(x), 0.3).tanh(), (2, 2), [2])),
+    (1, lambda x, convolve: F.max_pool2d(F.leaky_relu(convolve(x), 0.3), (2, 2), [2])),
+    (1, lambda x, convolve: F.max_pool2d(F.leaky_relu(convolve(x), 0.3, inplace=True), 2)),
+    (1, lambda x, convolve: F.max_pool2d(convolve(x).tanh(), 2)),
     (1, lambda x, convolve: F.max_pool2d(convolve(x, padding="same"), 2).relu().view(3, -1)),
-    (1, uses_it_twice),
-    (1, in_place),
-    (0, changes_the_input),
+    (0, uses_it_twice),
+    (0, in_place),
+    (1, changes_the_input),
     (0, lambda x, convolve: convolve(x).relu()),
     (0, lambda x, convolve: F.max_pool2d(F.leaky_relu(convolve(x), -0.3), 2)),
     (0, lambda x, convolve: F.max_pool2d(F.gelu(convolve(x)), 2)),
     (0, lambda x, convolve: F.max_pool2d(convolve(x), 2, ceil_mode=True)),
     (0, lambda x, convolve: F.max_pool2d(convolve(x), 2, 1)),
-    (0, lambda x, convolve: F.max_pool2d(convolve(x), 2, return_indices=True)[0]),
+    (0, lambda x, convolve: torch.mul(*F.max_pool2d(convolve(x), 2, return_indices=True))),
     (0, lambda x, convolve: F.max_pool2d(convolve(x, dilation=2), 2)),
-    (0, lambda x, convolve: torch.vmap(lambda x: F.max_pool2d(convolve(x), 2))(x[None])),
 ]
 
 
 @pytest.mark.parametrize(("fused", "forward"), FORWARDS)
 def test_only_what_commutes_is_fused_and_any_use_gives_torchs_result(fused, forward):
     torch.manual_seed(0)
-    x, weight, fusion = torch.randn(3, 2, 7, 7), torch.randn(4, 2, 3, 3, requires_grad=True), Fusion(OneClient())
-    arguments = x, lambda x, **how: F.conv2d(x, weight, **how)
-    found, expected = fusion.run(forward, *arguments), forward(*arguments)
-    assert (fusion.count, type(found)) == (fused, torch.Tensor)
-    torch.testing.assert_close(found, expected)
-    if forward is not changes_the_input:
-        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), weight) for each in (found, expected)))
+    xs, weights = torch.randn(2, 3, 2, 7, 7), torch.randn(2, 4, 2, 3, 3)
+
+    def passes(x, weight):
+        output = forward(x, lambda x, **how: F.conv2d(x, weight.requires_grad_(), **how))
+        return [output, *(() if forward is changes_the_input else torch.autograd.grad(output.sin().sum(), weight))]
+
+    graph = functional(record(passes, [xs[0].clone(), weights[0].clone()], CPU))[0]
+    graph = with_pooled_convolutions(graph.giving(graph.outputs))
+    assert sum(call.name == "convolve_and_pool" for call in graph.calls) == fused
+    expected = [torch.stack(each) for each in zip(*map(passes, xs, weights.clone()), strict=True)]
+    torch.testing.assert_close(
+        run_stacked(graph, dict(zip(graph.inputs, (xs, weights), strict=True)), {}), expected, atol=1e-4, rtol=1e-4
+    )
 
 
 locals_ = st.fixed_dictionaries(
@@ -142,33 +200,20 @@ locals_ = st.fixed_dictionaries(
         "weight_decay": st.sampled_from([0, 0.1]),
         "decay_biases": st.booleans(),
         "label_smoothing": st.sampled_from([0, 0.1]),
+        "clip": st.sampled_from([None, None, 0.5]),
     }
 ).map(lambda given: replace(CONFIG.local, **given | {"nesterov": given["nesterov"] and given["momentum"] > 0}))
 
 
-def assert_agrees_with_serial(module, shape, sizes, local, options, stacking, kernel, task=CONFIG.task, start=None):
-    data, calls, find = data_of(sizes, shape), [], library._library
-    plan = Planner(data, local, False).plan(Cohort.without_stragglers(np.arange(len(sizes))), 0)
-    parts, start = (module, task, local, CONFIG.precision, Loader(data, CPU)), start or Layout(module).copy()
-
-    class Spy:
-        def __getattr__(self, name):
-            calls.append(name)
-            return getattr(find(), name)
-
+def assert_compiled(module, shape, sizes, local, options, task=CONFIG.task, start=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "_library", Spy)
-        patch.setattr(compiled, "BYTES_A_CALL", 1000)
-        outcomes = [
-            each.fit(start, plan, options) for each in (StackedTrainer(*parts, stacking), SerialTrainer(*parts))
-        ]
-    found, expected = ([each.weights, summed(each.losses.numpy(), each.counts), each.taken] for each in outcomes)
-    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
-    assert kernel in calls
+        patch.setattr(programs, "BYTES_A_CALL", 1000)
+        news = assert_engines_agree(module, shape, sizes, local, options, Stacking(3, kernels=True), task, start)
+    assert not news.steps["recorded"]
 
 
 @given(st.data(), sizes, locals_, mus)
-def test_a_compiled_chain_agrees_with_the_serial_trainer(data, sizes, local, mu):
+def test_a_compiled_dense_model_agrees_with_the_serial_trainer(data, sizes, local, mu):
     torch.manual_seed(data.draw(st.integers(0, 99)))
     widths = data.draw(st.lists(st.sampled_from([1, 5, 16, 19, 33]), min_size=1, max_size=3))
     activations, layers = st.sampled_from([nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.Identity()]), []
@@ -183,10 +228,10 @@ def test_a_compiled_chain_agrees_with_the_serial_trainer(data, sizes, local, mu)
     only = data.draw(st.none() | st.lists(st.sampled_from(layout.parameters), min_size=1, unique=True))
     options = FitOptions(0.03, mu, maybe_stacks(), only=only, correction=maybe_stacks())
     task = replace(CONFIG.task, weights=data.draw(st.sampled_from([None, torch.tensor([0.5, 0, 2])])))
-    stacking = StackingOptions(True, True, compiles_chain=True)
-    assert_agrees_with_serial(module, widths[:1], sizes, local, options, stacking, "train_dense", task, maybe_stacks())
+    assert_compiled(module, widths[:1], sizes, local, options, task, maybe_stacks())
 
 
+@settings(max_examples=30)
 @given(st.data(), sizes, locals_, mus)
 def test_fused_convolutions_agree_with_the_serial_trainer(data, sizes, local, mu):
     torch.manual_seed(data.draw(st.integers(0, 99)))
@@ -197,9 +242,12 @@ def test_fused_convolutions_agree_with_the_serial_trainer(data, sizes, local, mu
         convolution = nn.Conv2d(channels, outputs, size, stride, data.draw(pairs(2, 3)), bias=biased)
         layers += [convolution.requires_grad_(data.draw(st.booleans())), *data.draw(st.permutations(after))]
         channels = outputs
-    module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, 3))
-    stacking = StackingOptions(data.draw(st.booleans()), False, fuses=True)
-    assert_agrees_with_serial(module, (2, 9, 8), sizes, local, FitOptions(0.03, mu), stacking, "convolve_and_pool")
+    module = nn.Sequential(*layers, nn.Flatten())
+    module.append(nn.Linear(module(torch.zeros(1, 2, 9, 8)).shape[1], 3))
+    if data.draw(st.booleans()):
+        assert_compiled(module, (2, 9, 8), sizes, local, mu)
+    else:  # No kernel has this, so the fused layers run in a stack.
+        assert_engines_agree(module.append(nn.Softsign()), (2, 9, 8), sizes, local, mu, Stacking(3, kernels=True))
 
 
 @pytest.fixture
@@ -235,7 +283,7 @@ def test_a_run_keeps_its_route_on_resume_or_says_that_it_cannot(run, pictures, m
     assert not json.loads(max(resumed.path.glob("checkpoints/*/checkpoint.json")).read_text())["kernels"]
 
 
-@pytest.mark.parametrize("setting", ["engine=serial", "local.optimizer=adam", "precision=bf16"])
+@pytest.mark.parametrize("setting", ["engine=serial", "local.fused=true", "precision=bf16"])
 def test_kernels_that_cannot_act_are_refused(run, pictures, setting):
     with pytest.raises(ConfigError, match="kernels=true: the"):
         run(pictures, setting, "kernels=true")
@@ -258,6 +306,28 @@ def test_an_attack_that_draws_gives_the_same_bits_on_any_ranks(run):
     assert run(attack).outcome == run(attack, nprocs=2).outcome
 
 
-def test_a_lone_client_gets_the_kernel_too_and_is_otherwise_trained_serially(run):
-    found = [run("rounds=1 clients_per_round=1", more).summary for more in ("", "local.optimizer=adam")]
-    assert [(each["engine"], each["kernels"]) for each in found] == [("stacked", True), ("serial", False)]
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "clients_per_round=1",
+        "local.optimizer=adamw local.amsgrad=true local.lr=0.01 local.weight_decay=0.1 local.clip=1",
+        "model=lenet5 data.augment=[flip,mixup] algorithm=scaffold",
+        "algorithm=fedpac",
+        "algorithm=fedsam",
+    ],
+)
+def test_whole_steps_are_compiled_with_any_optimiser_loss_or_hook(run, pictures, setting):
+    found, expected = (run(pictures, "rounds=2", setting, f"engine={engine}") for engine in ("auto", "serial"))
+    assert found.summary["routes"] == {"compiled": 1}
+    torch.testing.assert_close(found.weights, expected.weights, atol=2e-5, rtol=1e-4)
+
+
+def test_a_large_test_set_is_scored_by_the_kernels_as_torch_scores_it(run, npz, monkeypatch):
+    arrays, test, calls, call = clients_of([4, 4], (1, 28, 28)), clients_of([700], (1, 28, 28)), [], library.call
+    common = npz(**arrays, x_test=test["x"], y_test=test["y"]), "model=lenet5 rounds=0"
+    monkeypatch.setattr(library, "call", lambda name, *words: calls.append(name) or call(name, *words))
+    found, expected = (run(*common, f"kernels={kernels}").summary for kernels in ("true", "false"))
+    assert calls
+    assert [found["test/loss"], found["test/accuracy"]] == pytest.approx(
+        [expected["test/loss"], expected["test/accuracy"]]
+    )

@@ -1,5 +1,6 @@
-"""The stacked trainer's routes: random models against the serial trainer, and what each route may assume."""
+"""The stacked trainer on each of its routes, against the serial trainer, for random models."""
 
+import math
 from dataclasses import replace
 
 import nets
@@ -8,29 +9,27 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import config_of
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from odd_parts import PARTS
 from torch import nn
 
 from simulator.data.federated import FederatedData
-from simulator.engine.captured.lane import Capturing
-from simulator.engine.captured.trainer import CapturedTrainer, LaneTrainer
 from simulator.engine.loader import Loader
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Planner
 from simulator.engine.serial import SerialTrainer
-from simulator.engine.stacked import trial
-from simulator.engine.stacked.chain import Chain
-from simulator.engine.stacked.narrow import NarrowConvolution
-from simulator.engine.stacked.optimizers import StackedOptimizer
-from simulator.engine.stacked.trainer import StackedTrainer, StackingOptions
+from simulator.engine.stacked.trainer import StackedTrainer, Stacking
 from simulator.engine.trainer import smallest_batch, summed
 from simulator.engine.weights import Layout
+from simulator.kernels import library
 from simulator.population.cohort import Cohort
-from simulator.runtime.platforms import PLATFORMS, Platform
 
 CONFIG = config_of()
 CPU = torch.device("cpu")
+HAS_KERNELS = library.missing_because() is None
+STACKED, IN_TURN, COMPILED = Stacking(5), Stacking(1), Stacking(3, kernels=HAS_KERNELS)
+routes = st.sampled_from([STACKED, STACKED, IN_TURN, COMPILED])
 
 
 def data_of(sizes, shape):
@@ -39,25 +38,21 @@ def data_of(sizes, shape):
     return FederatedData(x, y, np.arange(total), np.cumsum([0, *sizes]), {}, np.arange(3), np.arange(len(sizes)), None)
 
 
-def stacking_of(module, shape):
-    loader = Loader(data_of([trial.SAMPLES], shape), CPU)
-    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, CONFIG.precision, loader, StackingOptions(False, False))
-    return trial.check_stackable(trainer, *loader.fetch(torch.arange(trial.SAMPLES)))
-
-
-def assert_engines_agree(module, shape, sizes, local, mu, stacking):
+def assert_engines_agree(module, shape, sizes, local, options, stacking, task=CONFIG.task, start=None):
+    """Gives the stacked trainer's news. A failed audit would raise."""
     data = data_of(sizes, shape)
-    plan = Planner(data, local, smallest_batch(module, CONFIG.task) > 1).plan(
+    plan = Planner(data, local, smallest_batch(module, task) > 1).plan(
         Cohort.without_stragglers(np.arange(len(sizes))), 0
     )
-    parts, start = (module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU)), Layout(module).copy()
-    uncaptured = Capturing(is_on=False, is_required=False, retraces=False)
-    in_fixed_shapes = CapturedTrainer(*parts, stacking, 5, uncaptured), LaneTrainer(*parts, uncaptured)
-    trainers = StackedTrainer(*parts, stacking), *in_fixed_shapes, SerialTrainer(*parts)
-    outcomes = (trainer.fit(start, plan, FitOptions(0.03, mu)) for trainer in trainers)
-    *others, expected = ([each.weights, summed(each.losses.numpy(), each.counts), each.taken] for each in outcomes)
-    for found in others:
-        torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
+    parts, start = (module, task, local, CONFIG.precision, Loader(data, CPU)), start or Layout(module).copy()
+    options = options if isinstance(options, FitOptions) else FitOptions(0.03, options)
+    stacked = StackedTrainer(*parts, stacking)
+    outcomes = (trainer.fit(start, plan, options) for trainer in (stacked, SerialTrainer(*parts)))
+    found, expected = ([each.weights, summed(each.losses.numpy(), each.counts), each.taken] for each in outcomes)
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4, check_dtype=False)
+    news = stacked.route.news
+    assert news.steps.total() == len(plan.step) == news.steps["recorded"] + news.steps["compiled"]
+    return news
 
 
 # In any order: the trainer must not rely on a pack being sorted.
@@ -105,39 +100,36 @@ def convolutional_models(draw):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, 3))
 
 
-@given(dense_models(), sizes, locals_, mus, st.booleans())
-def test_dense_models_agree_with_the_serial_trainer_on_both_routes(module, sizes, local, mu, allow_chain):
-    assert Chain.find(module, Layout(module), torch.zeros(2, 2, 3)) is not None
-    assert_engines_agree(module, (2, 3), sizes, local, mu, StackingOptions(allow_padding=True, allow_chain=allow_chain))
+@given(dense_models(), sizes, locals_, mus, routes)
+def test_dense_models_agree_with_the_serial_trainer_and_are_padded(module, sizes, local, mu, stacking):
+    assert not assert_engines_agree(module, (2, 3), sizes, local, mu, stacking).notes
 
 
-@given(convolutional_models(), sizes, locals_, mus, st.booleans())
-def test_convolutional_models_agree_with_the_serial_trainer(module, sizes, local, mu, allow_padding):
-    assert_engines_agree(module, (2, 7, 6), sizes, local, mu, StackingOptions(allow_padding, allow_chain=False))
+@settings(max_examples=40)
+@given(convolutional_models(), sizes, locals_, mus, routes)
+def test_convolutional_models_agree_with_the_serial_trainer(module, sizes, local, mu, stacking):
+    news = assert_engines_agree(module, (2, 7, 6), sizes, local, mu, stacking)
+    assert not news.notes or any(isinstance(layer, nn.BatchNorm2d) for layer in module)
 
 
-@given(st.integers(1, 7), st.sampled_from([1, 6, 8, 16]), st.integers(2, 5), st.integers(0, 2), st.booleans())
-def test_a_narrow_convolution_is_conv2d(inputs, outputs, size, padding, biased):
+@given(st.lists(st.sampled_from(sorted(PARTS)), min_size=1, max_size=3), sizes, locals_, mus, routes)
+def test_odd_models_agree_with_the_serial_trainer(names, sizes, local, mu, stacking):
     torch.manual_seed(0)
-    x = torch.randn(2, 3 * inputs, 6, 7).contiguous(memory_format=torch.channels_last)
-    tensors = [x, torch.randn(3 * outputs, inputs, size, size - 1), torch.randn(3 * outputs) if biased else None]
-    leaves = [tensor.requires_grad_() for tensor in tensors if tensor is not None]
-    outputs = NarrowConvolution.apply(*tensors, (padding, 1), 3), F.conv2d(*tensors, 1, (padding, 1), 1, 3)
-    found, expected = ([y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in outputs)
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+    middle = [layer for name in names for layer in (PARTS[name](), nn.Tanh())]
+    assert_engines_agree(nn.Sequential(nn.Linear(6, 8), *middle, nn.Linear(8, 3)), (6,), sizes, local, mu, stacking)
 
 
 @pytest.mark.parametrize("channels", [2, 3, 6])
 def test_a_strided_shortcut_with_few_channels_agrees_with_the_serial_trainer(channels):
     module = nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
     local = replace(CONFIG.local, batch_size=4)
-    assert_engines_agree(
-        module, (channels, 16, 24), [12, 4], local, 0, StackingOptions(allow_padding=True, allow_chain=False)
-    )
+    for stacking in (STACKED, IN_TURN):
+        assert_engines_agree(module, (channels, 16, 24), [12, 4], local, 0, stacking)
 
 
-@given(st.integers(1, 2), st.booleans(), st.booleans(), st.booleans(), sizes)
-def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidirectional, sizes):
+@settings(max_examples=20)
+@given(st.integers(1, 2), st.booleans(), st.booleans(), st.booleans(), sizes, routes)
+def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidirectional, sizes, stacking):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -147,78 +139,39 @@ def test_an_lstm_agrees_with_the_serial_trainer(layers, bias, batch_first, bidir
             output, (hidden, cell) = self.lstm(x if batch_first else x.transpose(0, 1))
             return output.sum(int(batch_first))[:, -3:] + hidden[0] + cell[-1]
 
-    assert_engines_agree(Net(), (3, 2), sizes, CONFIG.local, 0, StackingOptions(allow_padding=True, allow_chain=False))
+    assert_engines_agree(Net(), (3, 2), sizes, CONFIG.local, 0, stacking)
 
 
-@given(convolutional_models())
-def test_the_trial_passes_ordinary_models(module):
-    assert stacking_of(module, (2, 7, 6)) == StackingOptions(allow_padding=True, allow_chain=False, allow_apply=True)
+@pytest.mark.parametrize("stacking", [STACKED, IN_TURN, COMPILED])
+def test_each_client_and_each_step_gets_its_own_dropout(stacking):
+    module, local = nn.Sequential(nn.Dropout(0.5), nn.Linear(400, 3)), replace(CONFIG.local, shuffle=False)
+    data = data_of([1], (400,))
+    trainer = StackedTrainer(module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU), stacking)
+    start, cohort = trainer.layout.copy(), Cohort.without_stragglers(np.zeros(2, int))
+
+    def never_moved(epochs):
+        plan = Planner(data, replace(local, epochs=epochs), False).plan(cohort, 0)
+        plan = replace(plan, seeds=np.array([1, 2], np.uint64))
+        return (trainer.fit(start, plan, FitOptions(0.001)).weights["1.weight"] == start["1.weight"]).all(1).float()
+
+    one, two = never_moved(1), never_moved(2)
+    shares = [one[0].mean(), one[1].mean(), (one[0] * one[1]).mean(), two.mean()]
+    assert shares == pytest.approx([0.5, 0.5, 0.25, 0.25], abs=4 * math.sqrt(0.25 / 400))
 
 
-class Between(nets.Plain):
-    def __init__(self, between):
-        super().__init__()
-        self.calls, self._between = 0, between
+def test_checkpointing_computes_its_dropout_again_with_the_same_draws():
+    class Checkpointed(nets.Plain):
+        def between(self, h):
+            return torch.utils.checkpoint.checkpoint(lambda h: F.dropout(h, 0.5).tanh(), h, use_reentrant=False)
 
-    def between(self, h):
-        return self._between(self, h)
-
-
-def counting(module, h):
-    module.calls += 1
-    return h
-
-
-def without_gradient(module, h):
-    with torch.no_grad():
-        return h.relu()
-
-
-@pytest.mark.parametrize(
-    ("between", "allow_chain"),
-    [
-        (lambda _, h: F.relu(h).view(h.size(0), -1).reshape(h.shape[0], 2, 4).flatten(1), True),
-        (lambda _, h: h.relu() + h, False),
-        (lambda _, h: (h.relu(), h)[1], False),
-        (lambda _, h: F.dropout(h), False),
-        (lambda _, h: h.view(-1, 4).view(-1, 8), False),
-        (lambda _, h: h.relu() if np.random.rand() < 0.5 else h, False),
-        (counting, False),
-        (without_gradient, False),
-    ],
-)
-def test_only_a_forward_that_does_nothing_else_runs_as_a_chain(between, allow_chain):
-    assert stacking_of(Between(between), (6,)).allow_chain == allow_chain
-
-
-def test_clients_of_a_pack_get_their_own_dropout():
-    module, local = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 3)), replace(CONFIG.local, shuffle=False)
-    data = data_of([1], (64,))
-    plan = Planner(data, local, False).plan(Cohort.without_stragglers(np.zeros(2, int)), 0)
-    trainer = StackedTrainer(
-        module, CONFIG.task, local, CONFIG.precision, Loader(data, CPU), StackingOptions(True, False)
-    )
+    module, data = Checkpointed(width=200), data_of([1], (6,))
+    trainer = StackedTrainer(module, CONFIG.task, CONFIG.local, CONFIG.precision, Loader(data, CPU), STACKED)
+    plan = Planner(data, CONFIG.local, False).plan(Cohort.without_stragglers(np.zeros(1, int)), 0)
     start = trainer.layout.copy()
-    dropped = (trainer.fit(start, plan, FitOptions(0.1)).weights["1.weight"] == start["1.weight"]).all(1)
-    assert 16 < dropped[0].sum() < 48
-    assert not torch.equal(*dropped)
-
-
-@pytest.mark.parametrize(
-    "settings", [{"momentum": 0.9, "weight_decay": 0.1}, {"optimizer": "adam", "clip": 1.0}], ids=str
-)
-@pytest.mark.parametrize(
-    ("name", "shape"), [("Plain", (6,)), ("NormedWithDropout", (6,)), ("Convolutional", (2, 8, 8))]
-)
-def test_no_step_waits_for_the_device(monkeypatch, name, shape, settings):
-    """The meta device has no values, so reading one fails."""
-    monkeypatch.setitem(PLATFORMS, "meta", Platform())
-    monkeypatch.setattr("simulator.engine.stacked.trainer.seed_globals", lambda *_: None)
-    steps, step = [], StackedOptimizer.step
-    monkeypatch.setattr(StackedOptimizer, "step", lambda *arguments: steps.append(step(*arguments)))
-    data, local = data_of([10, 6], shape), replace(CONFIG.local, batch_size=4, **settings)
-    parts = getattr(nets, name)().to("meta"), CONFIG.task, local, CONFIG.precision, Loader(data, torch.device("meta"))
-    trainer = StackedTrainer(*parts, StackingOptions(True, True))
-    plan = Planner(data, local, False).plan(Cohort.without_stragglers(np.arange(2)), 0)
-    assert trainer.fit(trainer.layout.copy(), plan, FitOptions(0.1, 0.1)).losses.is_meta
-    assert len(steps) == 3
+    trained = trainer.fit(start, plan, FitOptions(1.0)).weights
+    fed_forward, led_back = (
+        (trained["b.weight"][0] != start["b.weight"]).any(0),
+        trained["a.bias"][0] != start["a.bias"],
+    )
+    assert torch.equal(fed_forward, led_back)
+    assert 60 < fed_forward.sum() < 140

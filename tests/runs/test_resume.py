@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simulator.cli.main import main
-from simulator.engine.stacked import trial
 from simulator.errors import ConfigError, RunError
 from simulator.federation.client_state import ClientStore
+from simulator.job import execution
 from simulator.runs import checkpointer, checkpoints, folder, trees
 from simulator.runtime.group import Group
 
@@ -290,8 +290,13 @@ def test_a_run_folder_of_format_1_resumes(run, tmp_path):
 
 
 def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
-    seen, examine = [], trial.check_stackable
-    monkeypatch.setattr(trial, "check_stackable", lambda t, *data: (seen.append(t.layout.copy()), examine(t, *data))[1])
+    seen, examine = [], execution.try_recording
+
+    def watched(tracer, *others):
+        seen.append(tracer.bare.layout.copy())
+        return examine(tracer, *others)
+
+    monkeypatch.setattr(execution, "try_recording", watched)
     run("resume=true rounds=2", folder=run(SMALL, "rounds=1").path)
     torch.testing.assert_close(*seen, atol=0, rtol=0)
 

@@ -1,1 +1,1 @@
-"""The trainer that runs a pack of clients as one tensor computation."""
+"""The engine that records a local step once for each shape, and replays it for a stack of clients."""

@@ -1,70 +1,73 @@
-"""Training a pack as one computation, on weights that lead with a client axis."""
+"""The trainer that replays recorded steps: for a stack of clients, or for one client on each of several lanes."""
 
-import contextlib
 import functools
-import itertools
+import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.batches import Batch, task_loss
+from simulator import __version__
+from simulator.engine.bare import BareModule
+from simulator.engine.batches import task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.fusion import Fusion, OneClient
-from simulator.engine.gradients import Gradients
 from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
-from simulator.engine.local_step import Draws, Passes, StepBatch
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
+from simulator.engine.route import LeftRoute
 from simulator.engine.serial import SerialTrainer
-from simulator.engine.stacked import compiled
-from simulator.engine.stacked.chain import Chain
-from simulator.engine.stacked.mapped import MappedModule
-from simulator.engine.stacked.optimizers import StackedOptimizer
-from simulator.engine.stacked.padding import ignores_padding
-from simulator.engine.stacked.step import Stepper
-from simulator.engine.trainer import FitResult, Trainer
-from simulator.engine.weights import Weights
-from simulator.errors import RunError, is_out_of_memory, one_line
-from simulator.randomness import global_states, seed_globals
+from simulator.engine.stacked import audit
+from simulator.engine.stacked.capturing import Capturing
+from simulator.engine.stacked.fit import Fit, rounded_up
+from simulator.engine.stacked.programs import run_programs
+from simulator.engine.stacked.scoring import Measures
+from simulator.engine.stacked.step import RecordedStep, Step
+from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.stacked.workspace import Workspace, Workspaces
+from simulator.engine.trainer import FitResult
+from simulator.engine.weights import Layout, Weights
+from simulator.errors import ConfigError
+from simulator.randomness import seed_globals
+from simulator.record.draws import NotRecordable
 from simulator.runtime import signals
+from simulator.runtime.drivers import forward_pass
+from simulator.runtime.platforms import platform_of
 from simulator.runtime.precision import Precision
-from simulator.runtime.transfers import index_of, to_device
-from simulator.tasks.task import Task
+from simulator.runtime.streams import side_by_side
+from simulator.runtime.transfers import index_of, put
+from simulator.tasks.task import Measure, Task
 
-T = TypeVar("T")
+MOST_LANES = 16
+# A batch that is longer than this, not padded, and alone of its size in a fit would hardly be replayed.
+RARE = 32
+# With fewer multiplications in all, a pass of one model gains less by the kernels than its record costs.
+SCORED_PRODUCTS = 2 * 10**8
 
 
 @dataclass(frozen=True)
-class StackingOptions:
-    """The short cuts that the trial at start-up has found safe for a model."""
-
-    allow_padding: bool
-    """Short batches are padded with samples of weight zero. Otherwise only equal batches are taken together."""
-    allow_chain: bool
-    """The model may run as a `Chain`."""
-    allow_apply: bool = False
-    """Passes in evaluation mode are stacked too."""
-    trusts_losses: bool = True
-    """Whether a loss other than the task's is known to take each sample by itself."""
-    has_attention_dropout: bool = False
-    """The first revision never padded such a model, and its runs go on so."""
-    fuses: bool = False
-    """Convolutions with their pooling go to a compiled kernel."""
-    compiles_chain: bool = False
-    """So do the whole fits of a `Chain`."""
-
-    @property
-    def uses_kernels(self) -> bool:
-        return self.fuses or self.compiles_chain
+class Stacking:
+    width: int
+    """The most clients in one step."""
+    kernels: bool = False
+    captures: bool = False
+    requires_capture: bool = False
+    in_lanes: bool = False
+    """A model that can't be recorded is then called, and stays in its lanes."""
+    is_forced: bool = False
+    """Whether leaving the route is an error."""
+    retraces: bool = False
+    """Whether the algorithm is the user's, whose losses and hooks may close over values that change."""
+    products: int = 0
+    """Of the model's forward pass, for one sample."""
 
 
-class StackedTrainer(Trainer):
-    """Each step works on a slice of the stack: neighbours that are still training and whose batches fit together."""
+class StackedTrainer(SerialTrainer):
+    """It is the serial trainer once the run has left its route."""
+
+    has_fixed_shapes = True
 
     def __init__(
         self,
@@ -73,163 +76,179 @@ class StackedTrainer(Trainer):
         local: LocalConfig,
         precision: Precision,
         loader: Loader,
-        stacking: StackingOptions,
+        stacking: Stacking,
     ) -> None:
         super().__init__(module, task, local, precision, loader)
-        self._stacking, self.stacks_passes = stacking, stacking.allow_apply
-        self.mapped = MappedModule(module, self.layout, loader.device, precision.dtype)
-        self.mapped.fuses = stacking.fuses
-
-    def pass_alone(self, function: Callable[..., T], *arguments: Any) -> T:
-        return Fusion(OneClient()).run(function, *arguments) if self._stacking.uses_kernels else function(*arguments)
+        self._stacking, self._platform = stacking, platform_of(loader.device)
+        self._tracer = tracer_of(module, task, loader.device, precision.dtype, stacking.width, stacking.kernels)
+        self._workspaces, self._measures = Workspaces(self._tracer), Measures(self._tracer)
+        self._capturing = Capturing(stacking.captures, stacking.requires_capture)
+        self._stream = functools.cache(lambda lane: self._platform.stream(loader.device))
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
-        """A loss that vmap can't run goes through the clients in turn. That is decided for each fit by itself."""
-        if options.loss is task_loss:
-            return self.fit_stacked(weights, plan, options)
-        changing = [*(options.moments or {}).values(), *options.memory.values()]
-        changing += options.scales.tensors().values() if options.scales and options.scales.dynamic else ()
-        before = [tensor.clone() for tensor in changing]
-        try:
-            return self.fit_stacked(weights, plan, options)
-        except Exception as error:
-            if isinstance(error, RunError) or is_out_of_memory(error):
-                raise
-            line = f"not stacking the algorithm's loss, since vmap can't run it: {one_line(error).split('. ')[0]}"
-        for tensor, old in zip(changing, before, strict=True):
-            tensor.copy_(old)
-        result = self._serial.fit(weights, plan, options)  # If the fault is the loss's own, it comes again here.
-        if line not in self.capture.notes:
-            self.capture.notes.append(line)
-        return result
-
-    @functools.cached_property
-    def _serial(self) -> SerialTrainer:
-        return SerialTrainer(self.module, self.task, self.local, self.precision, self.loader)
-
-    @functools.cached_property
-    def _two_samples(self) -> Tensor:
-        return self.loader.fetch(self.loader.index(np.zeros(2, int)))[0]
-
-    def fit_stacked(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
-        device, clients = self.loader.device, len(plan.seeds)
-        if self._stacking.compiles_chain and self.may_chain(options) and compiled.takes(plan, options):
-            chain = Chain.find(self.module.train(), self.layout, self._two_samples.clone())
-            if chain and compiled.suits(self, chain):
-                seed_globals(int(plan.seeds[0]), device)  # For an attack that poisons at random.
-                return compiled.fit(self, chain, weights, plan, options)
-        # Poisson batches are not accumulated, or every one above the mean size would be split off the stack.
-        batch_size = self.local.batch_size if plan.is_empty is None else int(plan.count.max(initial=1))
-        stack, (batches, *others) = self.layout.stacked(weights, clients), self.step_batches(plan, options.views)
-        shares = to_device(plan.shares(batches.real), device)
-        losses, taken = torch.zeros_like(shares), torch.ones(len(shares), dtype=torch.bool, device=device)
+        if self.route.is_left:
+            return super().fit(weights, plan, options)
+        fit = Fit(self, weights, plan, options, self._stacking.captures)
         if not len(plan.step):
-            return FitResult(stack, losses, batches.real, taken)
-        parameters = {name: stack[name] for name in options.only or self.layout.parameters}
-        anchors = self.layout.expanded(options.anchor or weights, clients)
-        optimizer = StackedOptimizer(self.local, options, parameters, anchors)
-
-        def step_batches(entries: slice, fewest: int, most: int) -> Iterator[StepBatch]:
-            for start in range(0, most, batch_size):
-                at = entries, slice(start, min(start + batch_size, most))
-                more = tuple(other.batch(*at) for other in others)
-                yield StepBatch(batches.batch(*at), shares[at], fewest < at[1].stop, losses[at], more)
-
-        may_pad = self.may_pad(weights, plan, options, is_needed=plan.count.min() < plan.count.max())
-        seed_globals(int(plan.seeds[0]), device)
+            return fit.result
         self.module.train()
-        chain = None
-        if self.may_chain(options):
-            chain = Chain.find(self.module, self.layout, batches.batch(slice(1), slice(batch_size)).x[0].clone())
-        stepper = Stepper(self.passes(chain), options, optimizer, list(parameters))
-        sliced, current = None, stack
-        with torch.inference_mode() if chain and not options.gradient else contextlib.nullcontext():
-            for entries, members, fewest, most in _slices(plan, batch_size if may_pad else 1):
-                signals.check()
-                if members != sliced:
-                    sliced, current = members, {name: tensor[members] for name, tensor in stack.items()}
-                draws = Draws(plan.step_seeds(entries), device) if options.gradient else None
-                if (took := stepper.step(members, current, step_batches(entries, fewest, most), draws)) is not True:
-                    taken[entries] = took
-        return FitResult(stack, losses, batches.real, taken)
+        try:
+            self._train(fit)
+        except NotRecordable as reason:
+            raise self._leaving(f"the local step can't be recorded: {reason}") from None
+        return fit.result
 
-    def passes(self, chain: Chain | None) -> Passes:
-        return Passes(functools.partial(self.backward, chain), self.mapped.losses, self.layout.buffers)
+    def _train(self, fit: Fit) -> None:
+        stacking, options, clients = self._stacking, fit.options, len(fit.plan.seeds)
+        has_own = stacking.retraces and (options.loss is not task_loss or options.gradient is not None)
+        workspace = self._workspaces.of(fit, has_own or self.task.has_users_loss, stacking.in_lanes)
+        if workspace.called_because and self._capturing.is_on:
+            self._capturing.refuse(workspace.called_because, self.route)
+        # One client on a CPU gains nothing by few shapes, unless a step costs less than its record.
+        pads = workspace.compiles or stacking.width > 1 or self._platform.is_asynchronous
+        if pads and not fit.pad(functools.partial(workspace.may_pad, fit)) and stacking.width > 1:
+            self.route.note("padding might change the results, so only batches of equal size are stacked")
+        audits = _Audits(self.route.is_audit_due)
+        if workspace.compiles and (steps := self._programs(fit, workspace, audits)):
+            self._seed_poison(fit)
+            run_programs(fit, steps)
+            self.route.news.steps["compiled"] += len(fit.plan.step)
+            return
+        self._seed_poison(fit)
+        groups = [np.arange(first, min(first + stacking.width, clients)) for first in range(0, clients, stacking.width)]
+        lanes = min(len(groups), MOST_LANES) if stacking.in_lanes and self._platform.is_asynchronous else 1
+        running = {self._stream(n): self._steps(fit, workspace, n, groups[n::lanes], audits) for n in range(lanes)}
+        side_by_side(running)
+
+    def _steps(
+        self, fit: Fit, workspace: Workspace, lane: int, groups: list[np.ndarray], audits: "_Audits"
+    ) -> Iterator[None]:
+        """The fit loop, for one lane's groups of members. It pauses after each step."""
+        plan, slots, route = fit.plan, workspace.slots(fit, lane, self._stacking.width), self.route
+        for members, entries, columns in (step for group in groups for step in fit.steps(group)):
+            signals.check()
+            is_rare = columns > RARE and columns % self.local.batch_size and (fit.columns == columns).sum() == 1
+            is_rare = is_rare and columns == plan.count[entries[0]]
+            if workspace.called_because or is_rare:
+                slots.hold(fit, members, len(members))
+                step = Step(slots, fit.cells(entries, int(plan.count[entries].max())))
+                passes = self._tracer.bare if is_rare else workspace.passes
+                if passes is not self._tracer.bare:
+                    self._audit(
+                        step, fit, workspace, entries, (rounded_up(len(members), slots.capacity), columns), audits
+                    )
+                seed_globals(int(plan.layer_seeds(entries)[0]), fit.device)
+                step.call(fit, passes, plan.step_seeds(entries))
+                way = "called"
+            else:
+                slots.hold(fit, members, width := rounded_up(len(members), slots.capacity))
+                step = workspace.step(fit, slots, np.append(entries, entries[:1].repeat(width - len(entries))), columns)
+                self._audit(step, fit, workspace, entries, (width, columns), audits)
+                step.draw(plan, entries)
+                self._capturing.offer(step, self._stream(lane), route)
+                step.replay()
+                way = "captured" if step.launch else "recorded"
+            route.news.steps[way] += len(entries)
+            index = index_of(entries, fit.device)
+            put(fit.result.losses[:, : step.losses.shape[1]], index, step.losses[: len(entries)])
+            if fit.options.scales:
+                put(fit.result.taken, index, step.taken[: len(entries)])
+            yield
+        slots.hold(fit, np.zeros(0, int), 0)
+
+    def _programs(self, fit: Fit, workspace: Workspace, audits: "_Audits") -> dict[int, RecordedStep]:
+        """For each number of columns, the step of one client. Nothing, unless all have a program."""
+        steps, slots = dict[int, RecordedStep](), workspace.slots(fit, -1, 1)
+        for columns in np.unique(fit.columns).tolist():
+            step = workspace.known(fit, slots, 1, columns)
+            if step is None or audits.is_due or self._shape(fit, (1, columns)) not in self.route.audited:
+                candidates = np.flatnonzero(fit.columns == columns)
+                entries = candidates[[fit.plan.count[candidates].argmin()]]
+                self._seed_poison(fit)
+                slots.load(fit.tensors, fit.plan.member[entries], 1)
+                if (step := workspace.step(fit, slots, entries, columns, compiles=True)).program:
+                    self._audit(step, fit, workspace, entries, (1, columns), audits)
+            if not (step and step.program):
+                return {}
+            steps[columns] = step
+        return steps
+
+    def _audit(
+        self, step: Step, fit: Fit, workspace: Workspace, entries: np.ndarray, size: tuple[int, int], audits: "_Audits"
+    ) -> None:
+        shape = self._shape(fit, size)
+        if audits.is_due or not (shape in self.route.audited or shape in audits.done):
+            if fault := audit.difference(step, fit, workspace.passes, self._tracer.bare, entries):
+                raise self._leaving(f"the audit has failed: {fault}")
+            audits.is_due = False
+            audits.done.add(shape)
+            self.route.news.audited.add(shape)
+
+    def _shape(self, fit: Fit, size: tuple[int, int]) -> str:
+        """A name for a step of so many clients and columns, which is the same in any process."""
+        names = [getattr(each, "co_name", None) or getattr(each, "__name__", "") for each in fit.functions]
+        how = __version__, fit.device.type, self.precision.name, self._stacking.kernels, self.layout.sizes
+        return _hashed(repr((how, names, fit.trained, size[0], fit.batch_shapes(size[1]))))
+
+    def _seed_poison(self, fit: Fit) -> None:
+        if self.loader.poisoning:
+            seed_globals(int(fit.plan.seeds[0]), fit.device)
+
+    def _leaving(self, reason: str) -> Exception:
+        if not self._stacking.is_forced:
+            return LeftRoute(reason)
+        return ConfigError(f"engine={'lanes' if self._stacking.in_lanes else 'stacked'}: {reason}. Use engine=serial")
+
+    @property
+    def stacks_passes(self) -> bool:
+        return self._platform.maps and not (self.route.is_left or self._stacking.in_lanes)
 
     def apply(self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool) -> list[Measured]:
-        """A measure that vmap can't run, that draws or that changes the module goes through the clients in turn."""
         if self.stacks_passes:
-            before = global_states(with_torch=False)
+            self.module.eval()
+            first = {name: stack[0] for name, stack in self.layout.expanded(weights, len(chunks.rows)).items()}
             try:
-                found = list(self._apply_stacked(measure, weights, chunks, may_pad and self._stacking.allow_padding))
-                if global_states(with_torch=False) == before:
-                    return found
-            except (RunError, torch.OutOfMemoryError):
-                raise
-            except Exception:
-                pass  # If the fault is the measure's own, it comes again below.
+                return list(self._measures.recorded(measure, first, chunks.loader).of_stacks(weights, chunks, may_pad))
+            except NotRecordable as reason:
+                self.route.note(f"a pass without training takes the clients in turn, since {reason}")
         return super().apply(measure, weights, chunks, may_pad)
 
-    def _apply_stacked(
-        self, measure: MaskedMeasure, weights: Weights, chunks: ClientChunks, may_pad: bool
-    ) -> Iterator[Measured]:
-        device, shapes = self.loader.device, self.layout.shapes
-        stacks = self.layout.expanded(weights, len(chunks.rows))
-        is_shared = {name: weights[name].shape == shape for name, shape in shapes.items()}
-        for members, counts, rows in chunks.stacks(may_pad):
-            signals.check()
-            places, real = index_of(members, device), np.arange(rows.shape[1]) < counts[:, None]
-            # Copies, since the measure may change them.
-            shared = {name: weights[name].clone() for name in shapes if is_shared[name]}
-            own = {name: stacks[name][places].clone() for name in shapes if not is_shared[name]}
-            tensors = *chunks.loader.fetch(chunks.loader.index(rows)), to_device(real.astype(np.float32), device)
-            values = self.mapped.measure(measure, shared, own, tensors, not real.all())
-            if self.module.training or any(tensor._version for tensor in (shared | own).values()):
-                raise NotImplementedError("the measure changes the module")
-            yield Measured(members.tolist(), counts.tolist(), values)
+    def scorer(
+        self, measure: Measure, weights: Weights, loader: Loader, samples: int
+    ) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
+        plain = super().scorer(measure, weights, loader, samples)
+        if self.route.is_left or not self._stacking.kernels or samples * self._stacking.products < SCORED_PRODUCTS:
+            return plain
+        self.module.eval()
+        own = {name: weights[name] for name in self.layout.shapes}
+        recorded = functools.cache(
+            lambda: self._measures.recorded(lambda module, x, y, _: measure(module, x, y), own, loader)
+        )
 
-    def may_pad(self, weights: Weights, plan: Plan, options: FitOptions, is_needed: bool) -> bool:
-        if not self._stacking.allow_padding or self._stacking.trusts_losses or options.loss is task_loss:
-            return self._stacking.allow_padding
-        return is_needed and ignores_padding(self, self.mapped, weights, plan, options)
+        def score(x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            try:
+                return recorded().of_one(x, y)
+            except NotRecordable as reason:
+                self.route.note(f"scoring goes without the kernels, since {reason}")
+            return plain(x, y)
 
-    def may_chain(self, options: FitOptions) -> bool:
-        return self._stacking.allow_chain and options.loss is task_loss and not options.views
-
-    def backward(
-        self,
-        chain: Chain | None,
-        weights: Weights,
-        batch: Batch,
-        options: FitOptions,
-        shares: Tensor,
-        padded: bool,
-        gradients: Gradients,
-    ) -> Tensor:
-        """Add the gradient of sum(shares * losses) to `gradients`, and return the losses [K, B]."""
-        if chain is None:
-            return self.mapped.backward(weights, batch, options, shares, padded, gradients)
-        output, backward = chain.forward(weights, batch.x, gradients, self.precision.dtype)
-        losses, gradient = self.task.loss_and_gradient(output, batch.y, shares, self.local.label_smoothing)
-        if batch.partner:
-            own, y, _ = batch.partner
-            other_losses, other = self.task.loss_and_gradient(output, y, shares, self.local.label_smoothing)
-            losses, gradient = other_losses.lerp(losses, own), other.lerp(gradient, own.unsqueeze(2))
-        backward(gradient)
-        return losses
+        return score
 
 
-def _slices(plan: Plan, unit: int) -> list[tuple[slice, slice, int, int]]:
-    """The plan's entries that go together, their members, and the fewest and most samples among them.
+@dataclass
+class _Audits:
+    """Of one fit."""
 
-    Those go together whose samples fill equally many batches of `unit`.
-    """
-    fit = -(-plan.count // unit)
-    breaks = (np.diff(plan.step) != 0) | (np.diff(plan.member) != 1) | (np.diff(fit) != 0)
-    starts = np.concatenate([[0], np.flatnonzero(breaks) + 1])
-    fewest, most = (extreme.reduceat(plan.count, starts).tolist() for extreme in (np.minimum, np.maximum))
-    bounds = itertools.pairwise([*starts.tolist(), len(plan.step)])
-    return [
-        (slice(start, stop), slice(member, member + stop - start), low, high)
-        for (start, stop), member, low, high in zip(bounds, plan.member[starts].tolist(), fewest, most, strict=True)
-    ]
+    is_due: bool
+    done: set[str] = field(default_factory=set)
+
+
+def tracer_of(
+    module: nn.Module, task: Task, device: torch.device, dtype: torch.dtype | None, width: int, kernels: bool
+) -> Tracer:
+    bare = BareModule(module, Layout(module), functools.partial(forward_pass, module, device, dtype))
+    return Tracer(bare, device, width == 1 and device.type == "cpu", kernels, (vars(task),))
+
+
+def _hashed(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"

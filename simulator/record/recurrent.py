@@ -1,11 +1,13 @@
-"""Recurrent layers cell by cell, since vmap has no rule for their fused kernels."""
+"""Recurrent layers cell by cell. Their fused kernels take one client, and cuDNN's keep a state that no record has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from simulator.record.draws import NotRecordable
 
 State = tuple[Tensor, ...]
 """The hidden values [B, H], and then an LSTM's cell."""
@@ -35,25 +37,28 @@ CELLS: dict[Any, Cell] = {
 }
 
 
-def unrolled(cell: Cell, pack: object, input: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
-    """A rule for the function whose cell this is."""
+def unrolled(function: Any, keeps_lstm: bool, input: Tensor, first: Any, weights: Any, *settings: Any) -> Any:
+    """What one of the functions in CELLS gives. With `keeps_lstm`, the function itself computes a plain LSTM."""
     if isinstance(first, Tensor) and not first.is_floating_point():  # The sizes of its batches.
-        raise NotImplementedError("a recurrent layer on packed sequences")
+        raise NotRecordable("it has a recurrent layer on packed sequences")
     has_biases, layers, dropout, training, both_ways, batch_first = settings
-    x, size = input if batch_first else input.transpose(0, 1), 4 if has_biases else 2
-    if len(weights) != layers * (1 + both_ways) * size:
-        raise NotImplementedError("an LSTM with projections")
+    cell, size = CELLS[function], len(weights) // (layers * (1 + both_ways))
+    if keeps_lstm and cell is _lstm and size % 2 == 0:
+        return function(input, first, weights, *settings)
+    x = input if batch_first else input.transpose(0, 1)
     firsts, last = [first] if isinstance(first, Tensor) else first, list[State]()
     for layer in range(layers):
         x, directions = F.dropout(x, dropout, training and layer > 0), []
         for order in (1, -1)[: 1 + both_ways]:
-            of_input, of_state, *biases = weights[len(last) * size :][:size]
-            bias, own_bias = biases or (None, None)
-            if biases and cell is not _gru:  # A GRU's reset gate acts on the second bias.
-                bias, own_bias = biases[0] + biases[1], None
+            of_input, of_state, *more = weights[len(last) * size :][:size]
+            bias, own_bias = more[:2] if has_biases else (None, None)
+            if has_biases and cell is not _gru:  # A GRU's reset gate acts on the second bias.
+                bias, own_bias = more[0] + more[1], None
             state, outputs = tuple(each[len(last)] for each in firsts), []
             for driven in F.linear(x, of_input, bias).unbind(1)[::order]:
                 state = cell(driven, F.linear(state[0], of_state, own_bias), state)
+                if size % 2:  # An LSTM's projection.
+                    state = F.linear(state[0], more[-1]), state[1]
                 outputs.append(state[0])
             directions.append(torch.stack(outputs[::order], 1))
             last.append(state)

@@ -1,0 +1,105 @@
+/* Matrix products: result = alpha * left @ right + beta * base, for a batch of them. With a client's few samples on
+ * one side they are thin, where a BLAS spends most of its time on packing the other. */
+
+#include "program.h"
+
+enum { ROWS = 5, VECTORS = LANES == 16 ? 4 : 2, COLUMNS = VECTORS * LANES, DEPTH = 512, THIN = 32 };
+
+typedef struct {
+    float *at;
+    int64_t down, right; /* The strides. */
+} Matrix;
+
+typedef struct {
+    Matrix result, left, right, base;
+    float alpha, beta;
+    int64_t rows, columns, depth;
+} Product;
+
+#define ENTRY(matrix, row, column) ((matrix).at + (row) * (matrix).down + (column) * (matrix).right)
+
+/* Some rows and vectors of the result, from a `panel` of right's columns without gaps. The last vector has `count` lanes. */
+INLINE void tile(const Product *p, int64_t row, int64_t column, const float *panel, int64_t down, const int vectors, int64_t count) {
+    const int64_t rows = p->rows - row, step = p->left.right;
+    const float *left[ROWS], alpha = p->alpha, beta = p->beta;
+    vector sums[ROWS][VECTORS] = {0};
+    EACH(r, ROWS) left[r] = ENTRY(p->left, row + (r < rows ? r : 0), 0);
+    FOR(d, p->depth) {
+        vector right[VECTORS];
+        EACH(v, vectors) right[v] = load(panel + d * down + v * LANES, 1, count);
+        EACH(r, ROWS) EACH(v, vectors) sums[r][v] += left[r][d * step] * right[v];
+    }
+    const Matrix result = p->result, base = p->base;
+    EACH(r, ROWS) if (r < rows) EACH(v, vectors) {
+        vector sum = alpha * sums[r][v];
+        if (beta) sum += beta * load(ENTRY(base, row + r, column + v * LANES), base.right, count);
+        store(result.at + (row + r) * result.down + column + v * LANES, 1, count, sum);
+    }
+}
+
+/* Up to COLUMNS columns of some rows. */
+KERNEL static void tiles(const Product *p, int64_t row, int64_t column, const float *panel, int64_t down) {
+    const int64_t columns = p->columns - column;
+    int64_t done = 0;
+    if (columns >= COLUMNS) return tile(p, row, column, panel, down, VECTORS, LANES);
+    if (columns >= 2 * LANES) tile(p, row, column, panel, down, 2, LANES), done = 2 * LANES;
+    for (; done < columns; done += LANES) tile(p, row, column + done, panel + done, down, 1, columns - done);
+}
+
+/* For sides that both run along the depth, as a batch and a layer's weights do. */
+KERNEL static void dot_products(const Product *p) {
+    const int64_t depth = p->depth, whole = depth / LANES * LANES;
+    for (int64_t column = 0; column < p->columns; column += VECTORS) for (int64_t row = 0; row < p->rows; row += ROWS) {
+        const float *left[ROWS], *right[VECTORS];
+        vector sums[ROWS][VECTORS] = {0};
+        EACH(r, ROWS) left[r] = ENTRY(p->left, row + r < p->rows ? row + r : row, 0);
+        EACH(c, VECTORS) right[c] = ENTRY(p->right, 0, column + c < p->columns ? column + c : column);
+#define ADD(d, count) { \
+            vector others[VECTORS]; \
+            EACH(c, VECTORS) others[c] = load(right[c] + d, 1, count); \
+            EACH(r, ROWS) { \
+                vector one = load(left[r] + d, 1, count); \
+                __asm__("" : IN_REGISTER(one)); /* Or it is loaded for each column. */ \
+                EACH(c, VECTORS) sums[r][c] += one * others[c]; \
+            } }
+        for (int64_t d = 0; d < whole; d += LANES) ADD(d, LANES)
+        if (whole < depth) ADD(whole, depth - whole)
+        EACH(r, ROWS) EACH(c, VECTORS) if (row + r < p->rows && column + c < p->columns) {
+            float sum = p->alpha * sum_of(sums[r][c]);
+            *ENTRY(p->result, row + r, column + c) = p->beta ? sum + p->beta * *ENTRY(p->base, row + r, column + c) : sum;
+        }
+    }
+}
+
+KERNEL static void multiply(Product p) {
+    static _Thread_local float packed[DEPTH * COLUMNS] __attribute__((aligned(64)));
+    const int64_t depth = p.depth, has_gaps = p.right.right != 1 && p.columns > 1;
+    if (has_gaps && p.rows <= 2 * THIN && p.left.right == 1 && p.right.down == 1) return dot_products(&p);
+    if (!has_gaps && depth <= THIN) { /* A step of SGD: the result is the large one, so it is gone through in order. */
+        for (int64_t row = 0; row < p.rows; row += ROWS) for (int64_t column = 0; column < p.columns; column += COLUMNS)
+            tiles(&p, row, column, p.right.at + column, p.right.down);
+        return;
+    }
+    const int64_t packs = has_gaps || p.rows > THIN, most = packs ? DEPTH : THIN;
+    for (int64_t done = 0; done < depth; done += most) {
+        p.depth = depth - done < most ? depth - done : most;
+        for (int64_t column = 0; column < p.columns; column += COLUMNS) {
+            const int64_t columns = p.columns - column < COLUMNS ? p.columns - column : COLUMNS;
+            const float *from = ENTRY(p.right, done, column);
+            if (has_gaps) FOR(c, columns) FOR(d, p.depth) packed[d * COLUMNS + c] = from[d * p.right.down + c * p.right.right];
+            else if (packs) FOR(d, p.depth) memcpy(packed + d * COLUMNS, from + d * p.right.down, 4 * columns);
+            for (int64_t row = 0; row < p.rows; row += ROWS) tiles(&p, row, column, packs ? packed : from, packs ? COLUMNS : p.right.down);
+        }
+        p.left.at += most * p.left.right, p.base = p.result, p.beta = 1;
+    }
+}
+
+/* The operands are [batch, rows, columns], and the result's rows have no gaps. */
+KERNEL int product(const Instruction *i, float **at) {
+    FOR(b, i->size[0]) {
+        Matrix m[4];
+        EACH(o, 4) m[o] = (Matrix){at[o] + b * i->operand[o].stride[1], i->operand[o].stride[2], i->operand[o].stride[3]};
+        multiply((Product){m[0], m[1], m[2], m[3], i->alpha, i->beta, i->size[1], i->size[2], i->size[3]});
+    }
+    return DONE;
+}
