@@ -1,7 +1,7 @@
 """The built-in models, which size themselves from the data, and the user's own."""
 
 from simulator.models.architecture import CustomModel
-from simulator.models.convolutional import Cnn, FedPacCnn, LeNet5
+from simulator.models.convolutional import Cnn, EmnistCnn, FedPacCnn, LeNet5, PflLibCnn
 from simulator.models.ctpn import Ctpn
 from simulator.models.dense import Linear, Mlp
 from simulator.models.language import CharLstm, Transformer
@@ -15,6 +15,8 @@ MODELS = {
     "lenet5": LeNet5,
     "cnn": Cnn,
     "fedpac_cnn": FedPacCnn,
+    "pfllib_cnn": PflLibCnn,
+    "emnist_cnn": EmnistCnn,
     "resnet8": ResNet8,
     "resnet18": ResNet,
     "resnet20": ResNet,

@@ -1,4 +1,4 @@
-"""Two 5x5 convolutions, each with an activation and 2x2 max-pooling, and then dense layers."""
+"""Small networks of two convolutions, 2x2 max-pooling and then dense layers."""
 
 from dataclasses import dataclass
 
@@ -56,6 +56,32 @@ class FedPacCnn(Architecture):
         return _network(image, (16, 32), (0, 1) if min(image[1:]) >= 16 else (2, 2), [128], classes, nn.LeakyReLU)
 
 
+@dataclass(frozen=True)
+class PflLibCnn(Architecture):
+    """Zhang et al. (arXiv 2312.04992): McMahan's network without padding; 582,026 parameters on MNIST."""
+
+    stem = "body.3"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        image = self.image_shape(shape)
+        return _network(image, (32, 64), (0, 0) if min(image[1:]) >= 16 else (2, 2), [512], classes)
+
+
+@dataclass(frozen=True)
+class EmnistCnn(Architecture):
+    """Reddi et al. (arXiv 2003.00295): 3x3 to 32 and 64 channels, then 128 units; 1,206,590 parameters on EMNIST."""
+
+    stem = "body.5"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        channels, height, width = self.image_shape(shape)
+        if min(height, width) < 6:
+            raise ConfigError(f"model={self.name} needs images of at least 6x6, not {height}x{width}; try model=mlp")
+        layers = [WithChannels(), nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
+        layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+        return classifier(layers, [64 * ((height - 4) // 2) * ((width - 4) // 2), 128], classes, dropout=0.5)
+
+
 def _network(
     image: tuple[int, int, int],
     widths: tuple[int, int],
@@ -65,6 +91,7 @@ def _network(
     activation: type[nn.Module] = nn.ReLU,
     projection: int | None = None,
 ) -> nn.Module:
+    """Each convolution is 5x5, and has an activation and a pooling of its own."""
     channels, height, width = image
     if min(height, width) < 4:
         raise ConfigError(f"model: images of {height}x{width} pixels are too small to pool twice; try model=mlp")

@@ -38,13 +38,14 @@ def test_every_preset_composes_with_every_choice(preset):
             assert getattr(config, group).name == name or (group, name) == ("task", "auto")
 
 
-@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.endswith(("_cifar10", "_mnist"))])
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.endswith(("_cifar10", "_mnist", "_cnn"))])
 def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
     data = npz(**{key: array for key, array in clients_of([40], (3, 8, 8), 10).items() if key != "client"})
     smaller = {
         "fedpac": "partition.samples=10",
         "niid_b": "model.padded=true partition.capped=false",
         "fedgkt": "algorithm.server_epochs=1",
+        "emnist": "clients_per_round=2",
         "simclr": "local.epochs=1 probe.epochs=1",
     }.get(preset[:6], "")
     assert run(f"+experiment={preset} rounds=1 partition.clients=4", data, smaller).summary["status"] == "finished"

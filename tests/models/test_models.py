@@ -9,6 +9,7 @@ from conftest import clients_of, config_of, custom
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 from simulator.models import MODELS
+from simulator.models.parts import output_of
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,9 @@ from simulator.models import MODELS
         ("lenet5", (3, 32, 32), 62_006),
         ("cnn", (1, 28, 28), 1_663_370),
         ("fedpac_cnn", (1, 28, 28), 117_066),
+        ("pfllib_cnn", (1, 28, 28), 582_026),
+        ("pfllib_cnn", (3, 32, 32), 878_538),
+        ("emnist_cnn", (3, 32, 32), 1_626_442),
         ("wide_resnet", (3, 32, 32), 10_961_370),
         ("resnet20", (3, 32, 32), 272_474),
         ("resnet56", (3, 32, 32), 855_770),
@@ -29,6 +33,21 @@ from simulator.models import MODELS
 )
 def test_sizes_are_the_known_ones(model, shape, parameters):
     assert sum(p.numel() for p in config_of(f"model={model}").model.build(shape, 10).parameters()) == parameters
+
+
+def test_the_emnist_network_has_the_papers_size_and_dropout():
+    module = config_of("model=emnist_cnn").model.build((1, 28, 28), 62)
+    assert sum(p.numel() for p in module.parameters()) == 1_206_590
+    assert [layer.p for layer in module.body if isinstance(layer, torch.nn.Dropout)] == [0.25, 0.5]
+
+
+@pytest.mark.parametrize(("name", "side", "stem"), [("pfllib_cnn", 4, (32, 12, 12)), ("emnist_cnn", 6, (64, 12, 12))])
+def test_a_network_is_cut_after_its_first_pooling_and_refuses_tiny_images(name, side, stem):
+    architecture = config_of(f"model={name}").model
+    assert output_of(architecture.build((28, 28), 3), architecture.stem, torch.zeros(2, 28, 28))[0].shape[1:] == stem
+    assert architecture.build((side, side), 3)(torch.zeros(2, side, side)).shape == (2, 3)
+    with pytest.raises(ConfigError, match=f"{side - 1}x9.*try model=mlp"):
+        architecture.build((1, side - 1, 9), 3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,2 @@
+# The network of Reddi et al. for EMNIST, with dropout
+name: emnist_cnn

@@ -1,0 +1,2 @@
+# PFLlib's network: that of the FedAvg paper, without padding
+name: pfllib_cnn
