@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -67,14 +68,17 @@ class Live:
 
     def __getstate__(self) -> dict[str, Any]:
         import cloudpickle
+        import torch
 
+        pickled = io.BytesIO()
         try:
-            pickled = cloudpickle.dumps(self.get()) if self._travels else b""
+            if self._travels:
+                torch.save(self.get(), pickled, cloudpickle)  # Pickling alone would part tensors that share memory.
         except Exception as error:
             raise ConfigError(
                 f"{self._name}: can't be sent to other processes ({one_line(error)}); use nprocs=1"
             ) from None
-        return vars(self) | {"_value": None, "_pickled": pickled}
+        return vars(self) | {"_value": None, "_pickled": pickled.getvalue()}
 
     def described(self, mark: str | None) -> str:
         """Its name, with a mark or else its plain attributes: enough to tell it from most others."""
@@ -89,9 +93,9 @@ class Live:
 
     def get(self) -> Any:
         if self._pickled:
-            import cloudpickle
+            import torch
 
-            self._value, self._pickled = cloudpickle.loads(self._pickled), b""
+            self._value, self._pickled = torch.load(io.BytesIO(self._pickled), weights_only=False), b""
         return self._value
 
 
