@@ -102,8 +102,8 @@ def run(
             raise error.original() from None
     trained = None
     if (file := path / folder.MODEL).exists():
+        modules[0].load_state_dict(read_weights(str(file), str(file)))
         trained = building.unwrapped(modules[0]).eval()
-        trained.load_state_dict(read_weights(str(file), str(file)))
     return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path)
 
 

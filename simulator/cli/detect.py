@@ -44,7 +44,7 @@ def detect(config: Config, run: Path, paths: list[Path], out: Path | None) -> No
     for line in notes:
         say(line)
     module = building.build(config.model, tuple(checkpoint.manifest["data"]["sample shape"]), 1, config.seed)
-    building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
+    building.load_checkpoint(module, model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
     module.to(device).eval()
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)

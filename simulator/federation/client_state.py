@@ -151,6 +151,12 @@ class PackState:
             rest = (to_device(_joined([each])[0], default.device) for each in kept)
         return torch.stack([next(rest) if name in stored else default for stored in self._stored])
 
+    def forget_unlike(self, name: str, like: Tensor) -> None:
+        """Drop what the clients have stored under this name, if it has another shape."""
+        for stored in self._stored:
+            if name in stored and tuple(stored[name]["shape"]) != like.shape:
+                del stored[name]
+
     def _of_others(self, name: str, default: Value, clients: np.ndarray) -> Value:
         if self._neighbours is None:
             raise ConfigError("pack.state.get(of=): needs fed.exchange(neighbours=)")

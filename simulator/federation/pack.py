@@ -29,6 +29,7 @@ from simulator.federation.client_state import PackState
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import Event
 from simulator.federation.traffic import Traffic
+from simulator.models.tying import owners
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
@@ -325,7 +326,7 @@ class Pack:
         if given <= trainer.layout.shapes.keys():
             return given
         held = {id(tensor): name for name, tensor in trainer.layout.held().items()}
-        tensors = trainer.module.state_dict(keep_vars=True) | trainer.layout.held()
+        tensors = owners(trainer.module) | trainer.layout.held()
         if unknown := sorted(given - tensors.keys(), key=str):
             hint = nearest(str(unknown[0]), tensors, list(tensors)[-8:])
             raise ConfigError(f"pack.fit: only= names {unknown[0]!r}, which is no weight of the model. {hint}")

@@ -23,6 +23,7 @@ from simulator.federation.pack import Pack
 from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
 from simulator.federation.workload import Workload
+from simulator.models.tying import named_aliases
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import index_of, to_device
 
@@ -199,6 +200,8 @@ class UpdateReducer:
             return parameters, np.full(len(pack.clients), 4 * numbers)
         updates, state = _flattened(parameters), OwnState(pack.state, "compression")
         if compression.error_feedback:
+            if named_aliases(self._resources.trainer.module):  # Before version 0.3, they lengthened the residual.
+                pack.state.forget_unlike(UNSENT, updates[0])
             updates = updates + pack.state.get(UNSENT, torch.zeros_like(updates[0]))
         senders = Compressors(self._round, pack.clients, self._shapes, self._resources.seed, "compression", state)
         found = compression.compress(updates, senders)

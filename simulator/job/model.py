@@ -26,6 +26,7 @@ from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.models.architecture import WithArguments, takes_integers
 from simulator.models.arguments import explain_hooks
+from simulator.models.tying import tie, untie
 from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
@@ -115,7 +116,11 @@ def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint
         return model.first
     module = restore_model(config, model.planner.data, model.first)
     if checkpoint:
-        building.fill(building.every_tensor(module), model_tensors(checkpoint), f"checkpoint {checkpoint.path}")
+        if untied := building.load_checkpoint(module, model_tensors(checkpoint), f"checkpoint {checkpoint.path}"):
+            notes.warn(
+                f"this run trained {untied[0]} apart from the weight whose memory it shares. "
+                "It now takes that weight's values, so the scores change; start a new run for sound ones"
+            )
     elif config.init_weights is not None:
         building.load_weights(module, config.init_weights, model.x[:3], notes)
     else:
@@ -130,8 +135,8 @@ def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     algorithm = config.algorithm.build()
     architecture = config.task.architecture(algorithm.architecture(chosen))
     module = building.build(architecture, data.x.shape[1:], classes, config.seed)
-    algorithm.change_module(module)
-    return module
+    algorithm.change_module(untie(module))  # It may freeze or replace a parameter by any of its names.
+    return tie(module)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:

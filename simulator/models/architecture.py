@@ -1,6 +1,5 @@
 """How a config turns into a module."""
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -12,6 +11,7 @@ from simulator.choices import LIVE, Choice, Custom
 from simulator.data.inputs import Inputs
 from simulator.errors import ConfigError
 from simulator.models.arguments import Signature, give_attention_masks, unpacker
+from simulator.models.tying import copy_of
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class CustomModel(Custom, Architecture):
         module = self.instantiate("model")
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
-        return copy.deepcopy(module) if self._target_.startswith(LIVE) else module
+        return copy_of(module) if self._target_.startswith(LIVE) else module
 
 
 @dataclass(frozen=True)

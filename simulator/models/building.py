@@ -16,6 +16,7 @@ from simulator.errors import ConfigError, needs_memory, one_line
 from simulator.models.architecture import Architecture
 from simulator.models.arguments import remove_hooks
 from simulator.models.parts import find_head
+from simulator.models.tying import named_aliases, owners, tie, untie
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
 
@@ -24,7 +25,7 @@ COPIES = 4  # Of its weights, the fewest that the host holds at once when a run 
 
 def build(architecture: Architecture, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
     randomness.seed_globals(randomness.key(seed, "model"), torch.device("cpu"))
-    return architecture.build(shape, classes).cpu()
+    return tie(architecture.build(shape, classes)).cpu()
 
 
 @contextlib.contextmanager
@@ -71,8 +72,8 @@ def _main_output(module: nn.Module, inputs: object, output: object) -> object:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module, which takes and returns what its `forward` does again."""
-    remove_hooks(module)
+    """The module, which takes and returns what its `forward` does again, and whose layers have their own classes."""
+    remove_hooks(untie(module))
     for hooks in (layer._forward_hooks for layer in module.modules()):
         for key in [key for key, hook in hooks.items() if hook is _main_output]:
             del hooks[key]
@@ -157,7 +158,27 @@ def load_weights(module: nn.Module, path: str, x: Tensor, notes: Notes) -> None:
         if head := next((layer for layer in around if not any(name.startswith(layer) for name in found)), None):
             wanted = {name: tensor for name, tensor in wanted.items() if not name.startswith(head)}
             notes.info(f"the backbone comes from {path}, and the layer {head[:-1]} is new")
-    fill(wanted, found, source)
+    _fill_tied(module, wanted, found, source)
+
+
+def _fill_tied(module: nn.Module, wanted: dict[str, Tensor], found: dict[str, Tensor], source: str) -> None:
+    """`fill`, where an alias may be left out, and so may an owner of which an alias holds all."""
+    aliases, owner = named_aliases(module), owners(module)
+    shared = {id(alias.owner) for alias in aliases.values()}
+    tied = {name: tensor for name, tensor in wanted.items() if id(owner[name]) in shared}
+    given = [name for name in tied if name in found]
+    whole = {id(owner[name]) for name in given if tied[name].numel() == owner[name].numel()}
+    spare = {name for name in tied if name not in found and (name in aliases or id(owner[name]) in whole)}
+    fill({name: tensor for name, tensor in wanted.items() if name not in spare}, found, source)
+    if unequal := [name for name in given if not torch.equal(tied[name], found[name].to(tied[name].dtype))]:
+        raise ConfigError(f"{source} doesn't fit the model. tied but unequal: {_some(unequal)}")
+
+
+def load_checkpoint(module: nn.Module, found: dict[str, Tensor], source: str) -> list[str]:
+    """Checkpoints from before version 0.3 hold the aliases too. Those are dropped; returns the ones that differed."""
+    aliases = {name: alias for name, alias in named_aliases(module).items() if name in found}
+    fill(every_tensor(module), {name: tensor for name, tensor in found.items() if name not in aliases}, source)
+    return [name for name, alias in aliases.items() if not torch.allclose(alias.of(alias.owner), found[name])]
 
 
 def _has_projector(tensors: dict[str, Tensor]) -> bool:
@@ -178,7 +199,7 @@ def fill(wanted: dict[str, Tensor], found: dict[str, Tensor], source: str) -> No
             if tensor.shape != wanted[name].shape
         ],
         "tied but unequal": [
-            name for name, t in known.items() if t is not (tie := given[id(wanted[name])]) and not torch.equal(t, tie)
+            name for name, t in known.items() if t is not (last := given[id(wanted[name])]) and not torch.equal(t, last)
         ],
         "not finite": [name for name, t in known.items() if wanted[name].requires_grad and not t.isfinite().all()],
     }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.errors import ConfigError, one_line
+from simulator.models.tying import named_aliases
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 MIXING_NORMS = nn.GroupNorm, nn.LayerNorm
@@ -49,6 +50,8 @@ def narrowed(module: nn.Module, x: Tensor, width: float, keeps_features: bool) -
             return narrow
         else:
             reason = "a layer's first inputs are not the first channels of the layer before, as after torch.cat"
+    if aliases := named_aliases(module):
+        reason += f"; note that {next(iter(aliases))} shares another weight's memory"
     raise ConfigError(f"model: can't be narrowed to a width of {width:g}, since {reason}")
 
 

@@ -8,6 +8,7 @@ from simulator.models import building
 from simulator.models.architecture import CustomModel
 from simulator.models.dense import classifier
 from simulator.models.resnet import bottlenecks
+from simulator.models.tying import tie
 
 DENSE_WIDTH = 256
 
@@ -21,7 +22,7 @@ def server_model(target: str | None, blocks: int, features: Tensor, classes: int
     shape = tuple(features.shape[1:])
     try:
         if target is not None:
-            module = CustomModel(target, {}).build(shape, classes)
+            module = tie(CustomModel(target, {}).build(shape, classes))
         elif len(shape) == 3:
             module = bottlenecks([], shape[0], (16, 32, 64), blocks, classes)
         else:

@@ -19,6 +19,7 @@ from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN
 from simulator.federation.server_step import State
+from simulator.models.tying import named_aliases
 from simulator.runs import checkpoints, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals
@@ -157,7 +158,16 @@ def restore(checkpoint: Checkpoint, fed: Federation) -> State:
     tensors = safetensors.torch.load_file(checkpoint.file(SERVER))
     if "parts" in checkpoint.manifest:
         fed.components.states = trees.decode(checkpoint.manifest["parts"], tensors, HOST)
-    return dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
+    state = dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
+    # Before version 0.3, an alias was a weight of its own.
+    stale = named_aliases(fed.trainer.module).keys() & state["model"].keys()
+    return _without(stale, state) if stale else state
+
+
+def _without(names: set[str], tree: Any) -> Any:
+    if isinstance(tree, dict):  # An optimiser's moments are under KIND/NAME.
+        return {key: _without(names, item) for key, item in tree.items() if str(key).split("/")[-1] not in names}
+    return type(tree)(_without(names, item) for item in tree) if isinstance(tree, list | tuple) else tree
 
 
 def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:

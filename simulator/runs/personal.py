@@ -10,6 +10,7 @@ from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
+from simulator.models.tying import named_aliases, owners
 from simulator.runs.files import fitting_name, replace_file, writing
 
 
@@ -24,15 +25,18 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
     def work(pack: Pack) -> dict[str, Message]:
         weights, trainer = personal(pack), pack.resources.trainer
         names = {id(tensor): name for name, tensor in trainer.layout.held().items()}
-        entries = [(key, names.get(id(t)), t) for key, t in trainer.module.state_dict(keep_vars=True).items()]
+        entries = [(key, names.get(id(t)), t) for key, t in owners(trainer.module).items()]
+        aliases = named_aliases(trainer.module)
         with writing(path):
             path.mkdir(exist_ok=True)
         for member, client in enumerate(fed.data.names[pack.clients]):
-            tensors = {
-                key: (weights[name][member] if name in weights else tensor).detach().cpu().contiguous().clone()
+            own = {
+                key: weights[name][member] if name in weights else tensor
                 for key, name, tensor in entries
                 if name in weights or models.global_model == "none"
             }
+            own |= {key: alias.of(own[key]) for key, alias in aliases.items() if key in own}
+            tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in own.items()}
             # The last checkpoint can give these again, so thousands of them need not wait for the disk.
             file = path / fitting_name(quote(str(client), safe="", errors="surrogatepass"), ".safetensors")
             replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
