@@ -60,6 +60,21 @@ class Custom(Choice):
             return target
 
 
+def hooks_of(value: Any) -> list[tuple[str, str, Any]]:
+    """Those on a module's parameters, which torch's copies and pickles lose: the name, how to add it, and the hook."""
+    import torch
+
+    kinds = {"register_hook": "_backward_hooks", "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks"}
+    named = value.named_parameters() if isinstance(value, torch.nn.Module) else ()
+    return [(name, how, hook) for name, p in named for how in kinds for hook in (getattr(p, kinds[how]) or {}).values()]
+
+
+def with_hooks(module: Any, hooks: list[tuple[str, str, Any]]) -> Any:
+    for name, how, hook in hooks:
+        getattr(module.get_parameter(name), how)(hook)
+    return module
+
+
 class Live:
     """An object of the caller's. Other processes get a copy, by value if its class can't be imported there."""
 
@@ -73,7 +88,8 @@ class Live:
         pickled = io.BytesIO()
         try:
             if self._travels:
-                torch.save(self.get(), pickled, cloudpickle)  # Pickling alone would part tensors that share memory.
+                # Pickling alone would part tensors that share memory.
+                torch.save((self.get(), hooks_of(self.get())), pickled, cloudpickle)
         except Exception as error:
             raise ConfigError(
                 f"{self._name}: can't be sent to other processes ({one_line(error)}); use nprocs=1"
@@ -95,7 +111,7 @@ class Live:
         if self._pickled:
             import torch
 
-            self._value, self._pickled = torch.load(io.BytesIO(self._pickled), weights_only=False), b""
+            self._value, self._pickled = with_hooks(*torch.load(io.BytesIO(self._pickled), weights_only=False)), b""
         return self._value
 
 

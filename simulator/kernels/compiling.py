@@ -34,11 +34,15 @@ def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None
             spare = free[size] or [(0, program.memory(torch.empty(size, dtype=torch.uint8)))]
             places[value.storage] = spare.pop()
         slot, offset = places[value.storage]
-        return Operand(value.shape, value.stride, value.dtype, slot, offset + value.offset * value.dtype.itemsize * widening)
+        return Operand(
+            value.shape, value.stride, value.dtype, slot, offset + value.offset * value.dtype.itemsize * widening
+        )
 
     for call in calls:
         name = call.name.removesuffix("_")
-        is_given = [value.storage in places and value.storage not in made for value in call.inputs if value.dtype == torch.bool]
+        is_given = [
+            value.storage in places and value.storage not in made for value in call.inputs if value.dtype == torch.bool
+        ]
         if name not in RULES or not _has_types(call, name) or any(is_given):
             return None
         args, kwargs = call.given(operand)
@@ -64,4 +68,6 @@ def _has_types(call: Call, name: str) -> bool:
     if kind == "index" and call.inputs[-1].dtype != whole:
         return False
     is_float = results[0] == (torch.bool if name in ("lt", "le", "gt", "ge", "eq") else torch.float32)
-    return is_float and all(each.dtype in (torch.float32, torch.bool, whole) and 0 not in each.shape for each in call.inputs)
+    return is_float and all(
+        each.dtype in (torch.float32, torch.bool, whole) and 0 not in each.shape for each in call.inputs
+    )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.choices import hooks_of, with_hooks
 from simulator.errors import ConfigError, one_line
 from simulator.models.tying import named_aliases
 
@@ -47,7 +48,7 @@ def narrowed(module: nn.Module, x: Tensor, width: float, keeps_features: bool) -
         if set(kept) == set(names):
             reason = "it has no hidden layer" + (" but that of the features" if keeps_features else "")
         elif _is_a_corner(narrow, copy.deepcopy(whole), x):
-            return narrow
+            return with_hooks(narrow, hooks_of(module))
         else:
             reason = "a layer's first inputs are not the first channels of the layer before, as after torch.cat"
     if aliases := named_aliases(module):

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from simulator.choices import hooks_of, with_hooks
 from simulator.errors import ConfigError
 
 Kind = Literal["parameter", "buffer", "attribute"]
@@ -98,11 +99,13 @@ def untie(module: nn.Module) -> nn.Module:
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """A deep copy whose tensors share memory as the module's do."""
+    """A deep copy whose tensors share memory as the module's do, and whose parameters keep their hooks."""
     copies: dict[int, Any] = {}
+    for parameter in (each for each in module.parameters() if type(each) is nn.Parameter):
+        copies[id(parameter)] = nn.Parameter(copy.deepcopy(parameter.data, copies), parameter.requires_grad)
     for place, alias in _ties(module):
         copies.setdefault(id(place.tensor), alias.as_it_was(copy.deepcopy(alias.owner, copies)))
-    return copy.deepcopy(module, copies)
+    return with_hooks(copy.deepcopy(module, copies), hooks_of(module))
 
 
 def named_aliases(module: nn.Module) -> dict[str, Alias]:

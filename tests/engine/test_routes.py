@@ -63,6 +63,17 @@ def test_a_model_that_no_record_can_stand_for_trains_serially_and_says_why(train
         train(f"{SMALL} engine=stacked", model=lambda: odd_parts.model(part))
 
 
+@pytest.mark.parametrize(
+    "more", ["nprocs=1", pytest.param("nprocs=2", marks=pytest.mark.slow), "algorithm=heterofl algorithm.widths=[0.5]"]
+)
+def test_a_given_modules_hooks_run(train, more):
+    module = nets.Plain()
+    module.a.weight.register_hook(lambda gradient: 0 * gradient)
+    trained = train(f"{SMALL} {more}", model=module).weights
+    assert torch.equal(trained["a.weight"], module.a.weight)
+    assert not torch.equal(trained["a.bias"], module.a.bias)
+
+
 def balanced_in_the_batch(output, y):
     """It mixes samples only where the batch has a positive."""
     positives = y.sum().clamp(min=1)

@@ -139,5 +139,5 @@ class RecordedStep(Step):
         elif self.launch:
             self.launch()
         else:
-            with torch.inference_mode(), torch.enable_grad():  # See RecordedPasses.backward.
+            with torch._C._AutoDispatchBelowADInplaceOrView(), torch.enable_grad():  # See RecordedPasses.backward.
                 self._fast.run({})
