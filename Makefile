@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 STUDIES ?= fedprox fedpac niid_bench
 PEER := $(VENV)-pfl
 
-.PHONY: run test test-slow test-all test-gpu lint docs bench reproduce
+.PHONY: run test test-slow test-all test-gpu test-gpu-standin lint docs bench reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
@@ -19,6 +19,9 @@ test test-slow test-all: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/runtime/test_gpu.py $(ARGS)
+
+test-gpu-standin: $(VENV)/.installed-dev
+	PYTHONPATH=tests/standins/cuda_device $(BIN)/python -m pytest tests/runtime/test_gpu.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -101,30 +101,37 @@ def stream(chosen):
 
 
 class _Generator:
-    """The CPU's generator, whose state can be swapped for another."""
+    """A generator whose state can be swapped for another."""
+
+    source = torch.default_generator
+    """What the device's operators draw from."""
 
     def __init__(self):
         self.own = self.clone_state()
 
     def clone_state(self):
-        return types.SimpleNamespace(values=torch.get_rng_state(), is_capturing=False)
+        return types.SimpleNamespace(values=self.get_state(), is_capturing=False)
 
     def graphsafe_get_state(self):
         return self.own
 
     def graphsafe_set_state(self, new):
         assert not new.is_capturing, "offset increment outside graph capture"
-        self.own.values, self.own = torch.get_rng_state(), new
-        torch.set_rng_state(new.values)
+        self.own.values, self.own = self.get_state(), new
+        self.source.set_state(new.values)
 
-    get_state, set_state = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
+    def get_state(self):
+        return self.source.get_state()
+
+    def set_state(self, values):
+        self.source.set_state(values)
 
 
 GENERATOR = _Generator()
 default_generators = collections.defaultdict(lambda: GENERATOR)
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.seen, self.older, self.is_spoilt = [], {}, [], False
@@ -137,19 +144,34 @@ class _Recorder(TorchDispatchMode):
         self.is_spoilt = True
         raise RuntimeError(f"{what}: operation not permitted when stream is capturing")
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+    def check(self, operator, args):
         if is_reading(operator, args) or (operator.overloadpacket is aten.lift_fresh and args[0].dim()):
             self.refuse(operator)
-        for tensor in _tensors((args, kwargs)):
+
+    def frozen(self, tensor):
+        """What a replay is given in its place."""
+        return tensor.detach()
+
+    def is_on_device(self, tensor):
+        return True
+
+    def modes(self):
+        return [self, _NoReading(self)]
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.check(operator, args)
+        given = list(filter(self.is_on_device, _tensors((args, kwargs))))
+        for tensor in given:
             if id(tensor) not in self.seen and 0 not in tensor.stride():
                 self.older.append((tensor.detach(), tensor.detach().clone()))
             self.seen[id(tensor)] = tensor
-        frozen = map_tensors(torch.Tensor.detach, (args, kwargs or {}))
+        frozen = map_tensors(self.frozen, (args, kwargs or {}))
         result = operator(*args, **(kwargs or {}))
-        self.seen |= {id(tensor): tensor for tensor in _tensors(result)}
-        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+        made = list(filter(self.is_on_device, _tensors(result)))
+        self.seen |= {id(tensor): tensor for tensor in made}
+        if (given or made) and not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             is_new = not any(returned.alias_info for returned in operator._schema.returns)
-            self.calls.append((operator, *frozen, [tensor.detach() for tensor in _tensors(result)] if is_new else []))
+            self.calls.append((operator, *frozen, [tensor.detach() for tensor in made] if is_new else []))
         return result
 
 
@@ -167,14 +189,16 @@ class _NoReading(TorchFunctionMode):
 
 
 class Graph:
+    recorder_class = Recorder
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert state.current is not None, "graphs must be captured on a non-default stream"
         self._owner = state.current, GENERATOR.own
         assert pool in (None, self._owner[0]), "graphs that may run at the same time share their memory"
-        GENERATOR.own.is_capturing, self._draws = True, torch.get_rng_state()
-        self._recorder, self._modes = _Recorder(), contextlib.ExitStack()
-        self._modes.enter_context(self._recorder)
-        self._modes.enter_context(_NoReading(self._recorder))
+        GENERATOR.own.is_capturing, self._draws = True, GENERATOR.get_state()
+        self._recorder, self._modes = self.recorder_class(), contextlib.ExitStack()
+        for mode in self._recorder.modes():
+            self._modes.enter_context(mode)
 
     @torch.no_grad()
     def capture_end(self):
@@ -183,7 +207,7 @@ class Graph:
         for tensor, old in reversed(self._recorder.older):
             if not torch.equal(tensor, old):
                 tensor.copy_(old)
-        torch.set_rng_state(self._draws)
+        GENERATOR.source.set_state(self._draws)
         if self._recorder.is_spoilt or state.fault == "capture":
             raise RuntimeError("operation failed due to a previous error during capture")
         GENERATOR.own.is_capturing = False
