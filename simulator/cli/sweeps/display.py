@@ -1,6 +1,7 @@
 """A sweep as the user watches it: a bar on a terminal, and plain lines in a log."""
 
 import contextlib
+import copy
 import datetime
 import sys
 import time
@@ -37,7 +38,8 @@ class Display:
     def end(self, name: str, error: RunError | None) -> None:
         self._running.pop(name, None)
         if error:
-            self.failures[name] = error
+            # A copy has no traceback and no cause, whose frames hold the job's data and its memory on the device.
+            self.failures[name] = copy.copy(error)
         else:
             self._done += 1
 

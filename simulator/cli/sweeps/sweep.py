@@ -1,6 +1,7 @@
 """A sweep: check all its jobs, then run them side by side, in turn, or through one of Hydra's launchers."""
 
 import contextlib
+import gc
 import os
 import shlex
 import uuid
@@ -123,6 +124,8 @@ class Sweep:
             except RunError as error:
                 launcher.report(error)
                 display.end(name, error)
+            if name in display.failures:
+                gc.collect()  # The error and its frames form a cycle, and the next job may need their memory.
 
     def _all_see(self, config: Config) -> bool:
         """Whether each node can reach the job's folder. Otherwise the results would be scattered over their disks."""
