@@ -28,6 +28,7 @@ from simulator.notes import Notes
 from simulator.runs import folder
 from simulator.runs.callbacks import CallbackFailed
 from simulator.runs.summary import read_metrics
+from simulator.runtime.platforms import keeping_determinism
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,11 @@ def _saved_module(job: Job) -> nn.Module:
 def _leaving_no_trace() -> Iterator[None]:
     """Keep the caller's generators and torch's settings."""
     generators = randomness.global_states(with_torch=True)
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    threads = torch.get_num_threads()
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), keeping_determinism():
             yield
     finally:
         import_from(None)
         randomness.restore_globals(generators)
         torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(deterministic)

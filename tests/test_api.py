@@ -59,6 +59,22 @@ def test_arrays_may_come_as_a_list_or_by_split():
     assert (one["test/loss"], one["source_hash"]) == (other["test/loss"], other["source_hash"])
 
 
+def test_a_run_keeps_the_callers_settings_of_determinism(npz, monkeypatch):
+    """Also a precision that was set in torch's newer way, after which it refuses to tell `allow_tf32`."""
+    cudnn = torch.backends.cudnn
+    cudnn.conv.fp32_precision = "ieee"
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        simulator.run(f"{npz(**clients_of([4, 4]))} device=cpu rounds=1 deterministic=false")
+        assert torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()
+        assert torch.utils.deterministic.fill_uninitialized_memory
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+    finally:
+        torch.use_deterministic_algorithms(False)
+        cudnn.allow_tf32 = True
+
+
 def test_live_objects_give_what_the_command_does_and_are_left_alone(run, npz, tmp_path):
     arrays, model, watcher = clients_of([9, 14, 6]), nets.Plain(), Watcher()
     before, state = {name: w.clone() for name, w in model.state_dict().items()}, torch.get_rng_state()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from simulator.errors import ConfigError, one_line
-from simulator.runtime.lstm import supported_lstms
 from simulator.runtime.platforms import OPTIMIZERS, platform_of
+from simulator.runtime.recurrent import supported_rnns
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,13 @@ class Driver:
     def fresh_optimizer(self) -> torch.optim.Optimizer:
         """Keep the last one alive during this call."""
         self.module.zero_grad()
-        if self._spec.fused:
+        platform = platform_of(self._device)
+        if self._spec.fused and platform.fusing_moves_parameters:
             # The parameters may lie in that one's buffers, which they don't keep from being freed.
+            # Elsewhere they must stay where they are: cuDNN needs a recurrent layer's in one block.
             for master in self.masters.values():
                 master.data = master.data.clone()
-        kind = platform_of(self._device).optimizer(self._spec.name, self._spec.fused)
-        return self._spec.make(kind, self.module)
+        return self._spec.make(platform.optimizer(self._spec.name, self._spec.fused), self.module)
 
     def forward(self) -> AbstractContextManager[Any]:
         return forward_pass(self.module, self._device, self._dtype)
@@ -77,7 +78,7 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 @contextlib.contextmanager
 def forward_pass(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
     """For a call of the module on its own kernels, under autocast if there is a `dtype`."""
-    with autocast(device, dtype), supported_lstms(module, device) if dtype else contextlib.nullcontext():
+    with autocast(device, dtype), supported_rnns(module, device, dtype) if dtype else contextlib.nullcontext():
         yield
 
 
@@ -139,7 +140,7 @@ class ApexDriver(Driver):
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        with self._casts(), supported_lstms(self.module, self._device):
+        with self._casts(), supported_rnns(self.module, self._device, torch.float16):
             yield
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -7,8 +7,8 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,8 @@ class Platform:
     captures_by_default = False
     runs_our_kernels = True
     """Those of simulator/kernels."""
-    has_half_lstm = True
-    """Whether its LSTM kernel takes 16-bit floats."""
+    fusing_moves_parameters = False
+    """Whether its fused optimisers move the parameters into buffers of their own."""
     switches_determinism = True
     """Whether a process can change it after its first job."""
 
@@ -113,6 +113,10 @@ class Platform:
     def has_bf16(self) -> bool:
         """Of the claimed device. Like `saturates`, it opens the device, so only a rank may ask."""
         return True
+
+    def float32_rnns(self, dtype: torch.dtype) -> tuple[str, ...]:
+        """The recurrent layers, by their `mode`, that must stay in float32 in a pass that is otherwise in `dtype`."""
+        return ()
 
     def saturates(self) -> bool:
         """Whether an overflow gives the largest finite value, and shows only in `take_overflow`."""
@@ -204,6 +208,10 @@ class Cuda(Accelerator):
     def has_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
+    def float32_rnns(self, dtype: torch.dtype) -> tuple[str, ...]:
+        # Autocast gives cuDNN's layers float16 whatever it was asked for, and bf16 has no loss scale to go with that.
+        return ("LSTM", "GRU", "RNN_TANH", "RNN_RELU") if dtype is torch.bfloat16 else ()
+
 
 class Npu(Accelerator):
     kind, backend, variable = "npu", "hccl", "ASCEND_RT_VISIBLE_DEVICES"
@@ -211,7 +219,7 @@ class Npu(Accelerator):
     may_saturate = True
     maps = False  # torch-npu's documents disagree with each other on it.
     graph_class = "NPUGraph"  # It is documented for inference only.
-    has_half_lstm = switches_determinism = False
+    fusing_moves_parameters, switches_determinism = True, False
     _began_deterministic: bool | None = None
 
     def software(self) -> str:
@@ -278,6 +286,9 @@ class Npu(Accelerator):
     def has_bf16(self) -> bool:
         return bool(self._api.is_bf16_supported())
 
+    def float32_rnns(self, dtype: torch.dtype) -> tuple[str, ...]:
+        return ("LSTM",)  # torch-npu documents it for float32 only.
+
     def saturates(self) -> bool:
         return not self._api.utils.is_support_inf_nan()
 
@@ -293,6 +304,28 @@ class Npu(Accelerator):
 
     def profiler(self) -> Any:
         return _profiler(_torch_npu().profiler, self.kind)
+
+
+@contextmanager
+def keeping_determinism() -> Iterator[None]:
+    """After the block, torch's own settings that `set_deterministic` changes are as they were."""
+    cudnn: Any = torch.backends.cudnn
+    is_on, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        allows_tf32 = cudnn.allow_tf32
+    except RuntimeError:
+        allows_tf32 = True  # Its default. torch won't tell once the newer `fp32_precision` disagrees with it.
+    names = [(torch.utils.deterministic, "fill_uninitialized_memory"), (cudnn, "deterministic"), (cudnn, "benchmark")]
+    names += [(cudnn.conv, "fp32_precision"), (cudnn.rnn, "fp32_precision")]
+    values = [getattr(owner, name) for owner, name in names]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(is_on, warn_only=warns)
+        cudnn.allow_tf32 = allows_tf32  # First, since it overwrites `fp32_precision`.
+        for (owner, name), value in zip(names, values, strict=True):
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
 
 
 @functools.cache

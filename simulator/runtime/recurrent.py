@@ -1,4 +1,4 @@
-"""LSTM layers in float32 during mixed precision, for a platform that has no other kernel for them."""
+"""Recurrent layers in float32 during mixed precision, where a platform would not run them in the type asked for."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ from simulator.runtime.platforms import platform_of
 
 
 @contextlib.contextmanager
-def supported_lstms(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """For a forward pass of `module` in mixed precision."""
+def supported_rnns(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """For a forward pass of `module` that is otherwise in `dtype`."""
     with contextlib.ExitStack() as stack:
-        if not platform_of(device).has_half_lstm:
-            layers = [layer for layer in module.modules() if isinstance(layer, nn.LSTM)]
+        if modes := platform_of(device).float32_rnns(dtype):
+            layers = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase) and layer.mode in modes]
             for layer in layers:
                 stack.enter_context(layer.register_forward_pre_hook(_like_its_weights))
             if layers:
-                stack.enter_context(_InFloat32())
+                stack.enter_context(_InFloat32(modes))
         yield
 
 
@@ -31,8 +31,12 @@ def _like_its_weights(layer: nn.Module, inputs: Any) -> Any:
 
 
 class _InFloat32(TorchFunctionMode):
+    def __init__(self, modes: tuple[str, ...]) -> None:
+        super().__init__()
+        self._functions = [getattr(torch, mode.lower()) for mode in modes]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.lstm:
+        if func not in self._functions:
             return func(*args, **(kwargs or {}))
         with torch.autocast(args[0].device.type, enabled=False):
             return _cast(func(*_cast(args, torch.float32)), args[0].dtype)
