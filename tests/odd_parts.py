@@ -217,3 +217,18 @@ SERIAL = {
 def model(part):
     """Takes 6 features, and scores 3 classes."""
     return nn.Sequential(nn.Linear(6, 8), (PARTS.get(part) or SERIAL[part][0])(), nn.Tanh(), nn.Linear(8, 3))
+
+
+class Rotary(nn.Module):
+    """Like `model`, with the layers whose types autocast must see to."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.slope, self.head = nn.Linear(2, 6), nn.PReLU(), nn.Linear(2, 3)
+        self.filters = nn.Conv1d(3, 3, 1)
+        self.register_buffer("cos", torch.rand(3, 2))
+
+    def forward(self, x):
+        q, k, v = self.slope(self.filters(self.qkv(x.reshape(-1, 3, 2))))[:, None].chunk(3, -1)
+        attended = F.scaled_dot_product_attention(q * self.cos, k * self.cos, v).mean((1, 2))
+        return self.head(attended) + torch.cdist(attended, self.cos)

@@ -20,6 +20,7 @@ without_ddp = pytest.mark.parametrize(
 @every
 def test_stacked_equals_serial(shared_run, name):
     stacked, serial = (shared_run(DIGITS, some(name), f"engine={engine}") for engine in ("stacked", "serial"))
+    assert name == "centralized" or stacked.summary["routes"].keys() <= {"recorded", "compiled"}
     found, expected = ([name in WITHOUT_GLOBAL_MODEL or each.weights, each.personal] for each in (stacked, serial))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 

@@ -1,7 +1,5 @@
 """Captured steps and lanes, on a pretend GPU whose graphs have CUDA's rules."""
 
-from dataclasses import replace
-
 import numpy as np
 import pretend_gpu
 import pretend_streams
@@ -13,10 +11,11 @@ from conftest import COMPONENTS, clients_of, custom, some
 from simulator.algorithms import ALGORITHMS
 from simulator.cli import doctor
 from simulator.cli.main import main
-from simulator.engine.captured import lane, slots
+from simulator.engine.stacked import capturing
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.errors import ConfigError, Diverged, RunError
 from simulator.federation import packing
+from simulator.job import execution
 from simulator.runtime.platforms import PLATFORMS
 
 WITH_CLIENTS = [name for name in ALGORITHMS if name != "centralized"]
@@ -142,7 +141,7 @@ def test_the_fedprox_preset_trains_by_replays_by_default(on_gpu):
 def test_whether_a_step_is_replayed_changes_no_bit(on_gpu, data, monkeypatch, engine):
     common = data, SMALL, custom("NormedWithDropout"), f"local.optimizer=adam engine={engine}"
     replayed = on_gpu(*common)
-    monkeypatch.setattr(lane, "MOST_GRAPHS", 0)
+    monkeypatch.setattr(capturing, "MOST_GRAPHS", 0)
     called = on_gpu(*common)
     assert (replayed.summary["capture"], called.summary["capture"]) == (True, False)
     assert replayed.outcome == called.outcome
@@ -164,29 +163,20 @@ def falls_back(on_gpu, common, reason, **how):
     return found
 
 
-def test_a_rate_frozen_as_a_python_number_is_caught(run, on_gpu, data, monkeypatch):
-    narrowed = slots.Slots.narrowed
-
-    def frozen(self, options, width):
-        weights, found = narrowed(self, options, width)
-        return weights, replace(found, lr=options.lr)
-
-    monkeypatch.setattr(slots.Slots, "narrowed", frozen)
-    # The rate changes late and little, when the first replays have long been trusted.
+def test_a_rate_that_changes_late_and_little_is_followed(run, on_gpu, data):
     common = data, SMALL, "rounds=8 schedule=step schedule.every=6 schedule.gamma=0.999"
-    assert_close(falls_back(on_gpu, common, "is given the Python value"), run(*common, "engine=serial"), 1e-6)
+    assert_close(on_gpu(*common, "capture=true"), run(*common, "engine=serial"), 1e-6)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(
-    ("how", "reason"), [("closure", "a tensor that has been replaced"), ("number", "Python value")]
-)
-def test_a_loss_that_closes_over_last_rounds_value_is_caught(run, on_gpu, data, engine, how, reason):
+@pytest.mark.parametrize("how", ["closure", "number"])
+def test_a_loss_that_closes_over_last_rounds_value_is_recorded_anew(run, on_gpu, data, engine, how):
     common = data, SMALL, f"algorithm=custom algorithm._target_=methods.Distilling +algorithm.how={how}"
     common += (f"+algorithm.since=7 rounds=8 schedule=constant engine={engine}",)
-    found = falls_back(on_gpu, common, reason)
+    found, expected = on_gpu(*common, "capture=true"), run(*common, "engine=serial")
     assert found.summary["replayed_steps"] > 0.3
-    assert_close(found, run(*common, "engine=serial"))
+    assert_close(found, expected)
+    assert_close(run(*common), expected)
 
 
 @pytest.mark.parametrize("how", ["extras", "in_place"])
@@ -198,26 +188,27 @@ def test_a_users_loss_is_replayed_on_fresh_values(run, on_gpu, data, how):
 
 
 @pytest.mark.parametrize(
-    ("model", "engine", "reason"),
+    ("model", "reason"),
     [
-        ("Misbehaving +model.how=attribute", "stacked", "changes its attribute steps"),
-        ("Misbehaving +model.how=global", "stacked", "is given the Python value"),
-        ("Misbehaving +model.how=literal", "stacked", "copies a tensor between the host and the device"),
-        ("Misbehaving +model.how=list", "lanes", "the device failed to capture it"),
-        ("Branching", "lanes", "needs a tensor's values on the host"),
-        ("Normed +model.momentum=null", "lanes", "needs a tensor's values on the host"),
+        ("Misbehaving +model.how=attribute", "changes the Python value steps"),
+        ("Misbehaving +model.how=global", "changes the Python value Misbehaving.calls"),
+        ("Misbehaving +model.how=list", "in tolist"),
+        ("Branching", "needs a tensor's values in Python"),
+        ("Normed +model.momentum=null", "needs a tensor's values in Python"),
     ],
 )
-def test_a_forward_that_no_graph_can_hold_falls_back(run, on_gpu, data, model, engine, reason):
-    found = falls_back(on_gpu, (data, SMALL, custom(model)), reason)
-    assert (found.summary["engine"], found.summary["capture"]) == (engine, False)
-    assert_close(found, run(data, SMALL, custom(model), "engine=serial"))
+def test_a_forward_that_no_graph_can_hold_trains_serially_or_is_called_in_its_lanes(run, on_gpu, data, model, reason):
+    common = data, SMALL, custom(model)
+    found, expected = falls_back(on_gpu, (*common, "engine=lanes"), reason), run(*common, "engine=serial")
+    assert (found.summary["engine"], found.summary["routes"]) == ("lanes", {"called": 1})
+    assert_close(found, expected)
+    assert on_gpu(*common).summary["engine"] == "serial"
 
 
-def test_a_draw_on_the_host_is_never_frozen(on_gpu, data, monkeypatch):
-    found = falls_back(on_gpu, (data, SMALL, custom("Noisy")), "draws random numbers on the host")
-    monkeypatch.setattr(lane, "MOST_GRAPHS", 0)
-    assert found.outcome == on_gpu(data, SMALL, custom("Noisy")).outcome
+def test_a_draw_on_the_host_is_never_frozen(on_gpu, data):
+    common = data, SMALL, custom("Noisy"), "engine=lanes"
+    found = falls_back(on_gpu, common, "draws random numbers outside torch")
+    assert found.outcome == on_gpu(*common, "capture=false").outcome
 
 
 @pytest.mark.parametrize(
@@ -229,14 +220,19 @@ def test_a_faulty_device_costs_only_speed(on_gpu, data, fault, reason):
 
 
 def test_every_ranks_reason_is_logged_once(on_gpu, data):
-    assert len(refusals(on_gpu(data, SMALL, custom("Branching"), "pack_size=4", nprocs=2))) == 1
+    assert len(refusals(on_gpu(data, SMALL, custom("Branching"), "pack_size=4 engine=lanes", nprocs=2))) == 1
 
 
-@pytest.mark.parametrize("model", ["Hooked", "Aliasing", "Damping", "Recurrent"])
-def test_what_does_not_stack_or_gains_nothing_is_captured_in_lanes(run, on_gpu, data, model):
+@pytest.mark.parametrize("model", ["Hooked", "Aliasing", "Damping", "Recurrent", "Misbehaving +model.how=literal"])
+def test_hooks_aliases_recurrent_layers_and_literals_are_stacked_and_captured(run, on_gpu, data, model):
     found = on_gpu(data, SMALL, custom(model))
-    assert (found.summary["engine"], found.summary["capture"]) == ("lanes", True)
+    assert (found.summary["engine"], found.summary["capture"]) == ("stacked", True)
     assert_close(found, run(data, SMALL, custom(model), "engine=serial"))
+
+
+def test_a_step_that_keeps_the_device_busy_takes_lanes(on_gpu, data, monkeypatch):
+    monkeypatch.setattr(execution, "BUSY_PRODUCTS", 100)
+    assert [on_gpu(data, SMALL).summary[key] for key in ("engine", "capture")] == ["lanes", True]
 
 
 def test_lanes_need_no_accelerator_and_take_any_number_of_clients(run, npz):
@@ -302,7 +298,9 @@ def test_doctor_compares_captured_steps_with_uncaptured_ones(monkeypatch, capsys
 
 def test_a_value_that_a_callback_changes_is_never_replayed_stale(run, on_gpu, npz):
     common = npz(**clients_of(SIZES)), SMALL, custom("Annealed"), "rounds=8 callbacks.cool._target_=nets.Annealing"
-    assert_close(falls_back(on_gpu, common, "div is given the Python value 2.0"), run(*common, "engine=serial"))
+    for found in (on_gpu(*common, "capture=true"), run(*common)):
+        assert found.summary["engine"] == "stacked"
+        assert_close(found, run(*common, "engine=serial"))
 
 
 def test_a_loss_that_writes_to_a_tensor_of_its_own_is_called_once_a_step(on_gpu, npz):
@@ -311,7 +309,7 @@ def test_a_loss_that_writes_to_a_tensor_of_its_own_is_called_once_a_step(on_gpu,
     assert [row["seen"] for row in found.metrics] == [sum(SIZES)] * 2
 
 
-def test_dropout_inside_a_recurrent_layer_is_not_captured(on_gpu, npz):
-    common = npz(**clients_of(SIZES)), SMALL, custom("RecurrentWithDropout")
-    assert [on_gpu(*common).summary[key] for key in ("engine", "capture")] == ["serial", False]
-    assert "fused recurrent layer" in refusals(on_gpu(*common, "engine=lanes"))[0]
+@pytest.mark.parametrize("engine", ENGINES)
+def test_dropout_inside_a_recurrent_layer_is_captured(on_gpu, npz, engine):
+    found = on_gpu(npz(**clients_of(SIZES)), SMALL, custom("RecurrentWithDropout"), f"engine={engine} capture=true")
+    assert found.summary["capture"] is True

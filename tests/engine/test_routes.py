@@ -90,22 +90,9 @@ def test_a_loss_that_mixes_only_rare_samples_is_not_padded(train):
     assert_close(found, expected)
 
 
-class Rotary(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.slope, self.head = nn.Linear(2, 6), nn.PReLU(), nn.Linear(2, 3)
-        self.filters = nn.Conv1d(3, 3, 1)
-        self.register_buffer("cos", torch.rand(3, 2))
-
-    def forward(self, x):
-        q, k, v = self.slope(self.filters(self.qkv(x.reshape(-1, 3, 2))))[:, None].chunk(3, -1)
-        attended = F.scaled_dot_product_attention(q * self.cos, k * self.cos, v).mean((1, 2))
-        return self.head(attended) + torch.cdist(attended, self.cos)
-
-
 def test_mixed_precision_casts_as_it_does_for_one_client(train):
     common = f"{SMALL} precision=bf16 task=classification task.class_weights=balanced"
-    found, expected = (train(f"{common} engine={engine}", model=Rotary) for engine in ("stacked", "serial"))
+    found, expected = (train(f"{common} engine={engine}", model=odd_parts.Rotary) for engine in ("stacked", "serial"))
     assert found.summary["routes"] == {"recorded": 1}
     assert_close(found, expected, 3e-3)
 

@@ -254,9 +254,9 @@ def test_whether_a_step_is_replayed_changes_no_bit(gpu, npz, monkeypatch, engine
     assert replayed.outcome == called.outcome
 
 
-@pytest.mark.parametrize("model", ["Branching", *(f"Misbehaving +model.how={how}" for how in ("literal", "list"))])
+@pytest.mark.parametrize("model", ["Branching", "Misbehaving +model.how=list"])
 def test_what_cannot_be_captured_falls_back(run, gpu, npz, model):
-    found = gpu(*(common := (npz(**clients_of(SIZES)), custom(model), SMALL)))
+    found = gpu(*(common := (npz(**clients_of(SIZES)), custom(model), SMALL, "engine=lanes")))
     assert "not capturing the local step" in found.log
     torch.testing.assert_close(found.weights, run(*common).weights, atol=1e-4, rtol=0)
 
@@ -286,6 +286,42 @@ def test_attention_is_captured(run, gpu, npz, engine):
     torch.testing.assert_close(gpu(*common, "capture=true").weights, run(*common).weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_casts_a_stack_as_it_does_one_client(gpu, npz, precision):
+    if precision == "bf16":
+        skip_without_bf16()
+    common = npz(**clients_of(SIZES)), SMALL, "model=custom model._target_=odd_parts.Rotary"
+    common += (f"precision={precision} task=classification task.class_weights=balanced",)
+    found, expected = (gpu(*common, f"engine={engine}") for engine in ("stacked", "serial"))
+    assert found.summary["capture"] is True
+    torch.testing.assert_close(found.weights, expected.weights, atol=TOLERANCES[precision] / 10, rtol=0)
+
+
+def gpt2(masks):
+    import transformers
+
+    class Classifier(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 7, "n_positions": 5, "n_embd": 8, "n_layer": 1, "n_head": 2}
+            self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+        def forward(self, ids):
+            return self.model(ids, attention_mask=(ids > 0).long() if masks else None).logits[:, -1]
+
+    return Classifier()
+
+
+@pytest.mark.parametrize("masks", [False, exhaustive(True)])
+def test_a_hugging_face_causal_model_is_captured(gpu, npz, masks):
+    pytest.importorskip("transformers")
+    arrays = clients_of(SIZES) | {"x": torch.randint(7, (sum(SIZES), 5), generator=torch.manual_seed(0)).numpy()}
+    found = gpu(
+        npz(**arrays), f"model=custom model._target_={__name__}.gpt2 +model.masks={masks}", SMALL, "capture=true"
+    )
+    assert (found.summary["engine"], found.summary["replayed_steps"] > 0.5) == ("stacked", True)
+
+
 @flat_weights
 @pytest.mark.parametrize(("mode", "engine"), thinned(LAYERS, ENGINES, one_in=2))
 def test_bf16_keeps_a_recurrent_layers_small_gradients(run, gpu, npz, mode, engine):
@@ -306,7 +342,6 @@ def test_the_fused_optimiser_leaves_a_recurrent_layers_weights_in_one_block(run,
     torch.testing.assert_close(gpu(*common, "local.fused=true").weights, run(*common).weights, atol=1e-4, rtol=0)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="only several layers are known to have cuDNN's dropout")
 @pytest.mark.filterwarnings("ignore:dropout option adds dropout after all but last")
 def test_a_one_layer_lstm_with_dropout_fails_no_capture(run, gpu, npz):
     """It drops nothing, yet cuDNN seeds its dropout by reading a value."""
@@ -316,9 +351,6 @@ def test_a_one_layer_lstm_with_dropout_fails_no_capture(run, gpu, npz):
     assert "failed to capture" not in found.log
 
 
-@pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="flattening moves the weights, which a graph can't follow"
-)
 @pytest.mark.parametrize(("more", "algorithm"), [("+model.flattens=true", "fedavg"), ("", "moon")])
 def test_a_step_that_flattens_a_recurrent_layer_is_captured(run, gpu, npz, more, algorithm):
     common = npz(**clients_of(SIZES)), recurrent("LSTM", more), SMALL, f"algorithm={algorithm} rounds=4"

@@ -4,15 +4,17 @@ Both get one number in place of every random one, which turns dropout off. Neith
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from simulator.engine.local_step import Passes
 from simulator.engine.stacked.fit import Fit
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.step import RecordedStep, Step
+from simulator.engine.stacked.tracing import Tracer
 from simulator.record.draws import Drawing
 
 NO_DRAW = 0.05
@@ -26,12 +28,15 @@ NUDGES = 0.0, 1e-3, 2e-3
 Results = dict[str, Tensor]
 
 
-def difference(step: Step, fit: Fit, passes: Passes, bare: Passes, entries: np.ndarray) -> str | None:
+def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np.ndarray) -> str | None:
     """What differs for the client with the most padding, if anything. `step` is ready to be taken for these entries."""
     place = len(entries) - 1 - int(fit.plan.count[entries][::-1].argmin())
     count, is_recorded = int(fit.plan.count[entries[place]]), isinstance(step, RecordedStep)
     # An accelerator's float32 convolutions keep only as many bits as float16.
     dtype = fit.trainer.precision.dtype or (torch.float32 if fit.device.type == "cpu" else torch.float16)
+
+    bare = tracer.bare
+    has_rnn = any(isinstance(layer, nn.RNNBase) for layer in bare.module.modules())  # cuDNN's draws are its own.
 
     def results(each: Step, row: int, take: Callable[[], object], nudge: float) -> Results:
         with each.undone():
@@ -45,7 +50,11 @@ def difference(step: Step, fit: Fit, passes: Passes, bare: Passes, entries: np.n
             }
 
     def call(each: Step, by: Passes) -> None:
-        with Drawing(NO_DRAW):
+        with (
+            tracer.plain_layers(),
+            torch.backends.cudnn.flags(enabled=False) if has_rnn else nullcontext(),
+            Drawing(NO_DRAW),
+        ):
             each.call(fit, by, None, with_hook=is_recorded)
 
     def replay() -> None:

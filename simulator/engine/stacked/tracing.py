@@ -29,7 +29,7 @@ class Tracer:
         return PythonState(self.bare.module, *self.others, *functions)
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
-        with self._plain_layers():
+        with self.plain_layers():
             return record(
                 function, inputs, self.device, hidden=self.bare.layout.held().values(), keeps_lstm=self.keeps_lstm
             )
@@ -59,7 +59,7 @@ class Tracer:
             raise NotRecordable(f"it changes the Python value {changed}")
 
     @contextlib.contextmanager
-    def _plain_layers(self) -> Iterator[None]:
+    def plain_layers(self) -> Iterator[None]:
         """An accelerator's fused attention draws in its kernel, and cuDNN would move a recurrent layer's weights."""
         with contextlib.ExitStack() as stack:
             if self.device.type != "cpu":

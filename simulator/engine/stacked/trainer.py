@@ -178,7 +178,7 @@ class StackedTrainer(SerialTrainer):
     ) -> None:
         shape = self._shape(fit, size)
         if audits.is_due or not (shape in self.route.audited or shape in audits.done):
-            if fault := audit.difference(step, fit, workspace.passes, self._tracer.bare, entries):
+            if fault := audit.difference(step, fit, workspace.passes, self._tracer, entries):
                 raise self._leaving(f"the audit has failed: {fault}")
             audits.is_due = False
             audits.done.add(shape)
