@@ -1,5 +1,6 @@
 """Layers from [B, 8] to [B, 8] that are awkward to stack, as people write them."""
 
+import functools
 import math
 import random
 
@@ -121,6 +122,7 @@ APART = {
     "PReLU": nn.PReLU,
     "Conv1d": lambda: nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()),
     "samples second": of(lambda _, h: h.view(len(h), 2, 4).transpose(0, 1).softmax(2).transpose(0, 1).flatten(1)),
+    "a cached table": lambda: Of(lambda s, h: h + s.table(), table=functools.cache(lambda: torch.arange(8.0).sin())),
     "one-hot": of(lambda _, h: h + F.one_hot(h.argmax(1), 8)),
 }
 # Padding would change these, or Python takes part in their gradients.

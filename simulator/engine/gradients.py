@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from simulator.engine.weights import Weights, add_scaled, each, norms
+
+
+class Scaled(NamedTuple):
+    """factor * (tensor - origin), with one factor or each client's [K]."""
+
+    tensor: Tensor
+    factor: float | Tensor
+    origin: Tensor | None = None
+
+    def difference(self) -> Tensor:
+        return self.tensor if self.origin is None else self.tensor - self.origin
 
 
 @dataclass
@@ -18,8 +30,8 @@ class Gradient:
 
     dense: list[Tensor] = field(default_factory=list)
     products: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    scaled: list[tuple[Tensor, float | Tensor]] = field(default_factory=list)
-    """Each with one factor, or each client's [K]. Only the optimiser adds these."""
+    scaled: list[Scaled] = field(default_factory=list)
+    """Only the optimiser adds these."""
 
     def add_to(self, target: Tensor, factor: float | Tensor = 1.0, keep: float = 1.0) -> None:
         """target = keep * target + factor * gradient"""
@@ -29,8 +41,11 @@ class Gradient:
         alpha = 1.0 if isinstance(factor, Tensor) else factor
         if keep != 1:
             target.baddbmm_(*products.pop(), alpha=alpha, beta=keep) if products else target.mul_(keep)
-        for term, own in self.scaled:
-            add_scaled(target, term, own * factor)
+        if len(self.scaled) == 1 and (pull := self.scaled[0]).tensor is target and pull.origin is not None:
+            target.lerp_(pull.origin, each(torch.as_tensor(-factor * pull.factor), target))  # The same in one pass.
+        else:
+            for term, own in [(term.difference(), term.factor * factor) for term in self.scaled]:
+                add_scaled(target, term, own)
         for term in self.dense:
             add_scaled(target, term, factor)
         for left, right in products:
@@ -39,7 +54,10 @@ class Gradient:
     def tensor(self) -> Tensor:
         """The gradient itself. It may share memory with another, so don't change it in place."""
         terms = [*self.dense, *(torch.bmm(left, right) for left, right in self.products)]
-        terms += [term * (each(own, term) if isinstance(own, Tensor) else own) for term, own in self.scaled]
+        terms += [
+            s.difference() * (each(s.factor, s.tensor) if isinstance(s.factor, Tensor) else s.factor)
+            for s in self.scaled
+        ]
         return sum(terms[1:], terms[0])
 
     def norms(self) -> Tensor:

@@ -1,5 +1,6 @@
 """How a job's clients train: the engine, the size of a pack, and whether steps are compiled or captured."""
 
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,16 +60,21 @@ def plan_execution(
     central, client = model.algorithm.central(config.local, model.module), _client_bytes(config, model)
     is_forced = config.engine != "auto" and not _was_automatic(config, previous)
     no_kernels = _no_kernels_because(config, devices, checkpoint)
-    size = _pack_size(config, devices, client, cohort)
-    width = _width(config, devices, model, size)
+    size, widest = _pack_size(config, devices, client, cohort), _widest_step(config, devices, model)
 
-    found = _serial_because(config, devices, model) or _tried(config, devices, model, width, not no_kernels, is_forced)
+    found = _serial_because(config, devices, model) or _tried(config, devices, model, not no_kernels, is_forced)
     if isinstance(found, str):
         _say_why_not(config, devices, model, found, is_forced, notes)
         stacking, found, no_kernels = None, Findings(), no_kernels or "the serial engine has none"
         config = replace(config, engine="serial", pack_size=1 if config.pack_size == "auto" else size)
     else:
+        if found.compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
+            cost = replace(cost, is_compiled=True)
+            if config.pack_size == "auto":
+                size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
+        width = min(size, widest)
         in_lanes = config.engine == "lanes" or (width < size and devices.platform.is_asynchronous)
+        config = replace(config, engine="lanes" if in_lanes else "stacked", pack_size=size)
         stacking = Stacking(
             width,
             kernels=not no_kernels,
@@ -79,18 +85,13 @@ def plan_execution(
             retraces=isinstance(config.algorithm, Custom),
             products=cost.products,
         )
-        if found.compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
-            cost = replace(cost, is_compiled=True)
-            if config.pack_size == "auto":
-                size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
-        config = replace(config, engine="lanes" if in_lanes else "stacked", pack_size=size)
     if no_kernels and config.kernels is True:
         raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
     if no_kernels and checkpoint and checkpoint.used_kernels and config.kernels == "auto":
         notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
     return config, Execution(
         model.planner,
-        packing.Packer(int(config.pack_size), cost, stacking is not None and width > 1),
+        packing.Packer(int(config.pack_size), cost, stacking is not None and stacking.width > 1),
         stacking,
         central and most_ranks(*central, config.task),
         found.pools_in_kernel,
@@ -124,17 +125,17 @@ def _pack_size(config: Config, devices: Devices, client: int, cohort: int) -> in
     return packing.wide_size(client, cohort, ranks)
 
 
-def _width(config: Config, devices: Devices, model: TrialModel, pack_size: int) -> int:
+def _widest_step(config: Config, devices: Devices, model: TrialModel) -> int:
     """The most clients in one step."""
     batch = _batch(config, model)
     if config.engine == "lanes":
         return 1
     if devices.platform.is_asynchronous:
-        return 1 if config.engine == "auto" and model.cost.products * batch >= BUSY_PRODUCTS else pack_size
+        return 1 if config.engine == "auto" and model.cost.products * batch >= BUSY_PRODUCTS else sys.maxsize
     units = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
     if max(units, default=0) >= WIDE_LSTM or model.cost.outweighs_calls(batch):
         return 1
-    return min(pack_size, packing.widest_step(_client_bytes(config, model)))
+    return packing.widest_step(_client_bytes(config, model))
 
 
 def _no_kernels_because(config: Config, devices: Devices, checkpoint: Checkpoint | None) -> str | None:
@@ -164,14 +165,10 @@ def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str 
     return None
 
 
-def _tried(
-    config: Config, devices: Devices, model: TrialModel, width: int, kernels: bool, is_forced: bool
-) -> Findings | str:
+def _tried(config: Config, devices: Devices, model: TrialModel, kernels: bool, is_forced: bool) -> Findings | str:
     """What the trial finds, or why to train serially. No accelerator is open yet, so its precision is tried later."""
     dtype = config.precision.dtype if devices.kind == "cpu" else None
-    tracer = tracer_of(
-        model.module, config.task, torch.device("cpu"), dtype, width if devices.kind == "cpu" else 2, kernels
-    )
+    tracer = tracer_of(model.module, config.task, torch.device("cpu"), dtype, 1, kernels)
     try:
         found = try_recording(tracer, config.task, model.x, model.y)
     except NotRecordable as reason:

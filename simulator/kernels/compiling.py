@@ -4,6 +4,7 @@ Each value keeps the layout that it was recorded with. So a view needs no instru
 """
 
 import collections
+from dataclasses import replace
 
 import torch
 
@@ -20,7 +21,7 @@ def has_kernels(graph: Graph) -> bool:
 def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None:
     """`places` has the slot and the offset in bytes of each storage that the record doesn't make itself."""
     program, places = Program(), dict(places)
-    calls = [call for call in graph.calls if not call.operator.is_view]
+    calls = _with_addends([call for call in graph.calls if not call.operator.is_view])
     places |= {
         value.storage: (0, program.memory(t) - value.offset * t.itemsize) for value, t in graph.constants.items()
     }
@@ -58,6 +59,24 @@ def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None
             if last_use[storage] is call and storage in made:
                 free[made[storage]].append(places[storage])
     return program
+
+
+def _with_addends(calls: list[Call]) -> list[Call]:
+    """A tensor that is added to a product's result straight away is added in the same pass."""
+    merged = calls[:1]
+    for call in calls[1:]:
+        last, addend = merged[-1], call.args[1:2] and call.args[1]
+        follows = (last.name, call.name) == ("baddbmm_", "add_") and call.args[0] is last.args[0]
+        if (
+            follows
+            and "addend" not in last.kwargs
+            and isinstance(addend, Value)
+            and addend.storage != last.args[0].storage
+        ):
+            merged[-1] = replace(last, kwargs=last.kwargs | {"addend": addend, "gamma": call.kwargs.get("alpha", 1)})
+        else:
+            merged.append(call)
+    return merged
 
 
 def _has_types(call: Call, name: str) -> bool:

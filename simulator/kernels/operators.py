@@ -113,7 +113,7 @@ def _pick(program: Program, out: Operand, source: Operand, labels: Operand, *set
     _require(weight is None and not reduction and len(wide.shape) == 2 and labels.dtype == torch.int64)
     operands = [each if each is wide else each._replace(stride=(*each.stride, 0)) for each in (out, source, labels)]
     _copy(program, out, 0)
-    program.add("pick", (1, 1, *wide.shape), operands, beta=ignored)
+    program.add("pick", (1, 1, *wide.shape), operands, 0, ignored)
 
 
 def _is_label(program: Program, out: Operand, labels: Operand, label: Given) -> None:
@@ -130,18 +130,33 @@ def _look_up(program: Program, out: Operand, table: Operand, indices: list[Opera
 
 
 def product(
-    program: Program, out: Operand, left: Operand, right: Operand, base: Operand | None, alpha: float, beta: float
+    program: Program,
+    out: Operand,
+    left: Operand,
+    right: Operand,
+    base: Operand | None,
+    alpha: float,
+    beta: float,
+    addend: Operand | None = None,
+    gamma: float = 0,
 ) -> None:
     shape, depth = (1, *out.shape)[-3:], left.shape[-1]
     _require(depth and (out.stride[-1] == 1 or shape[2] == 1))
-    operands = out, left, right, base.expanded(shape) if base else out
-    program.add("product", (*shape, depth), operands, alpha, beta if base else 0)
+    operands = out, left, right, *((each or out).expanded(shape) for each in (base, addend))
+    program.add("product", (*shape, depth), operands, alpha, beta if base else 0, gamma)
 
 
 def _add_product(
-    program: Program, out: Operand, base: Operand, left: Operand, right: Operand, beta: float = 1, alpha: float = 1
+    program: Program,
+    out: Operand,
+    base: Operand,
+    left: Operand,
+    right: Operand,
+    beta: float = 1,
+    alpha: float = 1,
+    **more: Any,
 ) -> None:
-    product(program, out, left, right, base, alpha, beta)
+    product(program, out, left, right, base, alpha, beta, **more)
 
 
 def multiply(*tensors: Tensor, beta: float = 1, alpha: float = 1, out: Tensor | None = None) -> Tensor:

@@ -23,14 +23,23 @@
         }                                                                                \
         return (void)alpha, DONE;                                                        \
     }
-/* The result is an expression in the vectors a, b and c. Whole vectors without gaps get a loop of their own. */
-#define POINTWISE(name, inputs, expression)                                              \
-    INLINE vector name##_of(vector a, vector b, vector c, float alpha) { return expression; } \
-    OVER_ROWS(name, 1 + inputs, {                                                        \
-        int is_dense = length % LANES == 0;                                              \
-        EACH(o, 1 + inputs) is_dense &= step[o] == 1;                                    \
-        if (is_dense) VECTORS AT(row[0] + k) = name##_of(AT(row[1] + k), AT(row[inputs > 1 ? 2 : 1] + k), AT(row[inputs] + k), alpha); \
-        else VECTORS PUT(name##_of(GET(1), GET(inputs > 1 ? 2 : 1), GET(inputs), alpha)); \
+/* The result is an expression in the vectors a, b and c. Where no operand has gaps, whole vectors get a loop with no
+ * branch, in which an operand that is one number is a vector of copies. */
+#define WHOLE(o) AT(from[o] + k * step[o])
+#define POINTWISE(name, inputs, expression)                                                                 \
+    INLINE vector name##_of(vector a, vector b, vector c, float alpha) { return expression; }               \
+    OVER_ROWS(name, 1 + inputs, {                                                                           \
+        vector copies[4];                                                                                   \
+        const float *from[4];                                                                               \
+        int64_t k = 0, is_dense = step[0] == 1 && length >= 4 * LANES;                                      \
+        EACH(o, 1 + inputs) is_dense &= step[o] <= 1;                                                       \
+        if (is_dense) {                                                                                     \
+            EACH(o, 1 + inputs) copies[o] = splat(*row[o]), from[o] = step[o] ? row[o] : (float *)&copies[o]; \
+            for (; k + LANES <= length; k += LANES)                                                         \
+                AT(row[0] + k) = name##_of(WHOLE(1), WHOLE(inputs > 1 ? 2 : 1), WHOLE(inputs), alpha);      \
+        }                                                                                                   \
+        for (int64_t left = length - k; left > 0; k += LANES, left -= LANES)                                \
+            PUT(name##_of(GET(1), GET(inputs > 1 ? 2 : 1), GET(inputs), alpha));                            \
     })
 #define BY_LIBM(name, function) OVER_ROWS(name, 2, FOR(k, length) row[0][k * step[0]] = function(row[1][k * step[1]]);)
 

@@ -1,4 +1,4 @@
-/* Matrix products: result = alpha * left @ right + beta * base, for a batch of them. With a client's few samples on
+/* Matrix products: result = alpha * left @ right + beta * base + gamma * addend, for a batch of them. With a client's few samples on
  * one side they are thin, where a BLAS spends most of its time on packing the other. */
 
 #include "program.h"
@@ -11,30 +11,35 @@ typedef struct {
 } Matrix;
 
 typedef struct {
-    Matrix result, left, right, base;
-    float alpha, beta;
+    Matrix result, left, right, base, addend;
+    float alpha, beta, gamma;
     int64_t rows, columns, depth;
 } Product;
 
 #define ENTRY(matrix, row, column) ((matrix).at + (row) * (matrix).down + (column) * (matrix).right)
 
-/* Some rows and vectors of the result, from a `panel` of right's columns without gaps. The last vector has `count` lanes. */
+/* Some rows and vectors of the result, from a `panel` of right's columns without gaps. A vector has `count` lanes. Rows
+ * past the last one repeat it. */
 INLINE void tile(const Product *p, int64_t row, int64_t column, const float *panel, int64_t down, const int vectors, int64_t count) {
-    const int64_t rows = p->rows - row, step = p->left.right;
-    const float *left[ROWS], alpha = p->alpha, beta = p->beta;
+    const int64_t step = p->left.right;
+    int64_t rows[ROWS];
+    const float *left[ROWS];
     vector sums[ROWS][VECTORS] = {0};
-    EACH(r, ROWS) left[r] = ENTRY(p->left, row + (r < rows ? r : 0), 0);
+    EACH(r, ROWS) rows[r] = row + r < p->rows ? row + r : p->rows - 1, left[r] = ENTRY(p->left, rows[r], 0);
     FOR(d, p->depth) {
         vector right[VECTORS];
         EACH(v, vectors) right[v] = load(panel + d * down + v * LANES, 1, count);
         EACH(r, ROWS) EACH(v, vectors) sums[r][v] += left[r][d * step] * right[v];
     }
-    const Matrix result = p->result, base = p->base;
-    EACH(r, ROWS) if (r < rows) EACH(v, vectors) {
-        vector sum = alpha * sums[r][v];
-        if (beta) sum += beta * load(ENTRY(base, row + r, column + v * LANES), base.right, count);
-        store(result.at + (row + r) * result.down + column + v * LANES, 1, count, sum);
-    }
+#define OVER_TILE EACH(r, ROWS) EACH(v, vectors)
+#define ADD_TO_TILE(factor, m) \
+    if (factor && m.right == 1) OVER_TILE sums[r][v] += factor * load(m.at + rows[r] * m.down + column + v * LANES, 1, count); \
+    else if (factor) OVER_TILE sums[r][v] += factor * load(ENTRY(m, rows[r], column + v * LANES), m.right, count);
+    if (p->alpha != 1) OVER_TILE sums[r][v] *= p->alpha;
+    ADD_TO_TILE(p->beta, p->base)
+    ADD_TO_TILE(p->gamma, p->addend)
+    const Matrix result = p->result;
+    OVER_TILE store(result.at + rows[r] * result.down + column + v * LANES, 1, count, sums[r][v]);
 }
 
 /* Up to COLUMNS columns of some rows. */
@@ -66,6 +71,7 @@ KERNEL static void dot_products(const Product *p) {
         if (whole < depth) ADD(whole, depth - whole)
         EACH(r, ROWS) EACH(c, VECTORS) if (row + r < p->rows && column + c < p->columns) {
             float sum = p->alpha * sum_of(sums[r][c]);
+            if (p->gamma) sum += p->gamma * *ENTRY(p->addend, row + r, column + c);
             *ENTRY(p->result, row + r, column + c) = p->beta ? sum + p->beta * *ENTRY(p->base, row + r, column + c) : sum;
         }
     }
@@ -90,16 +96,16 @@ KERNEL static void multiply(Product p) {
             else if (packs) FOR(d, p.depth) memcpy(packed + d * COLUMNS, from + d * p.right.down, 4 * columns);
             for (int64_t row = 0; row < p.rows; row += ROWS) tiles(&p, row, column, packs ? packed : from, packs ? COLUMNS : p.right.down);
         }
-        p.left.at += most * p.left.right, p.base = p.result, p.beta = 1;
+        p.left.at += most * p.left.right, p.base = p.result, p.beta = 1, p.gamma = 0;
     }
 }
 
 /* The operands are [batch, rows, columns], and the result's rows have no gaps. */
 KERNEL int product(const Instruction *i, float **at) {
     FOR(b, i->size[0]) {
-        Matrix m[4];
-        EACH(o, 4) m[o] = (Matrix){at[o] + b * i->operand[o].stride[1], i->operand[o].stride[2], i->operand[o].stride[3]};
-        multiply((Product){m[0], m[1], m[2], m[3], i->alpha, i->beta, i->size[1], i->size[2], i->size[3]});
+        Matrix m[5] = {0};
+        FOR(o, i->operands) m[o] = (Matrix){at[o] + b * i->operand[o].stride[1], i->operand[o].stride[2], i->operand[o].stride[3]};
+        multiply((Product){m[0], m[1], m[2], m[3], m[4], i->alpha, i->beta, i->gamma, i->size[1], i->size[2], i->size[3]});
     }
     return DONE;
 }

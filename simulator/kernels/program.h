@@ -13,7 +13,7 @@ typedef struct {
 typedef struct Instruction Instruction;
 struct Instruction {
     int (*kernel)(const Instruction *, float **); /* It gets the address of each operand. The first is its result. */
-    double alpha, beta;
+    double alpha, beta, gamma;
     int64_t size[NUMBERS], operands;
     Operand operand[OPERANDS];
 };

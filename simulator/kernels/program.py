@@ -45,13 +45,14 @@ class Program:
     def address(self) -> int:
         return self._words.buffer_info()[0]
 
-    def add(
-        self, kernel: str, sizes: Sequence[int], operands: Sequence[Operand | None], alpha: float = 1, beta: float = 0
-    ) -> None:
+    def add(self, kernel: str, sizes: Sequence[int], operands: Sequence[Operand | None], *factors: float) -> None:
+        """With up to three `factors`: alpha, beta and gamma."""
         words = [*sizes, *[0] * (NUMBERS - len(sizes)), len(operands)]
         for each in (*operands, *[None] * (OPERANDS - len(operands))):
             words += (each.slot, each.offset, *(*[0] * AXES, *each.stride)[-AXES:]) if each else [0] * (2 + AXES)
-        self._words.frombytes(struct.pack(f"qdd{len(words)}q", library.address_of(kernel), alpha, beta, *words))
+        self._words.frombytes(
+            struct.pack(f"qddd{len(words)}q", library.address_of(kernel), *(*factors, 0, 0, 0)[:3], *words)
+        )
         self.length += 1
 
     def memory(self, tensor: Tensor) -> int:

@@ -46,21 +46,24 @@ def record(
 ) -> Graph:
     """Of `function(*inputs)`, which may write to the inputs. No generator has moved afterwards.
 
+    If it fills a cache, it is called again, so that the record doesn't depend on whether the cache was full.
     It must not reach the `hidden` tensors' memory.
     With `keeps_lstm`, a plain LSTM stays the CPU's fused operator, which takes one client.
     """
     with unrecorded():
-        before = randomness.all_states(device)
-        storages = {memory_of(tensor)[0] for tensor in hidden}
-        recorder = _Recorder(inputs, device, storages)
-        try:
-            with _as_if_compiling(), _Functions(recorder, keeps_lstm), recorder:
-                outputs = function(*inputs)
-            if randomness.global_states(with_torch=False)[:2] != before[0][:2]:
-                raise NotRecordable("it draws random numbers outside torch")
-        finally:
-            randomness.restore_all(before, device)
-        graph = recorder.graph.giving([recorder.value_of(output) for output in outputs])
+        before, storages = randomness.all_states(device), {memory_of(tensor)[0] for tensor in hidden}
+        for _ in range(2):
+            recorder = _Recorder(inputs, device, storages)
+            try:
+                with _as_if_compiling(), _Functions(recorder, keeps_lstm), recorder:
+                    outputs = function(*inputs)
+                if randomness.global_states(with_torch=False)[:2] != before[0][:2]:
+                    raise NotRecordable("it draws random numbers outside torch")
+            finally:
+                randomness.restore_all(before, device)
+            graph = recorder.graph.giving([recorder.value_of(output) for output in outputs])
+            if not recorder.has_filled_a_cache(graph.outputs):
+                break
     if any(value.storage in storages for value in graph.constants):
         raise NotRecordable("it keeps a view of a weight, which is not one of its parameters or buffers")
     return graph
@@ -113,6 +116,11 @@ class _Recorder(Drawing):
                 raise NotRecordable("it reaches a tensor's memory by a way that torch doesn't see")
             self._values[memory] = _described(tensor, tensor.detach(), memory)
         return self._values[memory]
+
+    def has_filled_a_cache(self, outputs: list[Value]) -> bool:
+        """Whether a tensor that it has made from no input is still kept somewhere."""
+        fixed = self._own.keys() - self._varying - {value.storage for value in outputs}
+        return not all(self._own[storage].expired() for storage in fixed)
 
     def check_reading(self, tensors: Iterable[Tensor], how: str) -> None:
         if any(memory_of(tensor)[0] in self._varying for tensor in tensors):

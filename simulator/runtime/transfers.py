@@ -26,6 +26,11 @@ def index_of(places: np.ndarray, device: torch.device) -> slice | Tensor:
     return to_device(places, device)
 
 
+def take(stack: Tensor, index: slice | Tensor) -> Tensor:
+    """`stack[index]`, in less time."""
+    return stack[index] if isinstance(index, slice) else stack.index_select(0, index)
+
+
 def put(stack: Tensor, index: slice | Tensor, values: Tensor) -> None:
     """`stack[index] = values`, by operators that every device has for floats."""
     stack[index].copy_(values) if isinstance(index, slice) else stack.index_copy_(0, index, values)

@@ -121,7 +121,9 @@ def test_views_differ_but_share_their_labels_and_their_mixing(npz):
     """Each image is flat, with its own row number for a value, so a view's largest pixel tells what was mixed."""
     x = np.arange(1, 9, dtype=np.float32).reshape(8, 1, 1, 1) * np.ones((1, 6, 6), np.float32)
     data = npz(x=x, y=np.arange(8), client=[0] * 8)
-    fed, _, state = next(rounds_of(f"{data} data.augment=[crop,mixup] data.crop_padding=1 data.mixup_alpha=5"))
+    fed, _, state = next(
+        rounds_of(f"{data} data.augment=[crop,mixup] data.crop_padding=1 data.mixup_alpha=5 engine=serial")
+    )
     fed.begin(1)
     batches = []
 

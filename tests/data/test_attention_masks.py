@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from conftest import data_of
 
-from simulator.job import execution
+from simulator.job import loop
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnop"]
 TRAINING = "local.shuffle=false local.batch_size=4 local.lr=0.01 rounds=1"
@@ -120,9 +120,8 @@ def test_a_tokenizer_without_a_padding_token_pads_with_its_end_of_text(bert, fol
 def test_a_run_of_the_first_revision_goes_on_without_masks_and_says_so(run, bert, monkeypatch):
     common = bert, "data.length=11 +model.dropout=0.1 engine=stacked", TRAINING
     with monkeypatch.context() as patch:
-        patch.setattr(execution, "REVISION", 1)
+        patch.setattr(loop, "REVISION", 1)
         old = run(*common, "rounds=0")
     resumed = run("resume=true rounds=1 local.lr=0.01", folder=old.path)
     assert "warning: this run began without attention masks" in resumed.log
-    assert "only batches of equal size" in resumed.log
     assert resumed.summary["test/loss"] != pytest.approx(run(*common).summary["test/loss"], rel=1e-3)

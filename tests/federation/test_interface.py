@@ -135,7 +135,8 @@ def test_a_loss_that_cannot_be_stacked_is_trained_one_client_at_a_time(do):
 
     result = do(action, "engine=auto")
     assert result.model.a.item() == pytest.approx((1 + 4 + 2 + 4) / 5)
-    assert (result.run_dir / "run.log").read_text().count("not stacking the algorithm's loss") == 1
+    assert (result.run_dir / "run.log").read_text().count("from round 1 on, clients train serially") == 1
+    assert result.summary["engine"] == "serial"
 
 
 @pytest.mark.parametrize("how", ["engine=stacked", "engine=serial", "engine=stacked precision=fp16 local.accumulate=2"])

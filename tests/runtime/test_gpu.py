@@ -221,13 +221,16 @@ def test_an_overflow_stays_with_its_client(gpu, npz):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_no_stacked_step_waits_for_the_gpu(gpu, npz, name, precision):
-    """So three times the steps bring not one wait more. The first run may also set things up."""
+    """So in round 3, which has no audit, three times the steps bring not one wait more."""
     common = npz(**clients_of(SIZES, SHAPES[name])), custom(name), SMALL, "engine=stacked capture=false"
-    _, few, many = (
-        waits_in(functools.partial(gpu, *common, f"deterministic=false precision={precision} local.epochs={epochs}"))
-        for epochs in (1, 1, 3)
-    )
-    assert many == few > 0
+    common += (f"deterministic=false precision={precision}",)
+    gpu(*common, "rounds=1")  # The first run may also set things up.
+
+    def waits_in_round_3(epochs):
+        two, three = (waits_in(functools.partial(gpu, *common, f"local.epochs={epochs} rounds={n}")) for n in (2, 3))
+        return three - two
+
+    assert waits_in_round_3(3) == waits_in_round_3(1) > 0
 
 
 @pytest.mark.parametrize(

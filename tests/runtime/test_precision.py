@@ -101,7 +101,7 @@ def test_a_dynamic_scale_halves_and_doubles(monkeypatch):
     monkeypatch.setattr(loss_scales, "GROWTH_STEPS", 2)
     each = LossScales(torch.tensor([8.0, 8, 8, 2**24]), torch.zeros(4), dynamic=True)
     for finite in ([1, 1, 0, 1], [1, 0, 1, 1], [1, 1, 1, 1]):
-        each.update(slice(None), torch.tensor(finite).bool())
+        each.update(torch.tensor(finite).bool())
     assert (each.value.tolist(), each.clean_steps.tolist()) == ([16, 4, 8, 2**24], [1, 1, 0, 1])
 
 

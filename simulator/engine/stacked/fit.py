@@ -17,7 +17,7 @@ from simulator.engine.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
-from simulator.runtime.transfers import index_of, put, to_device
+from simulator.runtime.transfers import index_of, put, take, to_device
 
 Tensors = dict[tuple[str, str], Tensor]
 """What a step has of each client [K, ...], or of all, by group and name."""
@@ -105,12 +105,14 @@ class Fit:
 
     def pad(self, is_safe: Callable[[int, int], bool]) -> bool:
         """Lengthen each short batch for which `is_safe(samples, padded)`. Returns False if only refusals came."""
-        rests, self.columns = self.plan.count % self.trainer.local.batch_size, self.plan.count.copy()
-        sizes = {rest: rounded_up(max(rest, SHORTEST), self._unit) for rest in np.unique(rests[rests > 0]).tolist()}
-        verdicts = {rest: is_safe(rest, padded) for rest, padded in sizes.items() if padded > rest}
-        for rest in filter(verdicts.get, verdicts):
-            self.columns[rests == rest] += sizes[rest] - rest
-        return any(verdicts.values()) or verdicts.keys() <= {1}
+        rests = self.plan.count % self.trainer.local.batch_size
+        padding, is_refused = np.bincount(rests).tolist(), False
+        for rest in range(1, len(padding)):
+            padded = rounded_up(max(rest, SHORTEST), self._unit) if padding[rest] else rest
+            padding[rest] = padded - rest if padded > rest and is_safe(rest, padded) else 0
+            is_refused |= 1 < rest < padded and not padding[rest]
+        self.columns = self.plan.count + np.array([0, *padding[1:]])[rests]
+        return any(padding[1:]) or not is_refused
 
     def begin(self, members: np.ndarray) -> None:
         """Give those of the members who have none yet the copies that they start from."""
@@ -137,9 +139,9 @@ class Fit:
     def cells(self, entries: np.ndarray, columns: int) -> Cells:
         """What the step of some entries needs of their samples, on the device."""
         index = {device: index_of(entries, device) for device in {self.device, self.batches[0].tables["rows"].device}}
-        found = {SHARES: self._shares[index[self.device], :columns]}
+        found = {SHARES: take(self._shares, index[self.device])[:, :columns]}
         for number, batches in enumerate(self.batches):
-            cells = {name: table[index[table.device], :columns] for name, table in batches.tables.items()}
+            cells = {name: take(table, index[table.device])[:, :columns] for name, table in batches.tables.items()}
             cells = batches.prepared(cells) if self._prepares else cells
             found |= {
                 (number, name): t if t.device == self.device else to_device(t, self.device) for name, t in cells.items()

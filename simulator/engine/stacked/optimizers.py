@@ -1,11 +1,12 @@
 """SGD, Adam and AdamW on stacked parameters, with the maths of `torch.optim` for each client."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from simulator.engine.gradients import Gradient, Gradients
+from simulator.engine.gradients import Gradient, Gradients, Scaled
 from simulator.engine.learner import OptimizerState
 from simulator.engine.local import LocalConfig
 from simulator.engine.loss_scales import LossScales
@@ -59,29 +60,37 @@ class StackedOptimizer:
     def step(self, weights: Weights, gradients: Gradients) -> None:
         """Change `weights` in place. SGD is linear in the gradient, so it adds the terms without forming their sum."""
         local = self._local
-        for name, gradient in gradients.items():
-            if name in self._correction:
-                gradient.dense.append(self._correction[name])
-            if self._proximal is not None:
-                gradient.scaled.append((weights[name] - self._anchors[name], self._proximal))
+        # One parameter after another, so that its passes follow each other while it is in the cache.
+        whole: Iterable[tuple[str, Gradient]] = ((n, self._with_terms(n, weights[n], g)) for n, g in gradients.items())
         if local.clip is not None:
-            dense = {name: gradient.tensor() for name, gradient in gradients.items()}
+            dense = {name: gradient.tensor() for name, gradient in whole}
             factors = (local.clip / (norms(dense) + 1e-6)).clamp(max=1)
-            gradients = Gradients({name: Gradient(scaled=[(g, factors)]) for name, g in dense.items()})
-        for name, gradient in gradients.items():
+            whole = [(name, Gradient(scaled=[Scaled(g, factors)])) for name, g in dense.items()]
+        for name, gradient in whole:
             w, decay = weights[name], local.decay(name)
             if decay and local.optimizer == "adamw":
                 w.mul_(each(1 - self._lr * decay, w))
             elif decay:
-                gradient.scaled.insert(0, (w, decay))  # First, since it reads the weights that SGD adds the terms to.
+                gradient.scaled.insert(
+                    0, Scaled(w, decay)
+                )  # First, since it reads the weights that SGD adds the terms to.
             (self._sgd if local.optimizer == "sgd" else self._adam)(w, gradient, *self._moments[name])
+
+    def _with_terms(self, name: str, w: Tensor, gradient: Gradient) -> Gradient:
+        if name in self._correction:
+            gradient.dense.append(self._correction[name])
+        if self._proximal is not None:
+            gradient.scaled.append(Scaled(w, self._proximal, self._anchors[name]))
+        return gradient
 
     def _sgd(self, w: Tensor, gradient: Gradient, velocity: Tensor | None = None) -> None:
         momentum, nesterov = self._local.momentum, self._local.nesterov
         if velocity is not None:
             gradient = Gradient([gradient.tensor()]) if nesterov else gradient
             gradient.add_to(velocity, keep=momentum)
-            gradient = Gradient(gradient.dense, scaled=[(velocity, momentum)]) if nesterov else Gradient([velocity])
+            gradient = (
+                Gradient(gradient.dense, scaled=[Scaled(velocity, momentum)]) if nesterov else Gradient([velocity])
+            )
         gradient.add_to(w, self._descent)
 
     def _adam(

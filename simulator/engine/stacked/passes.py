@@ -94,6 +94,7 @@ class RecordedPasses:
         gradients, (_, trees) = Gradients(), tree_flatten((batch.client_extras, batch.shared_extras))
 
         def passes(*given: Tensor) -> list[Tensor]:
+            gradients.clear()
             stacks = iter([*(tensor[None] for tensor in given[: len(own)]), *given[len(own) :]])
             at = {name: next(stacks) for name in self.layout.shapes}
             its_shares, x, y, rows, member, *partner = (next(stacks) for _ in range(5 + len(batch.partner)))

@@ -19,7 +19,10 @@ def run_programs(fit: Fit, steps: dict[int, RecordedStep]) -> None:
     table = np.zeros((len(order), 4), np.int64)
     for columns, step in steps.items():
         assert step.program is not None
-        table[fit.columns[order] == columns, :2] = step.program.address, step.program.length
+        table[fit.columns[order] == columns if len(steps) > 1 else slice(None), :2] = (
+            step.program.address,
+            step.program.length,
+        )
     table[:, 2], table[:, 3] = plan.member[order], np.diff(plan.member[order], prepend=-1)
 
     alive: list[Tensor] = []

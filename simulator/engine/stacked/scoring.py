@@ -114,7 +114,7 @@ class RecordedMeasure:
         def measured(x: Tensor, y: Tensor, real: Tensor, *own: Tensor) -> list[Tensor]:
             with bare.on(dict(zip(bare.layout.shapes, own, strict=True))):
                 found = self.measure(bare.module, x, y, real)
-                names.extend(found)
+                names[:] = found
                 return [tensor.detach() for tensor in found.values()]
 
         graph = self.tracer.record(measured, [x, y, torch.ones(size, device=x.device), *weights])

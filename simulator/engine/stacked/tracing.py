@@ -1,7 +1,6 @@
 """Records of the user's module at work, and the check that one stands for every call."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -37,7 +36,7 @@ class Tracer:
     def signature(self, trace: Callable[[], str], functions: Sequence[object], known: Container[str] = ()) -> str:
         """What `trace` gives, which records the `functions` at work. A refusal leaves Python's values as they were.
 
-        Unless it is `known`, a second call must give the same, and change nothing. The first may fill a cache.
+        Unless it is `known`, a second call must give the same, and change nothing. The first may set things up.
         """
         before = self.python_state(*functions)
         try:
@@ -64,7 +63,8 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             if self.device.type != "cpu":
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                for layer in (layer for layer in self.bare.module.modules() if isinstance(layer, nn.RNNBase)):
-                    vars(layer)["flatten_parameters"] = type(None)
-                    stack.callback(functools.partial(vars(layer).pop, "flatten_parameters", None))
+                for layer in self.bare.module.modules():
+                    if isinstance(layer, nn.RNNBase) and "flatten_parameters" not in vars(layer):
+                        vars(layer)["flatten_parameters"] = lambda: None
+                        stack.callback(vars(layer).pop, "flatten_parameters")
             yield

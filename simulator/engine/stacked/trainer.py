@@ -159,7 +159,7 @@ class StackedTrainer(SerialTrainer):
     def _programs(self, fit: Fit, workspace: Workspace, audits: "_Audits") -> dict[int, RecordedStep]:
         """For each number of columns, the step of one client. Nothing, unless all have a program."""
         steps, slots = dict[int, RecordedStep](), workspace.slots(fit, -1, 1)
-        for columns in np.unique(fit.columns).tolist():
+        for columns in np.flatnonzero(np.bincount(fit.columns)).tolist():
             step = workspace.known(fit, slots, 1, columns)
             if step is None or audits.is_due or self._shape(fit, (1, columns)) not in self.route.audited:
                 candidates = np.flatnonzero(fit.columns == columns)

@@ -53,10 +53,10 @@ class Workspace:
         return self._steps.setdefault((slots, len(entries), fit.batch_shapes(columns)), step)
 
     def may_pad(self, fit: Fit, samples: int, padded: int) -> bool:
+        if not isinstance(self.passes, RecordedPasses):
+            return False
         record = functools.partial(self._record, fit)
-        return isinstance(self.passes, RecordedPasses) and all(
-            self._padding.allows(n, record) for n in (samples, padded)
-        )
+        return self._padding.allows(samples, record) and self._padding.allows(padded, record)
 
     def _record(self, fit: Fit, samples: int) -> ClientRecord:
         assert isinstance(self.passes, RecordedPasses)
