@@ -5,6 +5,7 @@ group of channels. An operator without a rule here goes to `torch.vmap`, or else
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,8 @@ class _Stacked:
     def folded(self, tensor: Tensor, value: Value) -> Tensor:
         """[B, C, ...] for each client to [B, K * C, ...], and [C] to [K * C]."""
         stack = self.expanded(tensor, value)
+        if self.clients == 1 and "norm" in self.call.name and self.args[0].is_contiguous():
+            return tensor.contiguous()  # It is not worth turning.
         return stack.flatten() if stack.dim() == 2 else _packed(stack.transpose(0, 1).flatten(1, 2))
 
     def unfolded(self, result: Any) -> list[Tensor | None]:
@@ -256,13 +259,16 @@ def _convolution(given: _Stacked) -> Any:
     count = len(images)
     wants_filters = is_backward and any(arguments["output_mask"][1:])
     is_shared = not (given.is_own(count) or wants_filters or (not is_backward and given.is_own(2)))
+    samples, filters = given.call.args[count - 1].shape, given.call.args[count].shape
+    # Large filters cost more to turn channels-last than that gains. And with few channels, oneDNN's channels-last kernel
+    # for a strided 1x1 writes past its buffer.
+    is_unsafe = filters[2:] == (1, 1) and max(arguments["stride"]) > 1 and min(filters[:2]) < 16
+    is_plain = is_unsafe or (math.prod(filters) > math.prod(samples) and (clients == 1 or is_shared))
     for place, key in enumerate(images):
-        stack = given.stack(place)
-        arguments[key] = _packed(stack.flatten(0, 1) if is_shared else stack.transpose(0, 1).flatten(1, 2))
-    filters = given.call.args[count].shape
-    if filters[2:] == (1, 1) and max(arguments["stride"]) > 1 and min(filters[:2]) < 16:
-        # With so few channels, oneDNN's channels-last kernel for this writes past its buffer.
-        arguments |= {key: arguments[key].clone(memory_format=torch.contiguous_format) for key in images}
+        x = given.stack(place).flatten(0, 1) if is_shared else given.stack(place).transpose(0, 1).flatten(1, 2)
+        arguments[key] = (
+            x.clone(memory_format=torch.contiguous_format) if is_unsafe else x.contiguous() if is_plain else _packed(x)
+        )
     if not is_shared:
         arguments |= {"weight": given.stack(count).flatten(0, 1), "groups": arguments["groups"] * clients}
         if is_backward:

@@ -55,8 +55,14 @@ class Call:
 
     def given(self, swap: Callable[[Value], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with something else in place of each value."""
-        args = [swap(arg) if type(arg) is Value else mapped(Value, swap, arg) for arg in self.args]
+        args = list(self.args)
+        for place, arg in self._with_values:
+            args[place] = swap(arg) if type(arg) is Value else mapped(Value, swap, arg)
         return args, self.kwargs and {key: mapped(Value, swap, arg) for key, arg in self.kwargs.items()}
+
+    @functools.cached_property
+    def _with_values(self) -> list[tuple[int, Any]]:
+        return [(place, arg) for place, arg in enumerate(self.args) if Value in map(type, as_list(arg))]
 
 
 Perform = Callable[[Call, list[Any], dict[str, Any]], Any]
@@ -89,11 +95,14 @@ class Graph:
 
     def run(self, given: Mapping[Value, Tensor], perform: Perform | None = None) -> list[Tensor]:
         """The outputs, for a tensor in place of each input. `perform` may stand in for the operators."""
-        tensors = {**self.constants, **given}
+        tensors: dict[Any, Tensor] = {**self.constants, **given}
         for call, spent in zip(self.calls, self.last_uses, strict=True):
             args, kwargs = call.given(tensors.__getitem__)
             result = perform(call, args, kwargs) if perform else call.operator(*args, **kwargs)
-            tensors.update(zip(call.outputs, as_list(result), strict=False))  # type: ignore[arg-type]
+            if isinstance(result, Tensor):
+                tensors[call.outputs[0]] = result
+            else:
+                tensors.update(zip(call.outputs, result, strict=False))
             for value in spent:
                 del tensors[value]
         return [tensors[value] for value in self.outputs]

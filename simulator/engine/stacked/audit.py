@@ -20,8 +20,9 @@ from simulator.record.draws import Drawing
 NO_DRAW = 0.05
 # How far a result may be off, as a share of what the step changes, by the type that its products are computed in.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-# So many times as far as rounding the weights another way moves the module's own result.
-ROUNDINGS = 8
+# So many times as far as rounding the weights another way moves the module's own result. A deep model's sums gather
+# more error than one rounding, so the weights move by at least the share below.
+ROUNDINGS, LEAST_ROUNDING = 8, 1e-5
 # Rounding can tip one ReLU or one maximum, and so move a gradient by several per cent. It won't at weights nearby.
 NUDGES = 0.0, 1e-3, 2e-3
 
@@ -34,9 +35,9 @@ def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np
     count, is_recorded = int(fit.plan.count[entries[place]]), isinstance(step, RecordedStep)
     # An accelerator's float32 convolutions keep only as many bits as float16.
     dtype = fit.trainer.precision.dtype or (torch.float32 if fit.device.type == "cpu" else torch.float16)
-
     bare = tracer.bare
     has_rnn = any(isinstance(layer, nn.RNNBase) for layer in bare.module.modules())  # cuDNN's draws are its own.
+    draws = not isinstance(step, RecordedStep) or step.uniform.numel()
 
     def results(each: Step, row: int, take: Callable[[], object], nudge: float) -> Results:
         with each.undone():
@@ -53,7 +54,7 @@ def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np
         with (
             tracer.plain_layers(),
             torch.backends.cudnn.flags(enabled=False) if has_rnn else nullcontext(),
-            Drawing(NO_DRAW),
+            Drawing(NO_DRAW) if draws else nullcontext(),
         ):
             each.call(fit, by, None, with_hook=is_recorded)
 
@@ -65,14 +66,19 @@ def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np
     slots = Slots(fit, 1).load(step.tensors, np.array([place]), 1)
     alone = Step(slots, {key: tensor[place : place + 1, :count] for key, tensor in step.cells.items()})
     floors = {group: 4 * torch.finfo().eps * values.norm() for group, values in _flat(alone, 0, count).items()}
+    shares = dict.fromkeys(floors, TOLERANCES[dtype])
+    if fit.trainer.local.optimizer != "sgd":
+        # Adam first steps by the gradient's signs. An error of e flips about that share of them, which moves the step
+        # by 2 sqrt(e). Its moments are held to the usual tolerance.
+        shares["weights"] = 2 * TOLERANCES[dtype] ** 0.5
     for nudge in NUDGES:
         found = results(step, place, replay if is_recorded else lambda: call(step, passes), nudge)
         expected = results(alone, 0, lambda: call(alone, bare), nudge)
         if any(each["taken"].any() for each in (found, expected)) or not expected["weights"].isfinite().all():
             return None  # It has overflowed or diverged, which the run sees for itself.
-        allowed = {group: TOLERANCES[dtype] * values.norm() + floors[group] for group, values in expected.items()}
+        allowed = {group: shares[group] * values.norm() + floors[group] for group, values in expected.items()}
         if _beyond(found, expected, allowed):
-            other = results(alone, 0, lambda: call(alone, bare), nudge + torch.finfo(dtype).eps)
+            other = results(alone, 0, lambda: call(alone, bare), nudge + max(torch.finfo(dtype).eps, LEAST_ROUNDING))
             allowed = {
                 group: most + ROUNDINGS * (other[group] - expected[group]).norm() for group, most in allowed.items()
             }
