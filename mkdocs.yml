@@ -53,3 +53,4 @@ nav:
       - performance.md
       - architecture.md
       - contributing.md
+      - changelog.md

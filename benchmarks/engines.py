@@ -1,7 +1,7 @@
 """What engine=auto chooses beside the serial engine, and what the audit costs: CPU seconds of one rank, in turns.
 
 Each argument is a preset or a workload. Where `auto` stacks, it is `engine=stacked`. A run's time is worked out from
-its first rounds, with scoring: the recording and the first audits count once, and the later audits as often as they come.
+its first rounds, with scoring: the recording and the first audits count once, and later audits as often as they come.
 """
 
 import sys

@@ -260,7 +260,7 @@ def _convolution(given: _Stacked) -> Any:
     wants_filters = is_backward and any(arguments["output_mask"][1:])
     is_shared = not (given.is_own(count) or wants_filters or (not is_backward and given.is_own(2)))
     samples, filters = given.call.args[count - 1].shape, given.call.args[count].shape
-    # Large filters cost more to turn channels-last than that gains. And with few channels, oneDNN's channels-last kernel
+    # Large filters cost more to turn channels-last than that gains. With few channels, oneDNN's channels-last kernel
     # for a strided 1x1 writes past its buffer.
     is_unsafe = filters[2:] == (1, 1) and max(arguments["stride"]) > 1 and min(filters[:2]) < 16
     is_plain = is_unsafe or (math.prod(filters) > math.prod(samples) and (clients == 1 or is_shared))

@@ -1,0 +1,34 @@
+"""The multiplications that a model is counted for, against hand-worked numbers."""
+
+import pytest
+import torch
+from torch import nn
+
+from simulator.engine.cost import Cost
+
+TOKENS, WIDTH = 6, 16
+# Four projections, a hidden layer four times as wide, and attention's scores and sums.
+BLOCK = TOKENS * (4 + 2 * 4) * WIDTH**2 + 2 * TOKENS**2 * WIDTH
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "products"),
+    [
+        (nn.Linear(5, 3), (5,), 5 * 3),
+        (nn.Conv2d(4, 6, 3, groups=2), (4, 7, 7), 6 * 5 * 5 * (2 * 3 * 3)),
+        (nn.ConvTranspose2d(4, 6, 3, stride=2), (4, 5, 5), 4 * 5 * 5 * (6 * 3 * 3)),
+        (nn.LSTM(5, 3, batch_first=True), (TOKENS, 5), TOKENS * 4 * 3 * (5 + 3)),
+        (nn.GRU(5, 3, batch_first=True), (TOKENS, 5), TOKENS * 3 * 3 * (5 + 3)),
+        (nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, 0.0, batch_first=True), (TOKENS, WIDTH), BLOCK),
+        (nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, 0.1, batch_first=True), (TOKENS, WIDTH), BLOCK),
+    ],
+)
+def test_a_layers_products_are_counted(module, shape, products):
+    assert Cost.count(module, torch.zeros(4, *shape)).products == products
+
+
+def test_layers_that_are_not_torchs_own_are_counted():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "n_positions": TOKENS, "n_embd": WIDTH, "n_layer": 2, "n_head": 2}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    assert Cost.count(model, torch.zeros(4, TOKENS, dtype=torch.long)).products == 2 * BLOCK + TOKENS * WIDTH * 50
