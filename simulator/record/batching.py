@@ -39,7 +39,7 @@ def run_stacked(graph: Graph, own: dict[Value, Tensor], shared: dict[Value, Tens
 
 def is_dense(graph: Graph) -> bool:
     """Whether stacking it takes only matrix products and the plainest operators."""
-    return all(_rule(call.operator) not in (_by_torch, *_OF_IMAGES) for call in graph.calls)
+    return all(_rule(call.operator) not in (_by_torch, *_OF_IMAGES) for call in graph.calls if call.inputs)
 
 
 class _Stacks:

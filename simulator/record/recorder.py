@@ -51,9 +51,11 @@ def record(
     With `keeps_lstm`, a plain LSTM stays the CPU's fused operator, which takes one client.
     """
     with unrecorded():
-        before, storages = randomness.all_states(device), {memory_of(tensor)[0] for tensor in hidden}
+        before = randomness.all_states(device)
+        # Each is kept, so that no other storage gets its number.
+        storages = {memory_of(tensor)[0]: tensor.untyped_storage() for tensor in hidden}
         for _ in range(2):
-            recorder = _Recorder(inputs, device, storages)
+            recorder = _Recorder(inputs, device, set(storages))
             try:
                 with _as_if_compiling(), _Functions(recorder, keeps_lstm), recorder:
                     outputs = function(*inputs)

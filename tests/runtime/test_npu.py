@@ -177,9 +177,9 @@ def test_native_mixed_precision(run, npu, data, precision):
 
 
 def counted(npu, npz, clients, overrides):
-    """What the device was asked to do in a late round."""
+    """What the device was asked to do in a late round, which has no audit."""
     arrays = clients_of([8] * clients)
-    common = "nprocs=1 rounds=5 local.batch_size=2 eval.every=0 callbacks.count._target_=methods.Counter"
+    common = "nprocs=1 rounds=7 local.batch_size=2 eval.every=0 callbacks.count._target_=methods.Counter"
     result = npu(npz(**arrays), common, overrides)
     before, after = json.loads((result.path / "counts.json").read_text())[-3:-1]
     return {key: after[key] - before.get(key, 0) for key in after}
