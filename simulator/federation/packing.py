@@ -37,7 +37,8 @@ def automatic_size(client: int, cohort: int, on_cpu: bool, widest: int = WIDEST_
         return max(1, min(fitting, cohort // ENOUGH_PACKS))
     # The cache is a soft limit, so take the nearest count that the usual numbers of ranks divide.
     count = 2 ** round(math.log2(max(cohort / fitting, CPU_PACKS)))
-    return -(-cohort // count)
+    size = -(-cohort // count)
+    return next(each for each in range(size, 0, -1) if each == 1 or -(-cohort // each) % 2 == 0)
 
 
 def widest_step(client: int) -> int:

@@ -4,6 +4,7 @@ Each value keeps the layout that it was recorded with. So a view needs no instru
 """
 
 import collections
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,7 +22,7 @@ def has_kernels(graph: Graph) -> bool:
 def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None:
     """`places` has the slot and the offset in bytes of each storage that the record doesn't make itself."""
     program, places = Program(), dict(places)
-    calls = _with_addends([call for call in graph.calls if not call.operator.is_view])
+    calls = with_addends([call for call in graph.calls if not call.operator.is_view])
     places |= {
         value.storage: (0, program.memory(t) - value.offset * t.itemsize) for value, t in graph.constants.items()
     }
@@ -44,15 +45,10 @@ def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None
         is_given = [
             value.storage in places and value.storage not in made for value in call.inputs if value.dtype == torch.bool
         ]
-        if name not in RULES or not _has_types(call, name) or any(is_given):
+        if name not in RULES or not has_types(call, name) or any(is_given):
             return None
-        args, kwargs = call.given(operand)
-        results = [kwargs.pop("out") if "out" in kwargs else args[0]] if call.writes else []
-        results += [
-            value and operand(value) for value in call.outputs[: 1 if "nll" in name else None] if not call.writes
-        ]
         try:
-            RULES[name](program, *results, *args, **kwargs)
+            write(program, call, operand)
         except NoKernel:
             return None
         for storage in {value.storage for value in (*call.inputs, *call.outputs) if value}:
@@ -61,7 +57,17 @@ def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None
     return program
 
 
-def _with_addends(calls: list[Call]) -> list[Call]:
+def write(program: Program, call: Call, operand: Callable[[Value], Operand]) -> None:
+    """Add the instructions for a call, or raise NoKernel."""
+    name, (args, kwargs) = call.name.removesuffix("_"), call.given(operand)
+    if call.writes:
+        results = [kwargs.pop("out") if "out" in kwargs else args[0]]
+    else:
+        results = [value and operand(value) for value in call.outputs[: 1 if "nll" in name else None]]
+    RULES[name](program, *results, *args, **kwargs)
+
+
+def with_addends(calls: list[Call]) -> list[Call]:
     """A tensor that is added to a product's result straight away is added in the same pass."""
     merged = calls[:1]
     for call in calls[1:]:
@@ -79,7 +85,7 @@ def _with_addends(calls: list[Call]) -> list[Call]:
     return merged
 
 
-def _has_types(call: Call, name: str) -> bool:
+def has_types(call: Call, name: str) -> bool:
     """Only labels, indices and a pooling's winners may be whole numbers, and only comparisons give truth values."""
     kind = name.partition("_")[0]
     whole = {"index": torch.int64, "nll": torch.int64, "eq": torch.int64, "convolve": torch.uint8}.get(kind)

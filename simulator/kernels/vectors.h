@@ -52,7 +52,14 @@ INLINE vector first(vector v, int64_t count) { return (vector)((mask)v & lanes_b
 #define square_root _mm512_sqrt_ps
 #elif defined(__x86_64__) && LANES == 8
 #define LOAD_SOME(from, count) _mm256_maskload_ps(from, (__m256i)lanes_below(count))
-#define STORE_SOME(to, count, v) _mm256_maskstore_ps(to, (__m256i)lanes_below(count), v)
+/* AMD's processors take dozens of cycles for AVX's masked store. */
+INLINE void STORE_SOME(float *to, int64_t count, vector v) {
+    __m128 part = _mm256_castps256_ps128(v);
+    if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(v, 1), to += 4;
+    if (count & 2) _mm_storeu_si64(to, _mm_castps_si128(part)), part = _mm_movehl_ps(part, part), to += 2;
+    if (count & 1) _mm_store_ss(to, part);
+}
+#define STORE_SOME STORE_SOME
 #define square_root _mm256_sqrt_ps
 #else
 INLINE vector square_root(vector v) {

@@ -2,9 +2,14 @@
 
 import pytest
 import torch
+from conftest import config_of
 from torch import nn
 
 from simulator.engine.cost import Cost
+from simulator.engine.stacked.trial import try_recording
+from simulator.federation import packing
+from simulator.job import execution
+from simulator.job.prepare import prepare
 
 TOKENS, WIDTH = 6, 16
 # Four projections, a hidden layer four times as wide, and attention's scores and sums.
@@ -32,3 +37,16 @@ def test_layers_that_are_not_torchs_own_are_counted():
     sizes = {"vocab_size": 50, "n_positions": TOKENS, "n_embd": WIDTH, "n_layer": 2, "n_head": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     assert Cost.count(model, torch.zeros(4, TOKENS, dtype=torch.long)).products == 2 * BLOCK + TOKENS * WIDTH * 50
+
+
+@pytest.mark.parametrize(("cohort", "fitting", "size"), [(20, 3, 2), (100, 14, 13), (50, 64, 25), (7, 1, 1)])
+def test_a_cohort_is_cut_into_an_even_number_of_packs_where_it_can_be(cohort, fitting, size):
+    assert packing.automatic_size(packing.CPU_BYTES // fitting + 1, cohort, on_cpu=True) == size
+
+
+@pytest.mark.parametrize(("model", "is_dense"), [("mlp", True), ("fedpac_cnn", False)])
+def test_the_trial_tells_a_dense_model_which_an_npu_stacks(monkeypatch, model, is_dense):
+    found = []
+    monkeypatch.setattr(execution, "try_recording", lambda *given: found.append(try_recording(*given)) or found[0])
+    prepare(config_of(f"device=cpu model={model}"))
+    assert found[0].is_dense == is_dense

@@ -21,6 +21,7 @@ from simulator.engine.weights import Layout
 from simulator.errors import ConfigError, Diverged
 from simulator.kernels import convolution, library
 from simulator.kernels.compiling import compiled
+from simulator.kernels.mixing import mixed
 from simulator.kernels.operators import multiply
 from simulator.kernels.program import fill_uniform, run_steps
 from simulator.kernels.rewrites import with_pooled_convolutions
@@ -120,6 +121,33 @@ def test_a_program_gives_what_its_operators_give(data, shape, function):
     slots = np.array([[address, 0, 0, 0, 0, 0] for address in (0, *(each.data_ptr() for each in inputs))])
     run_steps(np.array([[program.address, program.length, 0, 0]]), slots)
     torch.testing.assert_close(found, list(expected), equal_nan=True)
+
+
+WITH_TORCH = [
+    lambda a, b: (F.layer_norm(a + b, a.shape[-1:]).mT.relu() * 2, (a * b).softmax(1).sum(0)),
+    lambda a, b: ((a * 2).cumsum(0).add_(b).sin_()[1:].mul_(3), (a.sort(-1).indices * (a > b)).float() + 1),
+]
+
+
+@given(st.data(), st.tuples(*[st.sampled_from([2, 3, 19])] * 3), st.sampled_from([*OPERATORS[1::2], *WITH_TORCH]))
+def test_kernels_with_torchs_calls_between_them_give_what_the_operators_give(data, shape, function):
+    torch.manual_seed(0)
+    a, b = in_any_layout(data, *shape), in_any_layout(data, *shape)
+    inputs = [a, b, *(found := [torch.empty(each.shape) for each in function(a, b)])]
+    graph = record(
+        lambda a, b, *outputs: [out.copy_(each) for out, each in zip(outputs, function(a, b), strict=True)], inputs, CPU
+    )
+    parts = mixed(graph.bound(dict(zip(graph.inputs, inputs, strict=True))))
+    for _ in range(2):
+        a.add_(1)
+        for part in parts:
+            part()
+        torch.testing.assert_close(found, list(function(a, b)), equal_nan=True)
+
+
+def test_a_record_whose_copies_would_cost_more_than_its_calls_is_left_to_torch():
+    graph = record(lambda a: [a.add_(a.sin())], [a := torch.ones(10**6)], CPU)
+    assert mixed(graph.bound({graph.inputs[0]: a})) is None
 
 
 def test_uniform_numbers_are_even_and_unrelated():

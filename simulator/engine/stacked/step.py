@@ -1,6 +1,7 @@
 """One optimiser step of several clients: its one definition, and its record."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.tracing import Tracer
 from simulator.kernels.compiling import compiled
+from simulator.kernels.mixing import mixed
 from simulator.kernels.program import Program, fill_uniform, run_steps
 from simulator.kernels.rewrites import with_products
 from simulator.record.graph import Graph
@@ -114,7 +116,9 @@ class RecordedStep(Step):
             v: self.uniform[0, a:b].view(v.shape) for v, (a, b) in zip(draws, itertools.pairwise(starts), strict=True)
         }
         self.graph = graph if self.program else graph.bound(given)
-        self._fast = with_products(self.graph) if tracer.kernels else self.graph
+        self._parts = mixed(self.graph) if tracer.kernels and not self.program else None
+        if self._parts is None:
+            self._parts = [functools.partial((with_products(self.graph) if tracer.kernels else self.graph).run, {})]
         self.launch: Callable[[], None] | None = None
         """Of the device's graph, once that is captured."""
         self.uses = 0
@@ -140,4 +144,5 @@ class RecordedStep(Step):
             self.launch()
         else:
             with torch._C._AutoDispatchBelowADInplaceOrView(), torch.enable_grad():  # See RecordedPasses.backward.
-                self._fast.run({})
+                for part in self._parts or ():
+                    part()
