@@ -2,6 +2,8 @@
 
 WARNING = "warning: "
 """How a warning begins. A run's page finds them in run.log by this."""
+QUESTION = "question: "
+"""How a line begins that only the user can settle. A run is refused with all of these at once."""
 
 
 class Notes(list[str]):
@@ -10,6 +12,9 @@ class Notes(list[str]):
 
     def warn(self, text: str) -> None:
         self.append(WARNING + text)
+
+    def ask(self, text: str) -> None:
+        self.append(QUESTION + text)
 
     @property
     def warnings(self) -> list[str]:

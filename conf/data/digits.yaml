@@ -9,3 +9,5 @@ augment: none
 crop_padding: 4
 crop_area: 0.5
 mixup_alpha: 0.2
+public: true
+unlabelled: auto

@@ -15,7 +15,7 @@ from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
 from simulator.data.masks import IGNORED
 from simulator.data.samples import Source
-from simulator.data.sources.reader import Purpose
+from simulator.data.sources.reader import REVISION, Purpose
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
@@ -58,9 +58,9 @@ def load_data(
     config: Config, device: str, previous: PreviousRun | None, notes: Notes, sources: Sources | None
 ) -> tuple[Config, Source]:
     """The source, and the config with what follows from it and from an earlier start."""
-    is_first_revision = bool(previous and previous.checkpoint and previous.checkpoint.revision == 1)
+    revision = previous.checkpoint.revision if previous and previous.checkpoint else REVISION
     config = resume.inherit(config, device, previous) if previous else config
-    config, source = read_source(config, notes, is_first_revision, sources)
+    config, source = read_source(config, notes, revision, sources)
     config = resolve_defaults(config, notes)
     if previous:
         resume.check_same_training(config, device, previous, notes)
@@ -83,10 +83,10 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
 
 
 def read_source(
-    config: Config, notes: Notes, is_first_revision: bool = False, sources: Sources | None = None
+    config: Config, notes: Notes, revision: int = REVISION, sources: Sources | None = None
 ) -> tuple[Config, Source]:
     """The source, and the config with the task that it implies."""
-    purpose = Purpose(functools.cache(config.model.count_inputs), is_first_revision, task=config.task.name)
+    purpose = Purpose(functools.cache(config.model.count_inputs), revision, task=config.task.name)
     task = config.task
     wanted, ignored = "auto" if task.name == "auto" else task.takes, getattr(task, "ignore_label", IGNORED)
     source = sources.read(config.data, purpose) if sources else config.data.read_for(purpose)

@@ -19,13 +19,13 @@ MOST_FILES = 100  # Each stays open.
 @dataclass(frozen=True)
 class _Kept:
     task: str
-    is_first_revision: bool
+    revision: int
     inputs: int | None
     """How many arguments the model takes, if the reader has asked."""
     source: Shared
 
     def serves(self, purpose: Purpose) -> bool:
-        is_alike = (self.task, self.is_first_revision) == (purpose.task, purpose.is_first_revision)
+        is_alike = (self.task, self.revision) == (purpose.task, purpose.revision)
         return is_alike and (self.inputs is None or self.inputs == purpose.count_inputs())
 
 
@@ -53,7 +53,7 @@ class Sources:
 
         source = reader.read_for(replace(purpose, count_inputs=count_inputs))
         if shared := self._shared(source):
-            kept = _Kept(purpose.task, purpose.is_first_revision, answers[0] if answers else None, shared)
+            kept = _Kept(purpose.task, purpose.revision, answers[0] if answers else None, shared)
             self._kept.setdefault(repr(reader), []).append(kept)
         return source
 

@@ -105,7 +105,7 @@ def test_a_label_can_be_named_as_one_of_its_values(read, content):
 
 def test_a_run_of_the_first_release_keeps_its_header(files):
     reader = config_of(files({"t.csv": "7,9,3\n1,2,0\n"}, "t.csv") + " data.label=3").data
-    assert reader.read_for(Purpose(is_first_revision=True)).encoding["features"] == ["7", "9"]
+    assert reader.read_for(Purpose(revision=1)).encoding["features"] == ["7", "9"]
     with pytest.raises(ConfigError, match="looks like data"):
         reader.read_for(Purpose())
 

@@ -35,7 +35,7 @@ class Csv(Columns):
 
     def read_for(self, purpose: Purpose) -> Source:
         # The first release took any row that names the label for the header.
-        return (replace(self, header=True) if purpose.is_first_revision else self).read()
+        return (replace(self, header=True) if purpose.revision == 1 else self).read()
 
     def read(self) -> Source:
         from simulator.data.sources.encoding import tabulate

@@ -12,6 +12,8 @@ from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.samples import Source
 from simulator.errors import require
 
+REVISION = 3
+"""Of how data is read. 2 added headerless tables and attention masks; 3 mends leaks, spellings and labels."""
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
 
@@ -22,8 +24,8 @@ class Purpose:
 
     count_inputs: Callable[[], int] = lambda: 1
     """How many arguments the model needs. Finding out builds it."""
-    is_first_revision: bool = False
-    """Whether the run began with the first release, and so goes on with the data as that read it."""
+    revision: int = REVISION
+    """That of the run which is resumed or scored: it goes on with the data as it was read then."""
     task: str = "auto"
     """The task that the config asks for."""
 
@@ -38,6 +40,9 @@ class Reader(Choice, ABC):
     crop_area: float
     mixup_alpha: float
     server_fraction: float = field(default=0.0, kw_only=True)
+    public: bool = field(default=False, kw_only=True)
+    unlabelled: str | int = field(default="auto", kw_only=True)
+    """`auto`, `none`, or the label that stands for no label. It is compared as text."""
 
     shared = (
         "test_fraction",
