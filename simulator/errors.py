@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import errno
+import os
 import re
 import signal
 import sys
@@ -17,6 +18,9 @@ ENDINGS = (Exception, KeyboardInterrupt, SystemExit)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # torch's allocator for the host, C++ and the devices' libraries raise a plain RuntimeError.
 _NO_MEMORY = re.compile("DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|size calculation overflowed")
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL", re.IGNORECASE)
+SHORTEST_SECRET = 6  # A shorter value turns up in any text by chance.
 
 
 class RunError(Exception):
@@ -77,6 +81,15 @@ def show(error: RunError) -> None:
 def printable(text: str, keep: str = "") -> str:
     """With each control character written out as in Python, apart from those to `keep`."""
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def without_secrets(text: str, config: str = "") -> str:
+    """With `${oc.env:NAME}` for the value of each variable that the config reads, or whose name tells of a secret."""
+    read = re.findall(r"oc\.env:\s*(\w+)", config)
+    for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
+        if len(value) >= SHORTEST_SECRET and (name in read or _SECRET_NAME.search(name)):
+            text = text.replace(value, f"${{oc.env:{name}}}")
+    return text
 
 
 def warn(text: str) -> None:

@@ -28,6 +28,10 @@ class DpSgd(Privacy):
     def __post_init__(self) -> None:
         check_noise(self.clip, self.noise_multiplier, self.delta)
 
+    @property
+    def adds_noise(self) -> bool:
+        return self.noise_multiplier != 0
+
     def gradient(self, step: Any) -> dict[str, Tensor]:
         """The gradient hook, for Poisson batches, with each client's q * n in its memory."""
         total = step.sum_over_samples(lambda norms: self.clip / norms.clamp(min=self.clip))

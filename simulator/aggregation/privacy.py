@@ -40,6 +40,13 @@ class Accountant(NamedTuple):
 class Privacy(Choice):
     """None."""
 
+    secret: int | None = derived()
+    """Takes the seed's place for the noise and the sampling, on data that is not public."""
+
+    @property
+    def adds_noise(self) -> bool:
+        return False
+
     def fitted(self, rate: float, rounds: int) -> "Privacy":
         """For clients that take part with chance `rate`. A target epsilon is to last for `rounds`."""
         return self
@@ -68,6 +75,10 @@ class Gaussian(Privacy):
         require(self.quantile is None or 0 <= self.quantile <= 1, "privacy.quantile", self.quantile, "null, or 0 to 1")
         require(0 <= self.clip_lr <= 100, "privacy.clip_lr", self.clip_lr, "from 0 to 100")
         require(0 <= (self.count_noise or 0) <= 1e9, "privacy.count_noise", self.count_noise, "null, or 0 to 1e9")
+
+    @property
+    def adds_noise(self) -> bool:
+        return self.noise_multiplier != 0
 
     def fitted(self, rate: float, rounds: int) -> Privacy:
         multiplier = self.noise_multiplier

@@ -8,6 +8,7 @@ from typing import Any
 from simulator.choices import Custom
 from simulator.config import backend, catalog, schema
 from simulator.config.config import GROUPS
+from simulator.config.environment import resolved_but_secrets
 from simulator.config.overrides import Override, not_ours
 from simulator.config.spelling import unknown_choice
 from simulator.errors import ConfigError, nearest
@@ -42,7 +43,7 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
     has_clients = GROUPS["data"][values["data"]["name"]].names_clients(values["data"])
     if open_partition and has_clients and not ((preset or catalog.primary) and backend.sets_partition(preset)):
         _choose(values, "partition", "natural")
-    return dict(backend.resolved(values))
+    return dict(resolved_but_secrets(values))
 
 
 def with_new_defaults(saved: Values) -> Values:
@@ -58,7 +59,15 @@ def with_new_defaults(saved: Values) -> Values:
             raise ConfigError(f"the saved config is damaged: {key} must be a section, not {value}")
         both_sections = isinstance(value, dict) and isinstance(values.get(key), dict)
         values[key] = values[key] | value if both_sections else value
+    if has_seeded_noise(saved):
+        values["data"]["public"] = True
     return values
+
+
+def has_seeded_noise(saved: Values) -> bool:
+    """Whether it is the config of a run under privacy from before `data.public`, when all data counted as public."""
+    is_private = saved.get("privacy", {}).get("name", "none") != "none"
+    return is_private and "seed" in saved and "public" not in saved.get("data", {})
 
 
 @functools.cache

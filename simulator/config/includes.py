@@ -13,6 +13,9 @@ from simulator.errors import ConfigError
 from simulator.runs.yaml_limits import MOST_REPEATED, checked_yaml
 
 MOST_INCLUDES = 200
+REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*}")
+"""An interpolation that names another key."""
+Key = tuple[str, ...]
 
 
 def check_includes(names: list[str]) -> None:
@@ -39,16 +42,15 @@ def check_includes(names: list[str]) -> None:
 
 def check_interpolations(values: dict[str, Any]) -> None:
     """They can multiply as aliases do. OmegaConf itself names one that recurs or leads nowhere."""
-    nodes, repeated = dict(_nodes(values, ())), 0
+    nodes, repeated = dict(nodes_of(values)), 0
 
-    def follow(key: tuple[str, ...], trail: list[tuple[str, ...]]) -> None:
+    def follow(key: Key, trail: list[Key]) -> None:
         nonlocal repeated
         value = nodes.get(key)
         if (repeated := repeated + 1) > MOST_REPEATED:
             raise ConfigError(f"{'.'.join(trail[0])}: the interpolations repeat more than {MOST_REPEATED:,} values")
         targets = [(*key, name) for name, _ in _items(value)]
-        for dots, path in re.findall(r"\$\{\s*(\.*)([^${}:\s]+)\s*}", value) if isinstance(value, str) else ():
-            targets.append((*(key[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path)))
+        targets += [referred_to(found, key) for found in REFERENCE.finditer(value)] if isinstance(value, str) else []
         for target in (each for each in targets if each not in trail):
             follow(target, [*trail, target])
 
@@ -59,10 +61,16 @@ def check_interpolations(values: dict[str, Any]) -> None:
             raise ConfigError(f"{'.'.join(key)}: its interpolations are nested too deeply") from None
 
 
-def _nodes(value: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def referred_to(reference: re.Match[str], key: Key) -> Key:
+    """By a `REFERENCE` in the value of `key`."""
+    dots, path = reference.groups()
+    return (*(key[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path))
+
+
+def nodes_of(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     yield key, value
     for name, inner in _items(value):
-        yield from _nodes(inner, (*key, name))
+        yield from nodes_of(inner, (*key, name))
 
 
 def _items(value: Any) -> list[tuple[str, Any]]:

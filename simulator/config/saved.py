@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from simulator.config.compose import Values, compose, with_new_defaults
+from simulator.config.compose import Values, compose, has_seeded_noise, with_new_defaults
 from simulator.config.config import place
 from simulator.config.keys import OPEN, PATHS
 from simulator.config.overrides import Override
@@ -37,12 +37,19 @@ def for_scoring(overrides: list[Override], path: Path) -> Values:
 def for_repeating(overrides: list[Override], path: Path) -> Values:
     """What the run decided for itself is decided again if the overrides could bear on it."""
     base = _required(path)
-    typed = {override.key for override in overrides} - {"run_dir", "nprocs", "resume", "label", "note"}
+    typed = changed_keys(overrides)
+    if typed and has_seeded_noise(folder.saved_config(path) or {}):
+        base["data"]["public"] = with_new_defaults({"data": {"name": base["data"]["name"]}})["data"]["public"]
     for key in folder.start_of(path).get("automatic", []):
         if "rounds" in typed if key == "schedule.rounds" else typed:
             section, last = place(base, key)
             section[last] = OPEN[key]
     return compose(overrides, base)
+
+
+def changed_keys(overrides: list[Override]) -> set[str]:
+    """A `repeat` without any is a plain one, which keeps the bits."""
+    return {override.key for override in overrides} - {"run_dir", "nprocs", "resume", "label", "note"}
 
 
 def left_open(values: Values) -> list[str]:

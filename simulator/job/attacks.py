@@ -24,7 +24,7 @@ SAMPLED = 256  # Of samples that stay on disk, so many are read for their larges
 def check_attack(config: Config, population: Population, notes: Notes) -> None:
     """Let the attack object, and try its poison on a few samples."""
     attack, data, setting = config.attack, population.data, f"attack={config.attack.name}"
-    if attack.name == "none":
+    if attack.name == "none" or not (config.rounds or attack.uses("poison")):  # Scores need the poison alone.
         return
     attack.check(setup := _setup(config, population, HOST, notes.warn))
     if attack.uses("forge") and len(population.attackers) == data.population:

@@ -43,16 +43,18 @@ def check_task(config: Config, algorithm: Algorithm, offered: str, notes: Notes)
         smoothing,
         f"0 with task={task.name} or task.loss",
     )
-    if task.mixes_samples and not algorithm.has_clients:
-        notes.info("under DDP each rank has a part of the batch, so a loss that mixes samples depends on nprocs")
-    if not task.views:
-        return
-    if algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics:
+    if task.views and (algorithm.is_personal or config.eval.finetune.epochs or config.eval.metrics):
         raise ConfigError(
             f"task={task.name}: scores one global backbone, "
             "so it takes no personalised algorithm, eval.finetune or eval.metrics"
         )
-    if not algorithm.has_clients and task.name == "simclr":
+
+
+def note_shared_batches(config: Config, notes: Notes) -> None:
+    """For central training on several ranks."""
+    if config.task.mixes_samples:
+        notes.info("under DDP each rank has a part of the batch, so a loss that mixes samples depends on nprocs")
+    if config.task.name == "simclr":
         notes.warn("under DDP a sample's negatives are those of its own rank, so the loss depends on nprocs")
 
 
@@ -156,7 +158,7 @@ def check_command(command: Literal["probe", "detect"], config: Config, run: Path
 
 
 def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes) -> Config:
-    """Work out the noise, and say what epsilon does and doesn't cover."""
+    """Work out the noise, and refuse to spend past a budget."""
     planned = config.schedule.rounds or 1
     if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
         return config
@@ -174,9 +176,12 @@ def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes)
             f"privacy.delta={privacy.delta:g} is at least 1 / {population:,} clients, which allows a client's data "
             f"to be given away whole, whatever epsilon is. Set it well below {1 / population:.2g}"
         )
-    if privacy.epsilon and config.rounds > planned:
-        notes.warn(f"the noise was set for schedule.rounds={planned}, so later rounds go beyond privacy.epsilon")
-    _warn_of_pooled_reads(config, notes)
+    if privacy.epsilon and config.rounds > planned and (epsilon is None or epsilon > privacy.epsilon):
+        raise ConfigError(
+            f"rounds={config.rounds}: would spend more than privacy.epsilon={privacy.epsilon:g}, since the noise is "
+            f"set to last for schedule.rounds={planned}. Keep to rounds={planned}, or start a new run with "
+            f"rounds={config.rounds} schedule.rounds={config.rounds}"
+        )
     return replace(config, privacy=privacy)
 
 
@@ -197,11 +202,3 @@ def check_dp_sgd(config: Config, privacy: DpSgd, data: FederatedData, keeps_stat
             f"privacy.delta={privacy.delta:g} is at least 1 / {most:,} samples of the largest client, which allows a "
             "sample to be given away whole, whatever epsilon is"
         )
-    _warn_of_pooled_reads(config, notes)
-
-
-def _warn_of_pooled_reads(config: Config, notes: Notes) -> None:
-    pooled = {"data.normalize": config.data.normalize, "early_stop.metric": config.early_stop.metric}
-    pooled["task.class_weights"] = getattr(config.task, "class_weights", None) == "balanced"
-    if public := [key for key, is_set in pooled.items() if is_set]:
-        notes.warn(f"epsilon takes for public what {' and '.join(public)} read from the clients' pooled data")

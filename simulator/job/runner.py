@@ -25,6 +25,7 @@ from simulator.federation.pipeline import UpdatePipeline
 from simulator.federation.server_step import State, load_frozen
 from simulator.federation.variants import Variants
 from simulator.job.attacks import training_loader
+from simulator.job.compatibility import note_shared_batches
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
 from simulator.job.watch import Watch
@@ -55,7 +56,9 @@ class Runner:
         Layout(module).load(first)
         config.task.move_to(device)
         notes = Notes()
-        contexts = ComponentContexts(config.seed, notes, vars(config).values())
+        if group.size > 1 and not population.has_clients:
+            note_shared_batches(config, notes)
+        contexts = ComponentContexts(config.privacy.secret or config.seed, notes, vars(config).values())
         loader = training_loader(config, population, device, lambda: contexts.round)
         trainer = _trainer(job, on_device(module, device), loader)
         if job.checkpoint:

@@ -1,12 +1,17 @@
 """The geometric median, by smoothed Weiszfeld iterations: Pillutla et al., arXiv 1912.13445.
 
-v starts at the mean. An iteration makes it the mean of the updates, each weighted by 1 / max(smoothing, |v - update|).
+An iteration makes v the mean of the updates, each weighted by 1 / max(floor, |v - update|). It ends once the
+directions from v to the updates cancel.
 
-Departure: clients weigh alike, since an attacker could claim any number of samples.
+Departures: v starts at each coordinate's median, which outliers of any size can't carry away. The floor is `smoothing`
+times the median distance from there, so that no scale is special. Clients weigh alike, since an attacker could claim
+any number of samples.
 """
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
@@ -14,10 +19,14 @@ from simulator.aggregation.updates import Updates
 from simulator.components import Context
 from simulator.errors import require
 
+TOLERANCE = 1e-6  # For the length of the mean of the directions.
+ROUNDING = torch.finfo(torch.float32).eps
+
 
 @dataclass(frozen=True)
 class GeometricMedian(Robust):
     iterations: int
+    """At most."""
     smoothing: float
 
     def __post_init__(self) -> None:
@@ -26,8 +35,15 @@ class GeometricMedian(Robust):
         require(self.smoothing >= 1e-30, "aggregator.smoothing", self.smoothing, "at least 1e-30")
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
-        median = updates.mean()
+        median = updates.by_coordinate(lambda block: torch.from_numpy(np.median(block.double().numpy(), 0)).float())
+        distances = updates.norms(median)
+        if not (floor := self.smoothing * float(distances.median())):
+            return median  # Half of the updates are this very point.
         for _ in range(self.iterations):
-            weights = 1 / updates.norms(median).clamp(min=self.smoothing)
-            median = updates.weighted_sum(weights / weights.sum())
+            weights = 1 / distances.clamp(min=floor)
+            before, median = median, updates.weighted_sum(weights / weights.sum())
+            step = (median.double() - before).norm()
+            if step * weights.mean() <= TOLERANCE or step <= ROUNDING * median.double().norm():
+                break
+            distances = updates.norms(median)
         return median

@@ -1,0 +1,108 @@
+"""Keeping epsilon true of the saved model: nothing but the noised steps may read the clients' data."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator import randomness
+from simulator.aggregation.dp_sgd import DpSgd
+from simulator.aggregation.privacy import Gaussian
+from simulator.components import HOST, seeded
+from simulator.config.config import Config
+from simulator.data.federated import FederatedData
+from simulator.engine.loader import Loader
+from simulator.errors import ConfigError
+from simulator.notes import Notes
+from simulator.tasks.classification import Classification
+from simulator.tasks.task import Task
+
+IF_PUBLIC = "If the data is a public benchmark, add data.public=true"
+# The trial of a loss takes a sample of each of so many classes, and so many more at random, in batches of this size.
+CLASSES, OTHERS, BATCH = 64, 16, 4
+TOLERANCE = 0.02
+
+
+def keep_private(config: Config, data: FederatedData, module: nn.Module, splits: dict[str, bool], notes: Notes) -> Config:
+    """`splits` are the source's own, and whether each names its clients. `module` is one that may be spoilt."""
+    privacy = config.privacy
+    if config.rounds and isinstance(privacy, DpSgd):
+        _check_each_sample_counts_alone(config.task, data, module)
+    if config.data.public or not privacy.adds_noise:
+        return config
+    if config.rounds:
+        _check_early_stop(config, has_own_validation=splits.get("val") is False and not config.data.val_fraction)
+        _check_attack(config)
+    if not (isinstance(config.task, Classification) and config.task.class_weights == "balanced"):
+        return config
+    if not len(rows := data.server_rows):
+        raise ConfigError(
+            f"task.class_weights=balanced: would count the clients' labels, which privacy={privacy.name} doesn't "
+            "cover. Give a weight for each class, as in task.class_weights=[1,4], or let the server count its own "
+            f"samples, with data.server_fraction=0.05. {IF_PUBLIC}"
+        )
+    notes.info(f"privacy: the classes' weights come from the server's {len(rows):,} samples")
+    servers = replace(data, rows=rows, offsets=np.array([0, len(rows)]), unseen=rows[:0])
+    return replace(config, task=config.task.fitted(servers))
+
+
+def _check_early_stop(config: Config, has_own_validation: bool) -> None:
+    """Validation samples that are no client's are not protected, so their scores may choose the model."""
+    metric = config.early_stop.metric
+    if metric and not (has_own_validation and metric.startswith("val/")):
+        raise ConfigError(
+            f"early_stop.metric={metric}: would choose the model by the clients' data, which "
+            f"privacy={config.privacy.name} doesn't cover. Set early_stop.metric=null, or use a val/ score on a "
+            f"validation split that comes with the data and names no clients. {IF_PUBLIC}"
+        )
+
+
+def _check_attack(config: Config) -> None:
+    attack = config.attack
+    forges = attack.uses("forge") and isinstance(config.privacy, Gaussian)  # DP-SGD's updates have their noise by then.
+    if forges or attack.name == "backdoor":
+        seen = "the honest clients' updates" if forges else "the largest value of all clients' data"
+        raise ConfigError(
+            f"attack={attack.name}: its attackers see {seen} without noise, "
+            f"so epsilon would not hold. Choose another attack. {IF_PUBLIC}"
+        )
+
+
+def _check_each_sample_counts_alone(task: Task, data: FederatedData, module: nn.Module) -> None:
+    """DP-SGD shows the model and the loss one sample at a time. A batch's gradient must be their mean or their sum."""
+    rows, loader, was_training = data.seen_rows, Loader(data, HOST), module.training
+    of_classes = np.unique(data.y[rows], return_index=True)[1][:CLASSES]
+    places = np.concatenate([of_classes, randomness.generator(0, "trial").choice(len(rows), OTHERS)])
+    module.eval()
+    for start in range(0, len(places), BATCH):
+        x, y = loader.fetch(loader.index(rows[places[start : start + BATCH]]))
+        with seeded(0), torch.enable_grad():
+            together, again = (_gradient(task, module, x, y) for _ in range(2))
+            if not _is_near(again, together):
+                continue  # It draws random numbers, and nothing can be compared.
+            try:
+                alone = sum(_gradient(task, module, *one) for one in zip(x.split(1), y.split(1), strict=True))
+            except Exception:
+                alone = torch.zeros_like(together)
+        if not (_is_near(alone / len(y), together) or _is_near(alone, together)):
+            culprit = f"the model or {setting}" if (setting := getattr(task, "loss_setting", "")) else "the model"
+            raise ConfigError(
+                f"privacy=dp_sgd: takes each sample's gradient alone, but {culprit} mixes the samples of a batch. "
+                "A sample's loss must not depend on the others. To weigh classes, use task.class_weights=[1,4], or "
+                "a loss with reduction='none'. privacy=gaussian takes any loss"
+            )
+    module.train(was_training)
+
+
+def _gradient(task: Task, module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    if (loss := task.losses(module(x.clone()), y).mean()).requires_grad:
+        loss.backward()
+    trained = [p for p in module.parameters() if p.requires_grad]
+    gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in trained])
+    module.zero_grad()
+    return gradient
+
+
+def _is_near(one: Tensor | float, other: Tensor) -> bool:
+    return bool((one - other).norm() <= TOLERANCE * other.norm() + 1e-6)
