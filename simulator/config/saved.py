@@ -5,7 +5,7 @@ from pathlib import Path
 from simulator.config.compose import Values, compose, has_seeded_noise, with_new_defaults
 from simulator.config.config import place
 from simulator.config.keys import OPEN, PATHS
-from simulator.config.overrides import Override
+from simulator.config.overrides import Override, read
 from simulator.errors import ConfigError, warn
 from simulator.notes import WARNING
 from simulator.runs import folder
@@ -37,7 +37,7 @@ def for_scoring(overrides: list[Override], path: Path) -> Values:
 def for_repeating(overrides: list[Override], path: Path) -> Values:
     """What the run decided for itself is decided again if the overrides could bear on it."""
     base = _required(path)
-    typed = changed_keys(overrides)
+    typed = _changed_keys(overrides)
     if typed and has_seeded_noise(folder.saved_config(path) or {}):
         base["data"]["public"] = with_new_defaults({"data": {"name": base["data"]["name"]}})["data"]["public"]
     for key in folder.start_of(path).get("automatic", []):
@@ -47,8 +47,13 @@ def for_repeating(overrides: list[Override], path: Path) -> Values:
     return compose(overrides, base)
 
 
-def changed_keys(overrides: list[Override]) -> set[str]:
-    """A `repeat` without any is a plain one, which keeps the bits."""
+def repeated(words: list[str]) -> Path | None:
+    """The run of which a command is a plain `repeat`, which keeps the bits."""
+    is_plain = words[:1] == ["repeat"] and not _changed_keys(read(words[2:], False)[0][1])
+    return Path(words[1]).expanduser() if is_plain else None
+
+
+def _changed_keys(overrides: list[Override]) -> set[str]:
     return {override.key for override in overrides} - {"run_dir", "nprocs", "resume", "label", "note"}
 
 
