@@ -48,7 +48,7 @@ class HuggingFace(Columns):
         if self.text and self.label and purpose.task == "next_token":
             source = self._of_windows(dataset, table, columns)
         elif self.text:
-            source = self._of_text(dataset, table, columns, purpose.is_first_revision, notes)
+            source = self._of_text(dataset, table, columns, purpose.revision == 1, notes)
         else:
             tensors = self._tensors(dataset, table, notes)
             with naming(f"data.path={self.path}"):
