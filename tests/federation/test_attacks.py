@@ -32,8 +32,6 @@ def attacked(npz, honest, overrides, own=(0, 0), rounds=1):
         ("ipm attack.scale=-1", [2, 4]),
         ("alie attack.z=1.5", [2 - 1.5, 4 - 3]),
         ("alie attack.z=0", [2, 4]),
-        # Of four clients, one attacker needs two of the three others: the normal quantile of 1/3.
-        ("alie", [2 + 0.430727, 4 + 0.861455]),
         ("min_max", [1, 2]),
     ],
 )
@@ -47,6 +45,12 @@ def test_alies_z():
     assert found == pytest.approx([1.426077, 0.157311, 0, 0], abs=1e-6)
     assert usual_z(20, 1) < 0 < usual_z(10, 7) == usual_z(5, 2)
     assert Alie(0.5, 2.0).forge(updates_of([[1, 2]]), updates_of([[0, 0]]), None).tolist() == [1, 2]
+
+
+def test_alie_takes_its_formulas_z():
+    # Of five clients, two attackers need one of the three others: the normal quantile of 2/3.
+    sent = Alie(0.4, None).forge(updates_of([[1, 2], [2, 4], [3, 6]]), updates_of([[0, 0]] * 2), None)
+    assert sent.tolist() == pytest.approx([2 - 0.430727, 4 - 0.861455])
 
 
 def test_min_max_on_a_triangle_and_on_equal_updates():
@@ -82,6 +86,8 @@ def pictures(npz):
     ("overrides", "message"),
     [
         ("attack=alie attack.fraction=0.75", "attack.z=null: must be a number where 3 of the 4"),
+        ("attack=alie attack.fraction=0.25", "gives z = -0.431, which is no attack"),
+        ("attack=alie data=digits partition=iid partition.clients=10", "2 of the 10 .* z = 0, which is no attack"),
         ("attack=ipm attack.fraction=1", "needs honest clients"),
         ("attack=backdoor attack.target=3", "from 0 to 2"),
         ("attack=backdoor attack.size=5", "from 1 to 4"),
@@ -99,7 +105,6 @@ def test_an_attack_that_does_nothing_is_warned_of(pictures):
     def warnings(overrides):
         return " ".join(prepare(config_of(f"{pictures} {overrides}")).notes.warnings)
 
-    assert "gives z = -0.431, which is no attack" in warnings("attack=alie attack.fraction=0.25")
     assert "attack.rounds has no effect" in warnings("attack=backdoor attack.rounds=[101]")
     assert "attack" not in warnings("attack=alie attack.z=1")
 

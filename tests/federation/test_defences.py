@@ -57,9 +57,39 @@ def test_each_call_on_updates_equals_that_on_their_matrix(clients, width, seed):
         np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize(("iterations", "expected"), [(1, 16 / 11), (4, 1.000434), (30, 1)])
-def test_the_geometric_median_of_three_numbers(iterations, expected):
-    assert merged(GeometricMedian(iterations, 1e-5), [0, 1, 5]) == pytest.approx([expected], abs=1e-5)
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([0, 1, 5], [1]),
+        ([[2, 3], [2, 3], [9, 0]], [2, 3]),
+        # Fermat's point, from which each side subtends 120 degrees. The iterations start on the corner at 0.
+        ([[0, 0], [1, 0], [0, 1]], [(3 - 3**0.5) / 6] * 2),
+    ],
+)
+def test_the_geometric_median_of_three_points(rows, expected):
+    assert merged(config_of("aggregator=geometric_median").aggregator, rows) == pytest.approx(expected, abs=3e-5)
+
+
+@pytest.mark.parametrize(("unit", "scale"), [(1, 10), (1, 1e3), (1, 1e30), (1e-12, 1e12), (1e12, 1e3)])
+def test_the_geometric_median_converges_at_any_scale(unit, scale):
+    """At (t, 0), two far attackers pull with 2, and three honest clients with 1 + 2 t / sqrt(t^2 + 1)."""
+    rows = unit * np.array([[0, 1], [0, -1], [0, 0], [scale, 0], [scale, 0]])
+    found = merged(config_of("aggregator=geometric_median").aggregator, rows)
+    assert np.array(found) / unit == pytest.approx([3**-0.5, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e30])
+@pytest.mark.parametrize("unit", [1e-6, 1e3])
+@pytest.mark.parametrize("more", ["", "aggregator.mixing=4"])
+@pytest.mark.parametrize(
+    "rule", ["median", "trimmed_mean", "krum", "multi_krum", "bulyan", "geometric_median", "centered_clipping"]
+)
+def test_by_its_defaults_a_rule_stays_among_the_honest_updates_at_any_scale(rule, more, unit, scale):
+    rows = 1 + 0.1 * np.random.default_rng(0).normal(size=(20, 6))
+    rows[:4] *= -scale
+    state, rule = {}, config_of(f"aggregator={rule} {more}").aggregator
+    *_, found = (merged(rule, unit * rows, state) for _ in range(2))
+    assert np.array(found) / unit == pytest.approx(np.ones(6), abs=0.25)
 
 
 def test_at_the_geometric_median_the_directions_to_the_updates_cancel():

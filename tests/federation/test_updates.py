@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from conftest import SLOPE, STATEFUL, clients_of, config_of, custom, path_of, rounds_of, sampler_of, slopes, updates_of
+from conftest import SLOPE, STATEFUL, clients_of, config_of, contents, custom, path_of, rounds_of, sampler_of, slopes, updates_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -185,13 +185,16 @@ def test_epsilon_is_the_accountants(run):
     assert [row["privacy/epsilon"] for row in metrics] == [independent_epsilon(0.1, 1.5, t, 1e-3) for t in (1, 2, 3)]
 
 
-def test_a_target_epsilon_is_just_met_and_its_noise_stays_on_resume(run):
+def test_a_target_epsilon_is_just_met_and_is_never_passed(run):
     result = run("+experiment=privacy privacy.epsilon=2 rounds=5 clients_per_round=null partition.clients=10")
     multiplier = result.summary["noise_multiplier"]
     assert 1.998 < result.summary["privacy/epsilon"] == independent_epsilon(1, multiplier, 5, 1e-5) <= 2
-    longer = run("resume=true rounds=6", folder=result.path)
-    assert longer.summary["privacy/epsilon"] == independent_epsilon(1, multiplier, 6, 1e-5)
-    assert "later rounds go beyond privacy.epsilon" in longer.log
+    before = contents(result.path)
+    with pytest.raises(ConfigError, match=r"rounds=6: would spend more than privacy\.epsilon=2"):
+        run("resume=true rounds=6", folder=result.path)
+    assert contents(result.path) == before
+    part = run("+experiment=privacy privacy.epsilon=2 rounds=2 schedule.rounds=5 clients_per_round=null partition.clients=10")
+    assert run("resume=true rounds=5", folder=part.path).outcome == result.outcome
 
 
 class Averaging(simulator.Algorithm):
