@@ -1,9 +1,15 @@
 """Lines for a run's log, each marked as a warning or not."""
 
+import re
+import shlex
+from typing import Any
+
 WARNING = "warning: "
 """How a warning begins. A run's page finds them in run.log by this."""
 QUESTION = "question: "
 """How a line begins that only the user can settle. A run is refused with all of these at once."""
+FAULT = "fault: "
+"""How a line begins that names a fault with which an older run has trained. That run is scored, but can't go on."""
 
 
 class Notes(list[str]):
@@ -27,3 +33,17 @@ def counted(count: int, noun: str) -> str:
 
 def some(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def typed(key: str, value: Any) -> str:
+    """A setting as it is typed in a shell. The value is a word, or a list or a dictionary of such."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, dict):
+            keys = (re.sub(r"([][{}():=, \\])", r"\\\1", name) for name in value)
+            return "{" + ",".join(f"{name}:{written(each)}" for name, each in zip(keys, value.values(), strict=True)) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(written, value))}]"
+        return value if re.fullmatch(r"[\w.-]+", value, re.ASCII) else '"' + value.replace('"', '\\"') + '"'
+
+    return shlex.quote(f"{key}={value if isinstance(value, str) else written(value)}")

@@ -8,6 +8,8 @@ features: null
 ignore: null
 categorical: null
 numeric: null
+categories: null
+scaling: null
 group: null
 split: null
 split_by: null
@@ -24,3 +26,6 @@ crop_area: 0.5
 mixup_alpha: 0.2
 public: false
 unlabelled: auto
+classes: null
+merge: null
+distinct: null

@@ -14,3 +14,6 @@ crop_area: 0.5
 mixup_alpha: 0.2
 public: false
 unlabelled: auto
+classes: null
+merge: null
+distinct: null

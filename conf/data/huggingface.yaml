@@ -8,6 +8,8 @@ features: null
 ignore: null
 categorical: null
 numeric: null
+categories: null
+scaling: null
 group: null
 split: null
 split_by: null
@@ -29,3 +31,6 @@ crop_area: 0.5
 mixup_alpha: 0.2
 public: false
 unlabelled: auto
+classes: null
+merge: null
+distinct: null

@@ -55,3 +55,12 @@ class Source:
     """What a row of features holds, if it is not simply the model's one argument."""
     padding: int | None = None
     """The token id that fills up short texts, and that an attention mask should hide."""
+    labels: np.ndarray | None = None
+    """The label of each class, in sorted order, if the user or a trained model has fixed them."""
+
+    def class_labels(self) -> np.ndarray:
+        if self.labels is not None:
+            return self.labels
+        if self.classes:
+            return np.arange(self.classes)
+        return np.unique(np.concatenate([samples.y for samples in self.splits.values() if len(samples.y)]))

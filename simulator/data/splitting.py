@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.data.checks.copies import check_copies
-from simulator.data.checks.leaks import check_leaks
-from simulator.data.checks.spellings import check_held_out_labels, check_spellings
+from simulator.data.checks.copies import with_copies_grouped, without_copies
+from simulator.data.checks.leaks import repeating_label
+from simulator.data.checks.spellings import check_held_out_labels
 from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Counted, Natural, Partition, rows_by_label, shuffled_by
+from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
+from simulator.data.sources.columns import Columns
 from simulator.data.sources.reader import Reader
 from simulator.errors import ConfigError
 from simulator.notes import Notes, some
@@ -30,12 +32,14 @@ class _Layout(NamedTuple):
     names: np.ndarray
 
 
-def federate(source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes) -> FederatedData:
+def federate(
+    source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes, purpose: Purpose = NEW_RUN
+) -> FederatedData:
     """`seed` draws the partition; `reader.seed` draws the rows that are held out."""
     splits = {name: samples for name, samples in source.splits.items() if len(samples.y)}
     if "train" not in splits:
         raise ConfigError(f"data={reader.name}: there are no samples to train on")
-    labels = np.arange(source.classes) if source.classes else np.unique(np.concatenate([s.y for s in splits.values()]))
+    labels = source.class_labels()
     splits = {name: replace(s, y=np.searchsorted(labels, s.y), index=np.arange(len(s.y))) for name, s in splits.items()}
     first, rng = splits["train"], generator(seed, "partition")
     packed = source.inputs if source.inputs and source.inputs.is_packed else None
@@ -43,16 +47,17 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         raise ConfigError("data.augment: needs samples that are one tensor each, and all of one size")
     if first.target is None:
         check_held_out_labels(splits, labels, notes)
-        check_spellings(labels.tolist(), "labels", notes)
     if source.has_cut_val:
         reader = replace(reader, val_fraction=0.0)
     if partition.by_label and len(labels) == 1 and first.target is not None:
         raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity")
     if first.client is not None and not isinstance(partition, Natural | FromFile):
-        notes.warn(f"partition={partition.name} ignores the data's own clients; partition=natural keeps them")
+        notes.info(f"partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if reader.val_fraction and "val" in splits:
         raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
     fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
+    if any(fractions.values()) and not reader.has_official_split:
+        splits["train"] = first = with_copies_grouped(first, labels, purpose, notes)
     if isinstance(partition, FromFile):
         layout, partition = _listed(splits, partition, rng, notes)
     else:
@@ -102,18 +107,39 @@ def federate(source: Source, reader: Reader, partition: Partition, seed: int, no
         raise ConfigError(f"partition{'.unseen' if len(set_aside) else ''}: leaves no sample to train on")
     if reader.server_fraction and not len(data.server_rows):
         raise ConfigError(f"data.server_fraction={reader.server_fraction}: leaves the server no sample; raise it")
-    if names.dtype.kind == "U":
-        # A play's speakers are written in capitals or not as the printer liked.
-        check_spellings(names.tolist(), "clients", notes, fold_case=source.task != "next_token")
-    check_copies(data, notes)
-    check_leaks(data, source, notes)
+    if not reader.has_official_split:
+        data = without_copies(data, purpose, notes)
+    _check_leaks(data, source, reader, notes)
     if data.augmentation.channels_last and data.augmentation.draws_for_images:
         notes.info(f"data.augment takes samples of shape {train.x.shape[1:]} for (height, width, channels)")
-    if source.task == "regression" and train.target is not None:
-        data = replace(data, target_scaling=scaling_of(train.target, data.seen_rows, reader.normalize))
-    if packed:
-        return replace(data, scaling=packed.scaling(train.x, data.seen_rows, reader.normalize))
-    return replace(data, scaling=scaling_of(train.x, data.seen_rows, reader.normalize, source.numeric))
+    return scaled(data, source, data.seen_rows, reader.normalize)
+
+
+def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: bool) -> FederatedData:
+    """With the scaling that these training rows give."""
+    if source.task == "regression" and data.target is not None:
+        data = replace(data, target_scaling=scaling_of(data.target, rows, normalize))
+    if source.inputs and source.inputs.is_packed:
+        return replace(data, scaling=source.inputs.scaling(data.x, rows, normalize))
+    return replace(data, scaling=scaling_of(data.x, rows, normalize, source.numeric))
+
+
+def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Notes) -> None:
+    """An array holds the features that the user chose, but a table's columns are taken unasked."""
+    found = repeating_label(data, source.task)
+    if not (source.columns and isinstance(reader, Columns)):
+        if len(found):
+            listed = some(list(map(str, found)))
+            notes.warn(f"feature {listed} repeats the label. Unless it is known before the label is, remove it from x")
+        return
+    for name in dict.fromkeys(source.columns[k] for k in found):
+        if not reader.names_as_feature(name):
+            is_number = source.numeric is not None and source.numeric[source.columns.index(name)]
+            notes.ask(
+                f"column {name} repeats the label, which would flatter every score. To leave it out, say "
+                f"{reader.adding('ignore', name)}. If it is known before the label is, say "
+                f"{reader.adding('numeric' if is_number else 'categorical', name)}, or list it in data.features"
+            )
 
 
 def _unseen(
@@ -177,7 +203,7 @@ def _listed(
     found, size = partition.read(splits), len(splits["train"].y)
     from_train = [found.train.index, *(each.index for name, each in found.held_out.items() if name not in splits)]
     if spare := size - len(np.unique(np.concatenate(list(map(np.asarray, from_train))))):
-        notes.warn(f"{partition.path} leaves out {spare:,} of the {size:,} samples")
+        notes.info(f"{partition.path} leaves out {spare:,} of the {size:,} samples")
     for name in sorted(splits.keys() - found.held_out.keys() - {"train"}):
         owners = _deal_alike(splits[name].y, found.train.y[found.rows], found.owner, rng)
         found.held_out[name] = Split.of(splits[name], owners)
@@ -203,7 +229,7 @@ def _pick(
         partition.check_room(samples.x, name, partition.size(name, reader.val_fraction))
     rows, owner = partition.pick(train.y, classes, partition.size("train", reader.val_fraction), rng)
     if repeats := len(rows) - len(np.unique(rows)):
-        notes.warn(f"some classes ran out, so {repeats:,} of the clients' training samples repeat others")
+        notes.info(f"some classes ran out, so {repeats:,} of the clients' training samples repeat others")
     picks = {
         name: (s, *partition.pick(s.y, classes, partition.size(name, reader.val_fraction), rng))
         for name, s in splits.items()

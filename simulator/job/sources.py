@@ -18,15 +18,13 @@ MOST_FILES = 100  # Each stays open.
 
 @dataclass(frozen=True)
 class _Kept:
-    task: str
-    revision: int
+    purpose: Purpose
     inputs: int | None
     """How many arguments the model takes, if the reader has asked."""
     source: Shared
 
     def serves(self, purpose: Purpose) -> bool:
-        is_alike = (self.task, self.revision) == (purpose.task, purpose.revision)
-        return is_alike and (self.inputs is None or self.inputs == purpose.count_inputs())
+        return self.purpose == purpose and (self.inputs is None or self.inputs == purpose.count_inputs())
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Sources:
 
         source = reader.read_for(replace(purpose, count_inputs=count_inputs))
         if shared := self._shared(source):
-            kept = _Kept(purpose.task, purpose.revision, answers[0] if answers else None, shared)
+            kept = _Kept(replace(purpose, count_inputs=int), answers[0] if answers else None, shared)
             self._kept.setdefault(repr(reader), []).append(kept)
         return source
 

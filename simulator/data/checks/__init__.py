@@ -1,1 +1,1 @@
-"""Looking for data that would flatter or spoil a score. Nothing here changes the data."""
+"""Finding data that would flatter or spoil a score, and mending it where only one answer is right."""

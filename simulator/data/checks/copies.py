@@ -1,81 +1,134 @@
-"""Held-out samples that are also in training.
+"""Samples that stand several times, with the same features and label. No score should count one that was trained on.
 
-A table with few distinct rows repeats itself by chance, so a split is judged by how often training repeats itself.
+A table with few distinct rows repeats itself by chance, and such repeats are fair to score. So a split is judged by
+how often training repeats itself.
 """
 
 import math
+import zlib
+from dataclasses import replace
 
 import numpy as np
 
+from simulator.data import channels
 from simulator.data.federated import FederatedData, Split
 from simulator.data.lazy import Features
+from simulator.data.purpose import Purpose
+from simulator.data.samples import Samples
+from simulator.errors import ConfigError
 from simulator.notes import Notes
 
 LEAST_SHARE, LEAST_COPIES = 0.02, 3
-MOST_BYTES, CHUNK_BYTES = 2**31, 2**21
+# Fewer distinct rows may be a few kinds of row, however many features they have.
+MANY_KINDS = 50
+CHUNK_BYTES = 2**21
 
 
-def check_copies(data: FederatedData, notes: Notes) -> None:
-    train = _chosen(data, data.seen_rows)
-    labels = _label_keys(data, train)
+def sample_keys(samples: FederatedData | Split | Samples, labels: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each sample, which is the same in any file. `labels` names the class numbers."""
+    if samples.target is not None:
+        return _keys(samples.x) + _keys(samples.target, seed=1)
+    of_labels = np.array([zlib.crc32(str(label).encode(errors="replace")) for label in labels.tolist()], np.uint32)
+    return _keys(samples.x) + _keys(of_labels[:, None], seed=1)[samples.y]
+
+
+def trained_keys(data: FederatedData) -> np.ndarray:
+    return sample_keys(data, data.labels)[np.union1d(data.seen_rows, data.server_rows)]
+
+
+def with_copies_grouped(samples: Samples, labels: np.ndarray, purpose: Purpose, notes: Notes) -> Samples:
+    """So that a split leaves all copies of a sample on one side, as it does a group's rows."""
+    if not purpose.mends_data:
+        return samples
+    keys = sample_keys(samples, labels)
+    distinct, group = np.unique(keys, return_inverse=True)
+    if len(distinct) == len(keys) or not _are_unique(samples.x, keys):
+        return samples
+    notes.info(f"{len(keys) - len(distinct):,} samples are copies of others, so each stays in the split of its original")
+    if samples.group is not None:
+        from scipy.sparse import coo_array, csgraph
+
+        given = len(distinct) + np.unique(samples.group, return_inverse=True)[1]
+        links = coo_array((np.ones(len(keys), bool), (group, given)), (given.max() + 1,) * 2)
+        group = csgraph.connected_components(links, directed=False)[1][group]
+    return replace(samples, group=group)
+
+
+def without_copies(data: FederatedData, purpose: Purpose, notes: Notes) -> FederatedData:
+    """Without the held-out samples that are also in training."""
+    assert data.index is not None
+    if not data.held_out:
+        return data
+    rows = np.union1d(data.seen_rows, data.server_rows)
+    rows = rows[np.unique(data.index[rows], return_index=True)[1]]  # A partition may repeat a sample.
+    trained, held_out = sample_keys(data, data.labels)[rows], dict(data.held_out)
     for name, split in data.held_out.items():
-        rows = _chosen(split, np.arange(len(split.y)))
-        own = _label_keys(split, rows)
-        # Where the labels tell the samples apart, no features need be read.
-        ours, theirs = _among(own, labels), _among(labels, own)
-        known = labels[theirs] + _keys(data.x, train[theirs])
-        copies = int(_among(own[ours] + _keys(split.x, rows[ours]), known).sum())
-        if copies < max(LEAST_COPIES, LEAST_SHARE * len(rows)):
+        copies = np.isin(sample_keys(split, data.labels), trained)
+        if not copies.any() or not (_are_unique(data.x, trained, rows) or _are_too_many(copies, trained)):
             continue
-        everything = np.concatenate([known, labels[~theirs] + _keys(data.x, train[~theirs])])
-        chance = _chance(data.x, np.concatenate([train[theirs], train[~theirs]]), everything)
-        margin = max(LEAST_SHARE + chance * (1 - chance), 4 * math.sqrt(chance * (1 - chance) / len(rows)))
-        if (share := copies / len(rows)) >= chance + margin:
-            notes.warn(
-                f"{share:.0%} of the {name} samples ({copies:,} of {len(rows):,}) are also in training, "
-                "with the same features and label, which flatters their scores"
-            )
+        fault = f"{copies.sum():,} of the {len(copies):,} {name} samples are also in training"
+        if purpose.mends(fault, "they are not scored", notes):
+            held_out[name] = _rest(split, copies, name)
+    return replace(data, held_out=held_out)
 
 
-def _chosen(samples: FederatedData | Split, rows: np.ndarray) -> np.ndarray:
-    """Each of the source's rows once, though a partition may repeat it; and of very large data, an even part."""
-    assert samples.index is not None
-    rows = rows[np.unique(samples.index[rows], return_index=True)[1]]
-    return rows[:: 1 + len(rows) * _row_bytes(samples.x) // MOST_BYTES]
+def without_trained(data: FederatedData, trained: np.ndarray, notes: Notes) -> FederatedData:
+    """Without the held-out samples that another run has trained on, given their keys."""
+    held_out = dict(data.held_out)
+    for name, split in data.held_out.items():
+        if (copies := among_trained(split, data.labels, trained)).any():
+            notes.info(f"{copies.sum():,} of the {len(copies):,} {name} samples were trained on, so they are not scored")
+            held_out[name] = _rest(split, copies, name)
+    return replace(data, held_out=held_out)
+
+
+def among_trained(samples: Split | Samples, labels: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """Which samples have these keys. Where samples repeat by chance, that takes all the keys, and each counts once."""
+    keys = sample_keys(samples, labels)
+    if not (copies := np.isin(keys, trained)).any() or _are_unique(samples.x, keys):
+        return copies
+    order, trained = np.argsort(keys, kind="stable"), np.sort(trained)
+    earlier = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    copies[order] = earlier < np.searchsorted(trained, keys[order], "right") - np.searchsorted(trained, keys[order])
+    return copies & (copies.sum() == len(trained))
+
+
+def _rest(split: Split, copies: np.ndarray, name: str) -> Split:
+    if copies.all():
+        raise ConfigError(f"every {name} sample is also a training sample, so there is nothing to score. Give others")
+    return Split(*(None if each is None else each[~copies] for each in vars(split).values()))  # type: ignore[arg-type]
+
+
+def _are_too_many(copies: np.ndarray, trained: np.ndarray) -> bool:
+    """Whether more held-out samples equal a training sample than chance explains."""
+    counts = np.unique(trained, return_counts=True)[1]
+    chance = counts[counts > 1].sum() / len(trained)
+    margin = max(LEAST_SHARE + chance * (1 - chance), 4 * math.sqrt(chance * (1 - chance) / len(copies)))
+    return bool(copies.sum() >= LEAST_COPIES and copies.mean() >= chance + margin)
+
+
+def _are_unique(x: Features, keys: np.ndarray, rows: np.ndarray | None = None) -> bool:
+    """Whether no two samples like these would be equal by chance. The `keys` are those of `rows`, or of all."""
+    firsts = np.unique(keys, return_index=True)[1]
+    if 4 * len(firsts) < len(keys) and len(firsts) < MANY_KINDS:
+        return False
+    return _bits(x, firsts if rows is None else rows[firsts]) > 2 * math.log2(len(keys)) + 10
 
 
 def _row_bytes(x: Features) -> int:
     return math.prod(x.shape[1:]) * x.dtype.itemsize
 
 
-def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    if not len(others):
-        return np.zeros(len(keys), bool)
-    others = np.sort(others)
-    return np.asarray(others[np.searchsorted(others, keys).clip(max=len(others) - 1)] == keys)
-
-
-def _label_keys(samples: FederatedData | Split, rows: np.ndarray) -> np.ndarray:
-    return _keys(samples.y if samples.target is None else samples.target, rows, seed=1)
-
-
-def _keys(x: Features, rows: np.ndarray, seed: int = 0) -> np.ndarray:
+def _keys(x: Features, seed: int = 0) -> np.ndarray:
     """A 64-bit hash of each row: the sum of its words, each times an odd random number."""
-    word = np.dtype(f"u{math.gcd(_row_bytes(x), 4)}")
-    factors = np.random.default_rng(seed).integers(2**63, size=_row_bytes(x) // word.itemsize, dtype=np.uint64) * 2 + 1
-    keys, size = np.empty(len(rows), np.uint64), CHUNK_BYTES // _row_bytes(x) + 1
-    for start in range(0, len(rows), size):
-        chunk = np.ascontiguousarray(x[rows[start : start + size]])
+    word = np.dtype(f"<u{math.gcd(_row_bytes(x), 4)}")
+    factors = np.random.PCG64(seed).random_raw(_row_bytes(x) // word.itemsize) | np.uint64(1)
+    keys, size = np.empty(len(x), np.uint64), CHUNK_BYTES // _row_bytes(x) + 1
+    for start in range(0, len(x), size):
+        chunk = np.asarray(x[start : start + size])
+        chunk = np.ascontiguousarray(channels.moved_first(chunk) if channels.are_last(chunk) else chunk)
         keys[start : start + size] = chunk.reshape(len(chunk), -1).view(word) @ factors
     return keys
-
-
-def _chance(x: Features, rows: np.ndarray, keys: np.ndarray) -> float:
-    """The share of fresh samples that would equal one of these training rows by chance."""
-    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-    if 4 * len(firsts) >= len(keys) and _bits(x, rows[firsts]) > 2 * math.log2(len(keys)) + 10:
-        return 0.0  # No two such rows are equal by chance: they were copied before the split.
-    return float(counts[counts > 1].sum() / len(keys))
 
 
 def _bits(x: Features, rows: np.ndarray) -> float:

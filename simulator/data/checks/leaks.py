@@ -3,8 +3,6 @@
 import numpy as np
 
 from simulator.data.federated import FederatedData
-from simulator.data.samples import Source
-from simulator.notes import Notes, some
 
 AGREEMENT = 0.98
 # With fewer rows, in a class or in all, a feature of a wide table may agree by chance.
@@ -12,18 +10,12 @@ LEAST_IN_CLASS, LEAST_ROWS = 10, 30
 MOST_CLASSES, MOST_IN_CLASS, MOST_ROWS, MOST_CELLS = 50, 200, 2000, 2**22
 
 
-def check_leaks(data: FederatedData, source: Source, notes: Notes) -> None:
-    if data.x.ndim != 2 or source.task not in ("classification", "regression") or len(data.seen_rows) < LEAST_ROWS:
-        return
+def repeating_label(data: FederatedData, task: str) -> np.ndarray:
+    """The numbers of such features."""
+    if data.x.ndim != 2 or task not in ("classification", "regression") or len(data.seen_rows) < LEAST_ROWS:
+        return np.zeros(0, int)
     rows = np.random.default_rng(0).permutation(data.seen_rows)
-    found = _repeating_classes(data, rows) if data.target is None else _repeating_targets(data, data.target, rows)
-    if not len(found):
-        return
-    names = list(dict.fromkeys(source.columns[k] if source.columns else str(k) for k in found))
-    noun = "column" if source.columns else "feature"
-    subject = f"{noun} {names[0]} repeats" if len(names) == 1 else f"{noun}s {some(names)} repeat"
-    advice = "name it in data.ignore" if source.columns else "remove it from x"
-    notes.warn(f"{subject} the label, which flatters every score. Unless it is known before the label is, {advice}")
+    return _repeating_classes(data, rows) if data.target is None else _repeating_targets(data, data.target, rows)
 
 
 def _values(data: FederatedData, rows: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,13 +23,17 @@ TWINS = str.maketrans(
 FEW_NAMES = 1000
 
 
-def _look(name: str, fold_case: bool) -> str:
-    """Equal for names that a reader would take for one."""
+def _plain(name: str) -> str:
+    """Equal for names that are drawn alike."""
     if not name.isascii():
         name = INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).translate(TWINS)
-    name = " ".join(name.split())
-    name = name.rstrip(".") or name
-    return name.casefold() if fold_case else name
+    return " ".join(name.split())
+
+
+def _look(name: str, by_case: bool = True) -> str:
+    """Equal for names that a reader might take for one."""
+    name = _plain(name).rstrip(".") or name
+    return name.casefold() if by_case else name
 
 
 def spelled(name: str, other: str) -> str:
@@ -37,17 +41,55 @@ def spelled(name: str, other: str) -> str:
     return "".join(c if c.isascii() or c in other else ascii(c)[1:-1] for c in repr(name))
 
 
-def check_spellings(names: Iterable[object], what: str, notes: Notes, fold_case: bool = True) -> None:
-    """`names` are distinct, and `what` says in the plural what they are."""
-    texts = [name for name in names if isinstance(name, str)]
-    if 2 * sum(len(name) == 1 for name in texts) > max(len(texts), 10):
-        return  # An alphabet, whose letters may well look alike.
-    fold_case, first = fold_case and len(texts) <= FEW_NAMES, dict[str, str]()
-    pairs = [(one, name) for name in texts if (one := first.setdefault(_look(name, fold_case), name)) != name]
-    if pairs:
-        shown = "; ".join(f"{spelled(one, other)} and {spelled(other, one)}" for one, other in pairs[:3])
-        more = f"; and {len(pairs) - 3:,} more" if len(pairs) > 3 else ""
-        notes.warn(f"these {what} look alike, but count as different: {shown}{more}. If they are one, spell them alike")
+def look_alikes(names: list[str], by_case: bool = True) -> tuple[list[list[str]], list[list[str]]]:
+    """Among distinct names: the groups that clearly mean one thing, and those that may. Each has its plainest first."""
+    if 2 * sum(len(name) == 1 for name in names) > max(len(names), 10):
+        return [], []  # An alphabet, whose letters may well look alike.
+    by_look = _grouped(names, lambda name: _look(name, by_case and len(names) <= FEW_NAMES))
+    clear, doubtful = [], []
+    for group in (group for group in by_look.values() if len(group) > 1):
+        group.sort(key=lambda name: (not name.isascii(), len(name), name.swapcase()))
+        forms = _grouped(group, _plain)
+        if _are_one_word(list(forms), "yes" in by_look):
+            clear.append(group)
+        else:
+            clear += [own for own in forms.values() if len(own) > 1]
+            doubtful.append(group)
+    return clear, doubtful
+
+
+def _grouped(names: list[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
+
+
+def _are_one_word(forms: list[str], is_answer: bool) -> bool:
+    """Whether they differ only as red, Red and RED do. In short or doubled letters, as in Aa, the case may be the point."""
+    for words in zip(*(re.split(r"[\s_-]", form) for form in forms), strict=False):
+        word = words[0].lower()
+        is_long = sum(map(str.isalpha, word)) >= 3 and word[::2] != word[1::2]
+        is_cased = set(words) <= {word, word.upper(), word.capitalize()}
+        if len(set(words)) > 1 and not (is_cased and (is_long or (is_answer and word == "no"))):
+            return False
+    return len({form.casefold() for form in forms}) == 1
+
+
+def shown(groups: list[list[str]]) -> str:
+    pairs = "; ".join(f"{spelled(one, other)} and {spelled(other, one)}" for one, other, *_ in groups[:3])
+    return pairs + (f"; and {len(groups) - 3:,} more" if len(groups) > 3 else "")
+
+
+def matched(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Each name's place among the known ones: its own, or that of the only one that it looks like, or else -1."""
+    places = {name: place for place, name in enumerate(known)}
+    found = np.array([places.get(name, -1) for name in names], int)
+    for key in (_plain, _look) if (found < 0).any() else ():
+        only = {look: places[group[0]] for look, group in _grouped(list(known), key).items() if len(group) == 1}
+        for k in np.flatnonzero(found < 0):
+            found[k] = only.get(key(names[k]), -1)
+    return found
 
 
 def check_held_out_labels(splits: dict[str, Samples], labels: np.ndarray, notes: Notes) -> None:
@@ -56,16 +98,16 @@ def check_held_out_labels(splits: dict[str, Samples], labels: np.ndarray, notes:
     for name, samples in splits.items():
         if not len(lacking := np.setdiff1d(own := np.unique(samples.y), trained)):
             continue
-        shown = ", ".join(_with_near_match(label, labels[trained]) for label in labels[lacking[:5]].tolist())
+        listed = ", ".join(_with_near_match(label, labels[trained]) for label in labels[lacking[:5]].tolist())
         if len(lacking) == len(own):
-            raise ConfigError(f"no label of the {name} split is in training, so no answer could be right: {shown}")
-        notes.warn(f"the {name} split has labels that training lacks: {shown}")
+            raise ConfigError(f"no label of the {name} split is in training, so no answer could be right: {listed}")
+        notes.warn(f"the {name} split has labels that training lacks: {listed}")
 
 
 def _with_near_match(label: object, trained: np.ndarray) -> str:
     if not isinstance(label, str):
         return str(label)
-    by_look = {_look(name, True): name for name in trained.tolist()}
-    if not (close := difflib.get_close_matches(_look(label, True), by_look, 1, 0.75)):
+    by_look = {_look(name): name for name in trained.tolist()}
+    if not (close := difflib.get_close_matches(_look(label), by_look, 1, 0.75)):
         return repr(label)
     return f"{spelled(label, by_look[close[0]])} (training has {spelled(by_look[close[0]], label)})"

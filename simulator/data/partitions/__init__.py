@@ -4,9 +4,10 @@ from simulator.data.partitions.custom import CustomPartition
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.labels import Labels
-from simulator.data.partitions.partition import Dirichlet, Iid, Natural, Quantity, Shards
+from simulator.data.partitions.partition import Auto, Dirichlet, Iid, Natural, Quantity, Shards
 
 PARTITIONS = {
+    "auto": Auto,
     "iid": Iid,
     "dirichlet": Dirichlet,
     "shards": Shards,

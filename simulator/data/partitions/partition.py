@@ -10,6 +10,7 @@ from simulator.choices import Choice
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest, require
 
+USUAL_CLIENTS = 100
 MOST_CLIENTS = 10_000_000
 """Unless there is a sample for each."""
 MOST_SHARES, LARGEST_ALPHA = 10**9, 1e100
@@ -51,6 +52,22 @@ class Partition(Choice):
 @dataclass(frozen=True)
 class Natural(Partition):
     """The data's own client ids."""
+
+
+@dataclass(frozen=True)
+class Auto(Partition):
+    """`natural` for data with clients of its own, unless a number of clients is given. Otherwise `iid`."""
+
+    clients: int | None
+
+    def chosen(self, has_clients: bool) -> Partition:
+        if has_clients and self.clients is None:
+            return Natural(self.seed, unseen=self.unseen, name="natural")
+        return Iid(self.seed, USUAL_CLIENTS if self.clients is None else self.clients, unseen=self.unseen, name="iid")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.clients is None or self.clients >= 1, "partition.clients", self.clients, "at least 1")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -28,21 +28,15 @@ SPLIT_NAME = re.compile(rf"(?i)(?:^|/)({'|'.join(SPLITS)})(?:[/_.-]|$)|[_.-]({'|
 class Csv(Columns):
     header: Literal["auto"] | bool
 
-    @classmethod
-    def names_clients(cls, values: dict[str, Any]) -> bool:
-        root = Path(str(values.get("path"))).expanduser()
-        return super().names_clients(values) or (root.is_dir() and any(_named(root, _tables_in(root)[0])[0]))
+    def read(self) -> Source:
+        return self.read_for(Purpose())
 
     def read_for(self, purpose: Purpose) -> Source:
-        # The first release took any row that names the label for the header.
-        return (replace(self, header=True) if purpose.revision == 1 else self).read()
-
-    def read(self) -> Source:
         from simulator.data.sources.encoding import tabulate
 
         require(self.label, "data.label", "null", "the name of a column")
         if not (root := Path(self.path).expanduser()).is_dir():
-            return tabulate(self._open(root), self)
+            return tabulate(self._open(root, purpose), self, purpose=purpose)
         files, others = _tables_in(root)
         if not files:
             raise ConfigError(f"{root}: holds no .csv, .tsv or .parquet file")
@@ -53,19 +47,21 @@ class Csv(Columns):
             added[FILE], columns = clients, replace(columns, client=FILE)
         if all(splits) and self.split is None and self.split_by is None:
             added[SPLIT], columns = splits, replace(columns, split=SPLIT)
-        tables = [self._open(file) for file in files]
-        source = tabulate(stacked(tables, added, str(root)), columns)
+        tables = [self._open(file, purpose) for file in files]
+        source = tabulate(stacked(tables, added, str(root)), columns, purpose=purpose)
         if FILE in added:
             found = {client for samples in source.splits.values() for client in np.unique(np.asarray(samples.client))}
             if len(found) < len(set(clients)):
                 empty = [table.source for table in tables if next(table.chunks([0]), None) is None]
                 if not empty:
-                    raise ConfigError(f"{root}: two files' names are the same number. Rename one")
+                    cause = "two files' names are the same number, or one has no labelled row"
+                    raise ConfigError(f"{root}: {cause}. Rename or remove one")
                 notes.warn(f"there is no row in {some(empty)}")
         return replace(source, notes=(*notes, *source.notes))
 
-    def _open(self, file: Path) -> Table:
-        return open_table(file, str(self.label), "data.label", self.header)
+    def _open(self, file: Path, purpose: Purpose) -> Table:
+        # The first release took any row that names the label for the header.
+        return open_table(file, str(self.label), "data.label", True if purpose.revision == 1 else self.header)
 
 
 def _tables_in(root: Path) -> tuple[list[Path], list[Path]]:

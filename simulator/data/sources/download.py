@@ -12,6 +12,7 @@ from simulator.errors import ConfigError, one_line
 
 @dataclass(frozen=True)
 class Published(Reader):
+    has_official_split = True
     path: str | None
 
     def local_file(self, folders: Iterable[str], names: list[str]) -> Path | None:

@@ -14,12 +14,12 @@ from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.lazy import Features
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import SPLITS, Reader
+from simulator.data.sources.reader import SPLITS, OwnData
 from simulator.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class ImageFolder(Reader):
+class ImageFolder(OwnData):
     path: str
     size: int | tuple[int, ...] | Literal["auto"]
     channels: Literal["auto", 1, 3]

@@ -1,33 +1,27 @@
 """The settings of every source, and the call that reads one."""
 
+import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import ClassVar
+
+import numpy as np
 
 from simulator.choices import Choice
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
+from simulator.data.checks.spellings import look_alikes, shown
+from simulator.data.files.tables.table import plain_name
+from simulator.data.purpose import REVISION as REVISION
+from simulator.data.purpose import Purpose as Purpose
 from simulator.data.samples import Source
 from simulator.errors import require
+from simulator.notes import Notes, typed
 
-REVISION = 3
-"""Of how data is read. 2 added headerless tables and attention masks; 3 mends leaks, spellings and labels."""
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
-
-
-@dataclass(frozen=True)
-class Purpose:
-    """What a source may need to know of the run that it is read for."""
-
-    count_inputs: Callable[[], int] = lambda: 1
-    """How many arguments the model needs. Finding out builds it."""
-    revision: int = REVISION
-    """That of the run which is resumed or scored: it goes on with the data as it was read then."""
-    task: str = "auto"
-    """The task that the config asks for."""
+Names = tuple[str, ...] | str | None
 
 
 @dataclass(frozen=True)
@@ -57,8 +51,8 @@ class Reader(Choice, ABC):
     )
     task: ClassVar[str] = "auto"
     """What `task=auto` means, if that is known before anything is read."""
-    has_clients: ClassVar[bool] = False
-    """Whether it is always read for its own clients."""
+    has_official_split: ClassVar[bool] = False
+    """Whether its test set is a benchmark's, which stays whole so that scores compare with published ones."""
 
     def __post_init__(self) -> None:
         for key in ("test_fraction", "val_fraction", "server_fraction"):
@@ -69,11 +63,6 @@ class Reader(Choice, ABC):
         require(0 < self.crop_area <= 1, "data.crop_area", self.crop_area, "above 0 and at most 1")
         require(0 < self.mixup_alpha <= 1e9, "data.mixup_alpha", self.mixup_alpha, "above 0 and at most 1e9")
 
-    @classmethod
-    def names_clients(cls, values: dict[str, Any]) -> bool:
-        """Whether it is read for its own clients with these settings, which are yet to be checked."""
-        return cls.has_clients or bool(values.get("client"))
-
     @property
     def augmentation(self) -> Augmentation:
         return Augmentation(listed(self.augment), self.crop_padding, self.mixup_alpha, self.crop_area)
@@ -83,6 +72,67 @@ class Reader(Choice, ABC):
 
     def read_for(self, purpose: Purpose) -> Source:
         return self.read()
+
+
+@dataclass(frozen=True)
+class OwnData(Reader):
+    """A source of the user's, whose labels and clients have names that people typed."""
+
+    classes: tuple[str | int, ...] | None = field(default=None, kw_only=True)
+    merge: Names = field(default=None, kw_only=True)
+    distinct: Names = field(default=None, kw_only=True)
+
+    def named(self, key: str) -> tuple[str, ...]:
+        names = getattr(self, key) or ()
+        return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+    def lists(self, key: str, name: str) -> bool:
+        return plain_name(name) in self._lists[key]
+
+    @functools.cached_property
+    def _lists(self) -> dict[str, set[str]]:
+        keys = [key for key, value in vars(self).items() if isinstance(value, tuple | str | dict | None)]
+        return {key: set(map(plain_name, self.named(key))) for key in keys}
+
+    def adding(self, key: str, name: str) -> str:
+        """The words that add a name to a list."""
+        return typed(f"data.{key}", [*self.named(key), name])
+
+    def unified(self, source: Source, purpose: Purpose) -> Source:
+        """With one spelling for each label, client and group."""
+        notes, splits, positive = Notes(source.notes), source.splits, source.positive
+        for role, attribute in (("label", "y"), ("client", "client"), ("group", "group")):
+            own = {name: getattr(samples, attribute) for name, samples in splits.items()}
+            own = {name: each for name, each in own.items() if each is not None and each.dtype.kind == "U"}
+            if not own or (role == "label" and self.classes):
+                continue
+            # A play's speakers are written in capitals or not as the printer liked.
+            names, by_case = np.unique(np.concatenate(list(own.values()))), source.task != "next_token"
+            merged = self.spellings(names.tolist(), f"{role}s", getattr(self, role, None) or role, purpose, notes, by_case)
+            if merged:
+                kept = np.array([merged.get(name, name) for name in names.tolist()])
+                changed = {name: {attribute: kept[np.searchsorted(names, each)]} for name, each in own.items()}
+                splits = {name: replace(samples, **changed.get(name, {})) for name, samples in splits.items()}
+                positive = merged.get(positive, positive) if role == "label" and positive else positive
+        return replace(source, splits=splits, positive=positive, notes=tuple(notes))
+
+    def spellings(
+        self, names: list[str], what: str, column: str, purpose: Purpose, notes: Notes, by_case: bool = True
+    ) -> dict[str, str]:
+        """The spelling that each of a column's look-alikes becomes. `what` says in the plural what they are."""
+        clear, doubtful = look_alikes(names, by_case)
+        if self.lists("merge", column):
+            clear += doubtful
+        elif doubtful and not self.lists("distinct", column):
+            notes.ask(
+                f"these {what} look alike: {shown(doubtful)}. If they mean one thing, say "
+                f"{self.adding('merge', column)}. If they differ, say {self.adding('distinct', column)}"
+            )
+        if not clear or self.lists("distinct", column):
+            return {}
+        if not purpose.mends(f"these {what} are spelled in several ways: {shown(clear)}", "they are merged", notes):
+            return {}
+        return {name: group[0] for group in clear for name in group}
 
 
 def split_named_in(path: PurePath) -> str | None:

@@ -8,8 +8,12 @@ import pyarrow as pa
 
 from simulator.data.files import cache
 from simulator.data.files.tables.profile import Profile, add_rows
-from simulator.data.files.tables.table import Chunk, Table, trimmed
+from simulator.data.files.tables.table import LINES_A_FILE, Chunk, Table, trimmed
+from simulator.data.files.tables.totals import Totals
 from simulator.errors import ConfigError
+
+# Of a wider table, those at its two ends are sampled and summed.
+SAMPLED_COLUMNS, SAMPLED_ROWS = 400, 20_000
 
 
 class Survey:
@@ -18,13 +22,18 @@ class Survey:
         self._table, self._wanted = table, wanted
         self._kept: list[Chunk] | None = []
         self.profiles = {column: Profile(table, column) for column in wanted}
-        places, size = [], 0
+        self._outer = sorted({*range(len(wanted))} - {*range(SAMPLED_COLUMNS // 2, len(wanted) - SAMPLED_COLUMNS // 2)})
+        self._totals: dict[int, Totals] = {}
+        self._runs: list[Chunk] = []
+        places, size, rows = [], 0, 0
         texts: dict[int, list[Any]] = {column: [] for column in roles}
         for chunk in table.chunks(wanted):
             places.append(chunk.places)
             for column, parts in texts.items():
                 parts.append(chunk.columns[wanted.index(column)])
             columns = self._add(chunk, to_skim)
+            self._sample(chunk, rows)
+            rows += len(chunk.places)
             size += sum(each.nbytes for each in columns)
             if self._kept is not None and size <= cache.IN_MEMORY // 2:
                 self._kept.append(Chunk(chunk.places, columns))
@@ -35,6 +44,22 @@ class Survey:
         self.places = np.concatenate(places)
         self.texts = {column: pa.concat_arrays(parts) for column, parts in texts.items()}
         """As the file has them, with any outer spaces."""
+        self.sampled_rows = np.concatenate([run.places for run in self._runs])
+        self.sample = {
+            wanted[k]: trimmed(pa.concat_arrays([run.columns[at] for run in self._runs]))
+            for at, k in enumerate(self._outer)
+        }
+        """By column: the cells of runs of rows from all over the table."""
+        self.totals = [each.place for each in self._totals.values() if each.are_there]
+        """The places of last rows that hold their file's sums."""
+
+    def _sample(self, chunk: Chunk, first_row: int) -> None:
+        """Keep each chunk's first rows: as many as leave the sample within its size."""
+        most = max(SAMPLED_ROWS // (len(self._runs) + 1), 2)
+        rows = np.arange(min(len(chunk.places), most))
+        if len(self._runs) & (len(self._runs) - 1) == 0:  # Cutting them each time would take quadratic time.
+            self._runs = [Chunk(run.places[:most], [cells[:most] for cells in run.columns]) for run in self._runs]
+        self._runs.append(Chunk(first_row + rows, [chunk.columns[k].take(rows) for k in self._outer]))
 
     def _add(self, chunk: Chunk, to_skim: Collection[int]) -> list[Any]:
         columns, profiles, unread = list(map(trimmed, chunk.columns)), list(self.profiles.values()), []
@@ -44,6 +69,8 @@ class Survey:
             else:
                 unread.append(k)
         add_rows([profiles[k] for k in unread], chunk.places, [columns[k] for k in unread])
+        totals, outer = self._totals.setdefault(chunk.places[0] // LINES_A_FILE, Totals()), self._outer
+        totals.add(int(chunk.places[-1]), [profiles[k] for k in outer], [columns[k] for k in outer])
         return columns
 
     def chunks(self) -> Iterator[Chunk]:

@@ -49,10 +49,10 @@ def _without_repeats(table: Table, repeats: dict[int, int]) -> Table:
         taken.add(names[column])
     if copies:
         shown = some(list(dict.fromkeys(names[column] for column in sorted(copies))))
-        notes.warn(f"{table.source} repeats the column {shown} with the same cells, so it is read once")
+        notes.info(f"{table.source} repeats the column {shown} with the same cells, so it is read once")
     if renamed:
         shown = some([f"column {column + 1} ({table.names[column]}) is {names[column]}" for column in renamed])
-        notes.warn(
+        notes.info(
             f"{table.source} has different columns of one name, so {shown}. Rename them, or name some in data.ignore"
         )
     kept = [column for column in range(len(names)) if column not in copies]

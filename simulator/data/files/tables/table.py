@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -55,6 +55,14 @@ class Table:
         for number, name in enumerate(self.names):
             columns.setdefault(plain_name(name), []).append(number)
         return columns
+
+    def without(self, places: list[int]) -> "Table":
+        def chunks(wanted: list[int]) -> Iterator[Chunk]:
+            for chunk in self.chunks(wanted):
+                if (kept := ~np.isin(chunk.places, places)).any():
+                    yield Chunk(chunk.places[kept], [cells.filter(kept) for cells in chunk.columns])
+
+        return replace(self, chunks=chunks)
 
     def where(self, place: int) -> str:
         part = self.parts[place // LINES_A_FILE] if self.parts else self

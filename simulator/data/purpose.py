@@ -1,0 +1,36 @@
+"""What the reading of data needs to know of the run that it is for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from simulator.notes import FAULT, Notes
+
+REVISION = 3
+"""Of how data is read. 2 added headerless tables and attention masks; 3 mends leaks, spellings and labels."""
+
+
+@dataclass(frozen=True)
+class Purpose:
+    count_inputs: Callable[[], int] = field(default=lambda: 1, compare=False)
+    """How many arguments the model needs. Finding out builds it."""
+    revision: int = REVISION
+    """That of the run which is resumed or scored: it goes on with the data as it was read then."""
+    task: str = "auto"
+    """The task that the config asks for."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """What a trained model's features stand for, if the data is read for one."""
+    is_private: bool = False
+    """Whether the model's form must tell nothing of the clients' data."""
+
+    @property
+    def mends_data(self) -> bool:
+        return self.revision >= 3
+
+    def mends(self, fault: str, remedy: str, notes: Notes) -> bool:
+        """Whether to mend a fault in the data, which is noted either way. An older run has trained with it."""
+        notes.append(f"{fault}, so {remedy}" if self.mends_data else FAULT + fault)
+        return self.mends_data
+
+
+NEW_RUN = Purpose()
