@@ -174,7 +174,7 @@ class Federation(Resources):
                 len(neighbours) == len(cohort), "fed.exchange: neighbours", "[...]", "a list for each of the cohort"
             )
             neighbours = [self.sampler.checked(own, "fed.exchange(neighbours=)") for own in neighbours]
-        key = randomness.key(self.seed, "batches", self.round, stats.exchanges)
+        key = randomness.key(self._batch_seed, "batches", self.round, stats.exchanges)
         stats.exchanges += 1
         weights = np.ones(len(cohort)) if evenly else self._weights(cohort)
         combined = self._counted(cohort, work, weights, key, neighbours=neighbours, **self._at_widths(cohort, widths))
@@ -327,9 +327,14 @@ class Federation(Resources):
             raise ConfigError(f"selection: select must return at most {count} clients, all among fed.online()").by_all()
         return clients
 
+    @property
+    def _batch_seed(self) -> int:
+        """DP-SGD's samples and noise follow from it."""
+        return self.pipeline.privacy.secret or self.seed
+
     def _next_key(self, purpose: str) -> int:
         self.stats.calls[purpose] += 1
-        return randomness.key(self.seed, f"{purpose} batches", self.round, self.stats.calls[purpose])
+        return randomness.key(self._batch_seed, f"{purpose} batches", self.round, self.stats.calls[purpose])
 
     def _refuse_under_privacy(self, what: str) -> None:
         if self.pipeline.is_private:

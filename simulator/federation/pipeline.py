@@ -216,7 +216,8 @@ class UpdateReducer:
     def _noised(self, privacy: Gaussian, update: Weights, votes: float) -> Weights:
         """An adaptive bound moves too."""
         resources, layout, clip = self._resources, self._resources.trainer.layout, self._clip(privacy)
-        rng, expected = randomness.generator(resources.seed, "noise", self._round), resources.sampler.clients_per_round
+        rng = randomness.generator(privacy.secret or resources.seed, "noise", self._round)
+        expected = resources.sampler.clients_per_round
         if privacy.quantile is not None:
             context = resources.components["privacy"]
             context.metrics["privacy/clip"] = clip

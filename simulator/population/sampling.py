@@ -40,6 +40,8 @@ class Sampler:
     """Clients a round."""
     poisson: bool
     """Whether each client's fate is independent of the others', as privacy accounting assumes."""
+    secret: int | None = None
+    """Takes the seed's place, where nobody may know who takes part."""
 
     @property
     def system(self) -> SystemConfig:
@@ -51,7 +53,7 @@ class Sampler:
         return math.ceil(round(self.clients_per_round * (1 + self.system.over_selection), 6))
 
     def generator(self, round_number: int, turn: int = 0) -> np.random.Generator:
-        return generator(self.clock.seed, "cohort", round_number, *([turn] if turn else []))
+        return generator(self.secret or self.clock.seed, "cohort", round_number, *([turn] if turn else []))
 
     def draw(
         self, round_number: int, now: float, forecast: Forecast, clients: np.ndarray | None = None, turn: int = 0
