@@ -54,7 +54,7 @@ class Custom(Choice):
             if not self._target_.startswith(LIVE):
                 return instantiate({"_target_": self._target_, **self.arguments}, _convert_="all")
             if inspect.isroutine(target) or isinstance(target, type | functools.partial):
-                return target(**self.arguments)
+                return target(**instantiate(self.arguments, _convert_="all"))  # Which fills in ${oc.env:NAME}.
             if self.arguments:
                 raise TypeError(f"it has been made already, so it takes no {next(iter(self.arguments))}")
             return target

@@ -20,6 +20,7 @@ from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
 from simulator.job.prepare import prepare
 from simulator.job.resume import PreviousRun, find_previous
+from simulator.job.secret import choose_secret
 from simulator.job.sources import Sources
 from simulator.notes import Notes
 from simulator.reports.counts import Counts
@@ -36,8 +37,12 @@ def train(
     config: Config,
     prepared: Callable[[Job], None] = lambda _: None,
     sources: Sources | None = None,
+    repeated: Path | None = None,
 ) -> Path:
-    """Run one job, record how it ended, and give its folder. `prepared` gets the job before it starts."""
+    """Run one job, record how it ended, and give its folder. `prepared` gets the job before it starts.
+
+    `repeated` is the run of which it is a plain repeat.
+    """
     with contextlib.ExitStack() as locks:
 
         def look_back() -> PreviousRun | None:
@@ -48,6 +53,7 @@ def train(
         previous = launcher.once(look_back)
         job, size = launcher.prepare(config, lambda config: prepare(config, previous, sources))
         job.check_ranks(size)
+        secret = launcher.once(functools.partial(choose_secret, job, previous.path if previous else None, repeated))
         prepared(job)
         run = _describe(
             job, size, config, previous, launcher.once(lambda: previous.path if previous else _claim(config, locks))
@@ -58,6 +64,9 @@ def train(
         )
         launcher.once(lambda: run.begin(values, done), interruptible=False)
         try:
+            if secret:
+                launcher.once(lambda: secret.save(run.path), interruptible=False)
+                job = secret.given_to(job)
             result = launcher.submit(size, run_rounds, (job, run.path))
             del job  # The ranks have their own, and the data may be large.
             metrics = result()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from simulator.config.config import to_dict
+from simulator.data.sources.reader import REVISION
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError, needs_memory
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
@@ -21,7 +22,6 @@ from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, counted
 from simulator.runs.callbacks import CallbackFailed, Callbacks
 from simulator.runs.checkpointer import Checkpointer
-from simulator.runs.checkpoints import REVISION
 from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.personal import save_personal

@@ -15,6 +15,7 @@ from simulator.job.effects import Facts, changed_settings, check_needs
 from simulator.job.execution import plan_execution
 from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
+from simulator.job.privacy import keep_private
 from simulator.job.resume import PreviousRun, continued_code, hinting_at_moves
 from simulator.job.sources import Sources
 from simulator.models.building import within_memory
@@ -52,6 +53,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
     with within_memory(host_memory(), limits.model_advice(config)):
         config, population, model = set_up_model(config, population, previous, notes)
     check_attack(config, population, notes)
+    config = keep_private(config, population.data, model.module, splits, notes)
     with needs_memory("the model", limits.model_advice(config), ConfigError):
         config, execution = plan_execution(config, model, population.cohort_size, devices, previous, notes)
         limits.check_round(config, population, execution)

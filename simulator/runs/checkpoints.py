@@ -16,8 +16,6 @@ from simulator.notes import WARNING
 from simulator.runs.files import replace_file, sync, writing
 
 FORMAT = 1
-# Of how data is read. A run keeps the one that it began with. 2 finds a table's header, and gives texts their masks.
-REVISION = 2
 MANIFEST, SERVER, SHARED = "checkpoint.json", "server.safetensors", "shared"
 
 

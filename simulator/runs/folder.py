@@ -20,7 +20,7 @@ from simulator.runs.yaml_limits import read_yaml
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
-REPORT = "report.html"
+REPORT, SECRET = "report.html", "privacy.secret"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
     CONFIG,
@@ -36,6 +36,7 @@ RESERVED = (
     ENCODING,
     PERSONAL,
     REPORT,
+    SECRET,
 )
 FINISHED = ("finished", "stopped_early")
 

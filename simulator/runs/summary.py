@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from simulator import __version__
-from simulator.errors import Interrupted, RunError, printable
+from simulator.errors import Interrupted, RunError, printable, without_secrets
 from simulator.notes import WARNING, Notes
 from simulator.runs import checkpoints
 from simulator.runs.files import Appender, replace_file, writing
@@ -41,9 +41,11 @@ class RunFolder:
 
     def __init__(self, path: Path, facts: dict[str, Any], report: Callable[[], None]) -> None:
         self.path, self._facts, self._report = path, facts, report
+        self._config = ""
 
     def begin(self, config: dict[str, Any], done: int) -> None:
         """Make the folder that of a run with `done` complete rounds."""
+        self._config = repr(config)
         with writing(self.path):
             patterns = [*(f".{name}.*.partial" for name in (*RESERVED, SPARE)), f"{PERSONAL}/.*.partial"]
             for leftover in (file for pattern in patterns for file in self.path.glob(pattern)):
@@ -84,9 +86,10 @@ class RunFolder:
 
     def fail(self, error: RunError) -> None:
         """Record the failure if the disk still allows; the user is shown it either way."""
+        message = without_secrets(str(error), self._config)
         with contextlib.suppress(RunError):
-            self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), **error.facts, "error": str(error)})
-            self._log(f"{error.status}: {error}")
+            self._end(error.status, {**next(reversed(read_metrics(self.path)), {}), **error.facts, "error": message})
+            self._log(f"{error.status}: {message}")
             self._report()
         for line in warnings_of(self.path):
             say(line)
