@@ -11,6 +11,7 @@ from simulator.choices import LIVE, Choice, Custom
 from simulator.data.inputs import Inputs
 from simulator.errors import ConfigError
 from simulator.models.arguments import Signature, give_attention_masks, unpacker
+from simulator.models.modes import hold_modes
 from simulator.models.tying import copy_of
 
 
@@ -76,7 +77,7 @@ class CustomModel(Custom, Architecture):
         module = self.instantiate("model")
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
-        return copy_of(module) if self._target_.startswith(LIVE) else module
+        return hold_modes(copy_of(module) if self._target_.startswith(LIVE) else module)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from simulator import randomness
 from simulator.errors import ConfigError, needs_memory, one_line
 from simulator.models.architecture import Architecture
 from simulator.models.arguments import remove_hooks
+from simulator.models.modes import release_modes
 from simulator.models.parts import find_head
 from simulator.models.tying import named_aliases, owners, tie, untie
 from simulator.models.weight_files import read_weights
@@ -73,7 +74,7 @@ def _main_output(module: nn.Module, inputs: object, output: object) -> object:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module, which takes and returns what its `forward` does again, and whose layers have their own classes."""
-    remove_hooks(untie(module))
+    remove_hooks(release_modes(untie(module)))
     for hooks in (layer._forward_hooks for layer in module.modules()):
         for key in [key for key, hook in hooks.items() if hook is _main_output]:
             del hooks[key]

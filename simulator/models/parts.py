@@ -43,7 +43,7 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
         if not linear:
             raise ConfigError(f"{key}: the model calls no nn.Linear, so name its head, as in {key}=fc")
         name = linear[-1]
-    _check_called(module, calls, key, name, 1)
+    _check_called(module, calls, key, name)
     inside = {id(p) for p in module.get_submodule(name).parameters() if p.requires_grad}
     if not inside:
         raise ConfigError(f"{key}={name}: has no trainable parameter")
@@ -55,6 +55,7 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
 def find_feature_head(module: nn.Module, x: Tensor, name: str | None) -> str:
     """`find_head`, for a method that takes the head's input for each sample's features."""
     head = find_head(module, x, name)
+    _check_called(module, _calls(module, x), "algorithm.head", head, 1)
     rows = next(len(given) for layer, given, _ in reversed(_calls(module, x)) if layer == head)
     if rows != len(x):
         raise ConfigError(
@@ -90,11 +91,13 @@ def _calls(module: nn.Module, x: Tensor) -> list[tuple[str, Any, Any]]:
     return calls
 
 
-def _check_called(module: nn.Module, calls: list[tuple[str, Any, Any]], key: str, name: str, tapped: int) -> None:
-    """The layer's input (1) or output (2) must be one tensor for the batch."""
+def _check_called(module: nn.Module, calls: list[tuple[str, Any, Any]], key: str, name: str, tapped: int = 0) -> None:
+    """If it is `tapped`, the layer's input (1) or output (2) must be one tensor for the batch."""
     layers = [each for each, _ in module.named_modules() if each]
     if name and name not in layers:
         raise ConfigError(f"{key}={name}: the model has no such layer. {nearest(name, layers, layers[-8:])}")
     values = [call[tapped] for call in calls if call[0] == name]
-    if not values or not all(isinstance(value, Tensor) and value.dim() >= 2 for value in values):
+    if not values:
+        raise ConfigError(f"{key}={name}: must be a layer that forward calls")
+    if tapped and not all(isinstance(value, Tensor) and value.dim() >= 2 for value in values):
         raise ConfigError(f"{key}={name}: must be a layer that forward calls, with one tensor in and one out")
