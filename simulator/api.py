@@ -5,7 +5,7 @@ import json
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from simulator.choices import LIVE, Live, import_from
 from simulator.cli import commands
 from simulator.cli.launchers import launcher_here
 from simulator.cli.main import configure
+from simulator.cli.predict import predictions_of
 from simulator.config import catalog
+from simulator.config.config import Config
 from simulator.errors import ConfigError, Interrupted
 from simulator.job.job import Job
 from simulator.job.model import fitted_algorithm
@@ -37,11 +39,25 @@ class Result:
 
     model: nn.Module | None
     """A new module on the CPU with the weights of model.safetensors, in evaluation mode; None for `local`.
-    It works in the units of the run's scaling.json, if there is one."""
+    It takes encoded and scaled features. For raw samples, use `predict`."""
     metrics: list[dict[str, Any]]
     """One for each round, as in metrics.jsonl."""
     summary: dict[str, Any]
     run_dir: Path
+    _config: Config = field(repr=False, compare=False)
+
+    def predict(self, rows: Any, *, client: object = None, probabilities: bool = False) -> np.ndarray:
+        """The model's answer for each raw row, text, picture or array, in the labels' own names or units.
+
+        `client` takes that client's own model. `probabilities` gives those of the classes in `summary["labels"]`.
+        """
+        with _leaving_no_trace():
+            found = predictions_of(self._config, self.run_dir, rows, client)
+        if not probabilities:
+            return found.values
+        if found.probabilities is None:
+            raise ConfigError(f"probabilities: the task {self._config.task.name} has none")
+        return found.probabilities
 
 
 def run(

@@ -19,6 +19,9 @@ class Notes(list[str]):
     def warn(self, text: str) -> None:
         self.append(WARNING + text)
 
+    def trained_wrongly(self, text: str) -> None:
+        self.append(FAULT + text)
+
     def ask(self, text: str) -> None:
         self.append(QUESTION + text)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack study NAME|FILE [KEY=VALUE ...]     tune and run all the methods of a study, and write its report
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
+       fedstack predict RUN_DIR FILE [--out FILE]   apply a run's model to rows, texts or pictures
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
@@ -31,7 +32,7 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack list [GROUP ...]                    name the experiments, algorithms, data sets, models and more
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
-ON_A_CHECKPOINT = ("eval", "probe", "detect")
+ON_A_CHECKPOINT = ("eval", "predict", "probe", "detect")
 TOPICS = ("plugins", "searchpath", "defaults-tree", "defaults", "config")
 
 EXAMPLES = """examples:
@@ -77,18 +78,22 @@ def _command(arguments: list[str]) -> int:
     sweep = sweep or name == "study"
     if name in (*ON_A_CHECKPOINT, "doctor", "data", "list") and sweep:
         parser.error(f"{name} takes no --multirun")
-    if options.out and name not in ("study", "detect", "data"):
-        parser.error("--out is for report, study, detect and data; run_dir says where a run's results go")
+    if options.out and name not in ("study", "predict", "detect", "data"):
+        parser.error("--out is for report, study, predict, detect and data; run_dir says where a run's results go")
+    if options.client is not None and name != "predict":
+        parser.error("--client is for predict")
     if options.config_name and name in (*ON_A_CHECKPOINT, "repeat", "list", "doctor"):
         parser.error(f"{name} takes no --config-name")
     if name == "list":
         with catalog.users_folder(options.config_dir):
             print(catalog.listing(words[1:]))
         return 0
-    pictures = [word for word in words[2:] if name == "detect" and ("=" not in word or os.path.exists(word))]
-    if name == "detect" and not pictures:
+    files = [word for word in words[2:] if name in ("predict", "detect") and ("=" not in word or os.path.exists(word))]
+    if name == "detect" and not files:
         parser.error("detect needs an IMAGE, or a folder of them")
-    words = [*words[:2], *(word for word in words[2:] if word not in pictures)]
+    if name == "predict" and len(files) != 1:
+        parser.error("predict needs one FILE, or a folder of pictures")
+    words = [*words[:2], *(word for word in words[2:] if word not in files)]
     is_rank = "LOCAL_RANK" in os.environ
     if not (is_rank or options.config_dir or options.config_name):
         spelling.check(words)
@@ -96,6 +101,7 @@ def _command(arguments: list[str]) -> int:
         from simulator.cli import commands, doctor
         from simulator.cli.detect import detect
         from simulator.cli.launchers import Launcher, launch
+        from simulator.cli.predict import predict_file
         from simulator.cli.sweeps.study import run_study
         from simulator.cli.sweeps.sweep import run_sweep, sweeping
         from simulator.config import plugins
@@ -117,7 +123,9 @@ def _command(arguments: list[str]) -> int:
         if name == "data":
             launcher.once(lambda: commands.show_data(config, options.out))
         elif name == "detect":
-            launcher.once(lambda: detect(config, _path(words[1]), list(map(_path, pictures)), options.out))
+            launcher.once(lambda: detect(config, _path(words[1]), list(map(_path, files)), options.out))
+        elif name == "predict":
+            launcher.once(lambda: predict_file(config, _path(words[1]), _path(files[0]), options.client, options.out))
         elif name in ON_A_CHECKPOINT:
             (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
         else:
@@ -203,7 +211,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override grammar")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="where detect and data write, or a study its report")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="where predict, detect and data write, or a study its report")
+    parser.add_argument("--client", metavar="ID", help="predict with this client's own model")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     parser.add_argument("-cp", "--config-path", dest="config_dir", help=argparse.SUPPRESS)  # Hydra's other name.
     parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config, in that folder or here")

@@ -25,13 +25,14 @@ CHUNK_VALUES = 2**23
 def without_clients_facts(
     data: FederatedData, source: Source, reader: Reader, has_own_scaling: bool, notes: Notes
 ) -> FederatedData:
-    """For data whose encoding was made for this run. `has_own_scaling` unless a trained model brings that."""
+    """It `has_own_scaling` unless a trained model has brought one."""
     table = reader if isinstance(reader, Columns) and source.columns else None
-    if data.encoding.keys() & {"characters", "words"}:
+    is_new = not source.purpose.encoding
+    if is_new and data.encoding.keys() & {"characters", "words"}:
         notes.ask(f"under privacy, the vocabulary can't come from the clients' texts. Name a data.tokenizer. {ELSE}")
     if data.inputs and any(leaf.ragged for leaf in data.inputs.leaves):
         notes.ask(f"under privacy, the longest sample can't be saved. Pad the samples to a length of your own. {ELSE}")
-    if table:
+    if table and is_new:
         data, source = _with_servers_categories(data, source, table, notes)
     if not (reader.normalize and has_own_scaling):
         return data
@@ -71,18 +72,19 @@ def with_given_scaling(data: FederatedData, source: Source, table: Columns) -> F
         both = np.stack(scaling, 1)
         return Scaling(*np.array([pair or own for pair, own in zip(pairs, both, strict=True)], np.float32).T.copy())
 
-    assert source.numeric is not None
-    numbers = {name for name, is_number in zip(source.columns, source.numeric, strict=True) if is_number}
+    numbers = set(_numbers(source))
     pairs = [table.given("scaling", name) if name in numbers else None for name in data.encoding["features"]]
     of_target = changed(data.target_scaling, [table.given("scaling", str(table.label))])
     return replace(data, scaling=changed(data.scaling, pairs), target_scaling=of_target)
 
 
 def _scaled_columns(data: FederatedData, source: Source, table: Columns | None) -> list[str]:
-    if table is None or source.numeric is None:
-        return ["x"]
-    names = [name for name, is_number in zip(source.columns, source.numeric, strict=True) if is_number]
-    return names + [str(table.label)] * (data.target_scaling is not None)
+    return ["x"] if table is None else _numbers(source) + [str(table.label)] * (data.target_scaling is not None)
+
+
+def _numbers(source: Source) -> list[str]:
+    """A table's columns of numbers."""
+    return [source.columns[k] for k in np.flatnonzero(np.asarray(source.numeric))]
 
 
 def _with_servers_categories(
@@ -90,7 +92,7 @@ def _with_servers_categories(
 ) -> tuple[FederatedData, Source]:
     """Of the columns that `data.categories` leaves open, only the categories that the server's samples have."""
     assert source.numeric is not None
-    numbers = {name for name, is_number in zip(source.columns, source.numeric, strict=True) if is_number}
+    numbers = set(_numbers(source))
     is_open = np.array([name not in numbers and not table.given("categories", name) for name in source.columns])
     if not is_open.any():
         return data, source
@@ -111,4 +113,5 @@ def _with_servers_categories(
     held_out = {name: replace(split, x=narrowed(split.x)) for name, split in data.held_out.items()}
     encoding = {"features": [data.encoding["features"][k] for k in kept]}
     source = replace(source, columns=tuple(source.columns[k] for k in kept), numeric=source.numeric[kept])
-    return replace(data, x=narrowed(data.x), held_out=held_out, encoding=encoding), source
+    scaling = data.scaling and Scaling(*(each[kept] for each in data.scaling))
+    return replace(data, x=narrowed(data.x), held_out=held_out, encoding=encoding, scaling=scaling), source

@@ -7,6 +7,7 @@ import numpy as np
 
 from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features
+from simulator.data.purpose import NEW_RUN, Purpose
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Source:
     """The token id that fills up short texts, and that an attention mask should hide."""
     labels: np.ndarray | None = None
     """The label of each class, in sorted order, if the user or a trained model has fixed them."""
+    purpose: Purpose = NEW_RUN
+    """What it was read for."""
 
     def class_labels(self) -> np.ndarray:
         if self.labels is not None:

@@ -12,7 +12,6 @@ from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Counted, Natural, Partition, rows_by_label, shuffled_by
-from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
 from simulator.data.sources.columns import Columns
@@ -33,9 +32,10 @@ class _Layout(NamedTuple):
 
 
 def federate(
-    source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes, purpose: Purpose = NEW_RUN
+    source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes, mends: bool = True
 ) -> FederatedData:
-    """`seed` draws the partition; `reader.seed` draws the rows that are held out."""
+    """`seed` draws the partition; `reader.seed` draws the rows that are held out. It `mends` copies of samples."""
+    mends = mends and not reader.has_official_split
     splits = {name: samples for name, samples in source.splits.items() if len(samples.y)}
     if "train" not in splits:
         raise ConfigError(f"data={reader.name}: there are no samples to train on")
@@ -56,8 +56,8 @@ def federate(
     if reader.val_fraction and "val" in splits:
         raise ConfigError(f"data.val_fraction={reader.val_fraction}: the data has a validation split of its own")
     fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
-    if any(fractions.values()) and not reader.has_official_split:
-        splits["train"] = first = with_copies_grouped(first, labels, purpose, notes)
+    if mends and source.purpose.mends_data and any(fractions.values()):
+        splits["train"] = first = with_copies_grouped(first, labels, notes)
     if isinstance(partition, FromFile):
         layout, partition = _listed(splits, partition, rng, notes)
     else:
@@ -107,8 +107,8 @@ def federate(
         raise ConfigError(f"partition{'.unseen' if len(set_aside) else ''}: leaves no sample to train on")
     if reader.server_fraction and not len(data.server_rows):
         raise ConfigError(f"data.server_fraction={reader.server_fraction}: leaves the server no sample; raise it")
-    if not reader.has_official_split:
-        data = without_copies(data, purpose, notes)
+    if mends:
+        data = without_copies(data, source.purpose, notes)
     _check_leaks(data, source, reader, notes)
     if data.augmentation.channels_last and data.augmentation.draws_for_images:
         notes.info(f"data.augment takes samples of shape {train.x.shape[1:]} for (height, width, channels)")
@@ -126,6 +126,8 @@ def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: boo
 
 def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Notes) -> None:
     """An array holds the features that the user chose, but a table's columns are taken unasked."""
+    if source.purpose.encoding:  # The features are a trained model's.
+        return
     found = repeating_label(data, source.task)
     if not (source.columns and isinstance(reader, Columns)):
         if len(found):

@@ -1,32 +1,42 @@
 """Reading and splitting a job's data, and the population of clients that holds it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from simulator.aggregation.dp_sgd import DpSgd
 from simulator.aggregation.privacy import Gaussian
 from simulator.config.config import Config
-from simulator.data import channels
+from simulator.data import channels, private
+from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.labels import for_task
 from simulator.data.masks import IGNORED
+from simulator.data.partitions.partition import Auto
+from simulator.data.purpose import REVISION, Purpose
 from simulator.data.samples import Source
-from simulator.data.sources.reader import REVISION, Purpose
+from simulator.data.sources.columns import Columns
+from simulator.data.sources.reader import OwnData
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
-from simulator.job import compatibility, resume
+from simulator.job import compatibility, resume, reuse
 from simulator.job.resume import PreviousRun
 from simulator.job.sources import Sources
-from simulator.notes import Notes
+from simulator.notes import FAULT, QUESTION, WARNING, Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.population.trace import read_trace
+from simulator.runs.trained import Trained
 from simulator.tasks.implied import implied_task
+
+MOST_QUESTIONS = 50
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,8 @@ class Population:
     cluster_size: int
     cohort_size: int
     """How many updates a round usually merges."""
+    trained_before: tuple[np.ndarray, ...] = ()
+    """The keys of the samples of each run that the first weights came from."""
 
     @property
     def data(self) -> FederatedData:
@@ -60,7 +72,7 @@ def load_data(
     """The source, and the config with what follows from it and from an earlier start."""
     revision = previous.checkpoint.revision if previous and previous.checkpoint else REVISION
     config = resume.inherit(config, device, previous) if previous else config
-    config, source = read_source(config, notes, revision, sources)
+    config, source = read_source(config, notes, revision, sources, reuse.trained_model(config, previous))
     config = resolve_defaults(config, notes)
     if previous:
         resume.check_same_training(config, device, previous, notes)
@@ -68,8 +80,14 @@ def load_data(
     return config, source
 
 
-def build_population(config: Config, source: Source, notes: Notes) -> Population:
-    data, algorithm = config.task.fitted_data(split(config, source, notes)), config.algorithm.build()
+def build_population(config: Config, source: Source, notes: Notes, previous: PreviousRun | None = None) -> Population:
+    trained, algorithm = reuse.trained_model(config, previous), config.algorithm.build()
+    if previous and previous.trained:
+        data = reuse.for_scoring(config, source, previous, notes)
+    else:
+        data = split(config, source, notes, trained)
+    _settle(notes, previous)
+    data = config.task.fitted_data(data)
     source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
@@ -79,25 +97,81 @@ def build_population(config: Config, source: Source, notes: Notes) -> Population
     compatibility.check_components(config, algorithm, sampler)
     if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not sampler.poisson:
         notes.warn("every client straggles and system.partial_work=drop, so the model will never change")
-    return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting)
+    earlier = trained.all_keys if trained else ()
+    return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting, earlier)
 
 
 def read_source(
-    config: Config, notes: Notes, revision: int = REVISION, sources: Sources | None = None
+    config: Config, notes: Notes, revision: int = REVISION, sources: Sources | None = None, trained: Trained | None = None
 ) -> tuple[Config, Source]:
-    """The source, and the config with the task that it implies."""
-    purpose = Purpose(functools.cache(config.model.count_inputs), revision, task=config.task.name)
-    task = config.task
-    wanted, ignored = "auto" if task.name == "auto" else task.takes, getattr(task, "ignore_label", IGNORED)
-    source = sources.read(config.data, purpose) if sources else config.data.read_for(purpose)
-    source = for_task(source, wanted, ignored, has_own_loss=bool(getattr(task, "loss", None)))
+    """The source, and the config with the task and the partition that it implies."""
+    reader, task, partition = config.data, config.task, config.partition
+    is_private = config.privacy.adds_noise and not reader.public
+    encoding = trained.description.encoding if trained else {}
+    purpose = Purpose(functools.cache(config.model.count_inputs), revision, task.name, encoding, is_private)
+    source = replace(sources.read(reader, purpose) if sources else reader.read_for(purpose), purpose=purpose)
+    classes = reader.classes if isinstance(reader, OwnData) else None
+    source = reader.unified(source) if isinstance(reader, OwnData) else source
+    wanted = task.takes if task.name != "auto" else "classification" if classes else "auto"
+    with _with_questions(source.notes):
+        source = for_task(source, wanted, getattr(task, "ignore_label", IGNORED), bool(getattr(task, "loss", None)))
     notes.extend(source.notes)
-    return replace(config, task=implied_task(task, source.task)), source
+    if classes:
+        require(source.task == "classification", "data.classes", list(classes), f"null for {source.task}")
+        source = with_classes(source, list(classes), "data.classes")
+    if trained and "train" in source.splits:
+        source = reuse.with_trained_classes(source, trained.description, bool(config.rounds), notes)
+    if isinstance(partition, Auto):
+        partition = partition.chosen(any(samples.client is not None for samples in source.splits.values()))
+    return replace(config, task=implied_task(task, source.task), partition=partition), source
 
 
-def split(config: Config, source: Source, notes: Notes) -> FederatedData:
-    seed = config.seed if config.partition.seed is None else config.partition.seed
-    return federate(source, config.data, config.partition, seed, notes)
+def split(config: Config, source: Source, notes: Notes, trained: Trained | None = None) -> FederatedData:
+    """Refuses with all the questions that the data has raised. `trained` is the model that the run starts from."""
+    reader, seed = config.data, config.seed if config.partition.seed is None else config.partition.seed
+    with _with_questions(notes):
+        data, is_scaled = federate(source, reader, config.partition, seed, notes), False
+        if trained:
+            data, is_scaled = reuse.for_first_weights(data, config, trained, notes)
+        if source.purpose.is_private:
+            private.check_classes(data, source, isinstance(config.privacy, DpSgd), notes)
+            data = private.without_clients_facts(data, source, reader, not is_scaled, notes)
+        if isinstance(reader, Columns) and reader.scaling and source.columns:
+            data = private.with_given_scaling(data, source, reader)
+    if source.purpose.mends_data and (questions := _starting(notes, QUESTION)):
+        raise ConfigError(_listed(questions))
+    return data
+
+
+def _settle(notes: Notes, previous: PreviousRun | None) -> None:
+    """An older run was never asked, and has trained with its data's faults. It is scored, but can't go on with one."""
+    if previous and previous.config is not None and (faults := _starting(notes, FAULT)):
+        raise ConfigError(
+            f"{previous.path} can't go on, since its training was wrong: {'; '.join(faults)}. "
+            "Start it anew with fedstack repeat, which mends that"
+        )
+    notes[:] = [re.sub(f"^({QUESTION}|{FAULT})", WARNING, line) for line in notes]
+
+
+@contextlib.contextmanager
+def _with_questions(notes: Sequence[str]) -> Iterator[None]:
+    """A refusal in the block also names what else is needed."""
+    try:
+        yield
+    except ConfigError as error:
+        error.args = (_listed([*_starting(notes, QUESTION), str(error)]),)
+        raise
+
+
+def _starting(notes: Sequence[str], start: str) -> list[str]:
+    return [line.removeprefix(start) for line in dict.fromkeys(notes) if line.startswith(start)]
+
+
+def _listed(questions: list[str]) -> str:
+    if len(questions) == 1:
+        return questions[0]
+    lines = [f"({number}) {text}." for number, text in enumerate(questions[:MOST_QUESTIONS], 1)]
+    return " ".join([f"the data leaves {len(questions)} things open; answers to one key go in one list.", *lines])
 
 
 def fit_channels(

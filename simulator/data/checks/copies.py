@@ -6,6 +6,7 @@ how often training repeats itself.
 
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,10 +37,8 @@ def trained_keys(data: FederatedData) -> np.ndarray:
     return sample_keys(data, data.labels)[np.union1d(data.seen_rows, data.server_rows)]
 
 
-def with_copies_grouped(samples: Samples, labels: np.ndarray, purpose: Purpose, notes: Notes) -> Samples:
+def with_copies_grouped(samples: Samples, labels: np.ndarray, notes: Notes) -> Samples:
     """So that a split leaves all copies of a sample on one side, as it does a group's rows."""
-    if not purpose.mends_data:
-        return samples
     keys = sample_keys(samples, labels)
     distinct, group = np.unique(keys, return_inverse=True)
     if len(distinct) == len(keys) or not _are_unique(samples.x, keys):
@@ -72,11 +71,11 @@ def without_copies(data: FederatedData, purpose: Purpose, notes: Notes) -> Feder
     return replace(data, held_out=held_out)
 
 
-def without_trained(data: FederatedData, trained: np.ndarray, notes: Notes) -> FederatedData:
-    """Without the held-out samples that another run has trained on, given their keys."""
+def without_trained(data: FederatedData, runs: Sequence[np.ndarray], notes: Notes) -> FederatedData:
+    """Without the held-out samples that other runs have trained on, given each run's keys."""
     held_out = dict(data.held_out)
     for name, split in data.held_out.items():
-        if (copies := among_trained(split, data.labels, trained)).any():
+        if (copies := np.any([among_trained(split, data.labels, keys) for keys in runs], 0)).any():
             notes.info(f"{copies.sum():,} of the {len(copies):,} {name} samples were trained on, so they are not scored")
             held_out[name] = _rest(split, copies, name)
     return replace(data, held_out=held_out)

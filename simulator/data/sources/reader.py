@@ -98,7 +98,7 @@ class OwnData(Reader):
         """The words that add a name to a list."""
         return typed(f"data.{key}", [*self.named(key), name])
 
-    def unified(self, source: Source, purpose: Purpose) -> Source:
+    def unified(self, source: Source) -> Source:
         """With one spelling for each label, client and group."""
         notes, splits, positive = Notes(source.notes), source.splits, source.positive
         for role, attribute in (("label", "y"), ("client", "client"), ("group", "group")):
@@ -108,7 +108,7 @@ class OwnData(Reader):
                 continue
             # A play's speakers are written in capitals or not as the printer liked.
             names, by_case = np.unique(np.concatenate(list(own.values()))), source.task != "next_token"
-            merged = self.spellings(names.tolist(), f"{role}s", getattr(self, role, None) or role, purpose, notes, by_case)
+            merged = self.spellings(names.tolist(), f"{role}s", getattr(self, role, None) or role, source.purpose, notes, by_case)
             if merged:
                 kept = np.array([merged.get(name, name) for name in names.tolist()])
                 changed = {name: {attribute: kept[np.searchsorted(names, each)]} for name, each in own.items()}
