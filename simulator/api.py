@@ -106,22 +106,22 @@ def run(
     words += [f"task.loss={LIVE}loss"] if loss is not None else []
     words += [f"callbacks.python{number}._target_={LIVE}callback{number}" for number in range(len(callbacks))]
 
-    modules: list[nn.Module] = []
+    prepared: list[tuple[Config, nn.Module]] = []
     with _leaving_no_trace(), catalog.users_folder(config_dir), launcher_here() as launcher:
         (config,) = launcher.configure(["nprocs=1", *words] if launcher.spawns else words, configure).values()
         scores = tuple(dict.fromkeys([*config.eval.metrics, *(f"{LIVE}metrics.{name}" for name in metrics or ())]))
         config = replace(config, live=live, eval=replace(config.eval, metrics=scores))
         try:
-            path = commands.train(launcher, config, lambda job: modules.append(_saved_module(job)))
+            path = commands.train(launcher, config, lambda job: prepared.append((job.config, _saved_module(job))))
         except Interrupted as error:
             raise KeyboardInterrupt(str(error)) from None
         except CallbackFailed as error:
             raise error.original() from None
-    trained = None
+    (config, module), trained = prepared[0], None
     if (file := path / folder.MODEL).exists():
-        modules[0].load_state_dict(read_weights(str(file), str(file)))
-        trained = building.unwrapped(modules[0]).eval()
-    return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path)
+        module.load_state_dict(read_weights(str(file), str(file)))
+        trained = building.unwrapped(module).eval()
+    return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path, config)
 
 
 def _saved_module(job: Job) -> nn.Module:

@@ -104,7 +104,7 @@ def _command(arguments: list[str]) -> int:
         from simulator.cli.predict import predict_file
         from simulator.cli.sweeps.study import run_study
         from simulator.cli.sweeps.sweep import run_sweep, sweeping
-        from simulator.config import plugins
+        from simulator.config import plugins, saved
         from simulator.job.resume import hinting_at_moves
         from simulator.runtime import signals
 
@@ -130,7 +130,7 @@ def _command(arguments: list[str]) -> int:
             (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
         else:
             with hinting_at_moves(config, name == "repeat" and not config.resume):
-                commands.train(launcher, config)
+                commands.train(launcher, config, repeated=saved.repeated(words))
         return 0
 
     with catalog.users_folder(options.config_dir, options.config_name):
