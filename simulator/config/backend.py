@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,6 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -134,19 +132,3 @@ def is_longer(parsed: Any, most: int) -> bool:
 def swept_texts(parsed: Any, options: list[str]) -> list[str]:
     """The values of a parsed sweep, as they would be typed. A glob chooses among `options`."""
     return glob.filter(options) if isinstance(glob := parsed.value(), Glob) else list(parsed.sweep_string_iterator())
-
-
-def sets_partition(preset: str | None) -> bool:
-    """Whether a preset, the primary config or a file that they include chooses a partition or a number of clients."""
-    with initialised(preset) as (primary, overrides):
-        defaults = GlobalHydra.instance().config_loader().compute_defaults_list(primary, overrides, RunMode.RUN)
-    names = [str(each.config_path).removesuffix(".yaml") for each in defaults.defaults]
-    names = [name for name in names if name.startswith("experiment/") or ("/" not in name and name != "config")]
-    files = [folder / f"{name}.yaml" for name in names for folder in catalog.searched()]
-    for values in (load(file) for file in files if file.is_file()):
-        chosen = [
-            re.split("[ /]", key)[-1] for each in values.get("defaults", ()) if isinstance(each, dict) for key in each
-        ]
-        if "partition" in chosen or {"name", "clients"} & set(values.get("partition") or ()):
-            return True
-    return False

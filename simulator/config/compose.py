@@ -19,11 +19,9 @@ Values = dict[str, Any]
 def compose(overrides: list[Override], base: Values | None = None) -> Values:
     """A saved config as `base` takes the place of the preset that it was made from. Another preset replaces it."""
     selections = {s.key: _option(s) for s in overrides if _selects(s)}
-    preset, open_partition = selections.pop("experiment", None), False
+    preset = selections.pop("experiment", None)
     if base is None or preset not in (None, base["experiment"]):
         base = _preset(preset) | {"experiment": preset}
-        if base["partition"] == _built_in(None)["partition"] and "partition" not in selections:
-            open_partition = not any(override.key == "partition.clients" for override in overrides)
     values = copy.deepcopy(base)
     for group, name in selections.items():
         _choose(values, group, name)
@@ -40,9 +38,6 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
     for override in overrides:
         if not _selects(override):
             _apply(values, override)
-    has_clients = GROUPS["data"][values["data"]["name"]].names_clients(values["data"])
-    if open_partition and has_clients and not ((preset or catalog.primary) and backend.sets_partition(preset)):
-        _choose(values, "partition", "natural")
     return dict(resolved_but_secrets(values))
 
 
@@ -121,6 +116,8 @@ def _completed(group: str, values: Any, file: Path) -> Values:
     name = values.get("name", "custom" if "_target_" in values else None) if isinstance(values, dict) else None
     if name not in GROUPS[group]:
         raise ConfigError(f"{file}: {group} needs a `name`. {nearest(str(name), GROUPS[group])}")
+    # A section that only names another partition has been merged over `auto`, which leaves the number open.
+    values = {key: value for key, value in values.items() if (key, value) != ("clients", None) or group != "partition"}
     return dict(_defaults(group, str(name)) | values)
 
 
