@@ -66,9 +66,11 @@ class Runner:
             trainer.route.is_left &= not job.execution.is_chosen_anew
         room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu", job.execution.pools_in_kernel)
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
+        sampler = population.sampler
         self.fed = fed = Federation(
             seed=config.seed,
-            sampler=population.sampler,
+            # DP-SGD takes no credit for who is drawn, so its cohorts stay those of the seed.
+            sampler=replace(sampler, secret=config.privacy.secret) if sampler.poisson else sampler,
             planner=job.execution.planner,
             packer=job.execution.packer,
             trainer=trainer,
