@@ -28,25 +28,27 @@ def table(tmp_path):
     return table
 
 
-def warnings_of(overrides):
+def read(overrides):
     if "natural" not in overrides and "data.client" not in overrides:
         overrides += " partition.clients=2"
-    return "\n".join(line for line in data_of(*overrides.split())[1].splitlines() if line.startswith("warning"))
+    return data_of(*overrides.split())
+
+
+def warnings_of(overrides):
+    """And the lines on samples that are not scored."""
+    return "\n".join(line for line in read(overrides)[1].splitlines() if line.startswith("warning") or "scored" in line)
 
 
 @pytest.mark.parametrize("is_mapped", [False, True])
-@pytest.mark.parametrize("split", ["test", "val"])
-def test_the_share_of_copied_samples_is_named(npz, rng, monkeypatch, split, is_mapped):
+@pytest.mark.parametrize(("split", "copies"), [("test", 20), ("val", 1)])
+def test_copies_of_training_samples_are_not_scored(npz, rng, monkeypatch, split, copies, is_mapped):
     monkeypatch.setattr(cache, "IN_MEMORY", 100 if is_mapped else 2**30)
     x, y = rng.integers(256, size=(260, 3, 3), dtype=np.uint8), rng.integers(2, size=260)
     held_out = {f"x_{split}": x[180:], f"y_{split}": y[180:]}
-    assert f"25% of the {split} samples (20 of 80) are also in" in warnings_of(npz(x=x[:200], y=y[:200], **held_out))
+    data, log = read(npz(x=x[: 180 + copies], y=y[: 180 + copies], **held_out))
+    assert f"{copies} of the 80 {split} samples are also in training, so they are not scored" in log
+    np.testing.assert_array_equal(data.held_out[split].x, x[180 + copies :])
     assert not warnings_of(npz(x=x[:180], y=y[:180], **held_out))
-
-
-def test_rows_that_were_doubled_before_a_random_split_are_copies(table, rng):
-    columns = {name: rng.normal(size=200).round(3).repeat(2) for name in "abcdy"}
-    assert "of the test samples" in warnings_of(table(**columns))
 
 
 @pytest.mark.parametrize(("rows", "values", "columns"), [(40, 2, 2), (300, 3, 4), (2000, 4, 6), (900, 30, 2)])
@@ -56,9 +58,10 @@ def test_rows_that_are_equal_by_chance_are_no_copies(npz, rng, rows, values, col
         assert not warnings_of(npz(x=x, y=rng.integers(2, size=rows)) + " data.test_fraction=0.2")
 
 
-def test_a_copied_test_file_of_categories_is_named(npz, rng):
+def test_a_copied_test_file_of_categories_is_refused(npz, rng):
     x, y = rng.integers(4, size=(500, 6)), rng.integers(2, size=500)
-    assert "100% of the test samples" in warnings_of(npz(x=x, y=y, x_test=x, y_test=y))
+    with pytest.raises(ConfigError, match="every test sample is also a training sample"):
+        read(npz(x=x, y=y, x_test=x, y_test=y))
 
 
 @pytest.mark.parametrize("more", ["", "partition=dominant partition.samples=2000 data.val_fraction=0.2"])
@@ -74,10 +77,12 @@ LEAKS = {
 
 
 @pytest.mark.parametrize("kind", LEAKS)
-def test_a_column_that_repeats_the_class_is_named(table, rng, kind):
+def test_a_column_that_repeats_the_class_is_refused_until_it_is_named(table, rng, kind):
     y = rng.integers(3, size=300)
     overrides = table(a=rng.normal(size=300), status=LEAKS[kind](y), y=np.array(["oak", "elm", "ash"])[y])
-    assert "column status repeats the label" in warnings_of(overrides)
+    with pytest.raises(ConfigError, match="column status repeats the label"):
+        read(overrides)
+    assert not warnings_of(f"{overrides} data.features=[a,status]")
     assert not warnings_of(f"{overrides} data.ignore=status")
 
 
@@ -85,7 +90,8 @@ def test_a_leak_is_found_in_arrays_in_a_rare_class_and_in_other_units(npz, table
     x, y = rng.normal(size=(3000, 3)), np.arange(3000) < 15
     assert "feature 3 repeats the label" in warnings_of(npz(x=np.c_[x, y], y=y))
     price = np.exp(x[:200, 0])
-    assert "column log repeats the label" in warnings_of(table(a=x[:200, 1], log=-np.log(price).round(3), y=price))
+    with pytest.raises(ConfigError, match="column log repeats the label"):
+        read(table(a=x[:200, 1], log=-np.log(price).round(3), y=price))
 
 
 def test_a_strong_predictor_is_no_leak(npz, rng):
@@ -104,37 +110,40 @@ def test_a_strong_predictor_is_no_leak(npz, rng):
         ("type \uff21", r"'type \uff21'"),
         ("type \u0410", r"'type \u0410'"),
         ("ty\u200bpe A", r"'ty\u200bpe A'"),
-        ("type A.", "'type A.'"),
+        ("Type A", "'Type A'"),
         ("type  A", "'type  A'"),
     ],
 )
-def test_names_that_look_alike_are_shown_with_their_difference(npz, table, rng, other, shown):
+def test_names_that_are_drawn_alike_are_merged_and_their_difference_is_shown(npz, table, rng, other, shown):
     names, x = np.array(["type A", other, "type B"] * 4), rng.normal(size=12)
-    found = warnings_of(npz(x=x, y=names, client=np.roll(names, 1)))
-    found += warnings_of(table(kind=names, family=names, y=x) + " data.group=family data.test_fraction=0")
-    for what in ("labels", "clients", "groups of column family", "categories of column kind"):
-        line = found.partition(f"these {what} look alike")[2].partition("If they")[0]
+    arrays, found = read(npz(x=x, y=names, client=np.roll(names, 1)))
+    rows, more = read(table(kind=names, family=names, y=x) + " data.group=family data.test_fraction=0")
+    assert arrays.class_names == arrays.names.tolist() == ["type A", "type B"]
+    assert rows.encoding["features"] == ["kind=type A", "kind=type B"]
+    for what in ("labels", "clients", "groups", "categories of column kind"):
+        line = (found + more).partition(f"these {what} are spelled")[2].partition("so they are merged")[0]
         assert shown in line
         assert "'type A'" in line
         assert "type B" not in line
 
 
-def test_class_folders_that_look_alike_are_named(tmp_path):
-    for number, name in enumerate(["red fox", "red\xa0fox"] * 3):
+def test_class_folders_that_are_drawn_alike_are_one_class(tmp_path):
+    for number, name in enumerate(["red fox", "red\xa0fox", "owl"] * 3):
         (tmp_path / name).mkdir(exist_ok=True)
         Image.new("L", (2, 2), number).save(tmp_path / name / f"{number}.png")
-    assert "these labels look alike" in warnings_of(f"data=image_folder data.path={tmp_path}")
+    assert read(f"data=image_folder data.path={tmp_path}")[0].class_names == ["owl", "red fox"]
 
 
-def test_an_alphabet_and_genotypes_do_not_look_alike(npz, table, rng):
-    assert not warnings_of(npz(x=rng.normal(size=16), y=list("aAbBcC.,") * 2))
-    assert not warnings_of(table(gene=["AA", "Aa", "aa"] * 4, y=rng.normal(size=12)))
+def test_an_alphabet_stays_as_it_is(npz, rng):
+    letters = list("aAbBcCdDeE.,")
+    assert read(npz(x=rng.normal(size=24), y=letters * 2))[0].class_names == sorted(letters)
 
 
 def test_a_split_with_no_label_of_training_is_refused_with_the_near_match(table, npz):
     overrides = table(a=range(4), y=["<=50K", ">50K", "<=50K.", ">50K."], s=["train"] * 2 + ["test"] * 2)
-    with pytest.raises(ConfigError, match=r"no label of the test split .* '<=50K\.' \(training has '<=50K'\)"):
+    with pytest.raises(ConfigError, match=r"data.merge=\[y\].* no label of the test split .* \(training has '<=50K'\)"):
         warnings_of(f"{overrides} data.split=s")
+    assert read(f"{overrides} data.split=s data.merge=y")[0].held_out["test"].y.tolist() == [0, 1]
     x = np.arange(4.0)
     found = warnings_of(npz(x=x[:2], y=["beech", "oak"], x_val=x[2:], y_val=["beach", "oak"]))
     assert "the val split has labels that training lacks: 'beach' (training has 'beech')" in found

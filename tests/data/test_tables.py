@@ -35,12 +35,11 @@ def source_of(overrides):
     return configure(list(overrides))["job"].data.read()
 
 
-def test_numbers_that_become_categories_and_a_row_of_totals_get_a_warning(table):
+def test_numbers_with_leading_zeros_are_asked_about(table):
     content = "dose,y\n" + "".join(f"{dose:02},{'ab'[dose % 2]}\n" for dose in range(8, 20)) + "162,Total\n"
-    notes = "\n".join(source_of(table(content)).notes)
-    assert "line 2, column dose: '08' makes the column categories" in notes
-    assert "line 14, column y: is the only row of the label Total" in notes
-    assert source_of(table(content, "data.numeric=dose")).splits["train"].x[:3].tolist() == [[8], [9], [10]]
+    with pytest.raises(ConfigError, match=r"line 2, column dose: '08' .* 'data.numeric=\[dose\]'"):
+        data_of(*table(content, "partition.clients=2"))
+    assert source_of(table(content, "data.numeric=dose")).splits["train"].x[:, 0].tolist() == list(range(8, 20))
     with pytest.raises(ConfigError, match="'<5' is not a number"):
         source_of(table("crp,y\n<5,a\n<5,b\n7,a\n", "data.numeric=crp"))
 
@@ -127,7 +126,7 @@ def test_the_first_rows_features(table, content, more, expected):
         ("a,y\n1,0\n1,5,0\n", [], "line 3: has 3 cells"),
         ('a,y\n"1,0\n2,1\n', [], "line 2: unexpected end of data. Is a quote left open"),
         ("a,y\n1,0\na,y\n", [], "line 3: repeats the header"),
-        ("a,y\n1,0\n2,\n", [], "line 3, column y: '' is no label"),
+        ("a,y\n1,\n2,NA\n", [], "column y: no row has a label"),
         ("a;y\n1.234;0\n", [], "line 2, column a: '1.234' may hold a decimal mark or thousands"),
         ("a;y\n1,5;0\n2.5;1\n", [], "line 3, column a: '2.5' doesn't have a decimal comma"),
         ("a,y\n1e39,0\n", [], "'1e39' is too large for float32"),
@@ -188,9 +187,9 @@ def test_splits_keep_groups_whole_and_follow_clients_and_labels(table):
         12,
     )
     assert data.class_names == [20, 30]
-    assert "column number looks like an id" in log
+    assert "column number only counts the rows, so it is left out" in log
     assert "column note is text that differs in nearly every row, like an id, so it is left out" in log
-    assert "age looks like" not in log
+    assert "warning" not in log
 
 
 def test_numbers_are_standardised_by_the_training_rows_and_a_missing_one_becomes_their_mean(table):
@@ -210,20 +209,21 @@ def test_a_large_table_is_mapped_and_trains_alike(run, table, monkeypatch):
     assert '"age is missing"' in (small.path / "encoding.json").read_text()
 
 
-def test_a_run_refuses_to_score_other_columns(run, table, capsys):
+def test_a_run_refuses_to_score_other_columns_or_classes(run, table, capsys):
     result = run(*table("a,y\n" + "u,0\nv,1\n" * 5), "rounds=1 partition.clients=2")
-    table("a,y\n" + "u,0\nw,1\n" * 5)
-    assert main(["eval", str(result.path)]) == 2
-    assert "hash of the encoding" in capsys.readouterr().err
+    for content, message in (("b,y\nu,0\nv,1\n", "has no column a"), ("a,y\nu,0\nv,2\n", "has the label 2")):
+        table(content)
+        assert main(["eval", str(result.path)]) == 2
+        assert message in capsys.readouterr().err
 
 
-def test_naming_the_clients_keeps_them_unless_a_partition_is_asked_for(table):
-    def partition(*more):
-        return configure(list(table("", *more)))["job"].partition.name
+def test_the_datas_own_clients_are_kept_unless_a_partition_is_asked_for(table, npz):
+    def clients(*overrides):
+        return data_of(*overrides)[0].clients
 
-    assert (partition(), partition("data.client=s"), partition("data.client=s", "partition.unseen=0.5")) == (
-        "iid",
-        "natural",
-        "natural",
-    )
-    assert [partition("data.client=s", more) for more in ("partition=iid", "partition.clients=5")] == ["iid", "iid"]
+    overrides = table("a,s,y\n" + "".join(f"{k / 7},{k % 3},{k % 2}\n" for k in range(150)))
+    assert (clients(*overrides), clients(*overrides, "data.client=s")) == (100, 3)
+    more = ("partition.unseen=0.5", "partition=iid", "partition.clients=5")
+    assert [clients(*overrides, "data.client=s", each) for each in more] == [3, 100, 5]
+    arrays = npz(x=np.arange(6.0), y=[0, 1] * 3, client=[4, 4, 4, 9, 9, 9]).removesuffix(" partition=natural")
+    assert (clients(*arrays.split()), clients("data=synthetic", "data.clients=7")) == (2, 7)
