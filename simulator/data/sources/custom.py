@@ -13,13 +13,13 @@ from simulator.data.inputs import name_of
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.items import DatasetReader, as_array, naming
-from simulator.data.sources.reader import SPLITS, Purpose, Reader
+from simulator.data.sources.reader import SPLITS, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
 from simulator.notes import Notes
 
 
 @dataclass(frozen=True)
-class CustomData(Custom, Reader):
+class CustomData(Custom, OwnData):
     test: dict[str, Any]
     """Arguments that differ for the test split."""
     positive: str | None

@@ -53,7 +53,7 @@ class HuggingFace(Columns):
             tensors = self._tensors(dataset, table, notes)
             with naming(f"data.path={self.path}"):
                 features, inputs = packed({"x": tensors}) if tensors else ({}, None)
-            source = replace(tabulate(table, columns, features.get("x")), inputs=inputs)
+            source = replace(tabulate(table, columns, features.get("x"), purpose), inputs=inputs)
         return replace(source, notes=(*notes, *source.notes))
 
     def _loaded(self, notes: Notes) -> Any:

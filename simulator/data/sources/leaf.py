@@ -14,7 +14,7 @@ from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.leaf_files import MOST_AXES, User, users_under
-from simulator.data.sources.reader import Reader
+from simulator.data.sources.reader import OwnData
 from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room, last_only, tokenized, windows
 from simulator.data.sources.words import PADDING, Bags, Texts, padded, words_of
 from simulator.errors import ConfigError, require
@@ -74,7 +74,7 @@ class _Users:
 
 
 @dataclass(frozen=True)
-class Leaf(Reader):
+class Leaf(OwnData):
     path: str
     shape: tuple[int, ...] | Literal["auto"]
     size: int | tuple[int, ...]
@@ -82,7 +82,6 @@ class Leaf(Reader):
     vocabulary: int
     test_fraction: float
 
-    has_clients = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,7 @@ from simulator.data.files import cache
 from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import Reader
+from simulator.data.sources.reader import OwnData
 from simulator.data.sources.trees import with_trees_packed
 from simulator.errors import ConfigError, one_line
 
@@ -29,7 +29,7 @@ MOST_BYTES = 2**31
 
 
 @dataclass(frozen=True)
-class Npz(Reader):
+class Npz(OwnData):
     path: str
     positive: str | None
     test_fraction: float

@@ -11,7 +11,7 @@ import numpy as np
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.samples import Source
-from simulator.data.sources.reader import Reader
+from simulator.data.sources.reader import OwnData
 from simulator.data.sources.tokens import LONGEST, tokenized, windows
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
@@ -25,14 +25,14 @@ SPEAKER = re.compile(
 
 
 @dataclass(frozen=True)
-class Text(Reader):
+class Text(OwnData):
     path: str
     by: Literal["auto", "file", "speaker"]
     length: int
     tokenizer: str | None
     test_fraction: float
 
-    task, has_clients = "next_token", True
+    task = "next_token"
 
     def __post_init__(self) -> None:
         super().__post_init__()
