@@ -3,7 +3,7 @@ defaults:
   - _self_
   - algorithm: fedavg
   - data: digits
-  - partition: iid
+  - partition: auto
   - model: mlp
   - task: auto
   - schedule: constant
@@ -87,6 +87,7 @@ sweep:
 
 run_dir: null
 resume: false
+accept_changes: false
 code_dir: null
 state_memory: 1024
 device: auto

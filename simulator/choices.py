@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import inspect
-import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar
 
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, one_line, without_secrets
 
 LIVE = "python:"
 """A name that begins so stands for an object that was given to `simulator.run`."""
@@ -50,7 +49,7 @@ class Custom(Choice):
         from hydra.utils import instantiate
 
         target = locate(self._target_, f"{group}._target_")
-        with _users_code(f"{group}._target_={self._target_}"):
+        with users_code(f"{group}._target_={self._target_}"):
             if not self._target_.startswith(LIVE):
                 return instantiate({"_target_": self._target_, **self.arguments}, _convert_="all")
             if inspect.isroutine(target) or isinstance(target, type | functools.partial):
@@ -75,44 +74,25 @@ def with_hooks(module: Any, hooks: list[tuple[str, str, Any]]) -> Any:
     return module
 
 
+@dataclass(frozen=True, eq=False)
 class Live:
-    """An object of the caller's. Other processes get a copy, by value if its class can't be imported there."""
+    """An object of the caller's."""
 
-    def __init__(self, name: str, value: Any, travels: bool = True) -> None:
-        self._name, self._value, self._travels, self._pickled = name, value, travels, b""
-
-    def __getstate__(self) -> dict[str, Any]:
-        import cloudpickle
-        import torch
-
-        pickled = io.BytesIO()
-        try:
-            if self._travels:
-                # Pickling alone would part tensors that share memory.
-                torch.save((self.get(), hooks_of(self.get())), pickled, cloudpickle)
-        except Exception as error:
-            raise ConfigError(
-                f"{self._name}: can't be sent to other processes ({one_line(error)}); use nprocs=1"
-            ) from None
-        return vars(self) | {"_value": None, "_pickled": pickled.getvalue()}
+    name: str
+    value: Any = field(repr=False)
+    travels: bool = True
+    """Whether other processes need it."""
 
     def described(self, mark: str | None) -> str:
-        """Its name, with a mark or else its plain attributes: enough to tell it from most others."""
-        value = self.get()
+        """Its name, with a mark or else its plain attributes, for people to know it by."""
+        value = self.value
         kind = getattr(value, "func", value)
-        named = getattr(kind, "__qualname__", type(kind).__qualname__) if self._travels else "data"
+        named = getattr(kind, "__qualname__", type(kind).__qualname__) if self.travels else "data"
         own = {} if isinstance(value, type) else getattr(value, "keywords", None) or getattr(value, "__dict__", {})
         plain = (
             f"{key}={v}" for key, v in own.items() if type(v) in (bool, int, float, str) and v != "" and key[0] != "_"
         )
-        return f"{named}({mark or ', '.join(plain)})"
-
-    def get(self) -> Any:
-        if self._pickled:
-            import torch
-
-            self._value, self._pickled = with_hooks(*torch.load(io.BytesIO(self._pickled), weights_only=False)), b""
-        return self._value
+        return without_secrets(f"{named}({mark or ', '.join(plain)})")
 
 
 _code_dir: list[str] = []
@@ -132,12 +112,12 @@ def locate(name: str, key: str) -> Any:
 
     if name.startswith(LIVE) and name not in _live:
         raise ConfigError(f"{key}={name}: this run was started by simulator.run, which must be given that object again")
-    with _users_code(f"{key}={name}"):
-        return _live[name].get() if name in _live else get_object(name)
+    with users_code(f"{key}={name}"):
+        return _live[name].value if name in _live else get_object(name)
 
 
 @contextlib.contextmanager
-def _users_code(setting: str) -> Iterator[None]:
+def users_code(setting: str) -> Iterator[None]:
     """Let the user's modules win while they load, and stay importable afterwards without shadowing anyone's."""
     folders = [*_code_dir, os.getcwd()]
     sys.path[:0] = folders

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+
+from torch import nn
 
 from simulator.aggregation.privacy import Gaussian
 from simulator.choices import LIVE, import_from
@@ -13,13 +16,17 @@ from simulator.cli.launchers import Launcher
 from simulator.config import saved
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, to_dict
+from simulator.data.purpose import REVISION
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
 from simulator.job.compatibility import check_command
 from simulator.job.data import read_source, split
+from simulator.job.identity import keeping_identity
 from simulator.job.job import Job
-from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint
+from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint, try_early_stop
 from simulator.job.prepare import prepare
 from simulator.job.resume import PreviousRun, find_previous
+from simulator.job.reuse import record_of
+from simulator.job.scoring import prepare_scoring
 from simulator.job.secret import choose_secret
 from simulator.job.sources import Sources
 from simulator.notes import Notes
@@ -43,7 +50,7 @@ def train(
 
     `repeated` is the run of which it is a plain repeat.
     """
-    with contextlib.ExitStack() as locks:
+    with contextlib.ExitStack() as locks, keeping_identity(config):
 
         def look_back() -> PreviousRun | None:
             if config.resume and config.folder and folder.holds_run(config.folder):
@@ -54,6 +61,8 @@ def train(
         job, size = launcher.prepare(config, lambda config: prepare(config, previous, sources))
         job.check_ranks(size)
         secret = launcher.once(functools.partial(choose_secret, job, previous.path if previous else None, repeated))
+        if _may_lack_its_metric(job):
+            launcher.submit(size, try_early_stop, job)()
         prepared(job)
         run = _describe(
             job, size, config, previous, launcher.once(lambda: previous.path if previous else _claim(config, locks))
@@ -64,6 +73,7 @@ def train(
         )
         launcher.once(lambda: run.begin(values, done), interruptible=False)
         try:
+            launcher.once(functools.partial(_record_data, job, run.path), interruptible=False)
             if secret:
                 launcher.once(lambda: secret.save(run.path), interruptible=False)
                 job = secret.given_to(job)
@@ -87,13 +97,13 @@ def attempt(launcher: Launcher, config: Config, sources: Sources | None = None) 
 
 
 def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:
-    """Print the scores of a run's latest checkpoint, as JSON."""
+    """Print the scores of a run's saved model, as JSON."""
     checkpoint = launcher.once(lambda: latest_checkpoint(path))
-    job, size = launcher.prepare(config, lambda config: prepare(config, PreviousRun(path, None, checkpoint, [])))
+    job, size = launcher.prepare(config, lambda config: prepare_scoring(config, PreviousRun(path, None, checkpoint, [])))
     if not job.data.held_out and not config.eval.metrics:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
-    if warnings := job.notes.warnings:
-        launcher.once(lambda: warn("\n".join(warnings)))
+    if lines := [line for line in job.notes if line.endswith("not scored")] + job.notes.warnings:
+        launcher.once(lambda: warn("\n".join(lines)))
     launcher.say(json.dumps(launcher.submit(size, work, job)(), indent=2))
 
 
@@ -120,9 +130,22 @@ def show_data(config: Config, out: Path | None) -> None:
 
 
 def latest_checkpoint(path: Path) -> checkpoints.Checkpoint:
-    if (checkpoint := checkpoints.newest_usable(path / folder.CHECKPOINTS, warn)) is None:
+    """That of the run's saved model, which under early stopping is not the last."""
+    if (checkpoint := checkpoints.of_saved_model(path / folder.CHECKPOINTS, warn)) is None:
         raise ConfigError(f"{path}: has no checkpoint to score")
     return checkpoint
+
+
+def _may_lack_its_metric(job: Job) -> bool:
+    """A task and an algorithm name their metrics only as they run, so any but the usual ones must be tried."""
+    config = job.config
+    usual = None, "train/loss", *(f"val/{name}" for name in ("loss", config.task.headline, *config.eval.pooled))
+    return config.early_stop.metric not in usual and config.rounds > 0 and job.checkpoint is None
+
+
+def _record_data(job: Job, path: Path) -> None:
+    if job.checkpoint is None or not (path / folder.TRAINED).exists():
+        record_of(job.config, job.data, job.population.trained_before).save(path)
 
 
 def _claim(config: Config, locks: contextlib.ExitStack) -> Path:
@@ -140,11 +163,15 @@ def _describe(job: Job, size: int, typed: Config, previous: PreviousRun | None, 
     facts |= {"source_hash": job.population.source_hash, "capture": job.execution.captures}
     facts |= {"kernels": job.execution.uses_kernels}
     facts |= {"task": job.config.task.name, "label": job.config.label, "note": job.config.note}
-    if job.code:
-        facts["code"] = job.code
+    facts |= {"revision": job.checkpoint.revision if job.checkpoint else REVISION, **job.made_by.record()}
     if job.config.live:
         marks = {f"{LIVE}model": job.model.hash[:6], f"{LIVE}data": job.population.source_hash[:6]}
+        # A callback's attributes may be keys to a service, and it has no part in the result.
+        marks |= {name: "..." for name in job.config.live if name.startswith(f"{LIVE}callback")}
         facts["objects"] = {name: each.described(marks.get(name)) for name, each in job.config.live.items()}
+        if isinstance(getattr(job.config.live.get(f"{LIVE}model"), "value", None), nn.Module):
+            first = folder.summary_of(path).get("first_weights") if job.checkpoint else None
+            facts["first_weights"] = first or hashlib.sha256(job.model.tensors.data).hexdigest()[:8]
     if isinstance(job.config.privacy, Gaussian):
         facts["noise_multiplier"] = job.config.privacy.accountant.multiplier
     return RunFolder(path, {**facts, "start": start}, functools.partial(write_page, path, Counts.of(job.data)))

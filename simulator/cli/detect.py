@@ -15,6 +15,7 @@ from simulator.data.files.pictures import converted, is_picture, opened
 from simulator.data.sources.scenes import SceneReader
 from simulator.errors import ConfigError
 from simulator.job.compatibility import check_command
+from simulator.job.resume import PreviousRun, continued_identity
 from simulator.models import building
 from simulator.notes import Notes, counted
 from simulator.runs.checkpointer import model_tensors
@@ -40,7 +41,8 @@ def detect(config: Config, run: Path, paths: list[Path], out: Path | None) -> No
         raise ConfigError(f"{taken}: exists, and is never overwritten. Name another folder with --out")
 
     import_from(config.code_dir, config.live)
-    device = Devices.find(config.device, config.device_list, notes := Notes()).claim(0)
+    continued_identity(config, PreviousRun(run, None, checkpoint, []), notes := Notes())
+    device = Devices.find(config.device, config.device_list, notes).claim(0)
     for line in notes:
         say(line)
     module = building.build(config.model, tuple(checkpoint.manifest["data"]["sample shape"]), 1, config.seed)

@@ -19,6 +19,7 @@ from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime import signals
 from simulator.runtime.group import Group
+from simulator.runtime.pinned import pinning
 from simulator.runtime.spawn import LocalRanks, Work
 from simulator.runtime.torchrun import Torchrun
 
@@ -184,10 +185,10 @@ def launcher_here() -> Iterator[Launcher]:
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         # Until all ranks are there, a signal ends this one at once: its agent may want to start it again.
         torchrun = Torchrun()
-        with signals.deferred(), torchrun.joined():
+        with signals.deferred(), torchrun.joined(), pinning({}):
             yield UnderTorchrun(torchrun)
     else:
-        with signals.deferred(), LocalRanks() as ranks:
+        with signals.deferred(), LocalRanks() as ranks, pinning({}):
             yield Spawning(ranks)
 
 

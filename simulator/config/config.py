@@ -96,6 +96,7 @@ class Config:
     sweep: SweepConfig
     run_dir: str | None
     resume: bool | Literal["auto"]
+    accept_changes: bool
     code_dir: str | None
     state_memory: float
     device: Literal["auto", "cpu", "cuda", "npu"]
@@ -110,7 +111,7 @@ class Config:
     timeout: float
     deterministic: bool
     profile: bool
-    live: dict[str, Live] | None = derived()
+    live: Mapping[str, Live] | None = derived()
     """The objects that were given to `simulator.run`."""
     world_size: int | None = derived()
     """How many ranks torchrun has started."""

@@ -11,7 +11,7 @@ BY_NODE = {"device_list", "nprocs", "data.path", "system.trace", "code_dir", "st
 
 # Where and how a run goes; and what changes its rounding.
 OPERATIONAL = {"experiment", "run_dir", "resume", "code_dir", "state_memory", "checkpoint", "callbacks", "timeout"}
-OPERATIONAL |= {"device", "device_list", "nprocs", "profile", "label", "note", "sweep"}
+OPERATIONAL |= {"device", "device_list", "nprocs", "profile", "label", "note", "sweep", "accept_changes"}
 NUMERICS = {"threads", "engine", "pack_size", "capture", "kernels", "deterministic", "local.fused"}
 
 FREE_ON_RESUME = OPERATIONAL | {"rounds", "eval", "probe", "early_stop.patience", "data.path", "system.trace"}

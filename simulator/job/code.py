@@ -1,4 +1,4 @@
-"""Hashes of the user's code that a config names, by which a report or a resumed run knows that it was edited.
+"""Hashes of the user's code that a config names. Stored runs have them, so the way they are made must not change.
 
 Comments, docstrings and layout don't count, nor do a file's other classes and functions unless the named one uses them.
 Imported modules count whole, unless they are installed packages.
@@ -20,7 +20,7 @@ from typing import Any
 from torch import nn
 
 from simulator.choices import LIVE, locate
-from simulator.config.config import Config
+from simulator.runtime.pinned import pinned
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # With these, code can reach a definition without naming it.
@@ -31,12 +31,10 @@ _sources: dict[Path, tuple[object, bytes]] = {}
 """Each loaded module's spec and source. A sweep goes on with the code that it loaded, even if the file is edited."""
 
 
-def code_hashes(config: Config) -> dict[str, str]:
-    """By dotted name. The code must have been loaded. Callbacks are left out, since they change no result."""
-    names = [getattr(part, "_target_", None) for part in vars(config).values()]
-    names += [getattr(config.algorithm, "server_target", None), getattr(config.task, "loss", None)]
+def code_hashes(names: list[str]) -> dict[str, str]:
+    """By dotted name. The code must have been loaded."""
     texts: dict[str, list[str]] = {}
-    for name in (each for each in (*names, *config.eval.metrics) if isinstance(each, str)):
+    for name in names:
         if not name.startswith(LIVE):
             texts[name] = _named(name)
         elif name != f"{LIVE}data":  # Data has a hash of its content.
@@ -133,9 +131,12 @@ def _is_users(file: Path) -> bool:
 
 
 def _source(module: str, file: Path) -> bytes:
+    if (known := pinned().get(module)) and known[0] == file:
+        return known[1]
     spec = getattr(sys.modules.get(module), "__spec__", None)
     if spec is None or file not in _sources or _sources[file][0] is not spec:
         _sources[file] = spec, file.read_bytes()
+    pinned()[module] = file, _sources[file][1]
     return _sources[file][1]
 
 

@@ -9,12 +9,14 @@ import numpy as np
 from torch import nn
 
 from simulator.config.config import Config
+from simulator.config.keys import PATHS
 from simulator.data.augment.augmentation import listed
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.federation.packing import client_bytes
 from simulator.job.data import Population
 from simulator.job.execution import Execution
+from simulator.job.identity import Identity
 from simulator.job.model import FirstModel, restore_model
 from simulator.notes import Notes
 from simulator.runs.checkpoints import Checkpoint
@@ -42,8 +44,11 @@ class Job:
     notes: Notes
     checkpoint: Checkpoint | None
     """Where to go on from."""
-    code: dict[str, str]
-    """The hash of each class or function of the user's; those of its versions, joined by +, if edited on the way."""
+    made_by: Identity
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self.made_by.code
 
     @property
     def data(self) -> FederatedData:
@@ -117,6 +122,7 @@ class Job:
         return {
             **self.population.fingerprint(),
             "hash of the first weights": hashlib.sha256(self.model.tensors.data).hexdigest()[:16],
+            **{f"hash of {name}": own for name, own in self.code.items() if name not in PATHS},
             "kind of device": self.devices.kind,
             "engine": self.config.engine,
             "pack_size": self.config.pack_size,

@@ -4,19 +4,23 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from simulator.config.config import to_dict
-from simulator.data.sources.reader import REVISION
+from simulator.data.purpose import REVISION
 from simulator.engine.weights import Weights
-from simulator.errors import Diverged, Interrupted, NoClientsOnline, RunError, needs_memory
+from simulator.errors import ConfigError, Diverged, Interrupted, NoClientsOnline, RunError, needs_memory
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
 from simulator.federation.federation import Federation
+from simulator.federation.server_step import FROZEN
 from simulator.federation.stats import CLOCK
+from simulator.job.identity import users_objects
 from simulator.job.job import Job
 from simulator.job.limits import model_advice, round_advice
 from simulator.job.runner import Runner
+from simulator.job.steering import Steering
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, counted
@@ -45,7 +49,9 @@ def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
 def score_checkpoint(job: Job, group: Group) -> Metrics:
     """Score the job's checkpoint, and write nothing."""
     with _at_checkpoint(job, group) as (fed, models):
-        return {"round": fed.round, **Evaluator(fed, job.config.eval).score(models).metrics}
+        metrics = Evaluator(fed, job.config.eval).score(models).metrics
+        is_whole = job.checkpoint is not None and job.checkpoint.round == fed.round
+        return {"round": fed.round, **{key: v for key, v in metrics.items() if is_whole or "personal" not in key}}
 
 
 def probe_checkpoint(job: Job, group: Group) -> Metrics:
@@ -54,12 +60,39 @@ def probe_checkpoint(job: Job, group: Group) -> Metrics:
         return {"round": fed.round, **_probed(job, fed, models.shared)}
 
 
+def try_early_stop(job: Job, group: Group) -> None:
+    """Refuse a metric that the run would not have, and write nothing. Only a round shows those of training."""
+    with (
+        signals.watchdog(job.config.timeout, group.rank),
+        contextlib.closing(_runner(job, group)) as runner,
+        contextlib.suppress(Diverged, NoClientsOnline),  # The run itself will record that.
+    ):
+        (fed := runner.fed).begin(0)
+        if str(job.config.early_stop.metric).startswith("train/"):
+            with runner.round(1):
+                pass
+        scores = Evaluator(fed, job.config.eval).score(runner.algorithm.models(fed, runner.state))
+        job.config.early_stop.check_among(fed.metrics | scores.metrics)
+
+
 @contextlib.contextmanager
 def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
     assert job.checkpoint is not None
     with signals.watchdog(job.config.timeout, group.rank), contextlib.closing(_runner(job, group)) as runner:
-        runner.fed.begin(job.checkpoint.round)
-        yield runner.fed, runner.algorithm.models(runner.fed, runner.state)
+        (fed := runner.fed).begin(best := job.checkpoint.saved_round)
+        models = runner.algorithm.models(fed, runner.state)
+        if best != job.checkpoint.round:  # The best round's checkpoint is gone, which leaves the global model's file.
+            path = job.checkpoint.path.parents[1]
+            if models.global_model == "none" or runner.state.get(FROZEN):
+                raise ConfigError(f"{path}: has no checkpoint of its best round, {best}; see summary.json").by_all()
+            models = replace(models, shared=_saved_weights(path, runner), personal=None, global_model="shared")
+            models = replace(models, evaluate=None, adapts=False, widths=None)
+        yield fed, models
+
+
+def _saved_weights(folder: Path, runner: Runner) -> Weights:
+    saved = read_weights(str(folder / MODEL), MODEL)
+    return {name: saved.get(name, own).to(runner.fed.device) for name, own in runner.state["model"].items()}
 
 
 def _runner(job: Job, group: Group) -> Runner:
@@ -94,6 +127,7 @@ class _Training:
             EarlyStopState(**start.manifest["standing"]) if start and "standing" in start.manifest else None
         )
         self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
+        self._steering = Steering([] if group.rank or not job.config.callbacks else self._trained_objects())
         self._writer, self._has_results = None, False
         if group.rank == 0:
             writer = RunWriter(folder, job.config.rounds, self._metrics["round"], lines, job.config.task.name)
@@ -101,16 +135,29 @@ class _Training:
 
     def run(self) -> Metrics:
         """Train and save. Gives the last round's metrics, with the `status`."""
-        self._callbacks.call("on_start", to_dict(self._config) | {"run_dir": str(self._folder)}, self._folder)
+        with self._steering.watching():
+            self._callbacks.call("on_start", to_dict(self._config) | {"run_dir": str(self._folder)}, self._folder)
         try:
             with self._logging_notes():
                 outcome = self._trained()
         except RunError as error:
             error.facts = self._fed.trainer.route.summary()
-            self._callbacks.call("on_end", {"status": error.status, **self._metrics, "error": str(error)})
+            self._callbacks.tell("on_end", {"status": error.status, **self._metrics, "error": str(error)})
             raise
-        self._callbacks.call("on_end", outcome)
+        self._callbacks.tell("on_end", outcome)
         return outcome
+
+    def _trained_objects(self) -> list[object]:
+        if not (own := users_objects(self._config)):
+            return []
+        own.pop(getattr(self._config.data, "_target_", ""), None)  # It has been read.
+        made = [getattr(part, "__dict__", {}).get("own") for part in vars(self._config).values()]
+        return [self._fed.trainer.module, self._runner.algorithm, *made, *own.values()]
+
+    def _call_back(self) -> None:
+        with self._steering.watching():
+            self._callbacks.tell("on_round", self._metrics)
+        self._steering.check()
 
     @contextlib.contextmanager
     def _logging_notes(self) -> Iterator[None]:
@@ -147,16 +194,13 @@ class _Training:
         self._checkpoint()
         outcome = {
             "status": "finished" if self._metrics["round"] == config.rounds else "stopped_early",
-            **self._metrics,
+            **(self._standing.outcome(self._metrics) if self._standing else self._metrics),
         }
-        if self._standing:
-            outcome["best"] = self._standing.best
-        elif not self._has_results:
+        if not (self._standing or self._has_results):
             self._save_results(scores)
         if config.task.views and config.probe.epochs and fed.data.held_out:
             # It goes in the summary alone, so that the rounds' metrics don't depend on where a run has paused.
-            saved = read_weights(str(self._folder / MODEL), MODEL) if self._standing else {}
-            weights = {name: saved.get(name, own).to(fed.device) for name, own in self._runner.state["model"].items()}
+            weights = _saved_weights(self._folder, self._runner) if self._standing else self._runner.state["model"]
             outcome |= _probed(self._job, fed, weights)
         return outcome | fed.trainer.route.summary()
 
@@ -205,7 +249,7 @@ class _Training:
             if scores and (is_best or (is_last and not self._standing)):
                 self._save_results(scores)
             if config.callbacks:  # One may end the run by raising, and all ranks then stop after this round.
-                fed.group.together(lambda: self._callbacks.call("on_round", self._metrics), interruptible=False)
+                fed.group.together(self._call_back, interruptible=False)
         return scores
 
     def _checkpoint(self) -> None:
@@ -226,7 +270,7 @@ class _Training:
             "data": job.population.fingerprint(),
             "scaling": job.data.plain_scaling(),
             "model": job.model.hash,
-            "code": job.code,
+            **job.made_by.record(),
         }
         return {"config": to_dict(job.config), **where, **what}
 

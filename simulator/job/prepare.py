@@ -9,14 +9,15 @@ from simulator.config.config import Config
 from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
 from simulator.job.attacks import check_attack
-from simulator.job.code import code_hashes
 from simulator.job.data import build_population, load_data
 from simulator.job.effects import Facts, changed_settings, check_needs
 from simulator.job.execution import plan_execution
+from simulator.job.identity import named_in
 from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
 from simulator.job.privacy import keep_private
-from simulator.job.resume import PreviousRun, continued_code, hinting_at_moves
+from simulator.job.resume import PreviousRun, check_same_model, continued_identity, hinting_at_moves
+from simulator.job.sending import Parcel
 from simulator.job.sources import Sources
 from simulator.models.building import within_memory
 from simulator.notes import Notes
@@ -39,6 +40,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
     checkpoint = previous.checkpoint if previous else None
     limits.check_settings(config)
     import_from(config.code_dir, config.live)
+    made_by = continued_identity(config, previous, notes)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes)
     config.precision.check(devices)
@@ -47,18 +49,23 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
     settings = changed_settings(config)
     with needs_memory("the data", limits.data_advice(config), ConfigError), hinting_at_moves(config, bool(previous)):
         config, source = load_data(config, devices.kind, previous, notes, sources)
-        population = build_population(config, source, notes)
+        population = build_population(config, source, notes, previous)
     splits = {name: samples.client is not None for name, samples in source.splits.items()}
     del source
     with within_memory(host_memory(), limits.model_advice(config)):
         config, population, model = set_up_model(config, population, previous, notes)
+    if previous:
+        check_same_model(config, model.module, model.first.hash, previous, notes)
     check_attack(config, population, notes)
     config = keep_private(config, population.data, model.module, splits, notes)
     with needs_memory("the model", limits.model_advice(config), ConfigError):
         config, execution = plan_execution(config, model, population.cohort_size, devices, previous, notes)
         limits.check_round(config, population, execution)
         first = load_first_weights(config, model, checkpoint, notes)
-    code = continued_code(code_hashes(config), previous, notes)
     central = model.algorithm.central(config.local, model.module)
     settings = check_needs(config, settings, Facts(population, splits, model.planner, central and central[1]), notes)
-    return Job(config, devices, population, first, execution, settings, notes, checkpoint, code)
+    config = replace(config, accept_changes=False)  # It holds for one command, and is not saved for the next.
+    if config.live is not None:
+        named = [*named_in(config), *(own["_target_"] for own in config.callbacks.values())]
+        config = replace(config, live=Parcel(config.live, named, config.world_size is None))
+    return Job(config, devices, population, first, execution, settings, notes, checkpoint, made_by)

@@ -6,13 +6,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from simulator.choices import LIVE, Custom
 from simulator.config.config import Config, differences, place, to_dict
 from simulator.config.keys import FREE_ON_RESUME, PATHS, WARNED_ON_RESUME
+from simulator.data.partitions.partition import Auto
+from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError
+from simulator.job.identity import Identity
+from simulator.models.modes import held_layers
 from simulator.notes import Notes
 from simulator.runs import checkpoints, folder
 from simulator.runs.checkpoints import Checkpoint, Lost
+from simulator.runs.faults import fault_of
+from simulator.runs.trained import Trained
 from simulator.tasks.implied import implied_task
+
+
+class Stale(ConfigError):
+    """A run was made by other code, objects or data than there are now. A sweep runs such a job again."""
+
+    def __init__(self, path: Path, reason: str, advice: str) -> None:
+        super().__init__(f"{path}: {reason}. {advice}")
+        self._parts, self.reason = (path, reason, advice), reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stale, self._parts, vars(self)
 
 
 @dataclass(frozen=True)
@@ -24,6 +44,15 @@ class PreviousRun:
     """The training to go on with. None if the run is only scored, or was killed before it had saved its config."""
     checkpoint: Checkpoint | None
     notes: list[str]
+    trained: Trained | None = None
+    """What it was trained on, if it is to be scored on other data."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What says how its results were made. It is empty if there are none."""
+        if self.checkpoint:
+            return self.checkpoint.manifest
+        return folder.summary_of(self.path) if folder.has_finished(self.path) else {}
 
 
 def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> PreviousRun | None:
@@ -47,9 +76,12 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
         notes.info(f"resuming after round {checkpoint.round}")
         previous = PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
-        best = checkpoint.manifest.get("standing", {}).get("best", {}).get("round", checkpoint.round)
+        best = checkpoint.saved_round
         if best < checkpoint.round and folder.lacks_model(path) and _asks_no_more(config, previous, upgrade):
-            raise Lost(f"resume: {path / folder.MODEL} is gone, and no checkpoint has the best round, {best}")
+            raise Lost(
+                f"resume: {path / folder.MODEL} is gone, which was that of the best round, {best}. "
+                f"To make it again: fedstack repeat {path}"
+            )
         return previous
     if folder.has_finished(path):
         raise Lost(f"resume: {path} holds a finished run, but its checkpoints are gone")
@@ -85,6 +117,10 @@ def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
     config = replace(config, task=replace(implied_task(config.task, saved["task"]["name"]), is_implied=False))
     if schedule.rounds is None:
         config = replace(config, schedule=replace(schedule, rounds=saved["schedule"]["rounds"]))
+    if isinstance(config.partition, Auto):
+        config = replace(config, partition=config.partition.chosen(saved["partition"]["name"] == "natural"))
+    if config.system.partial_work == "auto":
+        config = replace(config, system=replace(config.system, partial_work=saved["system"]["partial_work"]))
     # The engine was chosen for a device, a precision and an optimiser, and another of them may not allow it.
     moved = previous.checkpoint is not None and previous.checkpoint.manifest["device"] != device
     if moved or saved["precision"] != to_dict(config.precision) or saved["local"]["fused"] != config.local.fused:
@@ -112,28 +148,78 @@ def check_same_training(config: Config, device: str, previous: PreviousRun, note
         first, typed = (Path(section.get(last) or "").expanduser() for section in (before, after))
         if before.get(last) and after.get(last) and (folder.origin(previous.path) / first).resolve() == typed.resolve():
             after[last] = before[last]
-    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, FREE_ON_RESUME)}
+    free = FREE_ON_RESUME
+    if metric := config.early_stop.metric:  # Which rounds are scored, and how, then decides which model is saved.
+        free = free - {"eval"} | {"eval.metrics", *([] if metric.startswith("personal/") else ["eval.finetune"])}
+    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, free)}
     if refused := [text for key, text in changes.items() if key not in WARNED_ON_RESUME]:
         raise ConfigError(
             f"can't resume {previous.path} with other training: {'; '.join(refused)}. Start a new run for that"
         )
+    _check_schedule(config, saved, previous.path)
     if previous.checkpoint and (was := previous.checkpoint.manifest["device"]) != device:
         changes["device"] = f"device was {was}, now {device}"
     for text in changes.values():
         notes.warn(f"{text}, so the result will differ by rounding from a run left alone")
 
 
-def continued_code(hashes: dict[str, str], previous: PreviousRun | None, notes: Notes) -> dict[str, str]:
-    """The hashes to record, with the earlier ones of edited code. An edit is only warned of: it may be a mend."""
-    if previous is None or previous.checkpoint is None:
-        return hashes
-    saved, recorded = previous.checkpoint.manifest.get("code", {}), {}
-    for name, now in hashes.items():
-        recorded[name] = saved.get(name, now)
-        if not recorded[name].endswith(now):
-            notes.warn(f"the code of {name} has changed since {previous.path} was trained")
-            recorded[name] += f"+{now}"
-    return recorded
+def _check_schedule(config: Config, saved: dict[str, Any], path: Path) -> None:
+    schedule, end = config.schedule, saved["schedule"]["rounds"]
+    if isinstance(schedule, Cosine) and end and saved["rounds"] <= end < config.rounds and not config.accept_changes:
+        raise ConfigError(
+            f"rounds={config.rounds}: the cosine schedule of {path} ends at round {end}, so later rounds would have a "
+            f"learning rate of {schedule.floor:g}. To stretch it, start anew: fedstack repeat {path} "
+            f"rounds={config.rounds} schedule.rounds={config.rounds}. To go on at that rate, add accept_changes=true"
+        )
+
+
+def continued_identity(config: Config, previous: PreviousRun | None, notes: Notes) -> Identity:
+    """The identity to record. Raises Stale unless it is that of the run which goes on or is scored."""
+    now = Identity.of(config)
+    if previous is None or not (record := previous.record):
+        return now
+    summary, saved = folder.summary_of(previous.path), Identity.read(record)
+    if previous.config is None:  # It is only scored, so the files that it began from don't matter.
+        saved = replace(saved, code={name: own for name, own in saved.code.items() if name not in PATHS})
+    elif (fault := fault_of(previous.path, previous.config, summary)) and fault.is_certain:
+        raise trained_wrongly(previous, fault.what)
+    changes = now.changes_since(saved)
+    # Of an object, release 0.1 kept only a description.
+    for name, was in summary.get("objects", {}).items() if not saved.states else ():
+        if name in now.states and name != f"{LIVE}model" and (new := (config.live or {})[name].described(None)) != was:
+            changes.append(f"{name.removeprefix(LIVE)} was {was}, now {new}")
+    _refuse_unless_accepted(changes, config, previous, notes)
+    if isinstance(getattr((config.live or {}).get(f"{LIVE}model"), "value", None), nn.Module):
+        notes.info("the weights are the checkpoint's, and not those of the module that was given")
+    return now.after(saved)
+
+
+def check_same_model(config: Config, module: nn.Module, layers: str, previous: PreviousRun, notes: Notes) -> None:
+    """The same code may build other `layers`, as from a file that it reads. And the first runs have no hash of code."""
+    if previous.checkpoint is None:
+        return
+    saved = previous.checkpoint.manifest
+    if isinstance(config.model, Custom) and saved["config"]["model"] == to_dict(config.model):
+        changes = [] if layers == saved["model"] else ["the model's layers have changed"]
+        _refuse_unless_accepted(changes, config, previous, notes)
+    if previous.config and previous.checkpoint.revision < 3 and (held := held_layers(module)):
+        raise trained_wrongly(previous, f"the frozen layer {held[0]} was taken out of evaluation mode")
+
+
+def trained_wrongly(previous: PreviousRun, why: str) -> Stale:
+    advice = f"It can be scored and reported, but not go on. Start it anew: fedstack repeat {previous.path}"
+    return Stale(previous.path, f"an earlier release trained it wrongly, since {why}", advice)
+
+
+def _refuse_unless_accepted(changes: list[str], config: Config, previous: PreviousRun, notes: Notes) -> None:
+    if not changes:
+        return
+    reason = f"{'; '.join(changes)} since it was trained"
+    if not config.accept_changes:
+        verb = "score it" if previous.config is None else "go on"
+        advice = f"Undo that, or start a new run. To {verb} all the same, add accept_changes=true"
+        raise Stale(previous.path, reason, advice)
+    notes.info(f"accepted: {reason}")
 
 
 @contextlib.contextmanager
@@ -150,14 +236,10 @@ def hinting_at_moves(config: Config, is_saved: bool = True) -> Iterator[None]:
 
 
 def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun, notes: Notes) -> None:
-    """Refuse to train on other data. Scoring it only gets a warning, if its classes and columns are the same."""
+    """Refuse other data, unless it has been read as such for scoring."""
     assert previous.checkpoint is not None
     saved = previous.checkpoint.manifest["data"]
-    changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)}
-    text = f"the data has changed since {previous.path} was trained: {'; '.join(changes.values())}"
-    if changes and (
-        previous.config is not None or changes.keys() & {"hash of the class names", "hash of the encoding"}
-    ):
-        raise ConfigError(text)
-    if changes:
-        notes.warn(text)
+    changes = [f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)]
+    if changes and previous.trained is None:
+        reason = f"the data has changed since it was trained: {'; '.join(changes)}"
+        raise Stale(previous.path, reason, "Start a new run for that")

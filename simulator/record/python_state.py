@@ -4,25 +4,26 @@ In reach are the attributes of layers and of the user's objects, the variables t
 name, and what lists and dictionaries among those hold.
 """
 
+import argparse
 import collections
 import functools
 import itertools
 import operator
 import pickle
 import random
-import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+
+from simulator.record.reach import is_users, names_in
 
 PLAIN = (int, float, str, bytes, bool, type(None), np.generic)
 LONGEST = 1024
 """Of a longer list, only the length is watched; of a longer dictionary, so many items; of a longer array, nothing."""
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class _Place(NamedTuple):
@@ -30,22 +31,46 @@ class _Place(NamedTuple):
     read: Callable[[], dict[Any, Any]]
     write: Callable[[Any, Any], object]
     saved: dict[Any, Any]
+    is_whole: bool
+    """Whether it goes by one name, as a list does."""
+
+    def name(self, key: Any) -> str:
+        return f"{self.path}.{'' if self.is_whole else key}".strip(".")
 
 
 _GONE = object()
+# The global generators, as `from random import random` reaches one. They are seeded for each client.
+_SEEDED = random.random.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
 
 
 class PythonState:
     def __init__(self, *roots: object) -> None:
         self._places: list[_Place] = []
-        self._versions: list[tuple[Tensor, int]] = []
+        self._versions: list[tuple[str, Tensor, int]] = []
+        self.generators: set[str] = set()
         self._seen: dict[int, object] = {}
         for root in roots:
             self._visit(root, "", ())
 
     def is_as_it_was(self) -> bool:
         """Tensors included."""
-        return not any(self._changes()) and all(tensor._version == version for tensor, version in self._versions)
+        return not any(self._changes()) and all(tensor._version == version for _, tensor, version in self._versions)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: tensor for path, tensor, _ in self._versions}
+
+    def changed(self, only_values: bool = False) -> list[str]:
+        """`only_values` leaves out what has become an object of another kind, such as an open file."""
+        values = (*PLAIN, Tensor, np.ndarray, list, tuple, dict)
+        names = [place.name(key) for place, key, new in self._changes() if isinstance(new, values) or not only_values]
+        return names + [path for path, tensor, version in self._versions if tensor._version != version]
+
+    def changed_numbers(self) -> Iterator[tuple[str, Any, Any, Callable[[Any], object]]]:
+        """Each one's name, what it was, what it is, and how to set it."""
+        for place, key, new in list(self._changes()):
+            if type(new) in (int, float) and type(old := place.saved.get(key)) in (int, float) and not place.is_whole:
+                yield place.name(key), old, new, functools.partial(place.write, key)
 
     def undo(self) -> str | None:
         """Put back what has changed, and name one such thing. A tensor that is only stored is left: a record shows
@@ -53,7 +78,7 @@ class PythonState:
         changes = [(place, key) for place, key, new in self._changes() if not isinstance(new, Tensor)]
         for place, key in changes:
             place.write(key, place.saved.get(key, _GONE))
-        return next((f"{place.path}.{key}".strip(".") for place, key in changes), None)
+        return next((place.name(key) for place, key in changes), None)
 
     def _changes(self) -> Iterator[tuple[_Place, Any, Any]]:
         for place in self._places:
@@ -65,14 +90,20 @@ class PythonState:
                     if not is_same and not str(key).startswith("_flat_weight"):  # A recurrent layer's own lists.
                         yield place, key, new
 
-    def _watch(self, path: str, read: Callable[[], dict[Any, Any]], write: Any, names: tuple[str, ...]) -> None:
-        self._places.append(place := _Place(path, read, write, read()))
+    def _watch(
+        self, path: str, read: Callable[[], dict[Any, Any]], write: Any, names: tuple[str, ...], is_whole: bool = False
+    ) -> None:
+        self._places.append(place := _Place(path, read, write, read(), is_whole))
         for key, value in place.saved.items():
             if not isinstance(value, PLAIN) and key not in ("_parameters", "_buffers", "_flat_weights"):
                 self._visit(value, path if key == "_modules" else f"{path}.{key}", names)
 
     def _watch_whole(self, path: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         self._watch(path, lambda: {"": pickle.dumps(read())}, lambda _, saved: write(pickle.loads(saved)), ())
+
+    def _watch_generator(self, path: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self.generators.add(path.strip("."))
+        self._watch_whole(path, read, write)
 
     def _watch_attributes(self, path: str, owner: Any, names: tuple[str, ...], is_chosen: Any = None) -> None:
         space = owner if isinstance(owner, dict) else vars(owner)
@@ -88,23 +119,25 @@ class PythonState:
 
     def _visit(self, value: Any, path: str, names: tuple[str, ...]) -> None:
         """`names` are those that the code which has led here uses."""
-        if isinstance(value, PLAIN) or id(value) in self._seen:
+        if isinstance(value, PLAIN) or id(value) in self._seen or any(value is each for each in _SEEDED):
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
-            self._versions += [] if value.is_inference() else [(value, value._version)]
+            self._versions += [] if value.is_inference() else [(path.strip("."), value, value._version)]
         elif isinstance(value, dict):
             if not path.endswith(("_hooks", "_kwargs", "_called")) or value:
                 self._watch_attributes(path, value, names, None if len(value) <= LONGEST else list(value)[-LONGEST:])
         elif isinstance(value, list | collections.deque | set | tuple):
             self._visit_items(value, path, names)
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._watch_whole(path, value.getstate, value.setstate)
+            self._watch_generator(path, value.getstate, value.setstate)
         elif isinstance(value, np.random.RandomState):
-            self._watch_whole(path, value.get_state, value.set_state)
+            self._watch_generator(path, value.get_state, value.set_state)
+        elif isinstance(value, torch.Generator):
+            self._watch_generator(path, lambda: value.get_state().numpy(), lambda s: value.set_state(torch.tensor(s)))
         elif isinstance(value, np.random.Generator):
             bits = value.bit_generator
-            self._watch_whole(path, lambda: bits.state, functools.partial(setattr, bits, "state"))
+            self._watch_generator(path, lambda: bits.state, functools.partial(setattr, bits, "state"))
         elif isinstance(value, np.ndarray) and value.size <= LONGEST and value.dtype != object:
             self._watch_whole(path, value.copy, functools.partial(np.copyto, value))
         elif isinstance(value, itertools.count):
@@ -113,16 +146,18 @@ class PythonState:
             self._visit_function(value)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             self._visit((getattr(value, "__func__", None), value.__self__), path, names)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._visit(value.fget if isinstance(value, property) else value.__func__, path, names)
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords), path, names)
         elif isinstance(value, types.ModuleType):
-            if _is_users(value.__name__):
+            if is_users(value.__name__):
                 del self._seen[id(value)]  # Other code may name other parts of it.
                 self._watch_attributes(path, value, (), names)
         elif isinstance(value, type):
-            for each in (each for each in value.__mro__ if _is_users(each.__module__)):
+            for each in (each for each in value.__mro__ if is_users(each.__module__)):
                 self._watch_attributes(each.__name__, each, names, [key for key in vars(each) if key != "__dict__"])
-        elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value).__module__):
+        elif isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace) or is_users(type(value).__module__):
             if hasattr(value, "__dict__"):
                 self._watch_attributes(path, value, names)
             self._visit(type(value), path, names)
@@ -138,34 +173,21 @@ class PythonState:
                 items.clear()
                 (items.update if isinstance(items, set) else items.extend)(before)
 
-        self._watch(path, read, write, names)
+        self._watch(path, read, write, names, is_whole=True)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """Ours and a library's only lead to the user's."""
-        names, is_users = _names_in(function.__code__), _is_users(function.__module__)
+        names, is_own = names_in(function.__code__), is_users(function.__module__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_contents, name, cell)
-            if is_users:
+            if is_own:
                 self._watch("", read, lambda _, value, cell=cell: setattr(cell, "cell_contents", value), names)
             elif callable(inner := read().get(name)):
                 self._visit(inner, name, names)
-        if is_users:
+        if is_own:
             self._visit(function.__defaults__, function.__name__, names)
             self._watch_attributes("", function.__globals__, names, names)
 
 
 def _contents(name: str, cell: types.CellType) -> dict[str, Any]:
     return {} if cell == types.CellType() else {name: cell.cell_contents}
-
-
-@functools.cache
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_in(each)]
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
-
-
-@functools.cache
-def _is_users(module: str | None) -> bool:
-    if module is None or module.partition(".")[0] in ("simulator", "torch", *sys.stdlib_module_names):
-        return module == "__main__"
-    return not str(getattr(sys.modules.get(module), "__file__", "")).startswith(_INSTALLED)

@@ -8,6 +8,7 @@ from simulator.reports.grouping import NAMING, RunGroup, differing, distinguishi
 from simulator.reports.names import METHOD
 from simulator.reports.options import ReportOptions
 from simulator.reports.reading import SEEDS
+from simulator.reports.versions import DATA
 
 SCENARIO = ("data", "partition", "attack", "system.stragglers", "system.client_dropout")
 # These are the method's choice, although they stand under `data`.
@@ -50,7 +51,8 @@ class Axes:
         rows, columns = expanded("rows", options.rows), expanded("columns", options.columns)
         scenario = [key for key in free if is_scenario(key)]
         if not columns:
-            columns = [key for key in distinguishing(groups, scenario, rows) if key not in rows]
+            chosen = [key for key in scenario if key != DATA]  # Versions of the data go in the rows, as those of code do.
+            columns = [key for key in distinguishing(groups, chosen, rows) if key not in rows]
         if not rows:
             rows = [METHOD] if set(NAMING).isdisjoint(columns) else distinguishing(groups, scenario)
         return cls([key for key in rows if key not in columns] or ["data"], columns, scenario)

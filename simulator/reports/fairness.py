@@ -4,16 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from simulator.reports.axes import Axes
-from simulator.reports.grouping import RunGroup, Warn, differing, short_labels
-from simulator.reports.names import METHOD, shown
+from simulator.reports.grouping import PARTIAL, RunGroup, Warn, differing, short_labels
+from simulator.reports.names import METHOD
+from simulator.reports.versions import DATA
 
 
 def check_comparable(groups: Sequence[RunGroup], axes: Axes, warn: Warn) -> None:
     labelled = list(zip(short_labels(groups, differing(groups)), groups, strict=True))
-    for label, group in labelled:
-        sources = {(shown(run.settings["data.seed"]), str(run.summary.get("source_hash"))) for run in group.finished}
-        if len(sources) > len(dict(sources)):
-            warn(f"the runs of {label} read different data, so their mean means little")
     if len({run.settings["eval.every"] for group in groups for run in group.finished} - {0}) > 1:
         warn("the runs differ in eval.every, and one that is scored less often seems to reach a target later")
     # What was swept is meant to differ. Methods that each had a split of their own were not swept over it.
@@ -21,7 +18,11 @@ def check_comparable(groups: Sequence[RunGroup], axes: Axes, warn: Warn) -> None
     is_swept = len(pairs) > len(dict(pairs))
     contests: dict[tuple[str, ...], list[tuple[str, RunGroup]]] = {}
     for label, group in labelled:
-        contests.setdefault(axes.contest(group) if is_swept else (), []).append((label, group))
+        contests.setdefault(axes.contest(group) if is_swept else (group.cell(DATA),), []).append((label, group))
+    for rivals in contests.values():
+        # A rule that was typed is meant. Release 0.1 chose one by the method.
+        if found := _difference(rivals, _chosen_rule):
+            warn(f"the runs used different straggler rules: {found}")
     for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
         if found := next(filter(None, (_difference(rivals, describe) for rivals in contests.values())), None):
             warn(f"the runs used different {what}: {found}")
@@ -39,10 +40,14 @@ def _splits(group: RunGroup) -> str:
     return "+".join(sorted({str(run.summary["split_hash"])[:6] for run in group.runs if "split_hash" in run.summary}))
 
 
+def _chosen_rule(group: RunGroup) -> str:
+    was_open = any(PARTIAL in run.summary.get("start", {}).get("automatic", ()) for run in group.runs)
+    return f"{PARTIAL}={group.cell(PARTIAL)}" if was_open and PARTIAL in group.settings else ""
+
+
 def _straggler_rule(group: RunGroup) -> str:
     if group.cell("algorithm") == "centralized":
         return ""
     keys = [key for key in ("system.stragglers", "system.deadline") if group.settings.get(key)]
-    keys += ["system.partial_work"] if keys else []
     keys += [key for key in ("system.client_dropout", "system.over_selection") if group.settings.get(key)]
     return " ".join(f"{key}={group.cell(key)}" for key in keys) or "none"

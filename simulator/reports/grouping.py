@@ -8,12 +8,14 @@ from simulator.config.keys import IGNORED_IN_REPORTS
 from simulator.errors import ConfigError
 from simulator.reports.names import METHOD, name_of, shown
 from simulator.reports.reading import SEEDS, Run, number
+from simulator.reports.versions import KEYS, WEIGHTS, first_weights_of, versions_of
 from simulator.runs import folder
 
 Warn = Callable[[str], None]
 
+PARTIAL = "system.partial_work"
 # These usually follow from other settings, and then need no column.
-FOLLOWING = ("system.partial_work", "schedule.rounds", "task")
+FOLLOWING = (PARTIAL, "schedule.rounds", "task")
 NAMING = (METHOD, "label", "algorithm")
 LABEL_KEYS = 3
 
@@ -58,49 +60,43 @@ def short_labels(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
 
 def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
     """Two runs with the same settings and seeds are no independent evidence, so only one of them counts."""
-    groups: dict[str, RunGroup] = {}
-    seen: dict[tuple[str, str], Run] = {}
+    alike: dict[str, RunGroup] = {}
     spellings: dict[str, str] = {}  # The same data may have been named in several ways.
-    edited = _edited_code(runs, warn)
-    for run in sorted(runs, key=lambda run: not run.has_finished):
-        fault = run.fault
-        if not run.settings:
-            warn(f"{run.path} has no readable config, and is left out" + (f": {fault}" if fault else ""))
-            continue
-        if fault:
-            warn(f"{fault}, so the checkpoint's config is used")
+    for run in (run for run in runs if not run.settings):
+        warn(f"{run.path} has no readable config, and is left out" + (f": {run.fault}" if run.fault else ""))
+    if not (readable := sorted((run for run in runs if run.settings), key=lambda run: not run.has_finished)):
+        fault = next(filter(None, (run.fault for run in runs)), None)
+        raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
+    for run, versions in zip(readable, versions_of(readable, warn), strict=True):
+        if run.fault:
+            warn(f"{run.fault}, so the checkpoint's config is used")
         if run.has_lost_metrics:
             warn(
                 f"{run.path / folder.METRICS} is whole only up to round {run.unbroken_rounds} of {run.rounds_done}, "
                 "so its curves are incomplete, and a target that it had not reached by then is unknown"
             )
-        settings = _bearing(run.settings)
-        if versions := [run.code[name] for name in edited if name in run.code]:
-            settings["code"] = ",".join(versions)
+        settings = _bearing(run.settings) | versions
         if settings.get("data.path") and "source_hash" in run.summary:
             settings["data.path"] = spellings.setdefault(str(run.summary["source_hash"]), settings["data.path"])
-        identity = shown(sorted(settings.items()))
-        if (first := seen.setdefault((identity, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
+        alike.setdefault(shown(sorted(settings.items())), RunGroup(settings, [])).runs.append(run)
+    groups = [group for each in alike.values() for group in _without_repeats(each, warn)]
+    for key in KEYS:  # A setting that only some have would get no column.
+        if any(key in group.settings for group in groups):
+            groups = [RunGroup(group.settings | {key: group.settings.get(key, "-")}, group.runs) for group in groups]
+    keys = differing(groups)
+    return sorted(groups, key=lambda group: [in_order(group.settings.get(key)) for key in keys])
+
+
+def _without_repeats(alike: RunGroup, warn: Warn) -> list[RunGroup]:
+    """One group, unless its runs were given modules with different weights."""
+    groups: dict[str, RunGroup] = {}
+    seen: dict[tuple[str, str], Run] = {}
+    for run, start in zip(alike.runs, first_weights_of(alike.runs) or [""] * len(alike.runs), strict=True):
+        if (first := seen.setdefault((start, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
             warn(f"{run.path} ({run.status}) repeats the settings and seeds of {first.path}, and is left out")
         else:
-            groups.setdefault(identity, RunGroup(settings, [])).runs.append(run)
-    if not groups:
-        fault = next(filter(None, (run.fault for run in runs)), None)
-        raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
-    keys = differing(list(groups.values()))
-    return sorted(groups.values(), key=lambda group: [in_order(group.settings.get(key)) for key in keys])
-
-
-def _edited_code(runs: Sequence[Run], warn: Warn) -> list[str]:
-    """The user's classes and functions of which the runs had several versions."""
-    users: dict[str, dict[str, Run]] = {}
-    for run in runs:
-        for name, version in run.code.items():
-            users.setdefault(name, {}).setdefault(version, run)
-    edited = {name: list(each.values()) for name, each in users.items() if len(each) > 1}
-    for name, (one, other, *_) in edited.items():
-        warn(f"the code of {name} differs between {one.path} and {other.path}, so each version has rows of its own")
-    return list(edited)
+            groups.setdefault(start, RunGroup(alike.settings | ({WEIGHTS: start} if start else {}), [])).runs.append(run)
+    return list(groups.values())
 
 
 def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +104,8 @@ def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
     idle = {*SEEDS, *IGNORED_IN_REPORTS} - {"label", *(["eval.every"] if settings["early_stop.metric"] else [])}
     if settings["schedule"] != "cosine" and not settings.get("privacy.epsilon"):
         idle.add("schedule.rounds")
+    if not (settings["system.stragglers"] or settings["system.deadline"]):
+        idle.add(PARTIAL)
     return {key: value for key, value in settings.items() if not within(key, idle)}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from simulator.errors import ConfigError
 from simulator.notes import Notes, counted, some
-from simulator.reports.comparison import endings_of, moments
+from simulator.reports.comparison import endings, endings_of, moments
 from simulator.reports.grouping import RunGroup
 from simulator.reports.layout import Layout, nearest_heading
 from simulator.reports.names import is_fraction, title_of
@@ -68,11 +68,15 @@ def means_table(layout: Layout, scales: Sequence[Scale], chosen: Sequence[str], 
             values = found[place]
             text = " ± ".join(scale.written(each) for each in moments(values) if each is not None)
             is_best = len(values) == len(group.runs) and means[place] == best
-            cell = Cell(text, is_best, len(values) < most) if values else Cell(_absence(group))
+            losses = _losses(group, len(values))
+            cell = Cell(text, is_best, len(values) < most and not losses, losses) if values else Cell(_absence(group))
             result[place] = Entry(cell, [*moments(values), len(values), *([group.label(chosen)] if chosen else [])])
         return result
 
-    caption = f"Mean ± standard deviation over {counted(most, 'seed')}" if most > 1 else "One seed"
+    seeds = counted(most, "seed")
+    if any(group.finished and endings(group) for group in layout.cells.values()):
+        seeds = f"the finished runs of {seeds}"
+    caption = f"Mean ± standard deviation over {seeds}" if most > 1 else "One seed"
     caption += f"{_when(options)}." + (f" Tuned on {_in_a_sentence(options.select)}." if chosen else "")
     fields = ["mean", "std", "count", *(["setting"] if chosen else [])]
     return _table(layout, scales, entries, fields, caption, "the best", f"Fewer than {most} finished runs.")
@@ -100,7 +104,10 @@ def paired_table(layout: Layout, scales: Sequence[Scale], options: ReportOptions
             if own and base and own.keys().isdisjoint(base):
                 notes.warn(f"--baseline {name}: shares no seed with {layout.compared[place[axis]].heading}")
             differences = [value - base[seeds] for seeds, value in own.items() if seeds in base]
-            result[place] = _difference(differences, scale, most) if differences else Entry(Cell("-"), ())
+            result[place] = entry = _difference(differences, scale, most) if differences else Entry(Cell("-"), ())
+            if differences and (losses := _losses(rivals[place], len(differences))):
+                cell = Cell(entry.cell.text, interval=f"{entry.cell.interval} {losses}".lstrip())
+                result[place] = entry._replace(cell=cell)
         return result
 
     baseline = layout.compared[min(called)].heading if len(called) == 1 else name
@@ -153,6 +160,11 @@ def _table(
     caption += f" Bold: {bold}." if any(cell.is_bold for own in cells for cell in own) else ""
     footnote = f"{DAGGER} {footnote}" if any(cell.is_marked for own in cells for cell in own) else ""
     return Table(layout.corner, [line.heading for line in rows.values()], headings, cells, caption, footnote, records)
+
+
+def _losses(group: RunGroup, count: int) -> str:
+    """What a cell must say beside its number, if some of its runs did not finish."""
+    return f"({count} of {len(group.runs)}; {endings(group)})" if endings(group) else ""
 
 
 def _absence(group: RunGroup) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from simulator.errors import ConfigError
 from simulator.federation.stats import CLOCK
 from simulator.runs import folder
+from simulator.runs.faults import Fault, fault_of
 from simulator.runs.summary import FORMAT, read_metrics
 
 SEEDS = ("seed", "partition.seed", "data.seed")
@@ -53,6 +54,8 @@ class Run:
     log: Log
     fault: str | None
     """What is wrong with its config.yaml."""
+    wrong: Fault | None
+    """What an earlier release did wrongly in it."""
     other_scores: dict[str, float] | None = None
     """Those of other rounds, if they are to stand for the run."""
 
@@ -63,13 +66,13 @@ class Run:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
         config, fault = folder.config_and_fault(path)
         try:
-            settings = dict(flattened(upgrade(config))) if config else {}
+            config = config and upgrade(config)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         # Objects that were given to `simulator.run` all have the same name in a config.
         objects = summary["objects"] if isinstance(summary.get("objects"), dict) else {}
-        settings = {key: objects.get(v, v) if isinstance(v, str) else v for key, v in settings.items()}
-        return cls(path, settings, summary, Log(path), fault)
+        settings = {key: objects.get(v, v) if isinstance(v, str) else v for key, v in flattened(config or {})}
+        return cls(path, settings, summary, Log(path), fault, fault_of(path, config, summary) if config else None)
 
     @property
     def has_finished(self) -> bool:
@@ -105,6 +108,11 @@ class Run:
         """The hashes of the user's classes and functions. Runs of the first release have none."""
         code = self.summary.get("code")
         return {name: str(hashes) for name, hashes in code.items()} if isinstance(code, dict) else {}
+
+    @property
+    def states(self) -> dict[str, dict[str, Any]]:
+        """Of the objects that were given to `simulator.run`."""
+        return dict(self.summary.get("states", {}))
 
     @functools.cached_property
     def scores(self) -> dict[str, float]:
@@ -158,7 +166,8 @@ def _under(root: Path, seen: set[Path]) -> Iterator[Path]:
         path = Path(name)
         is_new, is_run = path.resolve() not in seen, folder.holds_run(path) or {folder.CONFIG, folder.LOG} <= set(files)
         seen.add(path.resolve())
-        folders[:] = sorted(each for each in folders if is_new and not (is_run and each in folder.RESERVED))
+        inner = (each for each in folders if not each.startswith(folder.STALE))
+        folders[:] = sorted(each for each in inner if is_new and not (is_run and each in folder.RESERVED))
         if is_new and is_run:
             yield path
 

@@ -13,10 +13,11 @@ from simulator.reports.grouping import RunGroup, differing, distinguishing, with
 from simulator.reports.names import METHOD, shown
 from simulator.reports.options import ReportOptions
 from simulator.reports.reading import number
+from simulator.reports.versions import KEYS
 from simulator.runs.early_stop import ALLOWED
 
 # What a method is, which is chosen only if `over` names it.
-IDENTITY: tuple[str, ...] = ("label", "algorithm", "algorithm._target_", "code", "model", "model._target_", "privacy")
+IDENTITY: tuple[str, ...] = ("label", "algorithm", "algorithm._target_", "model", "model._target_", "privacy", *KEYS)
 IDENTITY += ("aggregator", "aggregator._target_", "selection", "selection._target_")
 # Nor is what it is up against. The best would always be no noise, no compression and the most rounds.
 CIRCUMSTANCES: tuple[str, ...] = ("system", "compression", "task", "rounds", "clients_per_round", "init_weights")

@@ -14,6 +14,7 @@ class Cell(NamedTuple):
     is_marked: bool = False
     """For the footnote."""
     interval: str = ""
+    """Or another remark on the number."""
 
     def __str__(self) -> str:
         return f"{self.text}{DAGGER if self.is_marked else ''} {self.interval}".rstrip()

@@ -20,7 +20,7 @@ class Callback:
         """Also when a run is resumed."""
 
     def on_round(self, metrics: dict[str, Any]) -> None:
-        """Gets the round's line of metrics.jsonl."""
+        """Gets the round's line of metrics.jsonl, less what is null there, as the loss is if nobody has trained."""
 
     def on_end(self, summary: dict[str, Any]) -> None:
         """Gets the `status` and the last metrics. The model is saved by then; summary.json and the page follow."""
@@ -82,6 +82,10 @@ class Callbacks:
             arguments = {key: value for key, value in own.items() if key != "_target_"}
             self._made[name] = Custom(own["_target_"], arguments).instantiate(f"callbacks.{name}")
             _check_methods(name, self._made[name])
+
+    def tell(self, event: str, metrics: dict[str, Any]) -> None:
+        """Trackers take numbers only."""
+        self.call(event, {key: value for key, value in metrics.items() if value is not None})
 
     def call(self, event: str, *arguments: Any) -> None:
         for name, callback in self._made.items():

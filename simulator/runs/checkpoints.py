@@ -41,6 +41,11 @@ class Checkpoint:
         return int(self.manifest.get("revision", 1))
 
     @property
+    def saved_round(self) -> int:
+        """Of the run's saved model: under early stopping, the best so far."""
+        return int(self.manifest.get("standing", {}).get("best", self.manifest)["round"])
+
+    @property
     def used_kernels(self) -> bool:
         return bool(self.manifest.get("kernels"))
 
@@ -99,6 +104,16 @@ def newest_usable(root: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
+def of_saved_model(root: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The best round's under early stopping, unless it is gone. Otherwise the newest."""
+    newest = newest_usable(root, warn)
+    if newest and newest.saved_round != newest.round:
+        with contextlib.suppress(Damaged):
+            (best := Checkpoint.read(_path_of(root, newest.saved_round))).verify()
+            return best
+    return newest
+
+
 def set_aside_after(root: Path, round_number: int) -> None:
     """Rename the damaged checkpoints that a resumed run will write again."""
     for path in committed(root):
@@ -123,7 +138,7 @@ def commit(root: Path, manifest: dict[str, Any], server: bytes) -> None:
         **manifest,
         "files": {SERVER: hashlib.sha256(server).hexdigest(), **manifest["files"]},
     }
-    path = root / f"round-{manifest['round']:06d}"
+    path = _path_of(root, manifest["round"])
     partial = _partial(path)
     try:
         with writing(path):
@@ -138,19 +153,27 @@ def commit(root: Path, manifest: dict[str, Any], server: bytes) -> None:
 
 
 def prune(root: Path, keep: int) -> None:
-    """Remove the older checkpoints, what only they needed, and what a killed run left half written."""
+    """Remove the older checkpoints but the best round's, what only they needed, and what a kill left half written."""
     paths = committed(root)
+    kept = set(paths[:keep])
+    for path in paths[:keep]:
+        with contextlib.suppress(Damaged):
+            kept |= {_path_of(root, Checkpoint.read(path).saved_round)} & set(paths)
     with writing(root):
         for leftover in root.glob(".round-*.partial"):
             shutil.rmtree(leftover)
-        for path in paths[keep:]:
+        for path in set(paths) - kept:
             shutil.rmtree(path.rename(_partial(path)))
         # While a kept manifest can't be read, what it needs is unknown, and everything stays.
         with contextlib.suppress(Damaged):
-            needed = {name for path in paths[:keep] for name in Checkpoint.read(path).manifest["files"]}
+            needed = {name for path in kept for name in Checkpoint.read(path).manifest["files"]}
             for file in (*root.glob(f"{SHARED}/clients-*.safetensors"), *root.glob(f"{SHARED}/.*.partial")):
                 if file.name not in needed:
                     file.unlink()
+
+
+def _path_of(root: Path, round_number: int) -> Path:
+    return root / f"round-{round_number:06d}"
 
 
 def _round_of(path: Path) -> int:

@@ -8,6 +8,7 @@ from simulator.tasks.task import lower_is_better
 
 # `personal/*` and `unseen/*` are otherwise scores on test data.
 ALLOWED = ("val/", "personal/val_", "train/")
+COSTS = ("round", "elapsed", "bytes/", "clock/", "time/", "privacy/")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class EarlyStopState:
     """The metrics of the best round so far."""
     waited: int
     """The scored rounds since."""
+
+    def outcome(self, last: dict[str, Any]) -> dict[str, Any]:
+        """The saved model's scores, and the whole run's costs. Choosing the best round has used all rounds' ε."""
+        costs = {key: value for key, value in last.items() if key.startswith(COSTS)}
+        scores = {key: value for key, value in self.best.items() if not key.startswith(COSTS)}
+        return costs | scores | {"best": self.best | {key: v for key, v in costs.items() if key.endswith("epsilon")}}
 
 
 @dataclass(frozen=True)
@@ -35,15 +42,18 @@ class EarlyStop:
         """The standing after a scored round."""
         if self.metric is None:
             return None
-        if self.metric not in metrics:
-            hint = nearest(self.metric, [name for name in metrics if name.startswith(ALLOWED)])
-            raise ConfigError(f"early_stop.metric={self.metric}: this run has no such metric. {hint}").by_all()
+        self.check_among(metrics)
         if (value := metrics[self.metric]) is None:
             return standing
         sign = -1 if self.mode == "min" or (self.mode == "auto" and lower_is_better(self.metric)) else 1
         if standing is None or sign * (value - standing.best[self.metric]) > self.min_delta:
             return EarlyStopState(metrics, 0)
         return EarlyStopState(standing.best, standing.waited + 1)
+
+    def check_among(self, metrics: dict[str, Any]) -> None:
+        if self.metric is not None and self.metric not in metrics:
+            hint = nearest(self.metric, [name for name in metrics if name.startswith(ALLOWED)])
+            raise ConfigError(f"early_stop.metric={self.metric}: this run has no such metric. {hint}").by_all()
 
     def has_stopped(self, standing: EarlyStopState | None) -> bool:
         return standing is not None and standing.waited >= self.patience

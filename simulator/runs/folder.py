@@ -15,12 +15,14 @@ import yaml
 
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints
+from simulator.runs.files import fitting_name
 from simulator.runs.yaml_limits import read_yaml
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
 REPORT, SECRET = "report.html", "privacy.secret"
+TRAINED = "trained.npz"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
     CONFIG,
@@ -36,9 +38,12 @@ RESERVED = (
     ENCODING,
     PERSONAL,
     REPORT,
+    TRAINED,
     SECRET,
 )
 FINISHED = ("finished", "stopped_early")
+STALE = ".stale-"
+"""How the name of a folder that was set aside begins. Reports and globs pass over it."""
 
 
 def new_folder(label: str) -> Path:
@@ -52,6 +57,13 @@ def new_folder(label: str) -> Path:
                 path.mkdir()
                 break
     return path
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a run's folder, to make room for a new run. It stays at its depth, so that its relative paths hold."""
+    names = (path.with_name(fitting_name(f"{STALE}{number}-{path.name}")) for number in itertools.count(1))
+    with locked(path), _refusing(path):
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def holds_run(path: Path) -> bool:

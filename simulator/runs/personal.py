@@ -14,6 +14,10 @@ from simulator.models.tying import named_aliases, owners
 from simulator.runs.files import fitting_name, replace_file, writing
 
 
+def file_of(path: Path, client: object) -> Path:
+    return path / fitting_name(quote(str(client), safe="", errors="surrogatepass"), ".safetensors")
+
+
 def save_personal(path: Path, fed: Federation, models: Models) -> None:
     """Every rank must call it, and writes for the clients of its packs.
 
@@ -38,8 +42,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
             own |= {key: alias.of(own[key]) for key, alias in aliases.items() if key in own}
             tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in own.items()}
             # The last checkpoint can give these again, so thousands of them need not wait for the disk.
-            file = path / fitting_name(quote(str(client), safe="", errors="surrogatepass"), ".safetensors")
-            replace_file(file, safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
+            replace_file(file_of(path, client), safetensors.torch.save(tensors, {"format": "pt"}), synced=False)
         return {}
 
     clients = fed.data.among_seen(np.arange(fed.data.population))

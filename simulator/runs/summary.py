@@ -29,7 +29,7 @@ from simulator.runs.folder import (
     locked,
     summary_of,
 )
-from simulator.runs.progress import formatted, headline_scores, say, shown_scores
+from simulator.runs.progress import formatted, headline_scores, say
 
 FORMAT = 1
 # Removed when a run ends, which makes room for its summary on a full disk.
@@ -77,7 +77,7 @@ class RunFolder:
         result = f"finished {metrics['round']} rounds in {metrics['elapsed']:.1f} s: {', '.join(scores) or 'no scores'}"
         if best := metrics.get("best"):
             result = result.replace("finished", "stopped early after") if metrics["status"] != "finished" else result
-            result += f"\nthe saved model is that of round {best['round']}: {shown_scores(best, task)}"
+            result += f"\nthe saved model and these scores are those of round {best['round']}"
         self._facts["has_model"] = (self.path / MODEL).exists()
         self._end(metrics["status"], metrics)
         self._log(result)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 from torch import nn
 
+from simulator.data.description import Description
 from simulator.data.federated import FederatedData
 from simulator.errors import printable
 from simulator.evaluation.evaluator import ByClient
@@ -20,6 +20,7 @@ from simulator.runs import folder
 from simulator.runs.events import Events
 from simulator.runs.files import Appender, as_csv, replace_file
 from simulator.runs.progress import Progress, round_line, say
+from simulator.runs.trained import model_file
 
 Metrics = dict[str, Any]
 EMPTY_ROUNDS = 5  # So many in a row get a warning.
@@ -67,7 +68,7 @@ class RunWriter(contextlib.ExitStack):
         if module is not None:
             # Each name of a tied tensor gets a copy, so that the file loads strictly.
             tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
-            replace_file(self._path / folder.MODEL, safetensors.torch.save(tensors, {"format": "pt"}))
+            replace_file(self._path / folder.MODEL, model_file(tensors, Description.of(data)))
         if scaling := data.plain_scaling():
             replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")
         if data.encoding:

@@ -21,6 +21,7 @@ from typing import Any
 
 from simulator.errors import RunError
 from simulator.runtime import signals
+from simulator.runtime.pinned import pinned, pinning
 
 Send = Callable[[Any], None]
 # macOS's own libraries, which numpy and torch load, don't survive a fork. There each worker imports for itself.
@@ -88,7 +89,7 @@ class Worker:
         with theirs:
             self._template, self._id = TEMPLATE.fork(theirs)
         self._exit_code: int | None = None
-        self.send((os.getcwd(), sys.path, dict(os.environ)))
+        self.send((os.getcwd(), sys.path, dict(os.environ), pinned()))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # A death shows when the pipe is read.
@@ -134,12 +135,12 @@ def _serve(pipe: Connection, parent: int) -> None:
     status = 0
     try:
         signals.die_with(parent)
-        directory, sys.path[:], environment = pipe.recv()
+        directory, sys.path[:], environment, sources = pipe.recv()
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
         # Ctrl-C comes both from the terminal and from the command, which alone decides on stopping at once.
-        with signals.deferred(False):
+        with signals.deferred(False), pinning(sources):
             while True:
                 result = pipe.recv()(pipe.send)
                 with contextlib.suppress(OSError):

@@ -24,6 +24,7 @@ from simulator.job.sources import Sources
 from simulator.notes import WARNING, counted
 from simulator.runs import folder
 from simulator.runs.files import writing
+from simulator.runs.progress import say
 from simulator.runs.summary import warnings_of
 
 FEW = 10  # So many jobs are checked in a moment, and can be named one by one.
@@ -50,15 +51,17 @@ class Sweep:
         if len(jobs) > FEW:
             launcher.say(f"checking {counted(len(jobs), 'job')}")
         if plugin and not plugin.is_local:
-            needs, waiting = {}, launcher.once(lambda: checking.check_without_data(self.placed(jobs)))
+            needs, waiting = {}, launcher.once(lambda: checking.check_for_elsewhere(self.placed(jobs), self.sources))
         else:
             needs = checking.check(launcher, self.placed(jobs), self.sources, verify)
-            waiting = list(needs)
+            waiting = {name: own.stale for name, own in needs.items()}
         if warning and waiting:
             launcher.once(lambda: warn(warning))
         if self.new_root is None and any(config.folder is None for config in jobs.values()):
             self.new_root = launcher.once(lambda: folder.new_folder("sweep"))
         placed, root = self.placed(jobs), self.root(jobs)
+        if stale := {name: reason for name, reason in waiting.items() if reason}:
+            placed |= launcher.once(lambda: _start_anew(stale, placed), interruptible=False)
         if done := [f"{name} has finished already" for name in sorted(jobs.keys() - set(waiting))]:
             launcher.say(*(done if len(done) <= FEW else [f"{counted(len(done), 'job')} have finished already"]))
         display = Display(len(jobs), len(done), launcher.group.rank == 0)
@@ -162,6 +165,17 @@ def run_sweep(sweep: Sweep, jobs: dict[str, Config]) -> int:
     return 1 if failures else 0
 
 
+def _start_anew(stale: dict[str, str], jobs: dict[str, Config]) -> dict[str, Config]:
+    """Set these jobs' folders aside, and give their configs for a new start."""
+    configs = {name: checking.anew(jobs[name]) for name in stale}
+    kept = {name: folder.set_aside(path) for name in stale if (path := jobs[name].folder)}
+    for reason in dict.fromkeys(stale.values()):
+        first, *others = (name for name in stale if stale[name] == reason)
+        who = f"{first} and {counted(len(others), 'other job')} run" if others else f"{first} runs"
+        say(f"{who} again: {reason}. The old results are kept, as in {kept[first]}")
+    return configs
+
+
 def _parallel(jobs: dict[str, Config]) -> int | str:
     if len(counts := {config.sweep.parallel for config in jobs.values()}) > 1:
         raise ConfigError("sweep.parallel: must be the same for all jobs").by_all()
@@ -180,7 +194,7 @@ def _strangers(jobs: dict[str, Config]) -> str | None:
     """A warning, if a sweep's folder holds other runs."""
     for root in dict.fromkeys(config.folder for config in jobs.values()):
         for each in sorted(root.glob("*")) if root else ():
-            if each.name not in jobs and folder.holds_run(each):
+            if each.name not in jobs and not each.name.startswith(folder.STALE) and folder.holds_run(each):
                 return (
                     f"{WARNING}{root} also holds {each.name}, which is no job of this sweep. "
                     "A job is known by its swept keys, in the order typed"

@@ -1,0 +1,95 @@
+"""Refusing a model whose output depends on Python state that its own `forward` changes.
+
+Such state passes from client to client within a process, and no checkpoint has it. So the result would depend on the number
+of ranks, and on where the run was resumed. A cache, or a count that is only logged, is fine.
+"""
+
+import hashlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from simulator.components import seeded
+from simulator.errors import ConfigError
+from simulator.record.python_state import PythonState
+
+# A count that has passed any warm-up, and is a multiple of the usual periods.
+LATE = 720_720_000
+
+
+def check_stateless(module: nn.Module, x: Tensor) -> None:
+    """`module` is as a rank first has it. Its weights and its Python values are left as they were."""
+    state, modes = PythonState(module), {layer: layer.training for layer in module.modules()}
+    trainable = (each for each in module.parameters() if each.requires_grad)
+    weights = [(each, each.detach().clone()) for each in (*trainable, *module.buffers())]
+    buffers = {layer: dict(layer._buffers) for layer in module.modules()}
+    plain = {path: (tensor, _hashed([tensor])) for path, tensor in state.tensors.items()}
+
+    def outcome(batch: Tensor) -> str | None:
+        """None if it fails, which is for the later trials to tell."""
+        try:
+            with seeded(0):
+                return _outcome(module, batch)
+        except Exception:
+            return None
+        finally:
+            module.zero_grad()
+            for layer, mode in modes.items():
+                layer.training = mode
+                layer._buffers.update({name: each for name, each in buffers[layer].items() if each is not None})
+            for tensor, saved in weights:
+                if tensor.shape == saved.shape and not torch.equal(tensor, saved):
+                    tensor.data.copy_(saved)
+
+    try:
+        first = outcome(x)
+        changed = [*state.changed(), *(path for path, (tensor, was) in plain.items() if _hashed([tensor]) != was)]
+        if drawn := [path for path in changed if path in state.generators]:
+            raise ConfigError(
+                f"model: forward draws from a generator of its own, {drawn[0]}, so the result would vary with nprocs "
+                "and on resume. Draw from the global one, as torch.rand(()) does, which is seeded for each client"
+            )
+        if first and changed and (name := _read_back(state, changed, first, outcome, x)):
+            raise ConfigError(
+                f"model: forward changes {name}, and its output or gradient depends on that, so the result would vary "
+                "with nprocs and on resume. Keep it in a buffer, with self.register_buffer(NAME, TENSOR)"
+            )
+    finally:
+        state.undo()
+
+
+def _read_back(
+    state: PythonState, changed: list[str], first: str, outcome: Callable[[Tensor], str | None], x: Tensor
+) -> str | None:
+    """What makes the same batch give another outcome, after other batches or late in a run."""
+    outcome(x.flip(0)[: max(2, len(x) - 1)])
+    if outcome(x) not in (first, None):
+        return " and ".join(dict.fromkeys(changed[:3]))
+    for path, first_value, now, write in state.changed_numbers():
+        direction = 1 if now > first_value else -1
+        for late in (direction * (LATE - 1), direction * LATE):
+            write(late)
+            if outcome(x) not in (first, None):
+                return path
+        write(now)
+    return None
+
+
+def _outcome(module: nn.Module, x: Tensor) -> str:
+    """A hash of the outputs in both modes, and of the gradients."""
+    with torch.enable_grad():
+        outputs = [each for each in tree_leaves(module.train()(x.clone())) if isinstance(each, Tensor)]
+        if learning := [each for each in outputs if each.requires_grad]:
+            torch.autograd.backward(learning, [torch.rand_like(each) for each in learning])
+    with torch.no_grad():
+        scored = tree_leaves(module.eval()(x.clone()))
+    return _hashed([*outputs, *scored, *(each.grad for each in module.parameters())])
+
+
+def _hashed(values: list[object]) -> str:
+    digest = hashlib.sha1()
+    for tensor in (each for each in values if isinstance(each, Tensor)):
+        digest.update(tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
