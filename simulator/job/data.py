@@ -96,7 +96,10 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
     attackers = config.attack.attackers(data, config.seed)
     compatibility.check_components(config, algorithm, sampler)
     if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not sampler.poisson:
-        notes.warn("every client straggles and system.partial_work=drop, so the model will never change")
+        raise ConfigError(
+            f"system.stragglers={config.system.stragglers:g}: all {drawn} clients of a round would straggle, and "
+            "system.partial_work=drop leaves none to train. Lower it, or say system.partial_work=keep"
+        )
     earlier = trained.all_keys if trained else ()
     return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting, earlier)
 
