@@ -32,6 +32,7 @@ nav:
       - sweeps.md
       - reports.md
       - runs.md
+      - predicting.md
       - platforms.md
   - What is built in:
       - algorithms.md

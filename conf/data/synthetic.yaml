@@ -1,4 +1,4 @@
-# Synthetic(alpha, beta) of the FedProx paper; use with partition=natural
+# Synthetic(alpha, beta) of the FedProx paper, with clients of its own
 name: synthetic
 alpha: 1.0
 beta: 1.0

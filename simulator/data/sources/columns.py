@@ -27,6 +27,8 @@ class Columns(OwnData):
     decimal: Literal["auto", "point", "comma"]
     test_fraction: float
 
+    has_columns = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, values in (self.categories or {}).items():

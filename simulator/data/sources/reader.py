@@ -82,6 +82,15 @@ class OwnData(Reader):
     merge: Names = field(default=None, kw_only=True)
     distinct: Names = field(default=None, kw_only=True)
 
+    has_columns: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        classes = list(map(str, self.classes or ()))
+        require(len(set(classes)) == len(classes), "data.classes", classes, "a list of different labels")
+        for key in () if self.has_columns else ("merge", "distinct"):
+            require({*self.named(key)} <= {"label", "client"}, f"data.{key}", list(self.named(key)), "label or client")
+
     def named(self, key: str) -> tuple[str, ...]:
         names = getattr(self, key) or ()
         return (names,) if isinstance(names, str) else tuple(map(str, names))
