@@ -8,7 +8,7 @@ from simulator.config.keys import IGNORED_IN_REPORTS
 from simulator.errors import ConfigError
 from simulator.reports.names import METHOD, name_of, shown
 from simulator.reports.reading import SEEDS, Run, number
-from simulator.reports.versions import KEYS, WEIGHTS, first_weights_of, versions_of
+from simulator.reports.versions import KEYS, WEIGHTS, described_alike, first_weights_of, versions_of
 from simulator.runs import folder
 
 Warn = Callable[[str], None]
@@ -64,7 +64,8 @@ def grouped(runs: Sequence[Run], warn: Warn) -> list[RunGroup]:
     spellings: dict[str, str] = {}  # The same data may have been named in several ways.
     for run in (run for run in runs if not run.settings):
         warn(f"{run.path} has no readable config, and is left out" + (f": {run.fault}" if run.fault else ""))
-    if not (readable := sorted((run for run in runs if run.settings), key=lambda run: not run.has_finished)):
+    readable = described_alike(sorted((run for run in runs if run.settings), key=lambda run: not run.has_finished))
+    if not readable:
         fault = next(filter(None, (run.fault for run in runs)), None)
         raise ConfigError("no run has a readable config" + (f": {fault}" if fault else ""))
     for run, versions in zip(readable, versions_of(readable, warn), strict=True):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from simulator.reports.names import shown
@@ -11,6 +12,19 @@ CODE, STATE, DATA, WEIGHTS, RELEASE = "code", "state", "data.hash", "first_weigh
 KEYS = (CODE, STATE, DATA, WEIGHTS, RELEASE)
 # These make their samples from `data.seed`.
 GENERATED = ("synthetic", "shapes", "rendered_text", "custom")
+
+
+def described_alike(runs: Sequence[Run]) -> list[Run]:
+    """An object that served several runs may have gained attributes on the way. It keeps its first description."""
+    firsts: dict[tuple[str, str], str] = {}
+    result = []
+    for run in runs:
+        objects = run.summary.get("objects", {})
+        kept = {n: firsts.setdefault((n, own["hash"]), objects[n]) for n, own in run.states.items() if n in objects}
+        renamed = {objects[name]: text for name, text in kept.items()}
+        settings = {key: renamed.get(v, v) if isinstance(v, str) else v for key, v in run.settings.items()}
+        result.append(replace(run, settings=settings, summary=run.summary | {"objects": objects | kept}) if kept else run)
+    return result
 
 
 def versions_of(runs: Sequence[Run], warn: Callable[[str], None]) -> list[dict[str, str]]:
