@@ -143,6 +143,8 @@ class ComponentContexts:
         self._changes: Counter[tuple[str, str]] = Counter()
         self.states: dict[str, dict[str, Any]] = {}
         """By group, after the last complete round."""
+        self.unsaved: list[str] = []
+        """The attributes of the user's components that have gone on changing."""
         self.begin(0)
 
     def begin(self, round_number: int) -> None:
@@ -174,6 +176,7 @@ class ComponentContexts:
             self._changes[key] += self._marks.get(key, mark) != mark
             self._marks[key] = mark
             if self._changes[key] > 1:
+                self.unsaved = sorted({*self.unsaved, f"{choice.group}'s attribute {name}"})
                 self.warn(
                     f"{choice.setting}: its attribute {name} changes from round to round, and no checkpoint has it. "
                     "If the result depends on it, keep it in the state that the component is given"

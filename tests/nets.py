@@ -1,5 +1,6 @@
 """Modules as users write them. Unless they say otherwise, they take 6 features and score 3 classes."""
 
+import itertools
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+
+from simulator import FedAvg
 
 
 class Plain(nn.Module):
@@ -238,11 +241,10 @@ class Faulty(Plain):
 
     def __init__(self, fault, rank=1, after=20):
         super().__init__(inputs=64, classes=10)
-        self.fault, self.rank, self.left = fault, rank, after
+        self.fault, self.rank, self.left = fault, rank, itertools.count(after - 1, -1)
 
     def between(self, h):
-        self.left -= self.training
-        if self.left < 0 and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0):
+        if self.training and next(self.left) < 0 and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0):
             if self.fault == "raise":
                 raise ZeroDivisionError("the model's own fault")
             if self.fault == "exit":
@@ -363,7 +365,6 @@ class Misbehaving(Plain):
             self.steps += 1
         elif self.training and self.how == "global":
             Misbehaving.calls += 1
-            h = h + 1e-12 * Misbehaving.calls
         elif self.how == "literal":
             h = h * torch.tensor([1.0, 2.0] * 4, device=h.device)
         elif self.how == "list":
@@ -384,14 +385,12 @@ class Annealed(Plain):
         return torch.tanh(h / TEMPERATURE["now"])
 
 
-class Annealing:
-    """A callback that changes Annealed's arithmetic late in a run."""
+class Annealing(FedAvg):
+    """Changes Annealed's arithmetic late in a run."""
 
-    def on_start(self, config, run_dir):
-        TEMPERATURE["now"] = 1.0
-
-    def on_round(self, metrics):
-        TEMPERATURE["now"] = 1.0 if metrics["round"] < 6 else 2.0
+    def round(self, fed, state):
+        TEMPERATURE["now"] = 1.0 if fed.round < 7 else 2.0
+        return super().round(fed, state)
 
 
 class RecurrentWithDropout(Recurrent):

@@ -168,13 +168,45 @@ def masked(_, h):
 
 def counting(layer, h):
     layer.calls += 1
-    return h * (layer.calls < 10**6)
+    return h
 
 
 def remembering(layer, h):
     out = h if layer.last is None else h + layer.last
     layer.last = h.detach().mean(0) if layer.training else None
     return out
+
+
+def warming_up(layer, h):
+    layer.calls += 1
+    return h if layer.calls < 500 else 2 * h
+
+
+def reversing(layer, h):
+    """As in domain-adversarial training, only the gradient depends on the count."""
+    layer.calls += layer.training
+    if h.requires_grad:
+        h.register_hook(lambda gradient, scale=min(layer.calls / 100, 1): -scale * gradient)
+    return h
+
+
+def centring_once(layer, h):
+    if layer.training and not layer.is_set:
+        layer.centre.copy_(h.detach().mean(0))
+        layer.is_set = True
+    return h - layer.centre
+
+
+def with_flag():
+    layer = Of(centring_once, is_set=False)
+    layer.register_buffer("centre", torch.zeros(8))
+    return layer
+
+
+def averaging(layer, h):
+    if layer.training:
+        layer.mean.data.lerp_(h.detach().mean(0), 0.1)
+    return h if layer.training else h - layer.mean
 
 
 def seeding(_, h):
@@ -200,25 +232,29 @@ SERIAL = {
     "a mask": (of(masked), "for a shape, in index"),
     "a cumulative average": (lambda: nn.BatchNorm1d(8, momentum=None), "values in Python"),
     "a counter": (of(counting, calls=int), "the Python value 1.calls"),
-    "a tensor that it keeps": (of(remembering, last=lambda: None), "state that it keeps in Python"),
     "a list that grows": (of(lambda s, h: s.seen.append(len(h)) or h, seen=list), "the Python value 1.seen"),
     "NumPy's noise": (of(lambda _, h: h + torch.tensor(np.random.normal(size=h.shape)).float()), "outside torch"),
     "Python's coin": (of(lambda _, h: h if random.random() < 0.999 else h.relu()), "outside torch"),
-    "a coin of its own": (
-        of(lambda s, h: h if s.coin.random() < 0.999 else -h, coin=lambda: random.Random(0)),
-        "1.coin",
-    ),
-    "NumPy's of its own": (of(lambda s, h: h * (s.rng.random() < 2), rng=lambda: np.random.default_rng(0)), "1.rng"),
-    "torch's of its own": (of(lambda s, h: h + torch.rand(8, generator=s.rng), rng=torch.Generator), "of its own"),
     "a seed": (of(seeding), "sets the state"),
     "a hook in NumPy": (of(through_numpy), "in numpy"),
     "a view in a list": (with_hidden_view, "keeps a view of a weight"),
+}
+# What these compute depends on state that no checkpoint has, with the name given.
+STATEFUL = {
+    "a warm-up": (of(warming_up, calls=int), "1.calls"),
+    "a growing reversal": (of(reversing, calls=int), "1.calls"),
+    "a flag": (with_flag, "1.is_set"),
+    "a tensor that it keeps": (of(remembering, last=lambda: None), "1.last"),
+    "a tensor that it changes": (of(averaging, mean=lambda: torch.zeros(8)), "1.mean"),
+    "a coin": (of(lambda s, h: h if s.coin.random() < 0.999 else -h, coin=lambda: random.Random(0)), "1.coin"),
+    "NumPy's generator": (of(lambda s, h: h * (s.rng.random() < 2), rng=lambda: np.random.default_rng(0)), "1.rng"),
+    "torch's generator": (of(lambda s, h: h + torch.rand(8, generator=s.rng), rng=torch.Generator), "1.rng"),
 }
 
 
 def model(part):
     """Takes 6 features, and scores 3 classes."""
-    return nn.Sequential(nn.Linear(6, 8), (PARTS.get(part) or SERIAL[part][0])(), nn.Tanh(), nn.Linear(8, 3))
+    return nn.Sequential(nn.Linear(6, 8), (PARTS.get(part) or (SERIAL | STATEFUL)[part][0])(), nn.Tanh(), nn.Linear(8, 3))
 
 
 class Rotary(nn.Module):

@@ -254,8 +254,9 @@ class _Training:
 
     def _checkpoint(self) -> None:
         with self._fed.stopwatch.phase("checkpoint"), needs_memory("a checkpoint", model_advice(self._config)):
-            more = {"standing": vars(self._standing)} if self._standing else {}
+            more: dict[str, Any] = {"standing": vars(self._standing)} if self._standing else {}
             more["route"] = self._fed.trainer.route.saved()
+            more |= {"unsaved": unsaved} if (unsaved := self._fed.components.unsaved) else {}
             self._checkpointer.save(
                 self._runner.state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
             )

@@ -156,7 +156,9 @@ def check_same_training(config: Config, device: str, previous: PreviousRun, note
         raise ConfigError(
             f"can't resume {previous.path} with other training: {'; '.join(refused)}. Start a new run for that"
         )
-    _check_schedule(config, saved, previous.path)
+    if not config.accept_changes:
+        _check_schedule(config, saved, previous.path)
+        _check_state_is_saved(config, saved, previous)
     if previous.checkpoint and (was := previous.checkpoint.manifest["device"]) != device:
         changes["device"] = f"device was {was}, now {device}"
     for text in changes.values():
@@ -165,11 +167,20 @@ def check_same_training(config: Config, device: str, previous: PreviousRun, note
 
 def _check_schedule(config: Config, saved: dict[str, Any], path: Path) -> None:
     schedule, end = config.schedule, saved["schedule"]["rounds"]
-    if isinstance(schedule, Cosine) and end and saved["rounds"] <= end < config.rounds and not config.accept_changes:
+    if isinstance(schedule, Cosine) and end and saved["rounds"] <= end < config.rounds:
         raise ConfigError(
             f"rounds={config.rounds}: the cosine schedule of {path} ends at round {end}, so later rounds would have a "
             f"learning rate of {schedule.floor:g}. To stretch it, start anew: fedstack repeat {path} "
             f"rounds={config.rounds} schedule.rounds={config.rounds}. To go on at that rate, add accept_changes=true"
+        )
+
+
+def _check_state_is_saved(config: Config, saved: dict[str, Any], previous: PreviousRun) -> None:
+    is_over = config.rounds == saved["rounds"] and folder.summary_of(previous.path).get("status") in folder.FINISHED
+    if (unsaved := previous.record.get("unsaved")) and not is_over:
+        raise ConfigError(
+            f"can't resume {previous.path}: the {unsaved[0]} changed from round to round, and no checkpoint has it. "
+            "Keep it in the component's state, and start anew. If no result depends on it, add accept_changes=true"
         )
 
 

@@ -38,7 +38,7 @@ def test_a_folder_without_a_run_is_refused(command, tmp_path, capsys):
 def test_repeat_gives_the_same_run_or_what_the_longer_command_would(run, tmp_path):
     command = "+experiment=fedprox local.epochs=2 schedule=cosine rounds=2"
     first = run(command)
-    run("resume=true rounds=3", folder=first.path)
+    run("resume=true rounds=3 accept_changes=true", folder=first.path)
     assert main(["repeat", str(first.path), f"run_dir={tmp_path / 'same'}"]) == 0
     assert Run(tmp_path / "same").outcome == first.outcome
     changes = "seed=1 algorithm=fedavg rounds=4"
@@ -67,14 +67,14 @@ def test_a_module_of_the_same_name_in_the_new_working_directory_is_not_taken(tmp
         (tmp_path / name / "net.py").write_text(
             f"from torch import nn\nN = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{activation}())"
         )
-    for name, overrides, warns in [
+    for name, overrides, is_refused in [
         ("first", "model=custom model._target_=net.N rounds=1", False),
         ("second", "resume=true rounds=2", False),
         ("second", "resume=true rounds=3 code_dir=.", True),
     ]:
         with Command(LAUNCH, f"{overrides} run_dir=../first/run", tmp_path / name) as command:
-            assert command.finish() == 0
-        assert ("the model's layers are not those" in command.out) == warns
+            assert command.finish() == 2 * is_refused
+        assert ("the code of net.N has changed" in command.err) == is_refused
 
 
 def test_eval_scales_other_data_as_the_training_data_was(run, npz, capsys):

@@ -117,11 +117,15 @@ def test_a_tokenizer_without_a_padding_token_pads_with_its_end_of_text(bert, fol
     assert (data.x[:, -1] == 1).all()
 
 
-def test_a_run_of_the_first_revision_goes_on_without_masks_and_says_so(run, bert, monkeypatch):
+def test_a_run_of_the_first_revision_is_scored_without_masks_and_does_not_go_on(run, bert, monkeypatch, capsys):
     common = bert, "data.length=11 +model.dropout=0.1 engine=stacked", TRAINING
     with monkeypatch.context() as patch:
         patch.setattr(loop, "REVISION", 1)
+        patch.setattr(commands, "REVISION", 1)
         old = run(*common, "rounds=0")
-    resumed = run("resume=true rounds=1 local.lr=0.01", folder=old.path)
-    assert "warning: this run began without attention masks" in resumed.log
-    assert resumed.summary["test/loss"] != pytest.approx(run(*common).summary["test/loss"], rel=1e-3)
+    with pytest.raises(ConfigError, match="trained it wrongly, since its texts had no attention masks"):
+        run("resume=true rounds=1 local.lr=0.01", folder=old.path)
+    capsys.readouterr()
+    assert main(["eval", str(old.path)]) == 0
+    out, err = capsys.readouterr()
+    assert "began without attention masks" in err and json.loads(out)["test/loss"] != old.summary["test/loss"]

@@ -296,8 +296,9 @@ def test_doctor_compares_captured_steps_with_uncaptured_ones(monkeypatch, capsys
     assert "FAILED   captured steps" in capsys.readouterr().out
 
 
-def test_a_value_that_a_callback_changes_is_never_replayed_stale(run, on_gpu, npz):
-    common = npz(**clients_of(SIZES)), SMALL, custom("Annealed"), "rounds=8 callbacks.cool._target_=nets.Annealing"
+def test_a_value_that_an_algorithm_changes_is_never_replayed_stale(run, on_gpu, npz):
+    annealing = "rounds=8 algorithm=custom algorithm._target_=nets.Annealing"
+    common = npz(**clients_of(SIZES)), SMALL, custom("Annealed"), annealing
     for found in (on_gpu(*common, "capture=true"), run(*common)):
         assert found.summary["engine"] == "stacked"
         assert_close(found, run(*common, "engine=serial"))

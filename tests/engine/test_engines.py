@@ -217,6 +217,5 @@ def test_empty_parameters_and_late_buffers_give_the_same_bits(run, npz):
     assert run(*common).outcome == run(*common, nprocs=2).outcome
 
 
-def test_a_counter_outside_the_weights_gets_a_warning(run):
-    assert "changes its attribute steps" in run(custom("Unfit +model.how=counts"), "rounds=0").log
-    assert "warning" not in run(custom("Unfit +model.how=nothing"), "rounds=0").log
+def test_a_counter_that_nothing_reads_is_fine(run):
+    assert "warning" not in run(custom("Unfit +model.how=counts"), "rounds=1 clients_per_round=2").log

@@ -26,6 +26,7 @@ RIGHTLY_IDLE = {
     "note": "it is only kept",
     "run_dir": "every run here has its own",
     "resume": "auto starts a run where there is none",
+    "accept_changes": "a consent, which a new run doesn't need",
     "nprocs": "the promise is that it changes nothing",
     "threads": "it changes the speed, and at most the rounding",
     "kernels": "it changes the speed, and at most the rounding",

@@ -196,8 +196,10 @@ def test_state_in_an_attribute_is_warned_of_and_a_cache_is_not(train):
         self.total = getattr(self, "total", 0) + updates.mean()
         return self.total
 
-    warnings = re.findall("its attribute (.*) changes", train("rounds=5", **part("aggregator", combine=combine)).log)
-    assert warnings == ["total"]
+    result = train("rounds=5", **(objects := part("aggregator", combine=combine)))
+    assert re.findall("its attribute (.*) changes", result.log) == ["total"]
+    with pytest.raises(ConfigError, match="the aggregator's attribute total changed from round to round"):
+        simulator.run(f"run_dir={result.path} resume=true rounds=6", **objects)
 
 
 class Unseeded(Aggregator):

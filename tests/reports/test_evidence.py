@@ -1,9 +1,11 @@
 """What a report must not pool, or read as whole: edited code, and metrics that were cut."""
 
 import importlib
+import re
 import sys
 
 import pytest
+from conftest import contents
 
 import simulator
 from simulator.cli.main import main
@@ -57,15 +59,22 @@ def test_runs_of_edited_code_are_not_pooled(run, write, tmp_path, capsys):
     assert "the code of edited_net.net differs between" in warnings and "repeats" not in warnings
 
 
-def test_resuming_with_edited_code_is_warned_of_and_recorded(run, write):
+def test_edited_code_is_neither_resumed_nor_scored_until_that_is_accepted(run, write, capsys):
     first = run(RUN)
     (before,) = first.summary["code"].values()
     assert "warning" not in run("resume=true rounds=2", folder=first.path).log
     write(net=NET.replace("(64, 10)", "(8 * 8, 10)"))
-    run("resume=true rounds=3", folder=first.path)
+    files = contents(first.path)
+    for command in (f"eval {first.path}", f"run_dir={first.path} resume=auto rounds=3"):
+        assert main(command.split()) == 2
+        assert re.search("the code of edited_net.net has changed.*accept_changes=true", capsys.readouterr().err)
+    assert main(["eval", str(first.path), "accept_changes=true"]) == 0
+    assert contents(first.path) == files
+    run("resume=true rounds=3 accept_changes=true", folder=first.path)
     run("resume=true rounds=4", folder=first.path)
-    assert first.log.count("warning: the code of edited_net.net has changed") == 1
     assert first.summary["code"]["edited_net.net"].split("+")[:-1] == [before]
+    write(layers=LAYERS.replace("Identity", "Tanh"))
+    assert main(["eval", str(first.path)]) == 2
 
 
 def test_an_edit_that_a_sweep_has_not_loaded_does_not_count(run, write, tmp_path):

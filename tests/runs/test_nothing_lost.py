@@ -99,7 +99,7 @@ def test_a_lost_model_of_an_earlier_best_round_is_named(run):
     overrides = f"{SMALL} local.lr=0 data.val_fraction=0.2 early_stop.metric=val/loss"
     path = run(overrides).path
     (path / "model.safetensors").unlink()
-    with pytest.raises(RunError, match=r"model.safetensors is gone, and no checkpoint has the best round, 1"):
+    with pytest.raises(RunError, match=r"model.safetensors is gone, which was that of the best round, 1"):
         run("resume=true", folder=path)
 
 

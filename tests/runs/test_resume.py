@@ -58,7 +58,7 @@ def test_checkpoints_follow_the_clock_by_default(run, monkeypatch):
 
 
 def test_the_same_command_with_resume_auto_starts_continues_and_then_changes_nothing(run, tmp_path):
-    command = "+experiment=fedprox local.epochs=2 local.lr=0.1 schedule=cosine engine=auto resume=auto"
+    command = "+experiment=fedprox local.epochs=2 local.lr=0.1 schedule=step engine=auto resume=auto"
     run(command, "rounds=2", folder=tmp_path / "r")
     result = run(command, "rounds=4", folder=tmp_path / "r")
     assert result.outcome == run(command, "rounds=4 schedule.rounds=2").outcome
@@ -301,13 +301,16 @@ def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
     torch.testing.assert_close(*seen, atol=0, rtol=0)
 
 
-def test_going_past_the_end_of_a_cosine_gets_a_warning(run):
-    result = run(SMALL, "schedule=cosine rounds=2")
-    assert "warning" not in result.log
-    assert (
-        "ends at round 2, and later rounds have a learning rate of 0"
-        in run("resume=true rounds=3", folder=result.path).log
-    )
+def test_going_past_the_end_of_a_cosine_is_refused_with_the_way_to_stretch_it(run, tmp_path):
+    result = run(SMALL, "schedule=cosine schedule.floor=0.001 rounds=2")
+    before = contents(result.path)
+    with pytest.raises(ConfigError, match="ends at round 2") as refusal:
+        run("resume=true rounds=4", folder=result.path)
+    assert contents(result.path) == before
+    words = str(refusal.value).partition("fedstack ")[2].partition(". ")[0].split()
+    assert main([*words, f"run_dir={tmp_path / 'stretched'}"]) == 0
+    assert Run(tmp_path / "stretched").outcome == run(SMALL, "schedule=cosine schedule.floor=0.001 rounds=4").outcome
+    assert run("resume=true rounds=3 accept_changes=true", folder=result.path).summary["train/lr"] == 0.001
 
 
 def test_resume_auto_does_not_start_over_a_finished_run_or_in_a_sweeps_folder(run, tmp_path):
