@@ -1,4 +1,4 @@
 # A class for each pixel: cross-entropy, Dice and IoU
 name: segmentation
 loss: null
-ignore_label: 255
+ignore_label: auto

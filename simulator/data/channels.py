@@ -10,11 +10,16 @@ MOST_CHANNELS, WIDEST = 4, 16
 
 
 def are_last(x: Features) -> bool:
-    """Whether samples [N, ...] are (height, width, channels). A long, thin sample is taken for a signal."""
-    if x.ndim != 4:
+    """Whether samples [N, ...] are (height, width, channels)."""
+    return come_last(x.shape[1:])
+
+
+def come_last(shape: tuple[int, ...]) -> bool:
+    """For one sample's shape. A long, thin sample is taken for a signal."""
+    if len(shape) != 3:
         return False
-    shorter, longer = sorted(x.shape[1:3])
-    return x.shape[3] <= MOST_CHANNELS < shorter and longer <= WIDEST * shorter
+    shorter, longer = sorted(shape[:2])
+    return shape[2] <= MOST_CHANNELS < shorter and longer <= WIDEST * shorter
 
 
 def moved_first(x: Features) -> Features:

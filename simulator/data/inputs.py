@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from simulator.data.channels import come_last
 from simulator.data.lazy import Features
 from simulator.data.scaling import Scaling
 
 TreePath = tuple[int | str, ...]
 """The places in tuples and the keys in dictionaries that lead to a tensor."""
+
+
+INPUT_IDS = "input_ids"
 
 
 def name_of(path: TreePath) -> str:
@@ -46,12 +50,21 @@ class Leaf:
         axes = range(len(self.shape))
         if len(axes) == 1 or (len(axes) == 2 and self.ragged):
             return self.ragged
-        return tuple(axis for axis in axes if axis or len(axes) != 3 or axis in self.ragged)
+        channels = (2 if come_last(self.shape) else 0) if len(axes) == 3 else None
+        return tuple(axis for axis in axes if axis != channels or axis in self.ragged)
 
 
 @dataclass(frozen=True)
 class Inputs:
     leaves: tuple[Leaf, ...]
+    main: str | None = None
+    """A key such as `image`, which stands for the model's first argument, whatever that is called."""
+
+    @property
+    def token_ids(self) -> TreePath | None:
+        """The ragged tensor that a language model would take for its text."""
+        found = [leaf.path for leaf in self.leaves if leaf.kind == "integer" and leaf.ragged == (0,)]
+        return min(found, key=lambda path: path[-1:] != (INPUT_IDS,), default=None)
 
     @property
     def is_packed(self) -> bool:

@@ -21,6 +21,7 @@ from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack
 from simulator.notes import Notes
 from simulator.runtime.memory import bounded_heap
+from simulator.tasks.classification import labelled_rows
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
 
@@ -160,11 +161,16 @@ class Evaluator:
                 metrics[name] = float(values)
         for name, value in metrics.items():
             if not math.isfinite(value):
-                raise Diverged(f"round {fed.round}: {name} is {value}. Try a lower local.lr")
+                raise self._diverged(f"{name} is {value}")
         return Scores(metrics, by_client, model)
 
+    def _diverged(self, what: str) -> Diverged:
+        fed = self._fed
+        advice = f"Try {fed.trainer.task.advice(fed.data)}"
+        return Diverged(f"round {fed.round}: {what}. {advice if fed.round else 'Nothing has trained yet: check the model'}")
+
     def _survey(self, weights: Weights, measure: Measure, most: int) -> dict[str, Tensor]:
-        fed, rows = self._fed, self._fed.data.seen_rows
+        fed, rows = self._fed, labelled_rows(self._fed.data)
         if len(rows) > most:
             rows = np.sort(randomness.generator(fed.seed, "surveyed samples").choice(rows, most, replace=False))
         found = measure_pooled(fed, weights, measure, {"train": rows})["train"]
@@ -195,7 +201,7 @@ class Evaluator:
         if not self._keeps_outputs:
             return {}
         if not np.isfinite(outputs).all():
-            raise Diverged(f"round {self._fed.round}: the model's {split} outputs are not finite. Try a lower local.lr")
+            raise self._diverged(f"the model's {split} outputs are not finite")
         samples = self._fed.data.held_out[split]
         y = samples.y if samples.target is None else samples.target
         found = self._fed.trainer.task.metrics(outputs.copy(), y[rows])

@@ -22,7 +22,7 @@ from simulator.evaluation.pooled import measure_pooled
 from simulator.federation.federation import Federation
 from simulator.runtime.group import Group
 from simulator.runtime.precision import Precision
-from simulator.tasks.classification import Classification
+from simulator.tasks.classification import Classification, labelled_rows
 
 Backbone = Callable[[nn.Module, Tensor], Tensor]
 """A module's features [B, d] for a batch."""
@@ -48,9 +48,9 @@ class Probe:
 
     def score(self, fed: Federation, weights: Weights, backbone: Backbone) -> dict[str, float]:
         """Every rank must call it. The module stays in evaluation mode, and gets no gradient."""
-        data = fed.data
+        data, labelled = fed.data, labelled_rows(fed.data)
         rows = {name: np.flatnonzero(~np.isin(split.owner, data.set_aside)) for name, split in data.held_out.items()}
-        rows = {name: own for name, own in rows.items() if len(own)} | {"train": data.seen_rows}
+        rows = {name: own for name, own in rows.items() if len(own)} | {"train": labelled}
         found = measure_pooled(fed, weights, lambda module, x, y: {"x": backbone(module, x)}, rows)
         features = found.pop("train")["x"]
         shift, divisor = torch.zeros(()), torch.ones(())
@@ -65,11 +65,11 @@ class Probe:
             )
 
         if listed(self.augment):
-            pool = Pool(Loader(replace(data, augmentation=self.augmentation(data)), fed.device), data.seen_rows)
+            pool = Pool(Loader(replace(data, augmentation=self.augmentation(data)), fed.device), labelled)
             head = train(fed.group, pool, lambda x: backbone(fed.trainer.module, x))
         else:
             # Fixed features are computed once, and the layer is then too small to be worth sharing.
-            fixed = replace(data, x=features, y=data.y[data.seen_rows], scaling=None, keep_integers=False)
+            fixed = replace(data, x=features, y=data.y[labelled], scaling=None, keep_integers=False)
             pool = Pool(Loader(replace(fixed, augmentation=Augmentation()), fed.device), np.arange(len(features)))
             head = fed.group.together(lambda: {} if fed.group.rank else train(Group(), pool, lambda x: x))[0]
         metrics = {}

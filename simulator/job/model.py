@@ -12,7 +12,9 @@ from simulator import randomness
 from simulator.aggregation.dp_sgd import DpSgd
 from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.config.config import Config
+from simulator.data import channels
 from simulator.data.federated import FederatedData
+from simulator.data.purpose import Purpose
 from simulator.engine.cost import Cost
 from simulator.engine.loader import Loader
 from simulator.engine.plan import Planner
@@ -21,19 +23,22 @@ from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
 from simulator.job import compatibility, resume
-from simulator.job.data import Population, fit_channels
+from simulator.job.data import Population, fit_channels, settle
+from simulator.job.inputs import fitted_to_inputs
+from simulator.job.labels import with_old_positive
+from simulator.job.outputs import fitted_to_outputs, output_of_trained, with_whole_outputs
 from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.models.architecture import WithArguments, takes_integers
-from simulator.models.arguments import explain_hooks
+from simulator.models.modes import hold_modes
+from simulator.models.outputs import hand_over
 from simulator.models.tying import tie, untie
 from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
 from simulator.tasks.classification import Classification
 from simulator.tasks.implied import check_implied
-from simulator.tasks.logits import Binary, MultiLabel
-from simulator.tasks.supervised import Supervised
+from simulator.tasks.logits import Binary
 from simulator.tasks.task import Task
 
 
@@ -64,22 +69,17 @@ def set_up_model(
     config: Config, population: Population, previous: PreviousRun | None, notes: Notes
 ) -> tuple[Config, Population, TrialModel]:
     """Also gives the task and the data as they fit the model."""
-    classes = population.data.outputs
+    classes, config = population.data.outputs, with_whole_outputs(_of_its_revision(config, previous))
     module, data = fit_channels(config, population.data, _fitted_module, notes)
-    explain_hooks(module, notes)
     first = FirstModel(_saved(module), building.model_hash(module), classes)
+    config = fitted_to_inputs(config, module, data, notes)
     algorithm = fitted_algorithm(config, data, module, notes)
     if previous and (checkpoint := previous.checkpoint):
         resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
         if first.hash != checkpoint.manifest["model"]:
             # Weights that don't fit are refused later. Code that has changed around them may be a mend.
             notes.warn(f"the model's layers are not those that {previous.path} was trained with")
-        was_unscaled, data = (
-            data.target_scaling is None,
-            data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}"),
-        )
-        if was_unscaled and data.target_scaling is not None and getattr(config.task, "loss", None):
-            notes.warn("this run began by giving task.loss standardised targets, and goes on so. A new run would not")
+        data = _as_it_was_trained(config, data, checkpoint, notes)
     config = replace(config, task=config.task.fitted(data))
     compatibility.check_watchers(config, data, notes)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
@@ -94,20 +94,38 @@ def set_up_model(
             cost = Cost.count(module, x[:2].clone(), scale)
         except Exception as error:
             raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
+    config = fitted_to_outputs(config, module, x, y, len(data.labels) if data.target is None else classes, notes)
+    settle(notes, previous)
     if population.sampler.poisson and changed_buffers:
         raise unprotected(changed_buffers[0])
     if isinstance(config.privacy, DpSgd):
         compatibility.check_dp_sgd(config, config.privacy, data, bool(changed_buffers or planner.skips_single), notes)
     config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
-    if isinstance(config.task, Supervised) and config.task.loss_setting:
-        config.task.try_loss(building.try_out(module, x[:3]), y[:3])
-    needs_logits = config.task.smooths_labels or isinstance(config.task, Binary | MultiLabel)
-    if needs_logits and building.ends_in_probabilities(module, x[:4]):
-        notes.warn(
-            "the model's outputs are probabilities, and cross-entropy needs logits: it will learn slowly, "
-            "and its loss will be wrong. Remove the last Softmax or Sigmoid"
-        )
     return config, population.with_data(data), TrialModel(module, first, algorithm, planner, cost, x, y)
+
+
+def model_to_predict(config: Config, data: FederatedData, run: PreviousRun) -> nn.Module:
+    """A run's module without its weights, for these new samples. It returns one tensor: logits, if it has classes."""
+    config = _of_its_revision(config, run)
+    module, (x, _) = build_model(config, data, data.outputs), some_samples(data, config.task, 3)
+    building.try_out(module, x)
+    fitted_to_inputs(config, module, data, Notes())
+    return hand_over(module, output_of_trained(config.task, module, x))
+
+
+def _of_its_revision(config: Config, previous: PreviousRun | None) -> Config:
+    is_old = bool(previous and previous.checkpoint and not Purpose(revision=previous.checkpoint.revision).mends_data)
+    return replace(config, model=replace(config.model, is_old=is_old))
+
+
+def _as_it_was_trained(config: Config, data: FederatedData, checkpoint: Checkpoint, notes: Notes) -> FederatedData:
+    """With the scaling of a run that is resumed or scored."""
+    scaled = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
+    if data.target_scaling is None and scaled.target_scaling is not None and getattr(config.task, "loss", None):
+        notes.info("this run began by giving task.loss standardised targets, and goes on so")
+    if channels.are_last(data.x) and scaled.scaling and scaled.scaling.shift.shape[1:] == (1, 1):
+        notes.trained_wrongly("data.normalize standardised each row of pixels, and not each channel")
+    return with_old_positive(scaled, checkpoint.manifest["config"], notes) if config.model.is_old else scaled
 
 
 def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint | None, notes: Notes) -> FirstModel:
@@ -136,7 +154,7 @@ def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     architecture = config.task.architecture(algorithm.architecture(chosen))
     module = building.build(architecture, data.x.shape[1:], classes, config.seed)
     algorithm.change_module(untie(module))  # It may freeze or replace a parameter by any of its names.
-    return tie(module)
+    return hand_over(tie(hold_modes(module)), config.task.output)
 
 
 def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:
@@ -179,6 +197,9 @@ def some_samples(data: FederatedData, task: Task, count: int) -> tuple[Tensor, T
 def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
     module = build_model(config, data, data.outputs)
+    if data.padding is not None and not config.model.is_old:
+        require(not config.data.normalize, "data.normalize", "true", "false for token ids")
+        require(not data.augmentation.names, "data.augment", "[...]", "none for token ids")
     if data.x.dtype.kind != "f" and not config.data.normalize and takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
@@ -194,7 +215,8 @@ def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[n
     labels, outputs = data.labels, 2 if isinstance(config.task, Binary) else output.shape[1]
     if labels.dtype.kind == "i" and labels[0] >= 0 and labels[-1] < outputs:
         if labels[-1] >= len(labels):
-            data = data.with_labels_as_classes(outputs)
+            numbered = replace(data, y=data.y.clip(min=0)).with_labels_as_classes(outputs)
+            data = replace(numbered, y=np.where(data.y < 0, data.y, numbered.y))
     else:
         shown = ", ".join(map(str, labels[:5])) + (", ..." if len(labels) > 5 else "")
         notes.info(f"the labels {shown} are the model's classes 0 to {len(labels) - 1}, as summary.json lists")

@@ -4,19 +4,28 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.choices import LIVE, Choice, Custom
-from simulator.data.inputs import Inputs
-from simulator.errors import ConfigError
-from simulator.models.arguments import Signature, give_attention_masks, unpacker
+from simulator.choices import LIVE, Choice, Custom, derived, locate
+from simulator.data.inputs import Inputs, Leaf
+from simulator.errors import ConfigError, one_line
+from simulator.models.arguments import Signature, for_built_in, for_users
 from simulator.models.modes import hold_modes
 from simulator.models.tying import copy_of
+from simulator.models.unpacking import Unpacker, give_inner_masks, unpack_with
 
 
 @dataclass(frozen=True)
 class Architecture(Choice, ABC):
+    by_size: bool = derived()
+    """Whether padding would change its output, so that it gets the samples of each size in turn."""
+    is_old: bool = derived()
+    """Whether its run began before revision 3, and so gets its inputs as it did then."""
+
+    takes_ids: ClassVar[bool] = False
+    """Whether it may look tokens up in an embedding. Any other model needs them counted."""
     stem: ClassVar[str | None] = None
     """The last of the first few layers, after which the model can be cut between two parties."""
 
@@ -61,6 +70,8 @@ class Architecture(Choice, ABC):
 
 @dataclass(frozen=True)
 class CustomModel(Custom, Architecture):
+    takes_ids = True
+
     def check_task(self, task: str) -> None:
         """Its output will tell."""
 
@@ -77,7 +88,22 @@ class CustomModel(Custom, Architecture):
         module = self.instantiate("model")
         if not isinstance(module, nn.Module):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
-        return hold_modes(copy_of(module) if self._target_.startswith(LIVE) else module)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ConfigError(
+                "model: is TorchScript, whose layers can't be tapped or stacked. Give the nn.Module that it was made from"
+            )
+        return hold_modes(self._copied(module) if self._target_.startswith(LIVE) else module)
+
+    def _copied(self, module: nn.Module) -> nn.Module:
+        """Even a function may return layers that the caller holds. If they can't be copied, it has made them anew."""
+        try:
+            return copy_of(module)
+        except ConfigError:
+            raise
+        except Exception as error:
+            if module is not locate(self._target_, "model._target_"):
+                return module
+            raise ConfigError(f"model: can't be copied ({one_line(error)}). Give a function that builds it") from None
 
 
 @dataclass(frozen=True)
@@ -87,6 +113,7 @@ class WithArguments(Architecture):
     inner: Architecture
     inputs: Inputs | None
     padding: int | None
+    """If a sample is simply token ids, the one that fills it up."""
 
     @property
     def stem(self) -> str | None:  # type: ignore[override]
@@ -96,15 +123,27 @@ class WithArguments(Architecture):
         return replace(self, inner=self.inner.divided(split))
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        if self.inputs and self.inputs.is_packed:
-            first, *others = self.inputs.leaves
-            shape = (sum(leaf.size for leaf in self.inputs.leaves),) if others else first.shape
+        inputs, is_old = self.inputs or Inputs((Leaf((), shape, "integer", (0,)),)), self.inner.is_old
+        if inputs.is_packed:
+            first, *others = inputs.leaves
+            shape = (sum(leaf.size for leaf in inputs.leaves),) if others else first.shape
         module = self.inner.build(shape, classes)
-        give_attention_masks(module, self.padding)
-        if self.inputs:
-            hook = unpacker(module, self.inputs, isinstance(self.inner, CustomModel), takes_integers(module))
-            module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        is_users = isinstance(self.inner, CustomModel)
+        arguments = for_users(Signature.of(module), inputs, is_old) if is_users else for_built_in(inputs)
+        # A decoder's classifier finds a text's last token by the model's own padding token, and not by the mask.
+        filler = None if is_old else _padding_token(module)
+        filler = self.padding if filler is None else filler
+        if self.padding is not None and filler is not None and filler >= 0:
+            give_inner_masks(module, filler)
+        unpacker = Unpacker(inputs, arguments, takes_integers(module), self.padding, max(filler or 0, 0))
+        unpack_with(module, unpacker, self.inner.by_size)
         return module
+
+
+def _padding_token(module: nn.Module) -> int | None:
+    """That of a Hugging Face model, which may be a layer of this one."""
+    found = (getattr(getattr(layer, "config", None), "pad_token_id", None) for layer in module.modules())
+    return next((token for token in found if isinstance(token, int) and token >= 0), None)
 
 
 def takes_integers(module: nn.Module) -> bool:

@@ -1,18 +1,15 @@
-"""Hooks that turn a batch `x` into the arguments of the user's `forward`, masks included."""
+"""Which argument of the user's `forward` gets each tensor of a sample, and each mask."""
 
 import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from simulator.data.inputs import Inputs, Leaf, TreePath, name_of
+from simulator.data.inputs import INPUT_IDS, Inputs, Leaf, TreePath
 from simulator.errors import ConfigError
-from simulator.notes import Notes
 
 ATTENTION_MASK = "attention_mask"
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,9 @@ class Signature:
 
     names: list[str]
     required: int
+    """Masks aside."""
     takes_any_keyword: bool
+    required_masks: list[str]
 
     @classmethod
     def of(cls, module: nn.Module) -> "Signature":
@@ -30,142 +29,115 @@ class Signature:
         except ValueError:  # Compiled code may have none.
             parameters = []
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        required = sum(each.default is each.empty and not each.name.endswith("mask") for each in named)
-        return cls([each.name for each in named], required, any(each.kind is each.VAR_KEYWORD for each in parameters))
+        required = [each.name for each in named if each.default is each.empty]
+        masks = [name for name in required if name.endswith("mask")]
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        return cls([each.name for each in named], len(required) - len(masks), takes_any, masks)
+
+    @property
+    def own(self) -> list[str]:
+        return [name for name in self.names if not name.endswith("mask")]
 
 
-class Hook:
-    """One of ours, which a module that is handed back to the user no longer has."""
+def marks_padding(name: object) -> bool:
+    """Whether a mask of this name is true for padding, as torch's `src_key_padding_mask` is, rather than for data."""
+    return "pad" in str(name)
 
 
-@dataclass
-class Unpacker(Hook):
-    inputs: Inputs
-    takes_integers: bool
-    way: str
-    """How the tensors are given: as a `tree`, `whole` in one argument, or `joined` side by side."""
+def is_mask(path: TreePath) -> bool:
+    """Whether a sample's tensor tells its data from its padding."""
+    return bool(path) and (path[-1] in ("mask", ATTENTION_MASK) or str(path[-1]).endswith("padding_mask"))
+
+
+@dataclass(frozen=True)
+class Arguments:
+    way: Literal["tree", "whole", "joined"]
+    """How the tensors are given: each by its place or its key, all in one argument, or side by side."""
+    masks: dict[str, TreePath] = field(default_factory=dict)
+    """By keyword: the ragged tensor whose mask it gets, or the sample's own mask of another name."""
+    keywords: dict[str, str | None] = field(default_factory=dict)
+    """For each key of a dictionary that is given. None stands for the first argument."""
     left_out: list[str] = field(default_factory=list)
     """Keys that `forward` doesn't take."""
-    masks: dict[TreePath, str] = field(default_factory=dict)
-    """The keyword for the mask of each ragged tensor that has one."""
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        (x,), tensors, masks = args, {}, {}
-        for leaf, start in zip(self.inputs.leaves, self.inputs.starts, strict=False):
-            tensors[leaf.path] = self._tensor(leaf, x[:, start : start + leaf.size]) if self.inputs.is_packed else x
-            if keyword := self.masks.get(leaf.path):
-                mask = _mask(leaf, x[:, start + leaf.size : start + leaf.width])
-                masks[keyword] = mask.long() if keyword == ATTENTION_MASK else mask
-        if self.way == "joined":
-            return (torch.cat([each.reshape(len(x), -1).to(x.dtype) for each in tensors.values()], 1),), {}
-        tree = _tree(tensors)
-        if self.way == "whole":
-            return (next(iter(tensors.values())) if len(tensors) == 1 else tree,), masks | kwargs
-        if isinstance(tree, tuple):
-            return tree, masks | kwargs
-        return (), masks | {key: value for key, value in tree.items() if key not in self.left_out} | kwargs
-
-    def _tensor(self, leaf: Leaf, columns: Tensor) -> Tensor:
-        as_integers = leaf.kind == "integer" and self.takes_integers
-        dtype = torch.bool if leaf.kind == "bool" else torch.int64 if as_integers else columns.dtype
-        return columns.to(dtype, copy=True).contiguous().view(len(columns), *leaf.shape)
-
-    def explain(self, notes: Notes) -> None:
-        if self.way == "joined":
-            names = ", ".join(name_of(leaf.path) for leaf in self.inputs.leaves)
-            notes.info(f"a built-in model takes one tensor, so it gets {names} flattened and side by side")
-        if self.left_out:
-            notes.warn(f"the model's forward has no argument for {', '.join(self.left_out)}, which it doesn't get")
-        given = [leaf for leaf in self.inputs.leaves if not leaf.path or leaf.path[0] not in self.left_out]
-        has_mask = self.masks or any(str(leaf.path[-1]).endswith("mask") for leaf in given if leaf.path)
-        if (ragged := [leaf for leaf in given if leaf.ragged]) and not has_mask:
-            notes.warn(
-                f"'{name_of(ragged[0].path)}' differs in size between samples, and is padded with zeros to "
-                f"{ragged[0].shape}. The model can't tell them from data, since its forward has no argument `mask`"
-            )
 
 
-def unpacker(module: nn.Module, inputs: Inputs, is_users: bool, takes_integers: bool) -> Unpacker:
-    """The way of giving these inputs that the module's `forward` accepts."""
-    if not is_users:
-        return Unpacker(inputs, takes_integers, "joined" if len(inputs.leaves) > 1 else "whole")
-    signature, keys = Signature.of(module), list(dict.fromkeys(key for leaf in inputs.leaves for key in leaf.path[:1]))
-    own = [name for name in signature.names if not name.endswith("mask")]
+def for_built_in(inputs: Inputs) -> Arguments:
+    if inputs.main and (others := [str(key) for key in _keys(inputs) if key != inputs.main]):
+        raise ConfigError(
+            f"model: a built-in one takes the samples' {inputs.main}, and they also have {', '.join(others)}. Say "
+            f"'data.ignore=[{','.join(others)}]', or give samples as ((first, second), y) to have them side by side"
+        )
+    return Arguments("joined" if len(inputs.leaves) > 1 else "whole")
+
+
+def for_users(signature: Signature, inputs: Inputs, is_old: bool) -> Arguments:
+    """A run that `is_old` began when fewer names of masks were known, and keys went only by their own."""
+    keys = _keys(inputs)
     by_name = [key for key in keys if isinstance(key, str)]
-    unknown = [] if signature.takes_any_keyword else [key for key in by_name if key not in signature.names]
-    if not keys or (unknown == keys and signature.required <= 1) or (not by_name and len(own) == 1 < len(keys)):
-        way, unknown = "whole" if not keys or by_name or len(signature.names) < len(keys) else "tree", []
+    renamed = {} if is_old else _renamed_masks(signature, by_name)
+    keywords: dict[str, str | None] = {key: key for key in by_name if key in signature.names}
+    others = [key for key in by_name if not is_mask((key,))]
+    has_mask = renamed or any(is_mask((key,)) for key in keywords)
+    main = inputs.main or (others[0] if len(others) == 1 and has_mask and not is_old else None)
+    if main and main not in keywords and (signature.own or main != INPUT_IDS):
+        keywords[main] = next((name for name in signature.own if name not in keywords), None)
+    unknown = [key for key in by_name if key not in keywords and (key,) not in renamed.values()]
+    if signature.takes_any_keyword:
+        keywords, unknown = keywords | {key: key for key in unknown}, []
+    way: Literal["tree", "whole"] = "tree"
+    if not keys or (unknown == keys and signature.required <= 1):
+        way, unknown = "whole", []
+    elif not by_name and len(signature.own) == 1 and len(signature.names) < len(keys):
+        way = "whole"
     elif unknown == keys:
-        raise ConfigError(f"model: its forward takes {', '.join(own)}, but a sample has the keys {', '.join(unknown)}")
-    else:
-        way = "tree"
-    taken = by_name if way == "tree" and by_name else signature.names[: len(keys) if way == "tree" else 1]
-    masks: dict[TreePath, str] = {}
-    for leaf in (leaf for leaf in inputs.leaves if leaf.ragged and not set(leaf.path[:1]) & set(unknown)):
-        last = leaf.path[-1] if leaf.path else 0
-        name = last if isinstance(last, str) else "".join(signature.names[last : last + 1])
-        takes = [*signature.names, *([ATTENTION_MASK] if signature.takes_any_keyword and name == "input_ids" else [])]
-        for keyword in (f"{name}_mask", "mask", ATTENTION_MASK):
-            if keyword in takes and keyword not in (*taken, *masks.values()):
-                masks.setdefault(leaf.path, keyword)
-    return Unpacker(inputs, takes_integers, way, unknown, masks)
+        own = ", ".join(signature.own)
+        raise ConfigError(f"model: its forward takes {own}, but a sample has the keys {', '.join(unknown)}")
+    taken = [*keywords.values()] if keywords else signature.names[: len(keys) if way == "tree" else 1]
+    masks = dict(renamed)
+    for leaf in (leaf for leaf in inputs.leaves if leaf.ragged and not is_mask(leaf.path)):
+        choices = _mask_keywords(signature, _argument_of(leaf, signature, keywords), is_old)
+        free = [keyword for keyword in choices if keyword not in (*taken, *masks)]
+        # The samples' own mask is that of their first ragged tensor.
+        if free and not set(leaf.path[:1]) & set(unknown) and not (renamed and leaf.path == (others[0],)):
+            masks[free[0]] = leaf.path
+    return Arguments(way, masks, keywords, unknown)
 
 
-def _tree(tensors: dict[TreePath, Tensor]) -> Any:
-    if () in tensors:
-        return tensors[()]
-    keys = dict.fromkeys(path[0] for path in tensors)
-    branches = {key: _tree({path[1:]: each for path, each in tensors.items() if path[0] == key}) for key in keys}
-    return tuple(branches[place] for place in range(len(keys))) if 0 in keys else branches
+def _keys(inputs: Inputs) -> list[int | str]:
+    return list(dict.fromkeys(key for leaf in inputs.leaves for key in leaf.path[:1]))
 
 
-def _mask(leaf: Leaf, sizes: Tensor) -> Tensor:
-    """True for data and false for padding, with an axis for the batch and for each ragged one."""
-    mask = sizes[:, 0] >= 0
-    for place, axis in enumerate(leaf.ragged):
-        inside = torch.arange(leaf.shape[axis], device=sizes.device) < sizes[:, place, None]
-        mask = mask.unsqueeze(-1) & inside.view(len(sizes), *[1] * place, -1)
-    return mask
+def _argument_of(leaf: Leaf, signature: Signature, keywords: dict[str, str | None]) -> str:
+    last = leaf.path[-1] if leaf.path else 0
+    return (keywords.get(last) or last) if isinstance(last, str) else "".join(signature.names[last : last + 1])
 
 
-@dataclass
-class TokenMask(Hook):
-    """Gives a layer that is called with padded token ids, and with no mask, its `attention_mask`."""
-
-    padding: int
-    place: int
-    """Of the mask among the layer's arguments."""
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        ids = args[0] if args else kwargs.get("input_ids")
-        has_mask = len(args) > self.place or kwargs.get(ATTENTION_MASK) is not None
-        if has_mask or not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dim() != 2:
-            return args, kwargs
-        tokens_from_here = (ids != self.padding).flip(1).cumsum(1).flip(1)
-        return args, kwargs | {ATTENTION_MASK: (tokens_from_here > 0).long()}
+def _mask_keywords(signature: Signature, name: str, is_old: bool) -> list[str]:
+    """Those that may stand for the mask of the argument `name`, the likeliest first."""
+    takes = [*signature.names, *[ATTENTION_MASK] * (signature.takes_any_keyword and name == INPUT_IDS)]
+    usual = [keyword for keyword in (f"{name}_mask", "mask", ATTENTION_MASK) if keyword in takes]
+    if is_old:
+        return usual
+    # Beside these, torch's `src_mask` and `mask` say which steps attend to which.
+    of_padding = [keyword for keyword in takes if keyword.endswith("mask") and marks_padding(keyword)]
+    others = tuple(f"{other}_" for other in signature.own if other != name)
+    choices = [*sorted(of_padding, key=lambda keyword: not keyword.startswith(name)), *usual, *signature.required_masks]
+    return [keyword for keyword in choices if not keyword.startswith(others)]
 
 
-def mask_takers(module: nn.Module) -> list[nn.Module]:
-    """The outermost layers whose `forward` takes an attention mask."""
-    if ATTENTION_MASK in Signature.of(module).names:
-        return [module]
-    return list(dict.fromkeys(layer for child in module.children() for layer in mask_takers(child)))
+def _renamed_masks(signature: Signature, keys: list[str]) -> dict[str, TreePath]:
+    """The samples' own mask, by the keyword under which `forward` takes it, if that is not its key."""
+    given = [key for key in keys if is_mask((key,))]
+    if len(given) != 1 or given[0] in signature.names or len(keys) == 1:
+        return {}
+    any_masks = [name for name in signature.names if name.endswith("mask")]
+    choices = [*_mask_keywords(signature, next(iter(signature.own), ""), False), *any_masks]
+    return {name: (given[0],) for name in [name for name in choices if name in any_masks and name not in keys][:1]}
 
 
-def give_attention_masks(module: nn.Module, padding: int | None) -> None:
-    """With `padding`, masks are made from the token ids. Otherwise they come with the samples."""
-    for layer in mask_takers(module) if padding is not None else ():
-        hook = TokenMask(int(padding or 0), Signature.of(layer).names.index(ATTENTION_MASK))
-        layer.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-
-
-def explain_hooks(module: nn.Module, notes: Notes) -> None:
-    for hook in (hook for layer in module.modules() for hook in layer._forward_pre_hooks.values()):
-        if isinstance(hook, Unpacker):
-            hook.explain(notes)
-
-
-def remove_hooks(module: nn.Module) -> None:
-    for layer in module.modules():
-        for key in [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, Hook)]:
-            del layer._forward_pre_hooks[key]
+def untaken(keys: list[str]) -> ConfigError:
+    names = ", ".join(keys)
+    return ConfigError(
+        f"model: its forward doesn't take the samples' {names}. Give it an argument for each, or take them out of the "
+        f"samples: for a Dataset or data=huggingface, with 'data.ignore=[{','.join(keys)}]'"
+    )

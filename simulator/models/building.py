@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from simulator import randomness
 from simulator.errors import ConfigError, needs_memory, one_line
 from simulator.models.architecture import Architecture
-from simulator.models.arguments import remove_hooks
 from simulator.models.modes import release_modes
+from simulator.models.outputs import Output, first_of, hand_over
 from simulator.models.parts import find_head
 from simulator.models.tying import named_aliases, owners, tie, untie
+from simulator.models.unpacking import remove_unpacking
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
 
@@ -49,9 +50,9 @@ def within_memory(room: int, advice: str) -> Iterator[None]:
 
 
 def try_out(module: nn.Module, x: Tensor) -> object:
-    """The module's output for a batch. This also gives lazy layers their shapes.
+    """The module's output for a batch, or the first of several. This also gives lazy layers their shapes.
 
-    A module that returns a tuple or a Hugging Face output gives its first tensor or its logits from now on.
+    A module that has no `Output` yet returns just that from now on.
     """
     module.eval()
     try:
@@ -61,33 +62,17 @@ def try_out(module: nn.Module, x: Tensor) -> object:
         raise ConfigError(
             f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {one_line(error)}"
         ) from error
-    if _main_output not in module._forward_hooks.values():  # Some return a tuple only in training.
-        module.register_forward_hook(_main_output)
-    return _main_output(module, (), output)
-
-
-def _main_output(module: nn.Module, inputs: object, output: object) -> object:
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) and output else output)
+    if not any(isinstance(hook, Output) for hook in module._forward_hooks.values()):
+        hand_over(module, Output())
+    return first_of(output)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module, which takes and returns what its `forward` does again, and whose layers have their own classes."""
-    remove_hooks(release_modes(untie(module)))
-    for hooks in (layer._forward_hooks for layer in module.modules()):
-        for key in [key for key, hook in hooks.items() if hook is _main_output]:
-            del hooks[key]
+    remove_unpacking(release_modes(untie(module)))
+    for layer in module.modules():
+        hand_over(layer, None)
     return module
-
-
-def ends_in_probabilities(module: nn.Module, x: Tensor) -> bool:
-    """Whether its output, in training or in evaluation, has been through a softmax or a sigmoid."""
-    for output in (module.train(mode)(x.clone()) for mode in (True, False)):
-        rows_add_up = output.shape[-1] > 1 and bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-4).all())
-        if rows_add_up or type(output.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
-            return True
-    return False
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ class _Language(Architecture):
     width: int
     layers: int
 
+    takes_ids = True
+
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
             require(type(value) is not int or value >= 1, f"model.{key}", value, "at least 1")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from simulator.choices import hooks_of, with_hooks
 from simulator.errors import ConfigError, one_line
+from simulator.models.outputs import first_of
 from simulator.models.tying import named_aliases
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
@@ -122,5 +123,5 @@ def _is_a_corner(narrow: nn.Module, whole: nn.Module, x: Tensor) -> bool:
             for layer in (layer for layer in module.modules() if isinstance(layer, MIXING_NORMS)):
                 hooks.enter_context(layer.register_forward_hook(lambda _, inputs, y: inputs[0]))
             torch.manual_seed(0)
-            outputs.append(module(x.clone()))
+            outputs.append(first_of(module(x.clone())))
     return outputs[0].shape == outputs[1].shape and bool((outputs[0] - outputs[1]).norm() <= 1e-3 * outputs[1].norm())

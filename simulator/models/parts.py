@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from simulator.errors import ConfigError, nearest
+from simulator.models.outputs import first_of
+from simulator.models.unpacking import by_size_of
 
 
 def batch_norms(module: nn.Module) -> list[nn.Module]:
@@ -15,10 +17,14 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 
 def input_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
     """What a layer is last given [B, d], and the module's output."""
-    seen: list[Tensor] = []
-    with module.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
-        output = module(x)
-    return seen[-1].float(), output
+
+    def tapped(x: Tensor) -> tuple[Tensor, Tensor]:
+        seen: list[Tensor] = []
+        with module.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
+            output = module(x)
+        return seen[-1].float(), output
+
+    return by_size.map(tapped, x) if (by_size := by_size_of(module)) else tapped(x)
 
 
 def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +44,7 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
     calls = _calls(module, x)
     if name is None:
         linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Linear)]
-        if not linear and isinstance(output := calls[-1][2], Tensor) and output.dim() == 4:
+        if not linear and isinstance(output := first_of(calls[-1][2]), Tensor) and output.dim() == 4:
             linear = [each for each, _, _ in calls if isinstance(module.get_submodule(each), nn.Conv2d)]
         if not linear:
             raise ConfigError(f"{key}: the model calls no nn.Linear, so name its head, as in {key}=fc")
@@ -55,6 +61,7 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
 def find_feature_head(module: nn.Module, x: Tensor, name: str | None) -> str:
     """`find_head`, for a method that takes the head's input for each sample's features."""
     head = find_head(module, x, name)
+    x = x[[0] * len(x)] if by_size_of(module) else x  # Samples of one size make one call.
     _check_called(module, _calls(module, x), "algorithm.head", head, 1)
     rows = next(len(given) for layer, given, _ in reversed(_calls(module, x)) if layer == head)
     if rows != len(x):
@@ -69,6 +76,8 @@ def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tenso
     """Check the layer at which a model is cut. Also returns its output and the module's, for `x`."""
     if name is None:
         raise ConfigError("algorithm.cut: name the layer of this model whose output the clients upload")
+    if by_size_of(module):
+        raise ConfigError("algorithm.cut: needs a model that takes padded batches, with a `mask` for the padding")
     _check_called(module, _calls(module, x), "algorithm.cut", name, 2)
     with torch.no_grad():
         return name, *output_of(module, name, x.clone())
@@ -84,7 +93,7 @@ def _calls(module: nn.Module, x: Tensor) -> list[tuple[str, Any, Any]]:
     """The name, first input and output of each layer that `forward` calls, in the order in which they return."""
     calls: list[tuple[str, Any, Any]] = []
     with contextlib.ExitStack() as hooks, torch.no_grad():
-        for name, layer in module.named_modules():
+        for name, layer in (each for each in module.named_modules() if not isinstance(each[1], torch.jit.ScriptModule)):
             note = lambda _, inputs, y, name=name: calls.append((name, next(iter(inputs), None), y))  # noqa: E731
             hooks.enter_context(layer.register_forward_hook(note))
         module.eval()(x.clone())

@@ -105,6 +105,13 @@ def copy_of(module: nn.Module) -> nn.Module:
         copies[id(parameter)] = nn.Parameter(copy.deepcopy(parameter.data, copies), parameter.requires_grad)
     for place, alias in _ties(module):
         copies.setdefault(id(place.tensor), alias.as_it_was(copy.deepcopy(alias.owner, copies)))
+    # torch copies neither a lazy buffer, nor the weight that pruning and weight_norm work out anew for each call.
+    for layer in module.modules():
+        for tensor in (*layer._buffers.values(), *vars(layer).values()):
+            if isinstance(tensor, nn.UninitializedBuffer):
+                copies[id(tensor)] = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+            elif isinstance(tensor, Tensor) and not tensor.is_leaf:
+                copies.setdefault(id(tensor), tensor.detach().clone())
     return with_hooks(copy.deepcopy(module, copies), hooks_of(module))
 
 

@@ -1,26 +1,36 @@
 """One class a sample: cross-entropy and accuracy."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from simulator.choices import derived
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
+from simulator.models.outputs import first_of
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import OUTPUT, Task
+
+
+def labelled_rows(data: FederatedData) -> np.ndarray:
+    """Among the training rows of all clients that may train."""
+    return data.seen_rows[data.y[data.seen_rows] >= 0]
 
 
 @dataclass(frozen=True)
 class Classification(Supervised):
     class_weights: tuple[float, ...] | Literal["none", "balanced"]
     weights: Tensor | None = derived()
+    has_unlabelled: bool = derived()
+    """Whether some training samples have a negative class, and so count in no loss."""
 
-    takes = "classification"
+    takes, needs_logits = "classification", True
+    class_axis: ClassVar[int | None] = 1
 
     def __post_init__(self) -> None:
         given = self.class_weights
@@ -32,15 +42,16 @@ class Classification(Supervised):
 
     def fitted(self, data: FederatedData) -> Task:
         """Balanced weights give each class that the training rows hold the same total, and average 1."""
+        task = replace(self, has_unlabelled=bool(data.y.min(initial=0) < 0))
         if self.class_weights == "none":
-            return self
+            return task
         if self.class_weights == "balanced":
-            counts = np.bincount(data.y[data.seen_rows], minlength=len(data.labels))
+            counts = np.bincount(data.y[labelled_rows(data)], minlength=len(data.labels))
             weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
         else:
             weights, expectation = np.array(self.class_weights), f"one weight for each of {data.class_names[:20]}"
             require(len(weights) == len(data.labels), "task.class_weights", list(self.class_weights), expectation)
-        return replace(self, weights=torch.tensor(weights, dtype=torch.float32))
+        return replace(task, weights=torch.tensor(weights, dtype=torch.float32))
 
     def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
         if not isinstance(output, Tensor):
@@ -55,9 +66,22 @@ class Classification(Supervised):
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
         return F.cross_entropy(output, y, reduction="none", label_smoothing=label_smoothing)
 
-    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
-        losses = super().losses(output, y, label_smoothing)
+    def losses(self, output: Any, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        if not self.has_unlabelled:
+            losses = super().losses(output, y, label_smoothing)
+        elif self.loss is None:
+            losses = (y >= 0) * super().losses(output, y := y.clamp(min=0), label_smoothing)
+        else:
+            losses, y = self._of_labelled(output, y), y.clamp(min=0)
         return losses if self.weights is None else losses * self.weights[y]
+
+    def _of_labelled(self, output: Any, y: Tensor) -> Tensor:
+        """The user's loss may give a mean, so it sees no other samples."""
+        rows, zeros = (y >= 0).nonzero()[:, 0], 0 * first_of(output).reshape(len(y), -1)[:, 0].float()
+        if not len(rows):
+            return zeros
+        part = tree_map_only(Tensor, lambda each: each[rows] if each.shape[:1] == y.shape else each, output)
+        return zeros.index_add(0, rows, self.by_users_loss(part, y[rows]).float())
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (output.argmax(1) == y).float(), "loss": self.usual_losses(output, y, 0), OUTPUT: output}

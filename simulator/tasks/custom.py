@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from simulator.choices import Custom
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
+from simulator.models.outputs import first_of
 from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import OUTPUT, described
+from simulator.tasks.task import OUTPUT, Measure, Survey, described
 
 BARE = "simulator.Task"
 
@@ -80,11 +81,18 @@ class CustomTask(Custom, Supervised):
         if not isinstance(output, Tensor) or output.shape[:1] != (len(x),):
             raise ConfigError(f"model: returns {described(output)} for {len(x)} samples, not a tensor with a row each")
 
-    def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
-        return self.by_sample(self._users_task.loss(output, y), y)
+    @functools.cached_property
+    def _users_loss(self) -> Any:
+        return self._users_task.loss if self.loss is None else super()._users_loss
 
-    def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
-        return {"loss": self.losses(output, y), OUTPUT: output}
+    def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
+        return self.by_users_loss(output, y)
+
+    def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
+        return lambda module, x, y: self.scores(module(x), y), {}
+
+    def scores(self, output: Any, y: Tensor) -> dict[str, Tensor]:
+        return {"loss": self.losses(output, y), OUTPUT: first_of(output)}
 
     def metrics(self, outputs: np.ndarray, y: np.ndarray) -> dict[str, float | None]:
         found, setting = self._users_task.metrics(outputs, y), f"task._target_={self._target_}"

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from simulator.data.federated import FederatedData
-from simulator.data.masks import IGNORED
 from simulator.errors import require
 from simulator.tasks.classification import Classification
 from simulator.tasks.custom import BARE, CustomTask
@@ -43,7 +42,7 @@ def implied_task(task: Task, name: str) -> Task:
     if name == "custom":
         return _bare_custom(task.loss)
     if name == "segmentation":
-        return Segmentation(task.loss, IGNORED, name=name)
+        return Segmentation(task.loss, "auto", name=name)
     kinds = {"regression": Regression, "multi_label": MultiLabel, "next_token": NextToken}
     return kinds[name](task.loss, name=name, is_implied=True) if name in kinds else task
 

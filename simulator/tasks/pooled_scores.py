@@ -1,5 +1,6 @@
 """Scores that need all of a split's predictions at once, such as the area under the ROC curve, and the user's own."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from simulator.choices import LIVE, locate
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, nearest
-from simulator.notes import Notes
+from simulator.models.outputs import Output
+from simulator.notes import Notes, typed
 from simulator.tasks.task import Task
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
@@ -18,6 +20,10 @@ OF_CLASSES = ("auroc", "auprc", "balanced_accuracy", "f1")
 WITH_CLASSES = ("classification", "binary", "multi_label")
 WITH_OUTPUTS = (*WITH_CLASSES, "regression", "segmentation", "custom")
 USUAL = {"custom": ("loss",), "segmentation": ("dice", "foreground_dice", "iou", "accuracy", "loss")}
+# Of two classes, these differ with the positive one. AUROC doesn't.
+ONE_SIDED = {"auprc", "f1"}
+# Labels that say which of them is positive: the second.
+PAIRS = "0 1,-1 1,no yes,n y,false true,f t,negative positive,neg pos,- +,absent present,normal abnormal"
 
 
 def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: Notes) -> dict[str, Score]:
@@ -25,7 +31,7 @@ def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: 
     found: dict[str, Score] = {}
     shorts = {name: name.removeprefix(LIVE).rpartition(".")[2] for name in names}
     shorts = {name: name for name in task.pooled if name not in shorts.values()} | shorts
-    positive = _positive(data, notes if shorts.keys() & {"auroc", "auprc", "f1"} else Notes())
+    positive = _positive(data, sorted(shorts.keys() & ONE_SIDED), notes)
     for name, short in shorts.items():
         if name == short and name not in OF_CLASSES:
             hint = nearest(name, [*OF_CLASSES, "dissimilarity"])
@@ -35,7 +41,7 @@ def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: 
         if short in found or short in USUAL.get(task.name, ("accuracy", "loss", "rmse", "mae")):
             raise ConfigError(f"eval.metrics={name}: another score is called {short}")
         if name != short:
-            found[short] = locate(name, "eval.metrics")
+            found[short] = _of_own_outputs(locate(name, "eval.metrics"), task.output)
         elif task.name == "multi_label":
             found[short] = _of_labels(name)
         else:
@@ -43,7 +49,25 @@ def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: 
     return found
 
 
-def _positive(data: FederatedData, notes: Notes) -> int | None:
+def _of_own_outputs(score: Score, output: Output) -> Score:
+    """The user's function gets probabilities from a model that gives them."""
+    if (ending := output.endings[False]) is None:
+        return score
+    from scipy.special import expit
+
+    return lambda logits, y: score(np.exp(logits) if ending == "softmax" else expit(logits), y)
+
+
+def usual_positive(names: list[str]) -> int | None:
+    """Which of two labels is positive, if they say so themselves, as `fraud` and `not fraud` do."""
+    for positive in (0, 1):
+        yes, no = names[positive].lower(), names[1 - positive].lower()
+        if f"{no} {yes}" in PAIRS.split(",") or re.fullmatch(f"(no|non|not)[ _-]?{re.escape(yes)}", no):
+            return positive
+    return None
+
+
+def _positive(data: FederatedData, one_sided: list[str], notes: Notes) -> int | None:
     names = list(map(str, data.class_names))
     if data.positive is not None:
         matches = [k for k, name in enumerate(names) if name == data.positive]
@@ -53,9 +77,15 @@ def _positive(data: FederatedData, notes: Notes) -> int | None:
         if len(matches) != 1:
             raise ConfigError(f"data.positive={data.positive}: not among the classes {', '.join(names[:20])}")
         return matches[0]
-    if len(names) == 2:
-        notes.info(f"the positive class is {names[1]}; data.positive names another")
-    return 1 if len(names) == 2 else None
+    if len(names) != 2:
+        return None
+    if not one_sided:
+        return 1
+    if (positive := usual_positive(names)) is None:
+        first, second = (typed("data.positive", name if name.isidentifier() else f'"{name}"') for name in names)
+        raise ConfigError(f"eval.metrics={one_sided[0]}: needs to know the positive class. Say {first} or {second}")
+    notes.info(f"the positive class is {names[positive]}")
+    return positive
 
 
 def _of_classes(name: str, positive: int | None, is_logit: bool) -> Score:
@@ -88,15 +118,15 @@ def _of_labels(name: str) -> Score:
     of_one = _of_classes(name, 1, is_logit=True)
 
     def score(output: np.ndarray, y: np.ndarray) -> float | None:
-        flags = y > 0
+        flags, known = y > 0, y >= 0
         if name == "f1":
-            found = (2 * (flags & (output > 0)).sum(0) / np.maximum(flags.sum(0) + (output > 0).sum(0), 1))[
-                flags.any(0)
-            ]
-        elif name == "auroc":
+            said = (output > 0) & known
+            found = (2 * (flags & said).sum(0) / np.maximum(flags.sum(0) + said.sum(0), 1))[flags.any(0)]
+        elif name == "auroc" and known.all():
             found = _areas(output, flags)
         else:
-            each = (of_one(logits, own.astype(int)) for logits, own in zip(output.T, flags.T, strict=True))
+            columns = (column for column in range(y.shape[1]) if known[:, column].any())
+            each = (of_one(output[known[:, k], k], flags[known[:, k], k].astype(int)) for k in columns)
             found = np.array([value for value in each if value is not None])
         return float(found.mean()) if len(found) else None
 

@@ -17,6 +17,8 @@ from simulator.errors import ConfigError
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import OUTPUT, Task, described
 
+LARGE = 10  # Standardised targets seldom reach this.
+
 
 @dataclass(frozen=True)
 class Regression(Supervised):
@@ -40,8 +42,17 @@ class Regression(Supervised):
                 "If the outputs are not the targets' values, use task=custom"
             )
 
-    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
-        return super().losses(output.reshape(y.shape), (y - self.shift) / self.divisor)
+    def advice(self, data: FederatedData) -> str:
+        assert data.target is not None
+        if self.loss is None or (largest := float(np.abs(data.target).max())) < LARGE:
+            return super().advice(data)
+        return (
+            f"local.clip=1 or smaller targets, since task.loss gets them as they are, up to {largest:.3g}. Without "
+            "task.loss, the loss is the squared error, and data.normalize standardises the targets too"
+        )
+
+    def aligned(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return output.reshape(y.shape), (y - self.shift) / self.divisor
 
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:
         return (output - y).square().mean(1)

@@ -4,7 +4,7 @@ In training each picture weighs alike, with the mean over its pixels that count.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,22 +12,27 @@ from torch import Tensor
 
 from simulator.choices import derived
 from simulator.data.federated import FederatedData
+from simulator.data.masks import OUTSIDE
 from simulator.errors import ConfigError, require
-from simulator.tasks.logits import widened
+from simulator.models.outputs import widened
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import OUTPUT, Task, described
 
 
 @dataclass(frozen=True)
 class Segmentation(Supervised):
-    ignore_label: int
+    ignore_label: int | Literal["auto", "none"]
     shape: tuple[int, ...] = derived()
     """Of a mask."""
 
-    takes, headline = "segmentation", "dice"
+    takes, headline, needs_logits, class_axis = "segmentation", "dice", True, 1
 
     def __post_init__(self) -> None:
-        require(abs(self.ignore_label) < 2**30, "task.ignore_label", self.ignore_label, "within 2^30 of 0")
+        require(abs(self._ignored) < 2**30, "task.ignore_label", self.ignore_label, "within 2^30 of 0")
+
+    @property
+    def _ignored(self) -> int:
+        return OUTSIDE if isinstance(self.ignore_label, str) else self.ignore_label
 
     @property
     def smooths_labels(self) -> bool:
@@ -38,7 +43,7 @@ class Segmentation(Supervised):
         augmentation, shape = data.augmentation, data.target.shape[1:]
         if augmentation.moves_pixels and shape != (sides := augmentation.sides(data.x.shape)):
             raise ConfigError(f"data.augment: can't move masks of shape {shape} with pictures of {sides} pixels")
-        return replace(data, augmentation=replace(augmentation, ignore_label=self.ignore_label))
+        return replace(data, augmentation=replace(augmentation, ignore_label=self._ignored))
 
     def fitted(self, data: FederatedData) -> Task:
         assert data.target is not None
@@ -60,7 +65,7 @@ class Segmentation(Supervised):
         logits, labels = widened(output).flatten(2), y.flatten(1).long()
         if logits.shape[1] == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        counted = labels != self.ignore_label
+        counted = labels != self._ignored
         return logits, labels * counted, counted
 
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:

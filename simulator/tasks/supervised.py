@@ -3,22 +3,33 @@
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.choices import locate
-from simulator.errors import ConfigError, one_line
+from simulator.choices import derived, locate
+from simulator.errors import ConfigError
+from simulator.models.outputs import first_of
 from simulator.tasks.task import Task
+
+# torch's losses that take logits or their log_softmax, and would be wrong on probabilities.
+ON_LOGITS = nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
+ON_LOGITS_FUNCTIONS = F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits
 
 
 @dataclass(frozen=True)
 class Supervised(Task):
     loss: str | None
     """The name of the user's function of a batch's output and targets. It serves in training only."""
+    loss_gets_all: bool = derived()
+    """Whether the user's loss gets all of a model's several outputs, rather than the first."""
 
     shared = ("loss",)
+    needs_logits: ClassVar[bool] = False
+    class_axis: ClassVar[int | None] = None
+    """Of the output, if it has a logit for each class."""
 
     @abstractmethod
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor: ...
@@ -32,29 +43,30 @@ class Supervised(Task):
     def has_users_loss(self) -> bool:
         return bool(self.loss_setting)
 
-    def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
-        return self.usual_losses(output, y, label_smoothing) if self.loss is None else self.by_users_loss(output, y)
+    @property
+    def loss_takes_logits(self) -> bool:
+        """Whether the user's loss is known to."""
+        return isinstance(self._users_loss, ON_LOGITS) or self._users_loss in ON_LOGITS_FUNCTIONS
+
+    def losses(self, output: Any, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        if self.has_users_loss:
+            return self.by_users_loss(output, y)
+        return self.usual_losses(*self.aligned(self.logits(output), y), label_smoothing)
+
+    def aligned(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the targets as any loss gets them."""
+        return output, y
 
     def for_users_loss(self, output: Tensor, y: Tensor) -> Tensor:
         """The targets in the form that torch's own losses for this task take."""
         return y
 
-    def by_users_loss(self, output: Tensor, y: Tensor) -> Tensor:
-        return self.by_sample(self._users_loss(output, self.for_users_loss(output, y)), y)
-
-    def by_sample(self, found: Any, y: Tensor) -> Tensor:
-        """What a user's loss has returned, as a loss for each sample."""
+    def by_users_loss(self, output: Any, y: Tensor) -> Tensor:
+        first, y = self.aligned(self.logits(output) if self.loss_takes_logits else first_of(output), y)
+        found = self._users_loss(output if self.loss_gets_all else first, self.for_users_loss(first, y))
         if not isinstance(found, Tensor) or found.shape[:1] not in ((), (len(y),)):
             raise ConfigError(f"{self.loss_setting}: must return a tensor: a loss for each sample, or their mean")
         return found.reshape(len(y), -1).mean(1) if found.dim() else found.expand(len(y))
-
-    def try_loss(self, output: Any, y: Tensor) -> None:
-        try:
-            self.losses(output, y)
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise ConfigError(f"{self.loss_setting}: fails on a batch: {one_line(error)}") from error
 
     @functools.cached_property
     def _users_loss(self) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from simulator.choices import Choice
 from simulator.data.federated import FederatedData
 from simulator.models.architecture import Architecture
+from simulator.models.outputs import Output
 
 Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
 """Something about a chunk of samples, given the module and their features and targets."""
@@ -37,6 +38,8 @@ class Task(Choice, ABC):
 
     is_implied: bool = field(default=False, kw_only=True, compare=False, metadata={"derived": True})
     """Whether `task=auto` has taken it for the data, so that the model's output may still change that."""
+    output: Output = field(default=Output(), kw_only=True, compare=False, repr=False, metadata={"derived": True})
+    """What the module returns."""
 
     takes: ClassVar[str]
     """What its data must be for."""
@@ -79,6 +82,18 @@ class Task(Choice, ABC):
     def move_to(self, device: torch.device) -> None:
         """Put any tensors that it holds on a rank's device."""
 
+    def advice(self, data: FederatedData) -> str:
+        """What to try if training diverges."""
+        is_standardised = data.scaling is not None and data.scaling.shift.ndim > 0
+        return "a lower local.lr" + (
+            " or local.clip" if is_standardised or data.keep_integers else ", local.clip or data.normalize=true"
+        )
+
+    def logits(self, output: Any) -> Tensor:
+        """The tensor to score, of what the module has returned. A pass without gradients is one in evaluation mode."""
+        found: Tensor = self.output.logits(output, torch.is_grad_enabled()) if self.output.is_whole else output
+        return found
+
     def abridged(self, x: Tensor) -> Tensor:
         """A part of each sample that is enough to try a model on."""
         return x
@@ -89,7 +104,7 @@ class Task(Choice, ABC):
 
     @abstractmethod
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
-        """Each sample's loss [B]."""
+        """Each sample's loss [B], of what the module has returned."""
 
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Numbers for each sample [B], whose means go to `summary`; and perhaps its prediction, as OUTPUT."""
@@ -97,7 +112,7 @@ class Task(Choice, ABC):
 
     def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
         """How to score held-out samples now, and any metrics that come of preparing that."""
-        return lambda module, x, y: self.scores(module(x), y), {}
+        return lambda module, x, y: self.scores(self.logits(module(x)), y), {}
 
     def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The reported scores of some sets of samples, such as the clients'."""

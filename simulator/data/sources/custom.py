@@ -12,8 +12,8 @@ from simulator.choices import Custom
 from simulator.data.inputs import name_of
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.items import DatasetReader, as_array, naming
-from simulator.data.sources.reader import SPLITS, OwnData, Purpose
+from simulator.data.sources.items import DatasetReader, Keys, as_array, naming
+from simulator.data.sources.reader import SPLITS, Names, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
 from simulator.notes import Notes
 
@@ -22,6 +22,8 @@ from simulator.notes import Notes
 class CustomData(Custom, OwnData):
     test: dict[str, Any]
     """Arguments that differ for the test split."""
+    ignore: Names
+    """Keys of a Dataset's samples."""
     positive: str | None
     test_fraction: float
 
@@ -41,13 +43,13 @@ class CustomData(Custom, OwnData):
             if isinstance(given, Mapping) and any(str(key).partition(".")[0] == "x" for key in given):
                 found, inputs = with_trees_packed(_columns(given))
             else:
-                found, trees = {}, dict[str, Tree]()
+                found, trees, keys = {}, dict[str, Tree](), Keys(set(self.named("ignore")))
                 for name, dataset in parts.items():
-                    columns, rest = DatasetReader(dataset, SPLITS[name], purpose, notes).read()
+                    columns, rest = DatasetReader(dataset, SPLITS[name], purpose, keys, notes).read()
                     trees["x" + arrays.SUFFIXES[SPLITS[name]]] = columns
                     found |= _named([None, *rest], SPLITS[name])
                 features, inputs = packed(trees)
-                found |= features
+                found, inputs = found | features, inputs and replace(inputs, main=keys.main)
             splits = arrays.splits_of(found, inputs)
         return Source(splits, None, self.test_fraction, notes=tuple(notes), positive=self.positive, inputs=inputs)
 

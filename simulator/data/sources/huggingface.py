@@ -1,4 +1,4 @@
-"""A data set of Hugging Face's `datasets`, by name or from a folder: pictures, arrays, text or a table."""
+"""A data set of Hugging Face's `datasets`, by name, from a folder or from a file: pictures, arrays, text or a table."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,18 +11,22 @@ import numpy as np
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, failures_named
 from simulator.data.files.tables.table import Table, of_arrow
+from simulator.data.inputs import INPUT_IDS
 from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import naming
-from simulator.data.sources.reader import SPLITS, Purpose
-from simulator.data.sources.tokens import LONGEST, check_room, last_only, tokenized, windows
+from simulator.data.sources.reader import SPLITS, Names, Purpose
+from simulator.data.sources.text_rows import LENGTH, as_counts, as_rows
+from simulator.data.sources.tokens import LONGEST, last_only, tokenized, windows
 from simulator.data.sources.trees import Column, Tree, packed
 from simulator.errors import ConfigError, needs_extra, one_line, require
 from simulator.notes import Notes
 
 SPLIT, BATCH = "(split)", 4096
+# By a file's suffix, the method of `datasets.Dataset` that reads it without a word to the Hub.
+FILES = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".txt": "text"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,8 @@ class HuggingFace(Columns):
     subset: str | None
     size: int | tuple[int, ...] | Literal["auto"]
     channels: Literal["auto", 1, 3]
-    text: str | None
-    length: int
+    text: Names
+    length: int | None
     tokenizer: str | None
 
     def read(self) -> Source:
@@ -41,14 +45,15 @@ class HuggingFace(Columns):
         from simulator.data.sources.encoding import tabulate
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
-        require(1 <= self.length <= LONGEST, "data.length", self.length, f"from 1 to {LONGEST}")
+        fits = self.length is None or 1 <= self.length <= LONGEST
+        require(fits, "data.length", self.length, f"null, or from 1 to {LONGEST}")
         notes = Notes()
         dataset = self._loaded(notes)
         table, columns = _table(dataset, self.path), self if self.split_by else replace(self, split=self.split or SPLIT)
         if self.text and self.label and purpose.task == "next_token":
-            source = self._of_windows(dataset, table, columns)
+            source = self._of_windows(dataset, table, columns, purpose)
         elif self.text:
-            source = self._of_text(dataset, table, columns, purpose.revision == 1, notes)
+            source = self._of_text(dataset, table, columns, purpose, notes)
         else:
             tensors = self._tensors(dataset, table, notes)
             with naming(f"data.path={self.path}"):
@@ -60,19 +65,26 @@ class HuggingFace(Columns):
         """All splits in one, with a column that names them."""
         with needs_extra("huggingface", "data=huggingface"):
             import datasets
-        folder = Path(self.path).expanduser()
+        path = Path(self.path).expanduser().absolute()
+        if not path.exists() and (path.suffix.lower() in FILES or self.path.startswith(("/", ".", "~"))):
+            raise ConfigError(f"data.path={self.path}: no such file or folder")
+        if path.is_file() and path.suffix.lower() not in FILES:
+            raise ConfigError(f"data.path={self.path}: a single file's name must end in one of {', '.join(FILES)}")
         try:
-            if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-                loaded = datasets.load_from_disk(str(folder))
+            if path.is_file():
+                more = {"delimiter": "\t"} if path.suffix.lower() == ".tsv" else {}
+                loaded = getattr(datasets.Dataset, f"from_{FILES[path.suffix.lower()]}")(str(path), **more)
+            elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+                loaded = datasets.load_from_disk(str(path))
             else:
-                loaded = datasets.load_dataset(str(folder) if folder.exists() else self.path, self.subset)
+                loaded = datasets.load_dataset(str(path) if path.exists() else self.path, self.subset)
             parts = loaded if isinstance(loaded, dict) else {"train": loaded}
             parts = {"train": next(iter(parts.values()))} if len(parts) == 1 else dict(parts)
             for name, part in list(parts.items()):
                 is_classes = isinstance(part.features.get(self.label), datasets.ClassLabel)
                 if name not in SPLITS or (is_classes and part.unique(self.label) == [-1]):
                     reason = "has no labels" if name in SPLITS else "is not train, validation or test"
-                    notes.warn(f"the split {name} {reason}, so it is left out")
+                    (notes.info if name in SPLITS else notes.warn)(f"the split {name} {reason}, so it is left out")
                     del parts[name]
                 elif not (self.split or self.split_by):
                     parts[name] = part.add_column(SPLIT, [name] * len(part))
@@ -99,7 +111,7 @@ class HuggingFace(Columns):
         for name in names:
             own, is_picture = dataset.select_columns([name]), isinstance(dataset.features[name], datasets.Image)
             columns[name,] = self._pictures(own, name, notes) if is_picture else _column(own, name, self.path)
-        is_plain = len(names) == 1 and not isinstance(columns[names[0],], list)
+        is_plain = len(names) == 1 and names[0] != INPUT_IDS and not isinstance(columns[names[0],], list)
         return {(): columns[names[0],]} if is_plain else columns
 
     def _pictures(self, own: Any, name: str, notes: Notes) -> Features:
@@ -112,12 +124,13 @@ class HuggingFace(Columns):
         notes += more
         return joined(decoding.chunks(len(own), picture))
 
-    def _of_windows(self, dataset: Any, table: Table, columns: Columns) -> Source:
+    def _of_windows(self, dataset: Any, table: Table, columns: Columns, purpose: Purpose) -> Source:
         """Texts of one length, each with the character after it, as LEAF's Shakespeare has them."""
         from simulator.data.sources.encoding import tabulate
 
         require(self.tokenizer is None, "data.tokenizer", self.tokenizer, "null where data.label is the next character")
-        source = tabulate(table, replace(columns, label=None), np.arange(len(dataset)))
+        require(isinstance(self.text, str), "data.text", self.text, "one column where data.label is the next character")
+        source = tabulate(table, replace(columns, label=None), np.arange(len(dataset)), purpose)
         joined_cells = []
         for key, name in (("data.text", self.text), ("data.label", self.label)):
             column = table.find(str(name), key)
@@ -126,7 +139,7 @@ class HuggingFace(Columns):
             if (row := next((k for k, cell in enumerate(cells) if len(cell) != length), None)) is not None:
                 raise table.fault(row + 1, column, f"has {len(cells[row])} characters; task=next_token needs {length}")
             joined_cells.append("".join(cells))
-        tokens = tokenized(joined_cells, None)
+        tokens = tokenized(joined_cells, None, known=purpose.encoding)
         everything = last_only(tokens.ids[0].reshape(len(dataset), -1), tokens.ids[1])
         splits = {
             name: replace(everything[np.asarray(rows.x)], client=rows.client, group=rows.group)
@@ -134,29 +147,32 @@ class HuggingFace(Columns):
         }
         return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
 
-    def _of_text(self, dataset: Any, table: Table, columns: Columns, as_released: bool, notes: Notes) -> Source:
+    def _texts(self, dataset: Any, table: Table) -> list[str]:
+        """Those of several columns are joined by line breaks, without the empty ones."""
+        parts = []
+        for column in (table.find(name, "data.text") for name in self.named("text")):
+            parts.append(list(dataset[table.names[column]]))
+            if (row := next((k for k, text in enumerate(parts[-1]) if not isinstance(text, str)), None)) is not None:
+                raise table.fault(row + 1, column, "is not text")
+        return ["\n".join(filter(None, own)) for own in zip(*parts, strict=True)]
+
+    def _of_text(self, dataset: Any, table: Table, columns: Columns, purpose: Purpose, notes: Notes) -> Source:
         from simulator.data.sources.encoding import tabulate
 
-        column = table.find(str(self.text), "data.text")
-        texts = list(dataset[table.names[column]])
-        if (row := next((k for k, text in enumerate(texts) if not isinstance(text, str)), None)) is not None:
-            raise table.fault(row + 1, column, "is not text")
-        is_masked = bool(self.label and self.tokenizer) and not as_released
-        tokens = tokenized(texts, self.tokenizer, bool(self.label), self.length if is_masked else None)
+        texts = self._texts(dataset, table)
+        if self.label and not purpose.takes_ids and purpose.mends_data:
+            names = list(dataset[SPLIT]) if SPLIT in dataset.column_names else ["train"] * len(texts)
+            trains = np.array([SPLITS[name] == "train" for name in names])
+            x, encoding = as_counts(texts, self.tokenizer, trains, purpose, notes)
+            return replace(tabulate(table, columns, x, purpose), encoding=encoding)
         if self.label:
-            check_room(len(texts), self.length)
-            x = np.full((len(texts), self.length), tokens.padding, np.int32)
-            for own, ids in zip(x, tokens.ids, strict=True):
-                own[: len(ids)] = ids[: self.length]
-            if cut := tokens.cut + sum(len(ids) > self.length for ids in tokens.ids):
-                notes.warn(f"data.length cuts {cut:,} texts short")
-            if is_masked and (hidden := sum(len(ids) and ids[-1] == tokens.padding for ids in tokens.ids)):
-                notes.warn(f"{hidden:,} texts end in the token that pads, so the attention mask hides their end")
-            if self.tokenizer and as_released:
-                notes.warn("this run began without attention masks and closing tokens, and goes on so. Start a new one")
-            padding = tokens.padding if is_masked else None
-            return replace(tabulate(table, columns, x), encoding=tokens.encoding, padding=padding)
-        source, (everything, rows) = tabulate(table, columns, np.arange(len(texts))), windows(tokens, self.length)
+            if not purpose.takes_ids:
+                notes.trained_wrongly("its model took token ids for magnitudes")
+            x, encoding, padding = as_rows(texts, self.tokenizer, self.length, purpose, notes)
+            return replace(tabulate(table, columns, x, purpose), encoding=encoding, padding=padding)
+        tokens = tokenized(texts, self.tokenizer, known=purpose.encoding, notes=notes)
+        source = tabulate(table, columns, np.arange(len(texts)), purpose)
+        everything, rows = windows(tokens, self.length or LENGTH)
         splits = {}
         for name, of_rows in source.splits.items():
             inside = np.isin(rows, of_rows.x)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import converted
-from simulator.data.inputs import TreePath, name_of
+from simulator.data.inputs import INPUT_IDS, TreePath, name_of
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import Purpose
 from simulator.data.sources.trees import Tree, leaves_of
@@ -17,6 +18,8 @@ from simulator.errors import ConfigError, one_line
 from simulator.notes import Notes
 
 CHUNK_BYTES = 2**25
+# So many samples are read twice, since a random transform may leave any one of them alone.
+READ_TWICE = 64
 INPUTS, LABELS = ("x", "image", "img", "input", "features"), ("y", "label", "target", "labels")
 
 
@@ -24,6 +27,15 @@ class Item(NamedTuple):
     x: dict[TreePath, np.ndarray]
     rest: list[np.ndarray]
     """The label, and the client if there is one."""
+
+
+@dataclass
+class Keys:
+    """What the keys of samples that are dictionaries stand for. The splits have that in common."""
+
+    ignored: set[str]
+    main: str | None = None
+    """The usual one, such as `image`, if there are others."""
 
 
 class _Uneven(Exception):
@@ -51,16 +63,18 @@ def as_array(value: Any) -> np.ndarray:
 
 
 class DatasetReader:
-    def __init__(self, dataset: Any, split: str, purpose: Purpose, notes: Notes) -> None:
+    def __init__(self, dataset: Any, split: str, purpose: Purpose, keys: Keys, notes: Notes) -> None:
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
             kind = type(dataset).__name__
             raise ConfigError(f"the {split} data is a {kind}, not a Dataset with a length and samples")
         self._dataset, self._split, self._purpose, self._notes = dataset, split, purpose, notes
         self._rest: list[list[np.ndarray]] = []
-        self._said: set[str] = set()
+        self._keys, self._said, self._has_masks = keys, set[str](), False
 
     def read(self) -> tuple[Tree, list[np.ndarray]]:
         """The inputs, and then the labels and any clients."""
+        if self._purpose.mends_data:
+            self._look_at_first_samples()
         try:
             paths: list[TreePath] = []
             features = joined(self._chunks(paths))
@@ -69,6 +83,19 @@ class DatasetReader:
             samples = [{path: each.copy() for path, each in x.items()} for x in self._inputs()]
             columns = {path: [x[path] for x in samples] for path in samples[0]}
         return columns, [np.stack(column) for column in zip(*self._rest, strict=True)]
+
+    def _look_at_first_samples(self) -> None:
+        """Find the keys that merely number the samples, and samples of three that are token ids with their mask."""
+        firsts = []
+        for number in range(min(len(self._dataset), 8)):
+            with self._naming(number):
+                firsts.append(self._dataset[number])
+        if all(isinstance(item, Mapping) for item in firsts) and len(firsts) > 4 and self._split == "train":
+            for key in (key for key in firsts[0] if key not in (*INPUTS, *LABELS, "client")):
+                values = [item.get(key) for item in firsts]
+                if all(map(_is_whole_number, values)) and (np.diff(list(map(int, values))) == 1).all():
+                    self._keys.ignored.add(key)
+        self._has_masks = all(map(_is_masked_text, firsts)) and self._purpose.count_inputs() < 2
 
     def _chunks(self, paths: list[TreePath]) -> Iterator[np.ndarray]:
         """Plain samples need not fit in memory."""
@@ -91,8 +118,8 @@ class DatasetReader:
         for number in range(len(self._dataset)):
             with self._naming(number):
                 x, rest = self._item(number)
-                if not number and not all(map(np.array_equal, x.values(), self._item(0).x.values())):
-                    self._say(f"the {self._split} data has random transforms, which are drawn once; use data.augment")
+                if number < (READ_TWICE if self._purpose.mends_data else 1):
+                    self._check_steady(number, x)
                 form = sorted(map(name_of, x)), [(each.shape, each.dtype.kind == "U") for each in rest]
                 if form != (first := first or form):
                     raise ConfigError(
@@ -102,12 +129,26 @@ class DatasetReader:
             self._rest.append([each.copy() for each in rest])
             yield x
 
+    def _check_steady(self, number: int, x: dict[TreePath, np.ndarray]) -> None:
+        if [each.tobytes() for each in x.values()] == [each.tobytes() for each in self._item(number).x.values()]:
+            return
+        if self._purpose.mends_data:
+            raise ConfigError(
+                "differs each time that it is read, as with a random transform. A Dataset is read once, which would "
+                "freeze one draw. Take such transforms out, and say data.augment, as in 'data.augment=[crop,flip]'"
+            )
+        if self._split == "train":
+            self._notes.trained_wrongly("its Dataset's random transforms were drawn only once")
+
     def _item(self, number: int) -> Item:
         item = self._dataset[number]
         if isinstance(item, Mapping):
             x, *rest = self._of_dictionary(item)
         elif not isinstance(item, tuple | list) or len(item) < 2:
             raise ConfigError("must be (x, y) or (x, y, client), or a dictionary with inputs and a `label`")
+        elif self._has_masks:
+            self._say("samples of three are read as token ids, their attention mask and a label")
+            return Item({(INPUT_IDS,): as_array(item[0]), ("attention_mask",): as_array(item[1])}, [as_array(item[2])])
         elif len(item) > 3 or (len(item) == 3 and self._has_two_inputs(item)):
             tensors = {at: leaf for place, own in enumerate(item[:-1]) for at, leaf in leaves_of(own, (place,)).items()}
             return Item({path: as_array(leaf) for path, leaf in tensors.items()}, [as_array(item[-1])])
@@ -117,7 +158,7 @@ class DatasetReader:
 
     def _has_two_inputs(self, item: Any) -> bool:
         if self._purpose.count_inputs() == 2 and len(leaves_of(item[0])) == 1:
-            self._say("samples of three are read as two inputs and a label, as the model takes two", warn=False)
+            self._say("samples of three are read as two inputs and a label, as the model takes two")
             return True
         if np.size(as_array(item[1])) > 1:
             self._say(
@@ -131,16 +172,19 @@ class DatasetReader:
         if label is None:
             raise ConfigError(f"has the keys {', '.join(map(str, item))}, and needs one of {', '.join(LABELS)}")
         others = [key for key in item if key not in (*LABELS, "client")]
-        numeric = [key for key in others if not isinstance(item[key], str | bytes | None)]
-        usual = next((key for key in INPUTS if key in item), None)
-        is_alone = usual is not None and (len(numeric) < 2 or self._purpose.count_inputs() < 2)
+        numeric = [key for key in others if not isinstance(item[key], str | bytes | None) and key not in self._keys.ignored]
+        usual = next((key for key in INPUTS if key in item and key not in self._keys.ignored), None)
+        is_old = not self._purpose.mends_data
+        is_alone = usual is not None and (len(numeric) < 2 or (is_old and self._purpose.count_inputs() < 2))
+        self._keys.main = None if is_alone or is_old else usual
         if unused := [str(key) for key in others if (key != usual if is_alone else key not in numeric)]:
-            self._say(f"the model doesn't get the samples' {', '.join(unused)}", warn=False)
+            self._say(f"the model doesn't get the samples' {', '.join(unused)}")
         x = item[usual] if usual and is_alone else {key: item[key] for key in numeric}
         return [x, item[label], *([item["client"]] if "client" in item else [])]
 
     def _tensors(self, x: Any) -> dict[TreePath, np.ndarray]:
-        tensors = {path: as_array(leaf) for path, leaf in leaves_of(x).items()}
+        given = leaves_of(x).items()
+        tensors = {path: as_array(leaf) for path, leaf in given if self._keys.ignored.isdisjoint(path[:1])}
         if not tensors:
             raise ConfigError("holds no tensor for the model")
         is_tuple = () not in tensors and all(isinstance(key, int) for path in tensors for key in path)
@@ -152,7 +196,21 @@ class DatasetReader:
     def _naming(self, number: int) -> contextlib.AbstractContextManager[None]:
         return naming(f"sample {number} of the {self._split} data")
 
-    def _say(self, text: str, warn: bool = True) -> None:
-        if text not in self._said and not any(text in note for note in self._notes):
-            (self._notes.warn if warn else self._notes.info)(text)
+    def _say(self, text: str) -> None:
+        if text not in self._said and text not in self._notes:
+            self._notes.info(text)
         self._said.add(text)
+
+
+def _is_whole_number(value: Any) -> bool:
+    return isinstance(value, int | np.integer | torch.Tensor) and as_array(value).dtype.kind in "iu" and not np.ndim(value)
+
+
+def _is_masked_text(item: Any) -> bool:
+    """Whether it is (ids, mask, label), where the mask is ones and then zeros, at which the ids are all the same."""
+    if not isinstance(item, tuple | list) or [getattr(each, "ndim", 0) for each in item] != [1, 1, 0]:
+        return False
+    ids, mask = map(as_array, item[:2])
+    if ids.dtype.kind != "i" or ids.shape != mask.shape or len(ids) < 2 or not mask[0]:
+        return False
+    return np.array_equal(mask, np.arange(len(mask)) < mask.sum()) and len(np.unique(ids[mask == 0])) < 2

@@ -14,7 +14,7 @@ from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.leaf_files import MOST_AXES, User, users_under
-from simulator.data.sources.reader import OwnData
+from simulator.data.sources.reader import OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room, last_only, tokenized, windows
 from simulator.data.sources.words import PADDING, Bags, Texts, padded, words_of
 from simulator.errors import ConfigError, require
@@ -30,8 +30,8 @@ REDDIT_LENGTH = 10
 class _Users:
     """The users of all files in turn. It keeps whose each sample is, and their labels."""
 
-    def __init__(self, path: str) -> None:
-        self.notes = Notes()
+    def __init__(self, path: str, purpose: Purpose) -> None:
+        self.notes, self.purpose = Notes(), purpose
         self._rest = users_under(Path(path).expanduser(), self.notes)
         if (first := next(self._rest, None)) is None:
             raise ConfigError(f"data.path={path}: holds no samples")
@@ -94,7 +94,10 @@ class Leaf(OwnData):
         require(self.vocabulary >= 3, "data.vocabulary", self.vocabulary, "at least 3")
 
     def read(self) -> Source:
-        users = _Users(self.path)
+        return self.read_for(Purpose())
+
+    def read_for(self, purpose: Purpose) -> Source:
+        users = _Users(self.path, purpose)
         x, y = users.first.x[0], users.first.y[0]
         if isinstance(y, dict):
             read = self._comments if isinstance(x, str) else self._cut_comments
@@ -134,7 +137,7 @@ class Leaf(OwnData):
             users.keep(user, len(user.x), f"x of {len(user.x[0])} characters", labelled=False)
             texts.append("".join(user.x))
             following.append("".join(user.y))
-        tokens = tokenized(["".join(texts), "".join(following)], None)
+        tokens = tokenized(["".join(texts), "".join(following)], None, known=users.purpose.encoding)
         samples = last_only(tokens.ids[0].reshape(len(tokens.ids[1]), -1), tokens.ids[1])
         return users.source(samples, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
 
@@ -178,7 +181,8 @@ class Leaf(OwnData):
             x = padded(ids, offsets, self.length)
             if cut := np.count_nonzero(np.diff(offsets) > self.length):
                 users.notes.info(f"data.length cuts {cut:,} posts short")
-        return users.source(Samples(x, users.y), encoding={"form": "posts", "words": words})
+        padding = 0 if self.length and users.purpose.mends_data else None
+        return users.source(Samples(x, users.y), encoding={"form": "posts", "words": words}, padding=padding)
 
     def _comments(self, users: _Users) -> Source:
         """Reddit as its scripts write it: whole comments, with facts about them under y."""
@@ -217,7 +221,8 @@ class Leaf(OwnData):
         return users.source(samples, kept, task="next_token", outputs=len(words), encoding=encoding)
 
     def _numbered(self, texts: Texts, users: _Users) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        ids, offsets, words = texts.numbered(self.vocabulary, users.owners()[0] == "train")
+        known = users.purpose.encoding.get("words")
+        ids, offsets, words = texts.numbered(self.vocabulary, users.owners()[0] == "train", known)
         unknown = np.count_nonzero(ids == 1) / (np.count_nonzero(ids) or 1)
         users.notes.info(f"the vocabulary has {len(words):,} words, and {unknown:.1%} of the text is outside it")
         return ids, offsets, words

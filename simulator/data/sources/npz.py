@@ -23,6 +23,11 @@ ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
     for split, suffix in arrays.SUFFIXES.items()
     for name, stem in (("images", "x"), ("labels", "y"))
 }
+PFLLIB = (
+    "In PFLlib's form, train/0.npz and so on each hold a pickled dictionary, and pickles can run code, so they are not "
+    "read. If you trust them, load each with numpy.load(file, allow_pickle=True)['data'].item(), and save all in one "
+    "file as x, y, client, x_test, y_test and client_test. docs/your-data.md has the lines for that"
+)
 MOST_SAMPLES = 250_000_000
 MOST_BYTES = 2**31
 """Of what must be in memory whole: one sample, or an array of labels or ids."""
@@ -55,6 +60,8 @@ class _Header(NamedTuple):
 
 
 def _arrays(path: Path) -> dict[str, Features]:
+    if any((path / "train").glob("*.npz")):
+        raise ConfigError(f"is a folder, not a file. {PFLLIB}")
     if not path.is_file():
         raise ConfigError("is a folder, not a file" if path.is_dir() else "no such file")
     if not zipfile.is_zipfile(path):
@@ -80,6 +87,10 @@ def _members(archive: zipfile.ZipFile) -> dict[str, tuple[zipfile.ZipInfo, _Head
     members: dict[str, tuple[zipfile.ZipInfo, _Header]] = {}
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
+        if name == "data" and len(archive.infolist()) == 1:
+            with archive.open(member) as file:
+                if _header(file, name).dtype.hasobject:
+                    raise ConfigError(f"holds Python objects. {PFLLIB}")
         stem, dot, path = name.partition(".")
         arrays.check_key(key := ALIASES.get(stem, stem) + dot + path)
         if key in members:

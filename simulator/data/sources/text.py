@@ -11,7 +11,7 @@ import numpy as np
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.samples import Source
-from simulator.data.sources.reader import OwnData
+from simulator.data.sources.reader import OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, tokenized, windows
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
@@ -39,6 +39,9 @@ class Text(OwnData):
         require(1 <= self.length <= LONGEST, "data.length", self.length, f"from 1 to {LONGEST}")
 
     def read(self) -> Source:
+        return self.read_for(Purpose())
+
+    def read_for(self, purpose: Purpose) -> Source:
         root, notes = Path(self.path).expanduser(), Notes()
         files = [root]
         if root.is_dir():
@@ -60,10 +63,11 @@ class Text(OwnData):
                 parts[name] = [text]
         if not parts:
             raise ConfigError(f"{root}: holds no .txt file")
-        tokens, names = tokenized(["".join(own) for own in parts.values()], self.tokenizer), np.array(list(parts))
+        texts, names = ["".join(own) for own in parts.values()], np.array(list(parts))
+        tokens = tokenized(texts, self.tokenizer, known=purpose.encoding, notes=notes)
         samples, owners = windows(tokens, self.length)
         if len(silent := np.delete(names, owners)):
-            notes.warn(f"{len(silent)} clients have under two tokens and are left out, such as {silent[0]}")
+            notes.info(f"{len(silent)} clients have under two tokens and are left out, such as {silent[0]}")
         splits = {"train": replace(samples, client=names[owners])}
         return Source(splits, None, self.test_fraction, self.task, tokens.vocabulary, tuple(notes), tokens.encoding)
 

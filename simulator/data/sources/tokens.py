@@ -7,6 +7,7 @@ import numpy as np
 
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, needs_extra, one_line
+from simulator.notes import Notes, some
 
 NO_TOKEN = -100
 """A target that is not predicted."""
@@ -19,25 +20,25 @@ class Tokens(NamedTuple):
     vocabulary: int
     padding: int
     encoding: dict[str, Any]
-    cut: int = 0
-    """How many texts were too long."""
+    lengths: Sequence[int] = ()
+    """Of the texts, before any was cut."""
 
 
-def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False, longest: int | None = None) -> Tokens:
-    """Without a tokenizer, the ids number the characters that occur, in sorted order.
+def tokenized(
+    texts: Sequence[str],
+    tokenizer: str | None,
+    special: bool = False,
+    longest: int | None = None,
+    known: dict[str, Any] | None = None,
+    notes: Notes | None = None,
+) -> Tokens:
+    """Without a tokenizer, the ids number the characters that occur, in sorted order, or those of a `known` encoding.
 
-    With `longest`, they are for a classifier: a text that is cut keeps its closing token, and if the tokenizer has
-    no token for padding, its end-of-text token serves.
+    With `notes`, characters that it lacks are left out. With `longest`, the ids are for a classifier: a text that is
+    cut keeps its closing token, and if the tokenizer has no token for padding, its end-of-text token serves.
     """
     if tokenizer is None:
-        points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
-        present = np.zeros(0x110000, bool)
-        present[points] = True
-        ids = (np.cumsum(present, dtype=np.int32) - 1)[points]
-        characters = list(map(chr, np.flatnonzero(present)))
-        return Tokens(
-            np.split(ids, np.cumsum(list(map(len, texts)))[:-1]), len(characters), 0, {"characters": characters}
-        )
+        return _characters(texts, (known or {}).get("characters"), notes)
     with needs_extra("huggingface", f"data.tokenizer={tokenizer}"):
         from transformers import AutoTokenizer
     try:
@@ -45,7 +46,7 @@ def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False
     except Exception as error:  # The kinds differ between versions.
         raise ConfigError(f"data.tokenizer={tokenizer}: can't be loaded ({one_line(error)})") from None
     found = loaded(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
-    padding = loaded.pad_token_id
+    padding, lengths = loaded.pad_token_id, list(map(len, found))
     too_long = [row for row, own in enumerate(found) if longest and len(own) > longest]
     if too_long:
         shorter = loaded([texts[row] for row in too_long], truncation=True, max_length=longest)["input_ids"]
@@ -53,7 +54,23 @@ def tokenized(texts: Sequence[str], tokenizer: str | None, special: bool = False
             found[row] = own[:longest]
     padding = (loaded.eos_token_id if longest and padding is None else padding) or 0
     encoding = {"tokens": len(loaded), "padding": padding}
-    return Tokens([np.array(own, np.int32) for own in found], len(loaded), padding, encoding, len(too_long))
+    return Tokens([np.array(own, np.int32) for own in found], len(loaded), padding, encoding, lengths)
+
+
+def _characters(texts: Sequence[str], known: list[str] | None, notes: Notes | None) -> Tokens:
+    if known and (lacking := set().union(*texts) - set(known)):
+        fault = f"the trained model doesn't know the characters {some(list(map(repr, sorted(lacking))))}"
+        if notes is None:
+            raise ConfigError(fault)
+        notes.warn(f"{fault}, so they are left out")
+        removal = dict.fromkeys(map(ord, lacking))
+        texts = [text.translate(removal) for text in texts]
+    points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+    present = np.zeros(0x110000, bool)
+    present[list(map(ord, known)) if known else points] = True
+    ids, lengths = (np.cumsum(present, dtype=np.int32) - 1)[points], list(map(len, texts))
+    characters = list(map(chr, np.flatnonzero(present)))
+    return Tokens(np.split(ids, np.cumsum(lengths)[:-1]), len(characters), 0, {"characters": characters}, lengths)
 
 
 def check_room(samples: int, length: int) -> None:

@@ -34,9 +34,17 @@ class Texts:
         self._words.extend(self._numbers.setdefault(word, len(self._numbers)) for word in words)
         self._ends.append(len(self._words))
 
-    def numbered(self, size: int, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """All ids end to end, the offsets [texts + 1], and the `size` commonest words of the texts that count."""
+    def numbered(
+        self, size: int, counts: np.ndarray, known: list[str] | None = None
+    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """All ids end to end, the offsets [texts + 1], and the `size` commonest words of the texts that count.
+
+        The `known` words of a trained model take the place of those.
+        """
         words, found, offsets = list(self._numbers), np.asarray(self._words), np.asarray(self._ends)
+        if known:
+            places = {word: place for place, word in enumerate(known)}
+            return np.array([places.get(word, 1) for word in words], np.int32)[found], offsets, known
         uses = np.bincount(found[counts.repeat(np.diff(offsets))], minlength=len(words))
         used = (np.flatnonzero(uses[2:]) + 2).tolist()
         kept = [0, 1, *sorted(used, key=lambda number: (-uses[number], words[number]))][:size]
