@@ -24,12 +24,13 @@ from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
 from simulator.job import compatibility, resume
 from simulator.job.data import Population, fit_channels, settle
+from simulator.job.forward_state import check_stateless
 from simulator.job.inputs import fitted_to_inputs
 from simulator.job.labels import with_old_positive
 from simulator.job.outputs import fitted_to_outputs, output_of_trained, with_whole_outputs
 from simulator.job.resume import PreviousRun
 from simulator.models import building
-from simulator.models.architecture import WithArguments, takes_integers
+from simulator.models.architecture import CustomModel, WithArguments, takes_integers
 from simulator.models.modes import hold_modes
 from simulator.models.outputs import hand_over
 from simulator.models.tying import tie, untie
@@ -76,9 +77,6 @@ def set_up_model(
     algorithm = fitted_algorithm(config, data, module, notes)
     if previous and (checkpoint := previous.checkpoint):
         resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
-        if first.hash != checkpoint.manifest["model"]:
-            # Weights that don't fit are refused later. Code that has changed around them may be a mend.
-            notes.warn(f"the model's layers are not those that {previous.path} was trained with")
         data = _as_it_was_trained(config, data, checkpoint, notes)
     config = replace(config, task=config.task.fitted(data))
     compatibility.check_watchers(config, data, notes)
@@ -89,7 +87,9 @@ def set_up_model(
     scale = math.prod(data.x.shape[1:]) / x[0].numel()
     if config.task.views:
         x = torch.stack([x.lerp(x.roll(1, 0), view / 4) for view in range(config.task.views)], 1)
-    with building.watching_state(module, notes) as changed_buffers:
+    with building.watching_state(module) as changed_buffers:
+        if config.rounds and isinstance(config.model, CustomModel):
+            check_stateless(module, x)
         try:
             cost = Cost.count(module, x[:2].clone(), scale)
         except Exception as error:
@@ -121,8 +121,6 @@ def _of_its_revision(config: Config, previous: PreviousRun | None) -> Config:
 def _as_it_was_trained(config: Config, data: FederatedData, checkpoint: Checkpoint, notes: Notes) -> FederatedData:
     """With the scaling of a run that is resumed or scored."""
     scaled = data.with_scaling(checkpoint.manifest["scaling"], f"checkpoint {checkpoint.path}")
-    if data.target_scaling is None and scaled.target_scaling is not None and getattr(config.task, "loss", None):
-        notes.info("this run began by giving task.loss standardised targets, and goes on so")
     if channels.are_last(data.x) and scaled.scaling and scaled.scaling.shift.shape[1:] == (1, 1):
         notes.trained_wrongly("data.normalize standardised each row of pixels, and not each channel")
     return with_old_positive(scaled, checkpoint.manifest["config"], notes) if config.model.is_old else scaled

@@ -76,7 +76,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def watching_state(module: nn.Module, notes: Notes) -> Iterator[list[str]]:
+def watching_state(module: nn.Module) -> Iterator[list[str]]:
     """For a block that calls `forward` in training mode: object to state that would pass from client to client.
 
     Afterwards, the list names the buffers that have changed.
@@ -88,22 +88,13 @@ def watching_state(module: nn.Module, notes: Notes) -> Iterator[list[str]]:
             name: hashlib.sha1(p.contiguous().view(-1).view(torch.uint8).numpy().data).digest() for name, p in named
         }
 
-    def numbers() -> dict[str, object]:
-        found = ((name, *item) for name, layer in module.named_modules() for item in vars(layer).items())
-        return {f"{name}.{key}".lstrip("."): value for name, key, value in found if type(value) in (int, float)}
-
     module.train()
-    parameters, counters, moved = frozen(), numbers(), list[str]()
+    parameters, moved = frozen(), list[str]()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     yield moved
     moved += [name for name, buffer in module.named_buffers() if not torch.equal(buffer, buffers.get(name, buffer))]
     if changed := [name for name, mark in frozen().items() if parameters.get(name) != mark]:
         raise ConfigError(f"model: forward changes the frozen parameter {changed[0]}; make it a buffer")
-    if changed := [name for name, value in numbers().items() if counters.get(name, value) is not value]:
-        notes.warn(
-            f"the model's forward changes its attribute {changed[0]}, which is not kept for each client. "
-            "If the output depends on it, make it a buffer, or results will vary with nprocs and on resume"
-        )
 
 
 def model_hash(module: nn.Module) -> str:
