@@ -165,9 +165,9 @@ class Evaluator:
         return Scores(metrics, by_client, model)
 
     def _diverged(self, what: str) -> Diverged:
-        fed = self._fed
-        advice = f"Try {fed.trainer.task.advice(fed.data)}"
-        return Diverged(f"round {fed.round}: {what}. {advice if fed.round else 'Nothing has trained yet: check the model'}")
+        if not self._fed.round:
+            return Diverged(f"round 0: {what}. Nothing has trained yet, so look at the model's forward and its masks")
+        return Diverged(f"round {self._fed.round}: {what}. Try a lower local.lr{self._fed.trainer.task.advice}")
 
     def _survey(self, weights: Weights, measure: Measure, most: int) -> dict[str, Tensor]:
         fed, rows = self._fed, labelled_rows(self._fed.data)

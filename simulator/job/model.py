@@ -78,7 +78,7 @@ def set_up_model(
     if previous and (checkpoint := previous.checkpoint):
         resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
         data = _as_it_was_trained(config, data, checkpoint, notes)
-    config = replace(config, task=config.task.fitted(data))
+    config = replace(config, task=replace(config.task.fitted(data), advice=config.task.advice_for(data)))
     compatibility.check_watchers(config, data, notes)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
     compatibility.check_model(config, data, population.has_clients, planner.skips_single)

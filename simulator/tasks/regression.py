@@ -42,13 +42,13 @@ class Regression(Supervised):
                 "If the outputs are not the targets' values, use task=custom"
             )
 
-    def advice(self, data: FederatedData) -> str:
+    def advice_for(self, data: FederatedData) -> str:
         assert data.target is not None
-        if self.loss is None or (largest := float(np.abs(data.target).max())) < LARGE:
-            return super().advice(data)
+        if self.loss is None or np.abs(data.target).max() < LARGE:
+            return super().advice_for(data)
         return (
-            f"local.clip=1 or smaller targets, since task.loss gets them as they are, up to {largest:.3g}. Without "
-            "task.loss, the loss is the squared error, and data.normalize standardises the targets too"
+            ". The targets are large, and task.loss gets them as they are. Scale them down, or leave task.loss out: "
+            "the loss is then the squared error, and data.normalize standardises the targets too"
         )
 
     def aligned(self, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,8 @@ class Task(Choice, ABC):
     """Whether `task=auto` has taken it for the data, so that the model's output may still change that."""
     output: Output = field(default=Output(), kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """What the module returns."""
+    advice: str = field(default="", kw_only=True, compare=False, repr=False, metadata={"derived": True})
+    """How a message about divergence goes on, after it has named the learning rate and clipping."""
 
     takes: ClassVar[str]
     """What its data must be for."""
@@ -82,12 +84,9 @@ class Task(Choice, ABC):
     def move_to(self, device: torch.device) -> None:
         """Put any tensors that it holds on a rank's device."""
 
-    def advice(self, data: FederatedData) -> str:
-        """What to try if training diverges."""
+    def advice_for(self, data: FederatedData) -> str:
         is_standardised = data.scaling is not None and data.scaling.shift.ndim > 0
-        return "a lower local.lr" + (
-            " or local.clip" if is_standardised or data.keep_integers else ", local.clip or data.normalize=true"
-        )
+        return "" if is_standardised or data.keep_integers else ", or data.normalize=true"
 
     def logits(self, output: Any) -> Tensor:
         """The tensor to score, of what the module has returned. A pass without gradients is one in evaluation mode."""
