@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import json
 import random
 
 import pytest
@@ -10,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from conftest import data_of
 
+from simulator.cli import commands
+from simulator.cli.main import main
+from simulator.errors import ConfigError
 from simulator.job import loop
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefghijklmnop"]
