@@ -19,6 +19,7 @@ class LabelFlip(ActiveAttack):
 
     def poisoned(self, data: FederatedData, attackers: np.ndarray) -> FederatedData:
         rows, y = data.rows[data.held_by(attackers)], data.y.copy()
+        rows = rows[y[rows] >= 0]  # The others have no label.
         y[rows] = len(data.labels) - 1 - y[rows]
         return replace(data, y=y)
 
