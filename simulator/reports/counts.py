@@ -15,7 +15,8 @@ def class_counts(data: FederatedData, clients: int | None = None) -> np.ndarray:
     sizes = np.diff(data.offsets)[:clients]
     if not data.class_names:
         return sizes[:, None]
-    cells = np.arange(len(sizes)).repeat(sizes) * len(data.labels) + data.y[data.rows[: sizes.sum()]]
+    y = data.y[data.rows[: sizes.sum()]]
+    cells = (np.arange(len(sizes)).repeat(sizes) * len(data.labels) + y)[y >= 0]  # The others have no label.
     return np.bincount(cells, minlength=len(sizes) * len(data.labels)).reshape(len(sizes), -1)
 
 

@@ -39,6 +39,9 @@ def _of_both_releases(config: dict[str, Any]) -> Iterator[Fault]:
     algorithm = config["algorithm"]
     if algorithm["name"] == "heterofl" and 1 not in algorithm["widths"]:
         yield Fault("HeteroFL scaled by a width that no client had", True)
+    data, model = config["data"], config["model"]["name"]
+    if data["name"] == "huggingface" and data.get("text") and model in ("mlp", "linear"):
+        yield Fault("its model took token ids for magnitudes", True)
 
 
 def _of_first_release(path: Path, config: dict[str, Any], manifest: dict[str, Any]) -> Iterator[Fault]:
