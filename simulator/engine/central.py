@@ -71,7 +71,7 @@ class CentralTrainer:
         self.module, self.layout = module, Layout(module)
         self._local, self._scaling, self._group, self._device = local, precision.scaling, group, device
         self._criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
-        self._fewest, self._views = smallest_batch(module, task), task.views
+        self._fewest, self._views, self._advice = smallest_batch(module, task), task.views, task.advice
         self._learner = Learner(module, self.layout.parameters, local, precision, device)
         self._parallel: Any = group.parallel(self._learner.module)
 
@@ -100,9 +100,7 @@ class CentralTrainer:
         mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else None
         weights = self._averaged(learner.weights(), state["model"])
         if not math.isfinite(mean or 0) or weights is None or (scales and scales.value < SMALLEST):
-            raise Diverged(
-                f"{label}: the central model diverged. Try a lower learning rate, clipping or data.normalize=true"
-            )
+            raise Diverged(f"{label}: the central model diverged. Try a lower learning rate or clipping{self._advice}")
         kept = {"loss_scale": scales.tensors()} if scales and scales.dynamic else {}
         speed = int(counts.sum()) / (time.perf_counter() - started)
         return Epoch(

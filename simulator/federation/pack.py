@@ -189,7 +189,8 @@ class Pack:
     def server_outputs(self, weights: Weights) -> Tensor:
         """The outputs of each client's model for the server's N samples [K, N, ...], in evaluation mode."""
         pieces: list[list[Tensor]] = [[] for _ in self.clients]
-        for members, _, values in self.chunks(lambda module, x, *_: {BARE: module(x)}, weights, SERVER, False):
+        logits = self.resources.trainer.task.logits
+        for members, _, values in self.chunks(lambda module, x, *_: {BARE: logits(module(x))}, weights, SERVER, False):
             for member, outputs in zip(members, values[BARE], strict=True):
                 pieces[member].append(outputs)
         return torch.stack([torch.cat(own) for own in pieces])
@@ -243,7 +244,7 @@ class Pack:
         return Diverged(
             f"round {self.info.number}: client {self.resources.data.names[self.clients[member]]} diverged: "
             f"{what} is not finite. "
-            f"Try {advice}a lower local.lr, local.clip or data.normalize=true"
+            f"Try {advice}a lower local.lr or local.clip{self.resources.trainer.task.advice}"
         )
 
     def plan(self, epochs: int | None = None, steps: int | None = None, poisson: bool = False) -> Plan:
