@@ -2,6 +2,7 @@
 name: custom
 _target_: ???
 test: {}
+ignore: null
 positive: null
 test_fraction: 0.2
 val_fraction: 0.0

@@ -1,4 +1,4 @@
-# A data set of Hugging Face's datasets, by name or from a folder
+# A data set of Hugging Face's datasets, by name, from a folder or from a file
 name: huggingface
 path: ???
 subset: null
@@ -18,7 +18,7 @@ decimal: auto
 size: auto
 channels: auto
 text: null
-length: 80
+length: null
 tokenizer: null
 test_fraction: 0.2
 val_fraction: 0.0

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack study NAME|FILE [KEY=VALUE ...]     tune and run all the methods of a study, and write its report
-       fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's latest checkpoint, changing nothing
+       fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's saved model, changing nothing
        fedstack predict RUN_DIR FILE [--out FILE]   apply a run's model to rows, texts or pictures
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures

@@ -38,14 +38,15 @@ class Description:
 
 def with_classes(source: Source, classes: list[Any], owner: str) -> Source:
     """The source with these classes, whichever of them it has samples of. `owner` says whose they are."""
-    own = source.class_labels()
+    own, lacking = source.class_labels(), [] if source.unlabelled is None else [source.unlabelled]
+    classes = [*lacking, *(label for label in classes if str(label) != str(source.unlabelled))]
     if (places := places_among(own, classes)).min() < 0:
         others = some([repr(label) for label in own[places < 0].tolist()])
         raise ConfigError(f"the data has the label {others}, but {owner} has only {some(list(map(repr, classes)))}")
     are_numbers = all(isinstance(label, int) for label in classes)
     labels = np.array(classes if are_numbers else list(map(str, classes)))
     splits = {name: replace(s, y=labels[places][np.searchsorted(own, s.y)]) for name, s in source.splits.items()}
-    return replace(source, splits=splits, labels=np.unique(labels))
+    return replace(source, splits=splits, labels=np.unique(labels), unlabelled=labels[0].item() if lacking else None)
 
 
 def places_among(labels: np.ndarray, classes: list[Any]) -> np.ndarray:

@@ -13,7 +13,7 @@ from simulator.data.augment.augmentation import Augmentation
 from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features, Lazy
 from simulator.data.samples import Samples
-from simulator.data.scaling import Scaling, scaling_of
+from simulator.data.scaling import Scaling
 from simulator.errors import ConfigError
 
 
@@ -139,14 +139,16 @@ class FederatedData:
         held_out = {name: replace(split, y=self.labels[split.y]) for name, split in self.held_out.items()}
         return replace(self, y=self.labels[self.y], held_out=held_out, labels=np.arange(classes))
 
-    def with_channels_first(self, normalize: bool) -> "FederatedData":
+    def with_channels_first(self) -> "FederatedData":
         """The same pictures, whose channels come last, for a model that takes them first."""
-        x = channels.moved_first(self.x)
+        x, scaling = channels.moved_first(self.x), self.scaling
+        if scaling and scaling.shift.ndim:
+            scaling = Scaling(*(np.ascontiguousarray(np.moveaxis(each, 2, 0)) for each in scaling))
         return replace(
             self,
             x=x,
             held_out={name: replace(split, x=channels.moved_first(split.x)) for name, split in self.held_out.items()},
-            scaling=scaling_of(x, self.seen_rows, normalize),
+            scaling=scaling,
             augmentation=replace(self.augmentation, channels_last=False),
         )
 
@@ -162,6 +164,8 @@ class FederatedData:
             return replace(self, scaling=None, target_scaling=None)
         shift, divisor = (np.array(saved[key], np.float32) for key in ("shift", "divisor"))
         shape = self.x.shape[1:]
+        if channels.are_last(self.x) and shift.shape == (shape[2], 1, 1):  # The model will get its channels first.
+            shift, divisor = shift.reshape(1, 1, -1), divisor.reshape(1, 1, -1)
         if shift.ndim and (
             shift.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shift.shape, shape, strict=True))
         ):

@@ -22,6 +22,8 @@ class Purpose:
     """What a trained model's features stand for, if the data is read for one."""
     is_private: bool = False
     """Whether the model's form must tell nothing of the clients' data."""
+    takes_ids: bool = True
+    """Whether the model may look tokens up. Any other needs them counted."""
 
     @property
     def mends_data(self) -> bool:

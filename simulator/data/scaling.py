@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simulator.data import channels
 from simulator.data.lazy import Features
 
 
@@ -23,7 +24,7 @@ def scaling_of(x: Features, rows: np.ndarray, normalize: bool, numeric: np.ndarr
     if not normalize:
         is_image = x.dtype == np.uint8 and x.ndim >= 3
         return Scaling(np.array(0, np.float32), np.array(255, np.float32)) if is_image else None
-    axes = {3: (0, 1, 2), 4: (0, 2, 3)}.get(x.ndim, (0,))
+    axes = (0, 1, 2) if x.ndim == 3 or channels.are_last(x) else (0, 2, 3) if x.ndim == 4 else (0,)
     chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * math.prod(x.shape[1:]) // 2**22))
 
     def moment(centre: np.ndarray | None) -> np.ndarray:

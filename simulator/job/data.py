@@ -16,8 +16,6 @@ from simulator.config.config import Config
 from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
-from simulator.data.labels import for_task
-from simulator.data.masks import IGNORED
 from simulator.data.partitions.partition import Auto
 from simulator.data.purpose import REVISION, Purpose
 from simulator.data.samples import Source
@@ -27,6 +25,7 @@ from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume, reuse
+from simulator.job.labels import with_labels_read, without_unlabelled
 from simulator.job.resume import PreviousRun
 from simulator.job.sources import Sources
 from simulator.notes import FAULT, QUESTION, WARNING, Notes
@@ -34,7 +33,6 @@ from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.population.trace import read_trace
 from simulator.runs.trained import Trained
-from simulator.tasks.implied import implied_task
 
 MOST_QUESTIONS = 50
 
@@ -86,8 +84,8 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
         data = reuse.for_scoring(config, source, previous, notes)
     else:
         data = split(config, source, notes, trained)
-    _settle(notes, previous)
-    data = config.task.fitted_data(data)
+    settle(notes, previous)
+    data = config.task.fitted_data(without_unlabelled(config, data, source, notes))
     source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
@@ -111,13 +109,14 @@ def read_source(
     reader, task, partition = config.data, config.task, config.partition
     is_private = config.privacy.adds_noise and not reader.public
     encoding = trained.description.encoding if trained else {}
-    purpose = Purpose(functools.cache(config.model.count_inputs), revision, task.name, encoding, is_private)
+    count_inputs = functools.cache(config.model.count_inputs)
+    purpose = Purpose(count_inputs, revision, task.name, encoding, is_private, config.model.takes_ids)
     source = replace(sources.read(reader, purpose) if sources else reader.read_for(purpose), purpose=purpose)
     classes = reader.classes if isinstance(reader, OwnData) else None
     source = reader.unified(source) if isinstance(reader, OwnData) else source
     wanted = task.takes if task.name != "auto" else "classification" if classes else "auto"
     with _with_questions(source.notes):
-        source = for_task(source, wanted, getattr(task, "ignore_label", IGNORED), bool(getattr(task, "loss", None)))
+        task, source = with_labels_read(config, source, wanted)
     notes.extend(source.notes)
     if classes:
         require(source.task == "classification", "data.classes", list(classes), f"null for {source.task}")
@@ -126,7 +125,7 @@ def read_source(
         source = reuse.with_trained_classes(source, trained.description, bool(config.rounds), notes)
     if isinstance(partition, Auto):
         partition = partition.chosen(any(samples.client is not None for samples in source.splits.values()))
-    return replace(config, task=implied_task(task, source.task), partition=partition), source
+    return replace(config, task=task, partition=partition), source
 
 
 def split(config: Config, source: Source, notes: Notes, trained: Trained | None = None) -> FederatedData:
@@ -146,13 +145,10 @@ def split(config: Config, source: Source, notes: Notes, trained: Trained | None 
     return data
 
 
-def _settle(notes: Notes, previous: PreviousRun | None) -> None:
+def settle(notes: Notes, previous: PreviousRun | None) -> None:
     """An older run was never asked, and has trained with its data's faults. It is scored, but can't go on with one."""
     if previous and previous.config is not None and (faults := _starting(notes, FAULT)):
-        raise ConfigError(
-            f"{previous.path} can't go on, since its training was wrong: {'; '.join(faults)}. "
-            "Start it anew with fedstack repeat, which mends that"
-        )
+        raise resume.trained_wrongly(previous, "; ".join(faults))
     notes[:] = [re.sub(f"^({QUESTION}|{FAULT})", WARNING, line) for line in notes]
 
 
@@ -190,17 +186,11 @@ def fit_channels(
         fitted = fit(config, data, notes)
     except ConfigError as as_given:
         try:
-            fitted = fit(config, data.with_channels_first(config.data.normalize), notes)
+            fitted = fit(config, data.with_channels_first(), notes)
         except ConfigError as moved:
             same = str(moved) == str(as_given)
             raise (moved if same else ConfigError(f"{as_given}. With the channels first, {moved}")) from moved.__cause__
         notes.info(f"the pictures have shape {data.x.shape[1:]}, and the model gets them with their channels first")
-        return fitted
-    if config.data.normalize:
-        notes.warn(
-            f"data.normalize standardises each row of pixels, not each channel, since the model takes pictures of "
-            f"shape {data.x.shape[1:]} as they are. To go by channel, save x.transpose(0, 3, 1, 2)"
-        )
     return fitted
 
 

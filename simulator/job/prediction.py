@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.choices import import_from
 from simulator.config.config import Config
 from simulator.data.description import Description
 from simulator.data.federated import FederatedData
@@ -17,8 +16,8 @@ from simulator.data.inputs import Inputs, Leaf
 from simulator.data.sources.raw import features_of
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
-from simulator.job.model import build_model
-from simulator.job.resume import PreviousRun
+from simulator.job.model import model_to_predict
+from simulator.job.resume import PreviousRun, continued_identity
 from simulator.job.scoring import trained_of
 from simulator.models import building
 from simulator.models.weight_files import read_weights
@@ -47,14 +46,13 @@ def predict(config: Config, run: PreviousRun, rows: Any, client: object, notes: 
     if task.views or task.name == "text_detection":
         command = "probe" if task.views else "detect"
         raise ConfigError(f"{run.path}: was trained for {task.name}, which predicts no labels. Try fedstack {command}")
-    import_from(config.code_dir, config.live)
+    continued_identity(config, run, notes)
     description = trained_of(run).description
     x, names, last = features_of(rows, config.data, description.encoding, description.sample, notes)
     data = _as_data(x, description)
-    module = build_model(config, data, data.outputs)
+    module = model_to_predict(config, data, run)
     size = int(np.clip(VALUES_A_BATCH // np.prod(x.shape[1:]), 1, LARGEST_BATCH))
     loader = Loader(data, torch.device("cpu"))
-    building.try_out(module, loader.fetch(loader.index(np.arange(3) % len(x)))[0])
     wanted = module.state_dict(keep_vars=True)
     building.fill(wanted, _weights(run.path, wanted.keys(), client, notes), str(run.path / folder.MODEL))
     module.eval()

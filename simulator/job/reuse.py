@@ -38,7 +38,7 @@ def with_trained_classes(source: Source, description: Description, goes_on_train
     """A model that goes on training may be given other classes, as its new task."""
     if not description.classes or source.splits["train"].target is not None:
         return source
-    if goes_on_training and places_among(source.class_labels(), description.classes).min() < 0:
+    if goes_on_training and places_among(source.class_labels(), [*description.classes, source.unlabelled]).min() < 0:
         notes.info("the data has other classes than the first weights were trained for, and keeps its own")
         return source
     return with_classes(source, description.classes, "the trained model")

@@ -30,7 +30,7 @@ def sample_keys(samples: FederatedData | Split | Samples, labels: np.ndarray) ->
     if samples.target is not None:
         return _keys(samples.x) + _keys(samples.target, seed=1)
     of_labels = np.array([zlib.crc32(str(label).encode(errors="replace")) for label in labels.tolist()], np.uint32)
-    return _keys(samples.x) + _keys(of_labels[:, None], seed=1)[samples.y]
+    return _keys(samples.x) + _keys(of_labels[:, None], seed=1)[samples.y.clip(min=0)]  # Some may have no label.
 
 
 def trained_keys(data: FederatedData) -> np.ndarray:

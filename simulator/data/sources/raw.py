@@ -94,13 +94,16 @@ def _cells(rows: Any, names: list[str]) -> Any:
     return pa.Table.from_pandas(frame.convert_dtypes().astype("string").rename(columns=str), preserve_index=False)
 
 
-def _texts(rows: Any, column: object) -> list[str]:
-    """A file's lines, or a table's `column`."""
+def _texts(rows: Any, columns: str | tuple[str, ...] | None) -> list[str]:
+    """A file's lines, or a table's `columns`, joined as in training."""
     from simulator.data.files.tables.formats import open_table
 
-    if isinstance(rows, Path) and isinstance(column, str) and rows.suffix.lower() in (".csv", ".tsv", ".parquet"):
-        table = open_table(rows, column, "data.text")
-        rows = [cell for chunk in table.chunks([table.find(column, "data.text")]) for cell in chunk.columns[0].to_pylist()]
+    if isinstance(rows, Path) and columns and rows.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        names = [columns] if isinstance(columns, str) else columns
+        table = open_table(rows, names[0], "data.text")
+        chunks = table.chunks([table.find(name, "data.text") for name in names])
+        cells = (row for chunk in chunks for row in zip(*(own.to_pylist() for own in chunk.columns), strict=True))
+        rows = ["\n".join(filter(None, row)) for row in cells]
     elif isinstance(rows, Path):
         rows = read_text(rows, MOST_TEXT_BYTES).removesuffix("\n").split("\n")
     texts = list(rows)
