@@ -45,7 +45,18 @@ def with_old_positive(data: FederatedData, saved: dict[str, Any], notes: Notes) 
     return replace(data, positive=names[1])
 
 
-def without_unlabelled(config: Config, data: FederatedData, source: Source, notes: Notes) -> FederatedData:
+def with_final_classes(config: Config, data: FederatedData, source: Source, notes: Notes) -> FederatedData:
+    """The split data, whose classes are its sorted labels, with the classes as the model numbers them."""
+    data, names = _without_unlabelled(config, data, source, notes), list(source.order)
+    if data.target is not None or not set(data.class_names) <= set(names):
+        return data
+    numbers = np.array([names.index(label) for label in data.class_names])
+    held_out = {name: replace(split, y=numbers[split.y]) for name, split in data.held_out.items()}
+    y = np.where(data.y < 0, data.y, numbers[data.y.clip(min=0)])
+    return replace(data, y=y, held_out=held_out, labels=np.array(names), outputs=len(names))
+
+
+def _without_unlabelled(config: Config, data: FederatedData, source: Source, notes: Notes) -> FederatedData:
     """The label that stands for none is no class, and its samples are never scored.
 
     Only a self-supervised task and the user's own algorithm have a use for them. They get them with a negative class.

@@ -59,7 +59,10 @@ class HuggingFace(Columns):
             with naming(f"data.path={self.path}"):
                 features, inputs = packed({"x": tensors}) if tensors else ({}, None)
             source = replace(tabulate(table, columns, features.get("x"), purpose), inputs=inputs)
-        return replace(source, notes=(*notes, *source.notes))
+        # A pretrained classifier's outputs are in the order of the ClassLabel.
+        declared = dataset.features[table.names[table.find(self.label, "data.label")]] if self.label else None
+        order = getattr(declared, "names", ()) if purpose.mends_data and not self.classes else ()
+        return replace(source, notes=(*notes, *source.notes), order=tuple(order))
 
     def _loaded(self, notes: Notes) -> Any:
         """All splits in one, with a column that names them."""

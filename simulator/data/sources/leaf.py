@@ -80,6 +80,7 @@ class Leaf(OwnData):
     size: int | tuple[int, ...]
     length: int | None
     vocabulary: int
+    positive: str | None
     test_fraction: float
 
 
@@ -105,7 +106,7 @@ class Leaf(OwnData):
             read = self._pictures if is_picture(Path(x)) and not _is_character(y) else self._windows
         else:
             read = self._posts if _is_post(x) else self._arrays
-        return replace(read(users), test_fraction=self.test_fraction)
+        return replace(read(users), test_fraction=self.test_fraction, positive=self.positive)
 
     def _arrays(self, users: _Users) -> Source:
         """FEMNIST, and the synthetic sets."""
