@@ -5,6 +5,7 @@ shape: auto
 size: 84
 length: null
 vocabulary: 10000
+positive: null
 test_fraction: 0.2
 val_fraction: 0.0
 server_fraction: 0.0

@@ -58,6 +58,8 @@ class Source:
     """The token id that fills up short texts, and that an attention mask should hide."""
     labels: np.ndarray | None = None
     """The label of each class, in sorted order, if the user or a trained model has fixed them."""
+    order: tuple[str, ...] = ()
+    """The labels of text in the order of the model's outputs, if the source or a trained model has numbered them."""
     unlabelled: int | str | None = None
     """The label that stands for none. Until the samples are split, it counts among the classes."""
     purpose: Purpose = NEW_RUN

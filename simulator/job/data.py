@@ -25,7 +25,7 @@ from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume, reuse
-from simulator.job.labels import with_labels_read, without_unlabelled
+from simulator.job.labels import with_final_classes, with_labels_read
 from simulator.job.resume import PreviousRun
 from simulator.job.sources import Sources
 from simulator.notes import FAULT, QUESTION, WARNING, Notes
@@ -85,7 +85,7 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
     else:
         data = split(config, source, notes, trained)
     settle(notes, previous)
-    data = config.task.fitted_data(without_unlabelled(config, data, source, notes))
+    data = config.task.fitted_data(with_final_classes(config, data, source, notes))
     source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")

@@ -41,7 +41,7 @@ def with_trained_classes(source: Source, description: Description, goes_on_train
     if goes_on_training and places_among(source.class_labels(), [*description.classes, source.unlabelled]).min() < 0:
         notes.info("the data has other classes than the first weights were trained for, and keeps its own")
         return source
-    return with_classes(source, description.classes, "the trained model")
+    return replace(with_classes(source, description.classes, "the trained model"), order=tuple(description.classes))
 
 
 def for_first_weights(data: FederatedData, config: Config, trained: Trained, notes: Notes) -> tuple[FederatedData, bool]:
