@@ -244,7 +244,11 @@ class Faulty(Plain):
         self.fault, self.rank, self.left = fault, rank, itertools.count(after - 1, -1)
 
     def between(self, h):
-        if self.training and next(self.left) < 0 and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0):
+        if (
+            self.training
+            and next(self.left) < 0
+            and self.rank in ("all", dist.get_rank() if dist.is_initialized() else 0)
+        ):
             if self.fault == "raise":
                 raise ZeroDivisionError("the model's own fault")
             if self.fault == "exit":

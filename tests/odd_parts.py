@@ -185,8 +185,9 @@ def warming_up(layer, h):
 def reversing(layer, h):
     """As in domain-adversarial training, only the gradient depends on the count."""
     layer.calls += layer.training
+    scale = min(layer.calls / 100, 1)
     if h.requires_grad:
-        h.register_hook(lambda gradient, scale=min(layer.calls / 100, 1): -scale * gradient)
+        h.register_hook(lambda gradient: -scale * gradient)
     return h
 
 
@@ -254,7 +255,9 @@ STATEFUL = {
 
 def model(part):
     """Takes 6 features, and scores 3 classes."""
-    return nn.Sequential(nn.Linear(6, 8), (PARTS.get(part) or (SERIAL | STATEFUL)[part][0])(), nn.Tanh(), nn.Linear(8, 3))
+    return nn.Sequential(
+        nn.Linear(6, 8), (PARTS.get(part) or (SERIAL | STATEFUL)[part][0])(), nn.Tanh(), nn.Linear(8, 3)
+    )
 
 
 class Rotary(nn.Module):

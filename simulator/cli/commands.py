@@ -99,7 +99,9 @@ def attempt(launcher: Launcher, config: Config, sources: Sources | None = None) 
 def score(launcher: Launcher, config: Config, path: Path, work: Work = score_checkpoint) -> None:
     """Print the scores of a run's saved model, as JSON."""
     checkpoint = launcher.once(lambda: latest_checkpoint(path))
-    job, size = launcher.prepare(config, lambda config: prepare_scoring(config, PreviousRun(path, None, checkpoint, [])))
+    job, size = launcher.prepare(
+        config, lambda config: prepare_scoring(config, PreviousRun(path, None, checkpoint, []))
+    )
     if not job.data.held_out and not config.eval.metrics:
         raise ConfigError(f"{path}: its data has no test or validation split to score").by_all()
     if lines := [line for line in job.notes if line.endswith("not scored")] + job.notes.warnings:

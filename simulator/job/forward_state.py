@@ -1,7 +1,7 @@
 """Refusing a model whose output depends on Python state that its own `forward` changes.
 
-Such state passes from client to client within a process, and no checkpoint has it. So the result would depend on the number
-of ranks, and on where the run was resumed. A cache, or a count that is only logged, is fine.
+Such state passes from client to client within a process, and no checkpoint has it. So the result would depend on
+the number of ranks, and on where the run was resumed. A cache, or a count that is only logged, is fine.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 """What a result belongs to besides its config and its data: the user's code, objects and files.
 
-A run records it, and whatever goes on from that run, scores it or takes its result for done compares it first. Only what
-both sides have is compared, so a run that recorded less does not turn stale for that.
+A run records it, and whatever goes on from that run, scores it or takes its result for done compares it first.
+Only what both sides have is compared, so a run that recorded less does not turn stale for that.
 """
 
 import contextlib

@@ -31,7 +31,7 @@ class Parcel(Mapping[str, Live]):
     """The objects travel in one piece, so that they still share what they shared."""
 
     def __init__(self, objects: Mapping[str, Live], named: list[str], has_one_caller: bool) -> None:
-        """`named` are the dotted names in the config. Under torchrun every process is a caller, with its own modules."""
+        """`named` are the dotted names in the config. Under torchrun every process is a caller, with its modules."""
         self._objects, self._named, self._has_one_caller, self._pickled = dict(objects), named, has_one_caller, b""
 
     def __getitem__(self, name: str) -> Live:

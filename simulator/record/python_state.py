@@ -157,7 +157,9 @@ class PythonState:
         elif isinstance(value, type):
             for each in (each for each in value.__mro__ if is_users(each.__module__)):
                 self._watch_attributes(each.__name__, each, names, [key for key in vars(each) if key != "__dict__"])
-        elif isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace) or is_users(type(value).__module__):
+        elif isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace) or is_users(
+            type(value).__module__
+        ):
             if hasattr(value, "__dict__"):
                 self._watch_attributes(path, value, names)
             self._visit(type(value), path, names)

@@ -51,7 +51,9 @@ class Axes:
         rows, columns = expanded("rows", options.rows), expanded("columns", options.columns)
         scenario = [key for key in free if is_scenario(key)]
         if not columns:
-            chosen = [key for key in scenario if key != DATA]  # Versions of the data go in the rows, as those of code do.
+            chosen = [
+                key for key in scenario if key != DATA
+            ]  # Versions of the data go in the rows, as those of code do.
             columns = [key for key in distinguishing(groups, chosen, rows) if key not in rows]
         if not rows:
             rows = [METHOD] if set(NAMING).isdisjoint(columns) else distinguishing(groups, scenario)

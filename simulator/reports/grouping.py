@@ -96,7 +96,9 @@ def _without_repeats(alike: RunGroup, warn: Warn) -> list[RunGroup]:
         if (first := seen.setdefault((start, shown([run.settings.get(key) for key in SEEDS])), run)) is not run:
             warn(f"{run.path} ({run.status}) repeats the settings and seeds of {first.path}, and is left out")
         else:
-            groups.setdefault(start, RunGroup(alike.settings | ({WEIGHTS: start} if start else {}), [])).runs.append(run)
+            groups.setdefault(start, RunGroup(alike.settings | ({WEIGHTS: start} if start else {}), [])).runs.append(
+                run
+            )
     return list(groups.values())
 
 

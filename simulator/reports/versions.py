@@ -23,7 +23,9 @@ def described_alike(runs: Sequence[Run]) -> list[Run]:
         kept = {n: firsts.setdefault((n, own["hash"]), objects[n]) for n, own in run.states.items() if n in objects}
         renamed = {objects[name]: text for name, text in kept.items()}
         settings = {key: renamed.get(v, v) if isinstance(v, str) else v for key, v in run.settings.items()}
-        result.append(replace(run, settings=settings, summary=run.summary | {"objects": objects | kept}) if kept else run)
+        result.append(
+            replace(run, settings=settings, summary=run.summary | {"objects": objects | kept}) if kept else run
+        )
     return result
 
 
@@ -57,9 +59,7 @@ def first_weights_of(runs: Sequence[Run]) -> list[str] | None:
 
 def _code(runs: Sequence[Run], warn: Callable[[str], None]) -> Iterator[tuple[int, str]]:
     """A file counts under its key and its path."""
-    entries = [
-        {(name, shown(run.settings.get(name))): version for name, version in run.code.items()} for run in runs
-    ]
+    entries = [{(name, shown(run.settings.get(name))): version for name, version in run.code.items()} for run in runs]
     for (name, _), versions in _several(entries).items():
         one, other, *_ = (runs[place].path for place in {version: p for p, version in versions.items()}.values())
         what = "content" if name in runs[min(versions)].settings else "code"

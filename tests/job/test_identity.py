@@ -126,7 +126,9 @@ def test_a_launchers_jobs_are_judged_and_run_on_the_code_that_was_submitted(writ
     monkeypatch.setattr("multiprocessing.set_start_method", lambda *_, **__: None)
     for rate in (0.0, 0.05):
         write(rate)
-        assert fedstack("-m", SMALL, MINE, "seed=0,1 nprocs=1 hydra/launcher=submitit_slurm run_dir=all resume=auto") == 0
+        assert (
+            fedstack("-m", SMALL, MINE, "seed=0,1 nprocs=1 hydra/launcher=submitit_slurm run_dir=all resume=auto") == 0
+        )
     torch.testing.assert_close(Run(Path("all/seed=0")).weights, shared_run(SMALL).weights)
     assert Path("all/.stale-1-seed=0/model.safetensors").exists()
 

@@ -21,7 +21,9 @@ ARRAYS = clients_of([8] * 4)
 @pytest.mark.parametrize("part", odd_parts.STATEFUL)
 def test_state_that_forward_changes_and_reads_is_named(part):
     (module := odd_parts.model(part)).eval()(X)
-    with pytest.raises(ConfigError, match=rf"forward (changes|draws from a generator of its own,) {odd_parts.STATEFUL[part][1]}"):
+    with pytest.raises(
+        ConfigError, match=rf"forward (changes|draws from a generator of its own,) {odd_parts.STATEFUL[part][1]}"
+    ):
         check_stateless(module, X)
 
 

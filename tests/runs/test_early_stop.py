@@ -9,7 +9,9 @@ from conftest import clients_of, custom
 from simulator.cli.main import main
 from simulator.errors import ConfigError
 
-STOPPING = "data.test_fraction=0.2 data.val_fraction=0.3 local.lr=0.3 early_stop.patience=3 checkpoint.every=1 rounds=99"
+STOPPING = (
+    "data.test_fraction=0.2 data.val_fraction=0.3 local.lr=0.3 early_stop.patience=3 checkpoint.every=1 rounds=99"
+)
 
 
 @pytest.fixture
