@@ -27,11 +27,11 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
     buffers = {layer: dict(layer._buffers) for layer in module.modules()}
     plain = {path: (tensor, _hashed([tensor])) for path, tensor in state.tensors.items()}
 
-    def outcome(batch: Tensor) -> str | None:
+    def outcome(batch: Tensor, is_training: bool) -> str | None:
         """None if it fails, which is for the later trials to tell."""
         try:
             with seeded(0):
-                return _outcome(module, batch)
+                return _outcome(module, batch, is_training)
         except Exception:
             return None
         finally:
@@ -43,15 +43,25 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
                 if tensor.shape == saved.shape and not torch.equal(tensor, saved):
                     tensor.data.copy_(saved)
 
+    def differs() -> bool:
+        return any(first and outcome(x, is_training) not in (first, None) for is_training, first in firsts.items())
+
+    module.zero_grad()
     try:
-        first = outcome(x)
-        changed = [*state.changed(), *(path for path, (tensor, was) in plain.items() if _hashed([tensor]) != was)]
+        firsts, changed = dict[bool, str | None](), list[str]()
+        for is_training in (True, False):
+            firsts[is_training] = outcome(x, is_training)
+            changed += state.changed()
+        changed += [path for path, (tensor, was) in plain.items() if _hashed([tensor]) != was]
         if drawn := [path for path in changed if path in state.generators]:
             raise ConfigError(
                 f"model: forward draws from a generator of its own, {drawn[0]}, so the result would vary with nprocs "
                 "and on resume. Draw from the global one, as torch.rand(()) does, which is seeded for each client"
             )
-        if first and changed and (name := _read_back(state, changed, first, outcome, x)):
+        if not changed:
+            return
+        outcome(x.flip(0)[: max(2, len(x) - 1)], True)
+        if name := _read_back(state, changed, differs):
             raise ConfigError(
                 f"model: forward changes {name}, and its output or gradient depends on that, so the result would vary "
                 "with nprocs and on resume. Keep it in a buffer, with self.register_buffer(NAME, TENSOR)"
@@ -60,32 +70,26 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
         state.undo()
 
 
-def _read_back(
-    state: PythonState, changed: list[str], first: str, outcome: Callable[[Tensor], str | None], x: Tensor
-) -> str | None:
-    """What makes the same batch give another outcome, after other batches or late in a run."""
-    outcome(x.flip(0)[: max(2, len(x) - 1)])
-    if outcome(x) not in (first, None):
-        return " and ".join(dict.fromkeys(changed[:3]))
-    for path, first_value, now, write in state.changed_numbers():
-        direction = 1 if now > first_value else -1
-        for late in (direction * (LATE - 1), direction * LATE):
-            write(late)
-            if outcome(x) not in (first, None):
+def _read_back(state: PythonState, changed: list[str], differs: Callable[[], bool]) -> str | None:
+    """What makes the same batch give another outcome, now or late in a run."""
+    if differs():
+        return " and ".join(list(dict.fromkeys(changed))[:3])
+    for path, first, now, write in state.changed_numbers():
+        for late in (LATE - 1, LATE):
+            write(late if now > first else -late)
+            if differs():
                 return path
         write(now)
     return None
 
 
-def _outcome(module: nn.Module, x: Tensor) -> str:
-    """A hash of the outputs in both modes, and of the gradients."""
-    with torch.enable_grad():
-        outputs = [each for each in tree_leaves(module.train()(x.clone())) if isinstance(each, Tensor)]
-        if learning := [each for each in outputs if each.requires_grad]:
+def _outcome(module: nn.Module, x: Tensor, is_training: bool) -> str:
+    """A hash of the outputs and the gradients."""
+    with torch.set_grad_enabled(is_training):
+        outputs = [each for each in tree_leaves(module.train(is_training)(x.clone())) if isinstance(each, Tensor)]
+        if is_training and (learning := [each for each in outputs if each.requires_grad]):
             torch.autograd.backward(learning, [torch.rand_like(each) for each in learning])
-    with torch.no_grad():
-        scored = tree_leaves(module.eval()(x.clone()))
-    return _hashed([*outputs, *scored, *(each.grad for each in module.parameters())])
+    return _hashed([*outputs, *(each.grad for each in module.parameters())])
 
 
 def _hashed(values: list[object]) -> str:

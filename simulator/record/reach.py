@@ -15,7 +15,7 @@ _VALUES = (int, float, str, type(None), list, tuple, dict, set)
 
 @functools.cache
 def is_users(module: str | None) -> bool:
-    if module is None or module.partition(".")[0] in ("simulator", "torch", *sys.stdlib_module_names):
+    if module is None or module.partition(".")[0] in ("__main__", "simulator", "torch", *sys.stdlib_module_names):
         return module == "__main__"
     file = str(getattr(sys.modules.get(module), "__file__", ""))
     return not file.startswith(_INSTALLED) and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)

@@ -106,6 +106,7 @@ class Editing:
         Path("mended.py").write_text(METHOD.replace("RATE", "0.0"))
 
 
+@pytest.mark.slow
 def test_a_worker_that_replaces_a_killed_one_runs_the_code_that_the_sweep_began_with(write, shared_run):
     write(0.05)
     callbacks = mishaps("SIGKILL", "none"), "seed=0,1"

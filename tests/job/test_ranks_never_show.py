@@ -120,7 +120,7 @@ def build():
 """
 
 
-@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("is_named", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_ranks_train_what_the_caller_has_and_not_what_the_files_say(tmp_path, monkeypatch, is_named):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
