@@ -24,7 +24,9 @@ CLASSES, OTHERS, BATCH = 64, 16, 4
 TOLERANCE = 0.02
 
 
-def keep_private(config: Config, data: FederatedData, module: nn.Module, splits: dict[str, bool], notes: Notes) -> Config:
+def keep_private(
+    config: Config, data: FederatedData, module: nn.Module, splits: dict[str, bool], notes: Notes
+) -> Config:
     """`splits` are the source's own, and whether each names its clients. `module` is one that may be spoilt."""
     privacy = config.privacy
     if config.rounds and isinstance(privacy, DpSgd):

@@ -80,7 +80,7 @@ def test_an_objects_secret_is_not_written(tmp_path):
         ("{headers:['${oc.env:MY_LOGIN,none}']}", {"headers": ["${oc.env:MY_LOGIN,none}"]}),
         ("${.token}", ASKED),
         ("'Bearer-${model.token}'", f"Bearer-{ASKED}"),
-        ("${oc.decode:${oc.env:MY_WIDTH}}", 32),
+        ("'${oc.decode:${oc.env:MY_WIDTH}}'", 32),
         ("${algorithm.name}", "fedavg"),
     ],
 )

@@ -100,7 +100,7 @@ def test_at_the_geometric_median_the_directions_to_the_updates_cancel():
 def test_centered_clipping_goes_on_from_its_last_result(npz):
     # From 5/6, the differences are cut to -1/3, 1/6 and 1.
     data = slopes(npz, [[-0.5, 0], [-1, 0], [-10, 0]], range(3))
-    path = path_of(f"{data} {SLOPE} aggregator=centered_clipping aggregator.iterations=1", 2)
+    path = path_of(f"{data} {SLOPE} aggregator=centered_clipping aggregator.radius=1 aggregator.iterations=1", 2)
     assert np.diff(path[:, 0], prepend=0) == pytest.approx([5 / 6, 5 / 6 + 5 / 18])
     assert merged(CenteredClipping(1, 3), [[3, 4]] * 2, {"w": torch.tensor([3.0, 4])}) == [3, 4]
     assert merged(CenteredClipping(1, 2), [[3, 0, 0, 4]]) == pytest.approx([1.2, 0, 0, 1.6])
@@ -225,7 +225,7 @@ def test_an_adaptive_clip_moves_by_the_share_within_it(run, npz):
 
 
 def test_the_count_takes_its_share_of_the_noise_and_epsilon_is_that_of_both(run, npz):
-    common = slopes(npz, [[-2, 1]] * 100, range(100)), SLOPE, "rounds=2"
+    common = slopes(npz, [[-2, 1]] * 100, range(100)), SLOPE, "rounds=2 data.public=true"
     adaptive = run(*common, f"{ADAPTIVE}=1 privacy.clip_lr=0")
     assert "the updates get noise multiplier 1.00504" in adaptive.log
     fixed, plain = (run(*common, f"privacy=gaussian privacy.noise_multiplier={z}") for z in (0.99**-0.5, 1))

@@ -9,7 +9,19 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from conftest import SLOPE, STATEFUL, clients_of, config_of, contents, custom, path_of, rounds_of, sampler_of, slopes, updates_of
+from conftest import (
+    SLOPE,
+    STATEFUL,
+    clients_of,
+    config_of,
+    contents,
+    custom,
+    path_of,
+    rounds_of,
+    sampler_of,
+    slopes,
+    updates_of,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -193,7 +205,9 @@ def test_a_target_epsilon_is_just_met_and_is_never_passed(run):
     with pytest.raises(ConfigError, match=r"rounds=6: would spend more than privacy\.epsilon=2"):
         run("resume=true rounds=6", folder=result.path)
     assert contents(result.path) == before
-    part = run("+experiment=privacy privacy.epsilon=2 rounds=2 schedule.rounds=5 clients_per_round=null partition.clients=10")
+    part = run(
+        "+experiment=privacy privacy.epsilon=2 rounds=2 schedule.rounds=5 clients_per_round=null partition.clients=10"
+    )
     assert run("resume=true rounds=5", folder=part.path).outcome == result.outcome
 
 

@@ -2,9 +2,12 @@
 
 v starts at the last round's result, at first 0. An iteration adds to it the mean of the differences update - v, each
 cut to a length of at most `radius`.
+
+Departure: the radius `auto` is the median of their lengths, since no one number suits every model and learning rate.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,14 +20,14 @@ from simulator.errors import require
 
 @dataclass(frozen=True)
 class CenteredClipping(Robust):
-    radius: float
+    radius: float | Literal["auto"]
     iterations: int
 
     fewest = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.radius > 0, "aggregator.radius", self.radius, "above 0")
+        require(self.radius == "auto" or self.radius > 0, "aggregator.radius", self.radius, "auto or above 0")
         require(1 <= self.iterations <= 10_000, "aggregator.iterations", self.iterations, "from 1 to 10,000")
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
@@ -32,7 +35,9 @@ class CenteredClipping(Robust):
         sizes = {name: shape.numel() for name, shape in updates.shapes.items()}
         center = torch.cat([context.state.get(name, torch.zeros(size)) for name, size in sizes.items()])
         for _ in range(self.iterations):
-            shares = self.radius / updates.norms(center).clamp(min=self.radius) / len(updates)
+            lengths = updates.norms(center)
+            radius = float(lengths.median()) if self.radius == "auto" else self.radius
+            shares = torch.where(lengths > radius, radius / lengths, 1) / len(updates)
             center = updates.weighted_sum(shares) + (1 - float(shares.sum())) * center
         context.state.update(zip(sizes, center.clone().split(list(sizes.values())), strict=True))
         return center
