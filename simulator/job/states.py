@@ -41,6 +41,7 @@ class State:
         self._seen: dict[int, tuple[object, str]] = {}
         weights = [*value.parameters(), *value.buffers()] if is_model and isinstance(value, nn.Module) else []
         # A buffer of one number is as a rule a setting, such as a temperature.
+        weights = [each for each in weights if not nn.parameter.is_lazy(each)]
         self._weights = {_memory(each) for each in weights if isinstance(each, nn.Parameter) or each.shape != ()}
         self.hash = self._whole(value, getattr(value, "__qualname__", type(value).__qualname__))[:8]
 
