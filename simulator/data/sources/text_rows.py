@@ -34,6 +34,8 @@ def as_rows(
     is_real = tokenizer is None or any(len(own) and own[-1] == padding for own in tokens.ids)
     if purpose.encoding.get("padding") == NO_ID or (purpose.mends_data and is_real):
         padding, encoding = NO_ID, encoding | {"padding": NO_ID}
+    if tokenizer and not is_masked:
+        notes.warn("this run began without attention masks and closing tokens, and is scored so")
     return _filled(tokens.ids, width, padding), encoding, padding if is_masked else None
 
 
