@@ -13,7 +13,7 @@ axes:
   seed: [0, 1, 2]
 
 methods:
-  FedAvg: {algorithm: fedavg}
+  FedAvg: {algorithm: fedavg, system.partial_work: drop}  # As the paper's baseline does.
   FedProx 0: {algorithm.mu: 0}
   FedProx 1: {algorithm.mu: 1}
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from simulator.choices import Choice, Custom
 from simulator.components import seeded
 from simulator.data.federated import FederatedData
+from simulator.engine.cut import Crossing, crossing
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Layout, Weights
@@ -75,9 +76,13 @@ class SetupContext:
         return Layout(self.module).names_in([self.module.get_submodule(layer)])
 
     def cut(self, name: str | None = None) -> tuple[list[str], int]:
-        """The weights up to and in a layer, by default the end of a built-in model's stem, and its outputs a sample."""
-        name, output, _ = find_cut(self.module, self.x, name or self.architecture.stem)
-        return Layout(self.module).names_in(layers_up_to(self.module, self.x, name)), output[0].numel()
+        """The weights up to and in a layer, by default a built-in model's stem, and how many values cross there."""
+        name = find_cut(self.module, self.x, name or self.architecture.stem)[0]
+        return Layout(self.module).names_in(layers_up_to(self.module, self.x, name)), self.crossing(name).values
+
+    def crossing(self, name: str | None = None) -> Crossing:
+        """What a sample costs if the model is cut after that layer, with every skip connection that passes it."""
+        return crossing(self.module, self.x, find_cut(self.module, self.x, name or self.architecture.stem)[0])
 
     def check_widths(self, widths: Collection[float], keeps_features: bool = False) -> None:
         """Refuse a model that can't be narrowed so."""
@@ -113,7 +118,7 @@ class Algorithm(Choice, ABC):
     """A federated method. It keeps nothing between rounds but the state that it returns, and changes none in place."""
 
     partial_work: ClassVar[Literal["keep", "drop"]] = "keep"
-    """What `system.partial_work=auto` means for this method."""
+    """What `system.partial_work=auto` means. No built-in method changes it, so that all are compared alike."""
     has_clients: ClassVar[bool] = True
     """Whether clients train at all."""
     has_server_step: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""Federated SimCLR and SimSiam: FedAvg on the losses of `tasks/contrastive.py`, with the stragglers' work kept.
+"""Federated SimCLR and SimSiam: FedAvg on the losses of `tasks/contrastive.py`.
 
 The backbone, the projector and SimSiam's predictor are all averaged, by samples held.
 """
@@ -10,9 +10,9 @@ from simulator.algorithms.fedavg import FedAvg
 
 @dataclass(frozen=True)
 class FedSimClr(FedAvg):
-    task, partial_work = "simclr", "keep"
+    task = "simclr"
 
 
 @dataclass(frozen=True)
 class FedSimSiam(FedAvg):
-    task, partial_work = "simsiam", "keep"
+    task = "simsiam"

@@ -24,7 +24,7 @@ class Ditto(FedAvg):
     """The paper's lambda."""
     personal_epochs: int | None
 
-    partial_work, is_personal = "keep", True
+    is_personal = True
 
     def __post_init__(self) -> None:
         require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")

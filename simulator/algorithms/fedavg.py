@@ -3,11 +3,10 @@
 
 Each client k of the cohort trains from the global w, reaching w_k. Then w <- w + sum_k n_k (w_k - w) / sum_k n_k.
 
-The stragglers' work is dropped, as in the FedProx paper's baseline. If nobody reports, the model stays as it is.
+If nobody reports, the model stays as it is.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
 
 from simulator.algorithms.algorithm import Algorithm
 from simulator.engine.weights import Weights
@@ -22,7 +21,6 @@ from simulator.federation.workload import Workload
 class FedAvg(Algorithm):
     """Federated averaging. A method that changes only local training extends it, and overrides `update`."""
 
-    partial_work: ClassVar[Literal["keep", "drop"]] = "drop"
     has_own_loss = False
 
     def round(self, fed: Federation, state: State) -> State:

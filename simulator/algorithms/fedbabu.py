@@ -16,13 +16,11 @@ class FedBabu(FedAvg):
     head: str | None
     body: list[str] = derived()
 
-    partial_work, shared = "keep", ("head",)
+    shared = ("head",)
 
     def fitted(self, context: SetupContext) -> Algorithm:
         if not context.evaluation.finetune.epochs and not context.task.views:
-            context.warn(
-                "fedbabu's personal scores are meant to follow fine-tuning; its paper has eval.finetune.epochs=5"
-            )
+            context.note("fedbabu's personal scores are those before fine-tuning; its paper has eval.finetune.epochs=5")
         fixed = context.weights_of(context.head(self.head))
         return replace(self, body=[name for name in context.weights_of("") if name not in fixed])
 

@@ -14,14 +14,17 @@ round out; there is no AutoAugment.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from simulator.algorithms.algorithm import Algorithm, SetupContext
+from simulator.choices import derived
 from simulator.engine.batches import Batch
+from simulator.engine.cut import crossing
 from simulator.errors import require
 from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation
@@ -41,6 +44,8 @@ class FedDct(Algorithm):
     ramp: int
     combine: Combination
     mu: float
+    stems: float = derived()
+    """Their share of the ensemble's arithmetic."""
 
     task = "classification"
     refuses = dict.fromkeys(
@@ -71,7 +76,8 @@ class FedDct(Algorithm):
             context.warn(f"{drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
         if self.clusters == "fixed" and (spare := context.data.population % self.split):
             context.warn(f"the last {spare} clients are in no fixed cluster, and never train")
-        return self
+        member, stem = context.module.get_submodule("members.0"), context.architecture.divided(self.split).stem
+        return replace(self, stems=crossing(member, context.x, str(stem)).share)
 
     def weight(self, rounds_done: int) -> float:
         """Lambda."""
@@ -86,10 +92,18 @@ class FedDct(Algorithm):
             return sum((batch.loss(each) for each in logits.unbind(1)), batch.extras["weight"] * jensen_shannon(logits))
 
         def work(*turns: Pack) -> dict[str, Message]:
-            weights = model
-            for main in turns:
+            weights, speeds = model, [fed.sampler.clock.trait("speed", each.clients, fed.now) for each in turns]
+            for main, speed in zip(turns, speeds, strict=True):
+                # The members run their sub-models at once, so the main client waits for the slowest.
+                share = self.stems + (1 - self.stems) / self.split * speed / np.min(speeds, 0)
                 weights = main.fit(
-                    weights, loss=loss, extras={"weight": weight}, views=self.split, proximal=self.mu, anchor=model
+                    weights,
+                    loss=loss,
+                    extras={"weight": weight},
+                    views=self.split,
+                    proximal=self.mu,
+                    anchor=model,
+                    share=share,
                 )
                 # What one client sends, another receives.
                 traffic = main.samples * ensemble.cut_bytes + (main is not turns[0]) * ensemble.stem_bytes

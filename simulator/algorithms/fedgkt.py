@@ -120,6 +120,7 @@ class FedGkt(Algorithm):
             )
             pack.state.set(PERSONAL, weights)
             pack.state.set("taught", torch.ones_like(taught))
+            pack.count_pass(lambda module, x, _: module(x), weights)  # For the uploads, which `export` computes.
             samples = pack.sizes
             pack.count(
                 up=samples * (4 * (server.shape.numel() + server.outputs) + 8), down=samples * 4 * server.outputs

@@ -19,7 +19,7 @@ class FedLc(FedAvg):
     tau: float
     classes: int = derived()
 
-    partial_work, has_own_loss, task = "keep", True, "classification"
+    has_own_loss, task = True, "classification"
     refuses = dict.fromkeys(("dp_sgd",), "trains on exact class counts")
 
     def __post_init__(self) -> None:

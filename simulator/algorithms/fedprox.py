@@ -1,7 +1,7 @@
 """FedProx: Li et al., "Federated Optimization in Heterogeneous Networks" (arXiv 1812.06127).
 
-FedAvg, but each client minimises F_k(w) + mu / 2 * |w - w0|^2, where w0 is the round's global model, and the
-stragglers' partial work is kept. So mu = 0 equals FedAvg only without stragglers.
+FedAvg, but each client minimises F_k(w) + mu / 2 * |w - w0|^2, where w0 is the round's global model. The paper's
+baseline drops the stragglers' work, which is system.partial_work=drop.
 
 Departures: with one local epoch, a straggler finishes a random number of steps rather than of epochs; mu is constant.
 """
@@ -17,8 +17,6 @@ from simulator.federation.pack import Pack
 @dataclass(frozen=True)
 class FedProx(FedAvg):
     mu: float
-
-    partial_work = "keep"
 
     def __post_init__(self) -> None:
         require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")

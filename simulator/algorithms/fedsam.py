@@ -14,7 +14,6 @@ from simulator.errors import require
 class FedSam(FedAvg):
     rho: float
 
-    partial_work = "keep"
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
 
     def __post_init__(self) -> None:

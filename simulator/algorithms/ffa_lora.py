@@ -14,8 +14,6 @@ from simulator.algorithms.adapters import adapters_of
 
 @dataclass(frozen=True)
 class FfaLora(FedAvg):
-    partial_work = "keep"
-
     def change_module(self, module: nn.Module) -> None:
         for adapter in adapters_of(module, self.name):
             module.get_parameter(adapter.a).requires_grad_(False)

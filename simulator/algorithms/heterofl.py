@@ -5,6 +5,8 @@ A client of width r holds the first ceil(r * channels) of each hidden layer, and
 by r. Each entry of the model becomes the plain mean over the clients that hold it. BatchNorm's statistics are not sent;
 before scoring they are measured on all training data. With `label_mask`, the logits of a client's absent classes are
 0, and it has no say in their rows of the head.
+
+Without a width of 1, the global model is the widest one: r is relative to that, and all other entries are scored as 0.
 """
 
 import contextlib
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Models, Pack, SetupContext, State, Update
+from simulator import Algorithm, Batch, ConfigError, Federation, Models, Pack, SetupContext, State, Update
 from simulator.algorithms.static_norm import with_statistics
 from simulator.choices import derived
 from simulator.errors import require
@@ -37,11 +39,19 @@ class HeteroFl(Algorithm):
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)
         context.check_widths(self.widths)
+        layers = dict(context.module.train().named_modules())
         if 1 not in self.widths:
-            context.warn("algorithm.widths has no 1, so the global model is scored with channels that nobody trains")
+            mixes = any(isinstance(layer, nn.GroupNorm | nn.LayerNorm) for layer in layers.values())
+            if mixes or not all(p.requires_grad for p in context.module.parameters()):
+                culprit = "a norm over channels" if mixes else "a frozen layer"
+                raise ConfigError(
+                    f"algorithm.widths has no 1, and {culprit} would bring channels that nobody trains into the "
+                    "scores. Add a width of 1, or choose a narrower model"
+                )
+            context.note(f"the global model has a width of {max(self.widths):g}, and its other entries are 0")
         has_classes = context.task.name == "classification"
         require(has_classes or not self.label_mask, "algorithm.label_mask", "true", "false unless task=classification")
-        norms = [name for name, layer in context.module.named_modules() if getattr(layer, "track_running_stats", False)]
+        norms = [name for name, each in layers.items() if getattr(each, "track_running_stats", False) and each.training]
         return replace(self, head=context.head(), norms=norms)
 
     def round(self, fed: Federation, state: State) -> State:
@@ -53,7 +63,8 @@ class HeteroFl(Algorithm):
             start = fed.narrow(state["model"], pack.width)
             pack.receive([w for name, w in start.items() if name not in pack.parameters], counted=False)
             held = {"held": pack.apply(self._count, start, masked=True) > 0} if self.label_mask else {}
-            update = pack.update(start, loss=functools.partial(self._loss, pack.width), client_extras=held)
+            loss = functools.partial(self._loss, pack.width / max(self.widths))
+            update = pack.update(start, loss=loss, client_extras=held)
             says = None
             if held:
                 everyone = torch.ones(len(pack.clients), device=fed.device)
@@ -64,9 +75,16 @@ class HeteroFl(Algorithm):
         return fed.step(state, out["update"]) if out else state
 
     def models(self, fed: Federation, state: State) -> Models:
+        model = state["model"]
+        if (widest := max(self.widths)) < 1:
+            trained = {name: torch.zeros_like(model[name]) for name in fed.trainer.layout.parameters}
+            own = fed.narrow(model, widest)
+            for name, corner in fed.narrow(trained, widest).items():
+                corner.copy_(own[name])
+            model = model | trained
         if not self.norms:
-            return Models(state["model"])
-        model, traffic = with_statistics(fed, state["model"], self.norms)
+            return Models(model)
+        model, traffic = with_statistics(fed, model, self.norms)
         return Models(model, evaluate=lambda: {"bytes/statistics": traffic})
 
     def _count(self, module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Hierarchical(Algorithm):
                     fed.share(cohort[edge_of(cohort.clients) == edge]),
                 )
 
-        size = sum(w.nbytes for w in model.values())
+        size = fed.bytes_of(model)
         traffic = {"up": state.get("up", 0) + size * len(shares), "down": state.get("down", 0) + size * self.edges}
         fed.metrics |= {f"bytes/cloud_{way}": total for way, total in traffic.items()}
         mean = minus(model, model)

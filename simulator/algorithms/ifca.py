@@ -39,7 +39,7 @@ class Ifca(Algorithm):
             start = pack.choose([state[key] for key in self._keys], choices)
             return {"update": Update(pack.update(start), groups=choices)}
 
-        cohort = fed.sample(Workload(received=self.clusters * sum(w.nbytes for w in state["model"].values())))
+        cohort = fed.sample(Workload(received=self.clusters * fed.bytes_of(state["model"])))
         updates = fed.exchange(cohort, work, evenly=True).get("update", {})
         fed.metrics["train/clusters"] = len(updates)
         for number, update in updates.items():

@@ -17,7 +17,7 @@ from simulator.errors import require
 class PerFedAvg(FedAvg):
     alpha: float
 
-    partial_work, is_personal = "keep", True
+    is_personal = True
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ class PFedMe(FedAvg):
     personal_lr: float
     personal_steps: int
 
-    partial_work, is_personal = "keep", True
+    is_personal = True
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
 
     def __post_init__(self) -> None:

@@ -49,10 +49,10 @@ class Scaffold(Algorithm):
                     change[name][member] = 0
                 own[name] += change[name]
             pack.state.set("control", own)
-            pack.count(down=size * len(pack.clients))
+            pack.receive(control)
             return {"update": Update(update), "change": Mean(change)}
 
-        cohort = fed.sample(Workload(more_bytes=2 * size))
+        cohort = fed.sample(Workload(more_bytes=size, received=fed.bytes_of(state["model"]) + size))
         if not (out := fed.exchange(cohort, work)):
             return state
         control = {name: c.add(out["change"][name], alpha=fed.share(cohort)) for name, c in control.items()}

@@ -73,9 +73,14 @@ class Planner:
             return self
         return replace(self, local=replace(self.local, epochs=epochs or 1, steps=steps))
 
-    def samples(self, cohort: Cohort) -> np.ndarray:
-        """How many each client trains on, over all its steps."""
+    def samples(self, cohort: Cohort, poisson: bool = False) -> np.ndarray:
+        """How many each client trains on, over all its steps.
+
+        Under Poisson sampling it is the expected number: DP-SGD's epsilon holds only if nothing tells of the real one.
+        """
         (steps, epoch), width = self.step_counts(cohort), self.local.samples_a_step
+        if poisson:
+            return steps * np.minimum(self.data.sizes(cohort.clients), width)
         epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
         return epochs * epoch + rest * width
 

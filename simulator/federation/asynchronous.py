@@ -10,5 +10,5 @@ def next_arrivals(fed: Federation, flights: list[Flight], count: int) -> Arrival
     forecast = fed.forecast(Workload())
     arrivals = fed.group.alike(lambda: run_until(fed.sampler, flights, count, fed.round, fed.now, forecast))
     fed.now, fed.stats.is_timed = arrivals.now, False
-    fed.metrics["bytes/down"] += arrivals.dispatched * Workload().download(fed.trainer.layout)
+    fed.metrics["bytes/down"] += arrivals.dispatched * Workload().download(fed.trainer.layout, fed.constant)
     return arrivals

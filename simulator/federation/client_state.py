@@ -31,6 +31,8 @@ class Neighbours(NamedTuple):
     records: Records
     count_bytes: Callable[[np.ndarray, np.ndarray], None]
     """Takes the bytes that each client's reading makes its neighbours send, and itself receive."""
+    constant: frozenset[str]
+    """The names of the buffers that nobody sends."""
 
 
 class ClientStore:
@@ -160,12 +162,13 @@ class PackState:
     def _of_others(self, name: str, default: Value, clients: np.ndarray) -> Value:
         if self._neighbours is None:
             raise ConfigError("pack.state.get(of=): needs fed.exchange(neighbours=)")
-        lists, records, count = self._neighbours
+        lists, records, count, constant = self._neighbours
         strangers = np.setdiff1d(clients, np.union1d(self._clients, np.concatenate(lists)))
         if len(strangers):
             raise ConfigError(f"pack.state.get(of=): client {strangers[0]} is no neighbour of this pack's clients")
         edges = [np.isin(own[own != k], clients).sum() for k, own in zip(self._clients, lists, strict=True)]
-        sizes = np.array(edges) * sum(tensor.nbytes for tensor in tree_leaves(default))
+        sent = {key: t for key, t in default.items() if key not in constant} if isinstance(default, dict) else default
+        sizes = np.array(edges) * sum(tensor.nbytes for tensor in tree_leaves(sent))
         count(sizes, sizes)
         wanted = {place: records[k] for place, k in enumerate(clients.tolist()) if k in records}
         found = PackState(np.arange(max(len(clients), 1)), wanted).get(name, default)

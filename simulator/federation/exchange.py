@@ -10,13 +10,15 @@ import torch
 
 from simulator.errors import ConfigError, RunError, is_out_of_memory
 from simulator.federation.client_state import Neighbours, PackState, Records
-from simulator.federation.messages import Message, MessageReducer
+from simulator.federation.ledger import Ledger
+from simulator.federation.messages import Message, MessageReducer, Update
 from simulator.federation.pack import Pack
 from simulator.federation.packing import Packer, deal
-from simulator.federation.pipeline import UpdateReducer
+from simulator.federation.pipeline import UPDATE, UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import PackStats
 from simulator.federation.traffic import Traffic
+from simulator.models.narrowing import corner
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
@@ -46,7 +48,7 @@ class Exchange:
     def __post_init__(self) -> None:
         device, whole = self.resources.device, None if self.widths is None else self.resources.trainer.layout.shapes
         self._shares, self._readback = (self.weights / max(self.weights.sum(), 1)).astype(np.float32), Readback(device)
-        self._messages = MessageReducer(device, self._readback, whole)
+        self._messages = MessageReducer(device, self._readback, whole, self.info.constant)
         self._stats: list[PackStats] = []
         self._records: Records = {}
         self._changes: Records = {}
@@ -107,11 +109,11 @@ class Exchange:
         received: dict[int, Any] = {}
         turns = []
         for turn in self.cohort[places].turns():
-            traffic = Traffic(turn.clients, self.info, received)
+            traffic = Traffic(Ledger(turn.clients), self.info, received)
             if self.neighbours is None:
                 state = PackState(turn.clients, self._records)
             else:  # Later packs may read these records too.
-                neighbours = Neighbours(self._neighbours_of(places), self._records, traffic.count)
+                neighbours = Neighbours(self._neighbours_of(places), self._records, traffic.count, self.info.constant)
                 state = PackState(turn.clients, dict(self._records), neighbours)
             turns.append(Pack(resources, self.info, turn, places, self.key, traffic, state, self._readback, width))
         with resources.stopwatch.phase("train"):
@@ -122,6 +124,8 @@ class Exchange:
             raise ConfigError(
                 f"the algorithm's work returns {bare[0]!r} unmarked. Wrap it in Update, Mean, Sum or Gather"
             )
+        if self.info.is_first_exchange and isinstance(update := messages.get(UPDATE), Update):
+            _receive_what_is_updated(turns[0], update)
         received.clear()
         if self.reducer and self.reducer.waits:
             self._held.append((turns, self.reducer.hold(turns[-1], messages)))
@@ -140,9 +144,7 @@ class Exchange:
     def _add_stats(self, places: np.ndarray, turns: list[Pack]) -> None:
         resources, seconds = self.resources, np.zeros(len(places))
         for pack in turns if self.reducer else ():
-            seconds += resources.sampler.clock.seconds(
-                pack.clients, pack.samples, pack.traffic.by_client, self.info.now
-            )
+            seconds += pack.ledger.seconds(resources.planner, resources.sampler.clock, pack.cohort, self.info.now)
         stats = PackStats(
             [(places * len(turns) + turn, pack.losses) for turn, pack in enumerate(turns) if pack.losses is not None],
             sum(pack.taken_steps for pack in turns),
@@ -151,9 +153,18 @@ class Exchange:
             sum(pack.traffic.up for pack in turns),
             sum(pack.traffic.down for pack in turns),
             float(seconds.max()),
+            [pack.ledger for pack in turns if self.reducer],
             [each for pack in turns if self.info.dp_sgd for each in _private_steps(pack) if each[1]],
         )
         self._stats.append(stats)
+
+
+def _receive_what_is_updated(pack: Pack, update: Update) -> None:
+    """Clients that send a change to global weights have received those, however they came by their own start."""
+    if isinstance(update.value, dict) and not pack.traffic.is_declared:
+        model, shapes = pack.info.model, pack.resources.trainer.layout.shapes
+        if names := (update.value.keys() & model.keys() & shapes.keys()) - pack.traffic.names:
+            pack.traffic.receive({name: corner(model[name], shapes[name]) for name in names})
 
 
 def _private_steps(pack: Pack) -> Iterable[tuple[float, int]]:

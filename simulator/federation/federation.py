@@ -16,6 +16,7 @@ from simulator.aggregation.dp_sgd import DpSgd
 from simulator.aggregation.privacy import Gaussian
 from simulator.aggregation.server import Server
 from simulator.engine.central import CentralTrainer
+from simulator.engine.meter import Meter
 from simulator.engine.route import LeftRoute, News
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
@@ -27,7 +28,7 @@ from simulator.federation.packing import ENOUGH_PACKS, Packer
 from simulator.federation.pipeline import UpdatePipeline, UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.server_step import FROZEN, State, server_step
-from simulator.federation.stats import CLOCK, RoundStats, WatchedResult
+from simulator.federation.stats import CLOCK, Asking, RoundStats, WatchedResult
 from simulator.federation.variants import Variants
 from simulator.federation.workload import Workload
 from simulator.models.narrowing import corner
@@ -60,9 +61,14 @@ class Federation(Resources):
     """The virtual clock, at the start of the round."""
     central_trainers: dict[nn.Module, CentralTrainer] = field(default_factory=dict)
     stats: RoundStats = field(default_factory=lambda: RoundStats({}))
+    constant: frozenset[str] = frozenset()
+    """The buffers that have never changed, so that nobody sends them."""
+    is_rehearsal: bool = False
+    """Whether all who are asked report, for `attempts.py` to learn what they take."""
+    rehearsed: list[Asking] = field(default_factory=list)
 
     def begin(self, round_number: int) -> None:
-        self.round, self._checks = round_number, Readback(self.device)
+        self.round, self.checks = round_number, Readback(self.device)
         metrics = {"train/loss": None, "train/clients": 0, "train/lr": self.lr, "bytes/up": 0, "bytes/down": 0}
         if self.trainer.precision.scaling == "dynamic":
             metrics["train/skipped_steps"] = 0
@@ -72,12 +78,14 @@ class Federation(Resources):
     def end(self) -> None:
         """After the algorithm's round: check it, and move the clock."""
         stats, privacy = self.stats, self.pipeline.privacy
-        self._checks.wait()
+        self.checks.wait()
         if not self.pipeline.is_plain and self.metrics["train/clients"] and not stats.has_update:
             raise ConfigError(
                 "the algorithm sends no Update, on which aggregator, privacy, compression and attack would act"
             ).by_all()
-        if stats.exchanges:
+        for number, asking in enumerate(stats.askings):
+            self.metrics["bytes/down"] += asking.silent_bytes(self._rehearsed(number))
+        if stats.exchanges or stats.askings:
             self.metrics[CLOCK] = self.now = max(self.now + stats.seconds * stats.is_timed, stats.earliest_end)
         if self.selection and stats.losses:
             clients, losses = (np.array(column) for column in zip(*sorted(stats.losses.items()), strict=True))
@@ -93,14 +101,23 @@ class Federation(Resources):
 
     def on_safe_route(self, work: Callable[[], T]) -> T:
         """If the engine must leave its route during `work`, all that `work` has done is undone, and done serially."""
-        route = self.trainer.route
-        before = self.now, dict(self.clients.staged), route.steps.copy()
+        undo = self.undoing()
         try:
             return work()
         except LeftRoute as reason:
             self.notes.info(f"from round {self.round} on, clients train serially, since {reason}")
-        route.is_left, route.news, (self.now, self.clients.staged, route.steps) = True, News(), before
+        undo()
+        self.trainer.route.is_left, self.trainer.route.news = True, News()
         return work()
+
+    def undoing(self) -> Callable[[], None]:
+        """A function that takes the clock and the clients back to where they are now."""
+        now, staged, steps = self.now, dict(self.clients.staged), self.trainer.route.steps.copy()
+
+        def undo() -> None:
+            self.now, self.clients.staged, self.trainer.route.steps = now, dict(staged), steps.copy()
+
+        return undo
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -127,6 +144,10 @@ class Federation(Resources):
     def sizes(self, clients: np.ndarray) -> np.ndarray:
         return self.data.sizes(np.asarray(clients))
 
+    def bytes_of(self, weights: Weights) -> int:
+        """What it takes to send them. A buffer that has never changed takes nothing."""
+        return sum(tensor.nbytes for name, tensor in weights.items() if name not in self.constant)
+
     def generator(self, purpose: str) -> np.random.Generator:
         """It depends on the run's seed, the round and `purpose` alone."""
         return randomness.generator(self.seed, f"algorithm's {purpose}", self.round)
@@ -142,14 +163,15 @@ class Federation(Resources):
             clients = self.sampler.checked(clients, "fed.sample(clients=)")
         elif self.selection:
             clients = self._selected(self.selection)
-        draw = functools.partial(self.sampler.draw, self.round, self.now, self.forecast(workload), clients, turn)
+        forecast = self.forecast(workload, self._rehearsed(len(stats.askings)))
+        draw = functools.partial(self.sampler.draw, self.round, self.now, forecast, clients, turn)
         # Waiting for a client to come online heeds signals, on which the ranks must agree.
-        drawn = self.group.alike(draw) if self.sampler.clock.has_absences else draw()
-        cohort, stats.silent, self.now, stats.earliest_end = drawn
+        cohort, asked, self.now, end = self.group.alike(draw) if self.sampler.clock.has_absences else draw()
         stats.is_timed = not (self.pipeline.is_private and self.sampler.system.deadline)
-        were_polled = clients is not None and len(stats.polled) and np.isin(clients, stats.polled).all()
-        has_it = were_polled and workload.received is None
-        stats.workload, stats.download = workload, 0 if has_it else workload.download(self.trainer.layout)
+        stats.earliest_end = end + stats.seconds * stats.is_timed  # A deadline runs from the end of any poll.
+        cohort = asked if self.is_rehearsal else cohort
+        silent = np.setdiff1d(asked.clients, cohort.clients) if len(asked) > len(cohort) else cohort.clients[:0]
+        stats.askings.append(Asking(workload, cohort, silent))
         return cohort
 
     def exchange(
@@ -177,7 +199,8 @@ class Federation(Resources):
         key = randomness.key(self._batch_seed, "batches", self.round, stats.exchanges)
         stats.exchanges += 1
         weights = np.ones(len(cohort)) if evenly else self._weights(cohort)
-        combined = self._counted(cohort, work, weights, key, neighbours=neighbours, **self._at_widths(cohort, widths))
+        done, how = stats.askings[-1].exchanges if stats.askings else None, self._at_widths(cohort, widths)
+        combined = self._counted(cohort, work, weights, key, done, neighbours=neighbours, **how)
         if not evenly and not (self.selection and self.selection.evenly):
             stats.events.add("weighting")
         return combined if self.pipeline.is_plain else WatchedResult(combined, stats.events)
@@ -281,7 +304,7 @@ class Federation(Resources):
         self.stats.events.add("server step")
         state = server_step(self.server, self.trainer.layout, state, update, key)
         if changed := [state[key][name] for name in self.trainer.layout.parameters if name in update]:
-            self._checks.later(self._check_step, peaks_of(changed))
+            self.checks.later(self._check_step, peaks_of(changed))
         return state
 
     def add_to_frozen(self, state: State, changes: Weights) -> State:
@@ -299,12 +322,27 @@ class Federation(Resources):
     def _info(self) -> RoundInfo:
         return RoundInfo(self.round, self.lr, self.now, self.model, self.stats.polled)
 
-    def _counted(self, cohort: Cohort, work: Work, weights: np.ndarray, key: int, **how: Any) -> dict[str, Any]:
+    @functools.cached_property
+    def _meter(self) -> Meter:
+        return Meter(self.trainer)
+
+    def _rehearsed(self, number: int) -> Asking | None:
+        return self.rehearsed[number] if number < len(self.rehearsed) else None
+
+    def _counted(
+        self, cohort: Cohort, work: Work, weights: np.ndarray, key: int, done: list[Any] | None = None, **how: Any
+    ) -> dict[str, Any]:
+        """Its ledgers join those of the exchanges that a drawn cohort has `done`."""
         stats, reducer = self.stats, UpdateReducer(self, self.round, self.pipeline, cohort, self.stats.workload)
-        info = self._info._replace(dp_sgd=privacy if isinstance(privacy := self.pipeline.privacy, DpSgd) else None)
+        dp_sgd = privacy if isinstance(privacy := self.pipeline.privacy, DpSgd) else None
+        info = self._info._replace(
+            dp_sgd=dp_sgd, meter=self._meter, constant=self.constant, is_first_exchange=done == []
+        )
         with self.stopwatch.phase("aggregate"):
             combined, packs = Exchange(self, info, cohort, weights, key, reducer, **how).run(work, self.packer)
             stats.add(packs, cohort.clients.ravel(), self.data.sizes(cohort.clients.ravel()))
+        if done is not None:
+            done.append([ledger for pack in packs for ledger in pack.ledgers])
         stats.has_update |= reducer.names is not None
         return combined
 
@@ -353,8 +391,15 @@ class Federation(Resources):
     def _whole_weight(self) -> int:
         return int(self._weights(Cohort.without_stragglers(self.all_clients)).sum())
 
-    def forecast(self, workload: Workload) -> Forecast:
-        traffic = workload.traffic(self.trainer.layout, self.pipeline.compression)
-        return lambda cohort, now: self.sampler.clock.seconds(
-            cohort.clients, workload.samples(self.planner, cohort), traffic, now
-        )
+    def forecast(self, workload: Workload, known: Asking | None = None) -> Forecast:
+        """By what a client is `known` to do, or else by the `workload`."""
+        how = self.trainer.layout, self.constant, self.pipeline.compression, isinstance(self.pipeline.privacy, DpSgd)
+
+        def forecast(cohort: Cohort, now: float) -> np.ndarray:
+            seconds = workload.ledger(cohort.clients, *how).seconds(self.planner, self.sampler.clock, cohort, now)
+            if known:
+                part = cohort[own := known.has_worked(cohort.clients)]
+                seconds[own] = known.total.of(part.clients).seconds(self.planner, self.sampler.clock, part, now)
+            return seconds
+
+        return forecast

@@ -74,9 +74,18 @@ class _Path(NamedTuple):
 class MessageReducer:
     """It is complete once its `readback` has waited."""
 
-    def __init__(self, device: torch.device, readback: Readback, whole: Mapping[str, torch.Size] | None = None) -> None:
-        """Where clients differ in width, `whole` has the shapes of the weights, of which each sends a corner."""
-        self._device, self._readback, self._whole = device, readback, whole or {}
+    def __init__(
+        self,
+        device: torch.device,
+        readback: Readback,
+        whole: Mapping[str, torch.Size] | None = None,
+        constant: frozenset[str] = frozenset(),
+    ) -> None:
+        """Where clients differ in width, `whole` has the shapes of the weights, of which each sends a corner.
+
+        The `constant` buffers cost no bytes.
+        """
+        self._device, self._readback, self._whole, self._constant = device, readback, whole or {}, constant
         self._sum = OrderlessSum(device)
         self._gathered: dict[Hashable, list[tuple[np.ndarray, np.ndarray]]] = {}
 
@@ -95,7 +104,7 @@ class MessageReducer:
             for name, tensor in tensors.items():
                 if tensor.shape[:1] != (len(places),):
                     raise ValueError(f"message {key!r} has shape {tuple(tensor.shape)} in a pack of {len(places)}")
-                size += tensor.nbytes * message.counted
+                size += tensor.nbytes * (message.counted and name not in self._constant)
                 if isinstance(message, Gather):
                     stack = self._padded(name, tensor.detach())
                     self._readback.later(functools.partial(gather, key, name, message.counted), stack)

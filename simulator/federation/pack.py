@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from simulator import randomness
 from simulator.aggregation.dp_sgd import EXPECTED
 from simulator.engine.batches import Extras, Loss, task_loss
 from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured, summed_by_member
 from simulator.engine.learner import OptimizerState
-from simulator.engine.local_step import LocalStep
 from simulator.engine.loss_scales import SMALLEST, LossScales
 from simulator.engine.options import FitOptions, GradientHook
 from simulator.engine.plan import Plan
@@ -24,18 +23,18 @@ from simulator.engine.splits import SERVER
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import summed
 from simulator.engine.weights import Weights
-from simulator.errors import ConfigError, Diverged, nearest, require
+from simulator.errors import ConfigError, Diverged, require
 from simulator.federation.client_state import PackState
+from simulator.federation.fit_arguments import named_weights, with_extras, with_hook
+from simulator.federation.ledger import Length
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import Event
 from simulator.federation.traffic import Traffic
-from simulator.models.tying import owners
 from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
 LOSS_SCALE, PRIVATE_STEPS = "loss_scale", "private steps"
 BARE = "the one tensor"
-BATCHES = "1, or more with gradient= and without poisson="
 
 
 class Pack:
@@ -65,14 +64,15 @@ class Pack:
         self.losses: np.ndarray | None = None
         """After that wait: each client's mean loss in its latest reported `fit`; NaN if it took no step."""
         self._steps = np.zeros(len(places), int)
-        self.samples, self.traffic = np.zeros(len(places), int), traffic
-        """What each client has trained on in all its fits, and the bytes that they have sent and received."""
+        self.samples = np.zeros(len(places), int)
+        """What each client has trained on in all its fits."""
+        self.traffic, self.ledger = traffic, traffic.ledger
         self.private_steps = torch.zeros(len(places), dtype=torch.long)
         """Under DP-SGD, after a `fit`: all that each client has ever taken."""
         self.events: set[Event] = set()
         self.taken_steps = self.skipped_steps = 0
         """Totals over all its clients and fits."""
-        self.resources, self.info, self._cohort, self._key = resources, info, cohort, key
+        self.resources, self.info, self.cohort, self._key = resources, info, cohort, key
 
     @property
     def parameters(self) -> list[str]:
@@ -108,6 +108,7 @@ class Pack:
         optimizer: str | None = None,
         reported: bool = True,
         checked: bool = True,
+        share: float | np.ndarray = 1.0,
     ) -> Weights:
         """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
 
@@ -119,9 +120,10 @@ class Pack:
         With `views`, each sample is augmented that many times. The optimiser's state is fresh, unless `optimizer`
         names a place in the clients' state to keep it.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
+        The clock charges each client for this `share` of the arithmetic, where others do the rest.
         """
-        layout = self.resources.trainer.layout
-        chosen = set(layout.shapes) if only is None else self._named(only)
+        layout, where = self.resources.trainer.layout, (len(self.clients), self.resources.device)
+        chosen = set(layout.shapes) if only is None else named_weights(self.resources.trainer, only)
         names = [name for name in layout.parameters if name in chosen]
         if not names:  # The passes are still made, for the loss and for any buffers.
             names, lr, optimizer = layout.parameters, 0.0, None
@@ -129,21 +131,25 @@ class Pack:
         if optimizer is not None:
             moments = self.state.get(optimizer, {key: t[0] for key, t in self.fresh_moments(names, 1).items()})
         options = FitOptions(self.info.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
-        options = self.with_extras(options, extras, client_extras)
+        options = with_extras(options, extras, client_extras, *where)
         if correct:
+            self._receive(correct)
             options = replace(options, correction=self.expand(correct))
+        has_hook = gradient is not None
         if self.info.dp_sgd:
-            self._refuse_under_dp_sgd(gradient, "has a gradient hook of its own")
+            self._refuse_under_dp_sgd(has_hook, "has a gradient hook of its own")
             expected = np.minimum(self.sizes, self.resources.planner.local.samples_a_step).astype(np.float32)
             gradient, memory, poisson = self.info.dp_sgd.gradient, {EXPECTED: torch.from_numpy(expected)}, True
-        options = self._with_hook(options, gradient, memory, batches, poisson)
+        options = with_hook(options, gradient, memory, batches, poisson, *where)
         plan, *others = (self.plan(epochs, steps, poisson) for _ in range(batches))
         if self.info.dp_sgd:
             steps_now = torch.from_numpy(np.bincount(plan.member, minlength=len(self.clients)))
             self.private_steps = self.state.get(PRIVATE_STEPS, torch.tensor(0)) + steps_now
             self.state.set(PRIVATE_STEPS, self.private_steps)
-        self.receive([t for t in tree_leaves(extras) if np.ndim(t)])  # A number is a setting, which nobody sends.
+        self.traffic.receive([t for t in tree_leaves(extras) if np.ndim(t)])  # A number is a setting, and is not sent.
         trained = self.follow(weights, replace(plan, others=tuple(others)), options, reported, checked)
+        cost = self._step_cost(weights, plan, options if has_hook else replace(options, gradient=None), batches)
+        self.ledger.add_fit(Length(epochs, steps, poisson), share * cost)
         if optimizer and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:
@@ -173,6 +179,8 @@ class Pack:
         resources, found = self.resources, self.chunks(of_chunk, weights, split, masked)
         if found:
             totals = summed_by_member(found, len(self.clients), resources.device)
+            if split != SERVER:
+                self.count_pass(measure, weights, split, masked)
         else:
             # No client has samples, so one is borrowed to learn the shapes of the zeros.
             x, y = next(resources.splits.chunks(split, np.zeros(1, int)))
@@ -219,6 +227,26 @@ class Pack:
         An array has each client's, and a number their total.
         """
         self.traffic.count(up, down)
+        self.traffic.is_declared |= bool(np.any(down))
+
+    def count_pass(
+        self,
+        measure: Callable[..., Any],
+        weights: Weights,
+        split: str = "train",
+        masked: bool = False,
+        samples: np.ndarray | None = None,
+    ) -> None:
+        """Charge the clients for the arithmetic of `apply`, over a split or over so many `samples` [K]."""
+        if meter := self.info.meter:
+            splits, member = self.resources.splits, int(self.sizes.argmax())
+            rows = splits.rows("train", self.clients[member]) if self.sizes.any() else self.resources.data.rows[:1]
+            cost = meter.of_pass(
+                self.resources.trainer, self._own(weights, member), self.info.model, rows, measure, masked
+            )
+            if samples is None:
+                samples = np.array([len(own) for own in splits.rows_of_each(split, self.clients)])
+            self.ledger.passes += cost * samples
 
     def receive(self, value: Any, counted: bool = True) -> None:
         """Count tensors as sent to each of the clients, once. If not `counted`, the clients have them already.
@@ -226,6 +254,7 @@ class Pack:
         The weights without a client axis that `fit` and `apply` are given, and a fit's `extras`, are received so.
         """
         self.traffic.receive(value, counted)
+        self.traffic.is_declared = True
 
     def choose(self, models: Sequence[Weights], choices: np.ndarray | Tensor) -> Weights:
         """For each client, the model that `choices` [K] picks. It receives that one."""
@@ -255,36 +284,7 @@ class Pack:
         require(None in (epochs, steps), "pack.fit: steps", steps, "given without epochs")
         key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
         planner = self.resources.planner.with_epochs(epochs, steps)
-        return (planner.poisson_plan if poisson else planner.plan)(self._cohort, key)
-
-    def _with_hook(
-        self, options: FitOptions, hook: GradientHook | None, memory: Weights | None, batches: int, poisson: bool
-    ) -> FitOptions:
-        require(batches == 1 or (batches > 1 and hook and not poisson), "pack.fit: batches", batches, BATCHES)
-        require(hook or not memory, "pack.fit: memory", "{...}", "given with gradient=")
-        for name, tensor in (memory := memory or {}).items():
-            if tensor.shape[:1] != (len(self.clients),):
-                raise ConfigError(
-                    f"pack.fit: memory {name!r} has shape {tuple(tensor.shape)} in a pack of {len(self.clients)}"
-                )
-            memory[name] = to_device(tensor, self.resources.device).clone(memory_format=torch.contiguous_format)
-        # Only a hook's steps know of a batch that is empty.
-        return replace(options, gradient=hook or (LocalStep.gradient if poisson else None), memory=memory)
-
-    def with_extras(self, options: FitOptions, extras: Extras | None, client_extras: Extras | None) -> FitOptions:
-        def tensor(value: Any) -> Tensor:
-            return to_device(torch.as_tensor(value), self.resources.device)
-
-        if not extras and not client_extras:
-            return options
-        shared, own = tree_map(tensor, (extras or {}, client_extras or {}))
-        if both := shared.keys() & own.keys():
-            raise ValueError(f"{both.pop()!r} is among both extras and client_extras")
-        for name, value in own.items():
-            if misfits := [t for t in tree_leaves(value) if t.shape[:1] != (len(self.clients),)]:
-                shape = tuple(misfits[0].shape)
-                raise ValueError(f"client_extras {name!r} has shape {shape} in a pack of {len(self.clients)}")
-        return replace(options, extras=shared, client_extras=own)
+        return (planner.poisson_plan if poisson else planner.plan)(self.cohort, key)
 
     def follow(self, weights: Weights, plan: Plan, options: FitOptions, reported: bool, checked: bool) -> Weights:
         trainer, scales, clients = self.resources.trainer, self._scales(), len(self.clients)
@@ -317,21 +317,22 @@ class Pack:
             self.state.set(LOSS_SCALE, scales.tensors())
         return result.weights
 
+    def _step_cost(self, weights: Weights, plan: Plan, options: FitOptions, batches: int) -> float:
+        meter, trainer = self.info.meter, self.resources.trainer
+        if meter is None or not len(plan.step) or meter.is_plain(trainer, options):
+            return 1.0
+        member, rows = int(plan.member[0]), plan.rows[plan.first[0] :][: plan.count[0]]
+        return meter.of_fit(
+            trainer, self._own(weights, member), self.info.model, rows, options.of_member(member), batches
+        )
+
+    def _own(self, weights: Weights, member: int) -> Weights:
+        stacks = self.resources.trainer.layout.expanded(weights, len(self.clients))
+        return {name: stack[member] for name, stack in stacks.items()}
+
     def _refuse_under_dp_sgd(self, is_so: object, what: str) -> None:
         if self.info.dp_sgd and is_so:
             raise ConfigError(f"privacy=dp_sgd: the algorithm {what}")
-
-    def _named(self, only: Collection[str]) -> set[str]:
-        """The weights that `only` names. A tied one goes by any of its names, and a frozen one stays as it is."""
-        trainer, given = self.resources.trainer, {only} if isinstance(only, str) else set(only)
-        if given <= trainer.layout.shapes.keys():
-            return given
-        held = {id(tensor): name for name, tensor in trainer.layout.held().items()}
-        tensors = owners(trainer.module) | trainer.layout.held()
-        if unknown := sorted(given - tensors.keys(), key=str):
-            hint = nearest(str(unknown[0]), tensors, list(tensors)[-8:])
-            raise ConfigError(f"pack.fit: only= names {unknown[0]!r}, which is no weight of the model. {hint}")
-        return {held[id(tensors[name])] for name in given if id(tensors[name]) in held}
 
     def _check(self, trained: Weights, names: Collection[str]) -> None:
         # A buffer may hold infinities, as a mask does.
@@ -351,7 +352,7 @@ class Pack:
 
     def _receive(self, *given: Weights) -> None:
         shapes = self.resources.trainer.layout.shapes
-        self.receive([tensor for weights in given for name, tensor in weights.items() if tensor.shape == shapes[name]])
+        self.traffic.receive([{name: w for name, w in each.items() if w.shape == shapes[name]} for each in given])
 
     def fresh_moments(self, names: Collection[str], clients: int) -> OptimizerState:
         trainer = self.resources.trainer

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -13,6 +14,8 @@ from simulator.engine.learner import OptimizerState
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
 from simulator.engine.weights import Weights
+from simulator.federation.fit_arguments import with_extras
+from simulator.federation.ledger import Length
 from simulator.federation.pack import Pack
 from simulator.runtime.transfers import Readback, to_device
 
@@ -35,16 +38,22 @@ class Pause:
 
 
 def fit_and_pause(pack: Pack, weights: Weights, loss: Loss) -> Pause:
-    """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser."""
+    """Like `fit`, for training that goes on in a later exchange of this round, with the same optimiser.
+
+    Here and in `repeat_last_step`, the loss must cost the client what the task's does.
+    """
     trainer, plan = pack.resources.trainer, pack.plan()
     moments = pack.fresh_moments(trainer.layout.parameters, len(pack.clients))
     trained = pack.follow(weights, plan, FitOptions(pack.info.lr, loss=loss, moments=moments), True, True)
+    pack.ledger.add_fit(Length(), 1.0)
     return Pause(trained, moments, plan.last_steps())
 
 
 def last_outputs(pack: Pack, pause: Pause) -> Iterator[tuple[int, Tensor]]:
     """For each client that has taken a step: its place, and its output for that step's samples, as in training."""
     trainer, plan, size = pack.resources.trainer, pause.plan, pack.resources.trainer.local.batch_size
+    samples, views = np.bincount(plan.member, plan.count, len(pack.clients)), trainer.task.views
+    pack.count_pass(lambda module, x, _: module(torch.stack([x] * views, 1)), pause.weights, samples=samples)
     batches, module = trainer.batches(plan, 0), trainer.module.train()
     for entry, (member, count) in enumerate(zip(plan.member.tolist(), plan.count.tolist(), strict=True)):
         trainer.layout.load({name: stack[member] for name, stack in pause.weights.items()})
@@ -57,5 +66,7 @@ def last_outputs(pack: Pack, pause: Pause) -> Iterator[tuple[int, Tensor]]:
 def repeat_last_step(pack: Pack, pause: Pause, loss: Loss, extras: Extras, client_extras: Extras) -> Weights:
     """Each client's weights after one more step on the samples of its last, on another loss."""
     weights, moments = tree_map(lambda t: to_device(t, pack.resources.device), (pause.weights, pause.moments))
-    options = pack.with_extras(FitOptions(pack.info.lr, loss=loss, moments=moments), extras, client_extras)
+    options = FitOptions(pack.info.lr, loss=loss, moments=moments)
+    options = with_extras(options, extras, client_extras, len(pack.clients), pack.resources.device)
+    pack.ledger.passes += np.bincount(pause.plan.member, pause.plan.count, len(pack.clients))
     return pack.follow(weights, pause.plan, options, False, False)

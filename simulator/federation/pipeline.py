@@ -119,7 +119,7 @@ class UpdateReducer:
             pack.events.add("honest copies")
 
         parameters, sizes = self._compressed(pack, parameters)
-        of_buffers = sum(tensor[0].nbytes for tensor in buffers.values())
+        of_buffers = sum(tensor[0].nbytes for name, tensor in buffers.items() if name not in pack.info.constant)
         pack.count(up=(sizes + of_buffers) * update.counted)
         if update.each:
             sent = sent | {EACH_UPDATE: Gather(parameters | buffers, counted=False)}

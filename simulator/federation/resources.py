@@ -10,6 +10,7 @@ import torch
 from simulator.aggregation.dp_sgd import DpSgd
 from simulator.components import ComponentContexts
 from simulator.data.federated import FederatedData
+from simulator.engine.meter import Meter
 from simulator.engine.plan import Planner
 from simulator.engine.route import News
 from simulator.engine.splits import Splits
@@ -62,3 +63,9 @@ class RoundInfo(NamedTuple):
     """The clients that have received those already."""
     dp_sgd: DpSgd | None = None
     """Under which every fit is private, and nothing else may read a client's samples."""
+    meter: Meter | None = None
+    """None where work takes no simulated time."""
+    constant: frozenset[str] = frozenset()
+    """The buffers that have never changed, so that nobody sends them."""
+    is_first_exchange: bool = False
+    """Of its cohort, which has no global weights yet."""

@@ -1,5 +1,6 @@
 """A round's bytes, losses and virtual time."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from simulator.errors import RunError
+from simulator.federation.ledger import Ledger
 from simulator.federation.workload import Workload
+from simulator.population.cohort import Cohort
 
 CLOCK = "clock/seconds"
 
@@ -40,8 +43,41 @@ class PackStats(NamedTuple):
     bytes_down: int
     seconds: float
     """What its slowest client or cluster takes on the virtual clock."""
+    ledgers: list[Ledger]
     private_steps: list[tuple[float, int]]
     """Under DP-SGD: each client's sampling rate, and all the steps that it has ever taken."""
+
+
+@dataclass
+class Asking:
+    """One call of `fed.sample`, and what its cohort has done since."""
+
+    workload: Workload
+    cohort: Cohort
+    silent: np.ndarray
+    """The clients that were asked too, and send nothing."""
+    exchanges: list[list[Ledger]] = field(default_factory=list)
+
+    @functools.cached_property
+    def total(self) -> Ledger:
+        """Once the round is over."""
+        return Ledger.total([ledger for ledgers in self.exchanges for ledger in ledgers])
+
+    def has_worked(self, clients: np.ndarray) -> np.ndarray:
+        return np.isin(clients, self.total.clients)
+
+    def lacks_witness(self, has_deadline: bool) -> bool:
+        """Whether nobody has reported, from whose costs the others' would follow."""
+        return bool(len(self.silent) and not len(self.cohort) and (has_deadline or self.workload.received is None))
+
+    def silent_bytes(self, rehearsed: "Asking | None") -> int:
+        """What each silent client has received: as in the rehearsal, or else like the mean of those that report."""
+        if self.workload.received is not None or not len(self.silent):
+            return (self.workload.received or 0) * len(self.silent)
+        first = Ledger.total(next(iter((rehearsed or self).exchanges), []))
+        own = first.down[np.isin(first.clients, self.silent)]
+        others = round(first.down.sum()) * (len(self.silent) - len(own)) // max(len(first.clients), 1)
+        return round(own.sum()) + others
 
 
 @dataclass
@@ -53,11 +89,7 @@ class RoundStats:
     steps: int = 0
     events: set[Event] = field(default_factory=set)
     has_update: bool = False
-    silent: int = 0
-    """Clients that receive the model, of `download` bytes, and send nothing."""
-    download: int = 0
-    workload: Workload = field(default_factory=Workload)
-    """Of the latest cohort."""
+    askings: list[Asking] = field(default_factory=list)
     seconds: float = 0.0
     """What its exchanges have taken on the virtual clock."""
     earliest_end: float = 0.0
@@ -72,13 +104,17 @@ class RoundStats:
     calls: Counter[str] = field(default_factory=Counter)
     """How often it has polled or worked on the server, so that each time draws anew."""
 
+    @property
+    def workload(self) -> Workload:
+        """Of the latest cohort."""
+        return self.askings[-1].workload if self.askings else Workload()
+
     def add(self, packs: list[PackStats], clients: np.ndarray, sizes: np.ndarray) -> None:
         """An exchange, whose `clients` hold so many samples."""
-        metrics, down = self.metrics, sum(pack.bytes_down for pack in packs)
+        metrics = self.metrics
         metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
-        are_alike = packs and self.workload.received is None  # A silent client then costs what the others do.
-        metrics["bytes/down"] += down + (down * self.silent // len(sizes) if are_alike else self.download * self.silent)
-        self.silent, self.steps = 0, self.steps + sum(pack.steps for pack in packs)
+        metrics["bytes/down"] += sum(pack.bytes_down for pack in packs)
+        self.steps += sum(pack.steps for pack in packs)
         for rate, steps in (each for pack in packs for each in pack.private_steps):
             self.private_steps[rate] = max(self.private_steps[rate], steps)
         self.events.update(*(pack.events for pack in packs))

@@ -1,39 +1,58 @@
 """The bytes that a pack's clients send and receive."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from simulator.federation.ledger import Ledger
 from simulator.federation.resources import RoundInfo
 
 
 class Traffic:
-    def __init__(self, clients: np.ndarray, info: RoundInfo, received: dict[int, Any]) -> None:
+    def __init__(self, ledger: Ledger, info: RoundInfo, received: dict[int, Any]) -> None:
         """`received` has the tensors that have been counted, by id. The members of a cluster share it."""
         self.up = self.down = 0
-        self.by_client = np.zeros(len(clients))
-        self._received = received
+        self.names: set[object] = set()
+        """The keys under which tensors have been received."""
+        self.is_declared = False
+        """Whether the algorithm has said itself what the clients receive."""
+        self.ledger, self._received, self._constant = ledger, received, info.constant
+        received.update((id(info.model[name]), info.model[name]) for name in info.constant if name in info.model)
         self._model = set(map(_whole, info.model.values())) if len(info.polled) else set()
-        self._lacks_model = ~np.isin(clients, info.polled) if len(info.polled) else True
+        self._lacks_model = ~np.isin(ledger.clients, info.polled) if len(info.polled) else True
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
         self.up += int(np.sum(up))
         self.down += int(np.sum(down))
-        self.by_client += sum(size if np.ndim(size) else size / len(self.by_client) for size in (up, down))
+        for each, size in ((self.ledger.up, up), (self.ledger.down, down)):
+            each += size if np.ndim(size) else size / len(each)
 
     def receive(self, value: Any, counted: bool = True, by: np.ndarray | bool = True) -> None:
         """Count the tensors in `value` as sent to all clients, or to those marked in `by`, unless they have been."""
-        sizes = np.zeros(len(self.by_client), int)
-        for tensor in tree_leaves(value):
-            if isinstance(tensor, Tensor | np.ndarray) and id(tensor) not in self._received:
+        sizes = np.zeros(len(self.ledger.clients), int)
+        for name, tensor in _named(value):
+            self.names.add(name)
+            if id(tensor) not in self._received and name not in self._constant:
                 is_model = _whole(tensor) in self._model  # A narrower one is a view.
                 sizes += tensor.nbytes * (by & (self._lacks_model if is_model else True))
                 if by is True:
                     self._received[id(tensor)] = tensor
         if counted:
             self.count(down=sizes)
+
+
+def _named(value: Any, name: object = None) -> Iterator[tuple[object, Tensor | np.ndarray]]:
+    """Each tensor, with the key that it stands under."""
+    if isinstance(value, Tensor | np.ndarray):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else ((name, item) for item in value):
+            yield from _named(item, key)
+    else:
+        yield from ((name, leaf) for leaf in tree_leaves(value) if isinstance(leaf, Tensor | np.ndarray))
 
 
 def _whole(tensor: Tensor | np.ndarray) -> int:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from simulator.aggregation.compression import Compression
-from simulator.engine.plan import Planner
 from simulator.engine.weights import Layout
-from simulator.population.cohort import Cohort
+from simulator.federation.ledger import Ledger, Length
 
 
 @dataclass(frozen=True)
@@ -24,20 +23,25 @@ class Workload:
     received: int | None = None
     """The bytes that it receives before it trains, if those are not the `shared` weights. Even a dropout costs them."""
 
-    def download(self, layout: Layout) -> int:
+    def download(self, layout: Layout, constant: Collection[str]) -> int:
+        """The `constant` buffers don't travel."""
         if self.received is not None:
             return self.received
-        return sum(size for name, size in layout.sizes.items() if self.shares(name))
+        return sum(size for name, size in layout.sizes.items() if self.shares(name) and name not in constant)
 
-    def traffic(self, layout: Layout, compression: Compression) -> int:
+    def ledger(
+        self, clients: np.ndarray, layout: Layout, constant: Collection[str], compression: Compression, poisson: bool
+    ) -> Ledger:
         parameters, buffers = (
-            sum(layout.shapes[name].numel() for name in names if self.shares(name))
+            sum(layout.shapes[name].numel() for name in names if self.shares(name) and name not in constant)
             for names in (layout.parameters, layout.buffers)
         )
-        return self.download(layout) + compression.size(parameters) + 4 * buffers + self.more_bytes
-
-    def samples(self, planner: Planner, cohort: Cohort) -> np.ndarray:
-        return np.sum([planner.with_epochs(epochs).samples(cohort) for epochs in self.fits], 0)
+        ledger = Ledger(clients)
+        ledger.down += self.download(layout, constant)
+        ledger.up += compression.size(parameters) + 4 * buffers + self.more_bytes
+        for epochs in self.fits:
+            ledger.add_fit(Length(epochs, None, poisson), 1.0)
+        return ledger
 
     def shares(self, name: str) -> bool:
         return self.shared is None or name in self.shared

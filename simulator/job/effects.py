@@ -81,11 +81,6 @@ NEEDS = [
         lambda c, facts: facts.most_steps > 1 or c.system.partial_work == "drop" or _has_longer_fits(c),
         "each client's work is one step, which a straggler finishes too",
     ),
-    Need(
-        "system.partial_work",
-        lambda c, _: c.system.stragglers or c.system.deadline,
-        "there are no system.stragglers and no system.deadline",
-    ),
     Need("system.period", lambda _, facts: facts.population.sampler.clock.has_absences, "clients are always online"),
     *(
         Need(f"system.{column} system.{column}_spread", _untraced(column), f"system.trace gives the {column}")

@@ -18,7 +18,8 @@ from simulator.federation import packing
 from simulator.job.model import TrialModel
 from simulator.job.resume import PreviousRun
 from simulator.kernels import library
-from simulator.notes import Notes
+from simulator.models.modes import held_layers
+from simulator.notes import Notes, some
 from simulator.record.draws import NotRecordable
 from simulator.runs import folder
 from simulator.runs.checkpoints import Checkpoint
@@ -56,6 +57,8 @@ def plan_execution(
 ) -> tuple[Config, Execution]:
     if config.capture is True and not devices.platform.graph_class:
         raise ConfigError(f"capture=true: the {devices.kind} has no graphs to capture. Use capture=auto")
+    if held := held_layers(model.module):
+        notes.info(f"the model came with {some(held)} in evaluation mode, which training leaves so")
     checkpoint, cost = previous.checkpoint if previous else None, model.cost
     central, client = model.algorithm.central(config.local, model.module), _client_bytes(config, model)
     is_forced = config.engine != "auto" and not _was_automatic(config, previous)

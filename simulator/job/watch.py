@@ -60,7 +60,7 @@ class Watch:
         if stats.steps or skipped:
             self.rounds_without_step = 0 if stats.steps else self.rounds_without_step + 1
         if self.rounds_without_step > HALVINGS:
-            raise _overflowing(f"round {number}: for {self.rounds_without_step} rounds")
+            raise self._overflowing(f"round {number}: for {self.rounds_without_step} rounds")
         for event in ESSENTIAL if is_first and stats.steps else ():
             keys, reason = EVENTS[event]
             idle = event not in self.events and among(self.settings, keys)
@@ -72,7 +72,7 @@ class Watch:
         if not self.is_first_start:
             return  # The rounds before may have seen any event.
         if self.skipped_steps and not self.steps:
-            raise _overflowing("in the whole run")
+            raise self._overflowing("in the whole run")
         if self.skipped_steps > self.steps:
             total = self.skipped_steps + self.steps
             notes.warn(f"{self.skipped_steps:,} of {total:,} steps overflowed in float16, and were skipped")
@@ -89,8 +89,6 @@ class Watch:
             if event not in self.events and (idle := among(self.settings, keys)):
                 notes.warn(no_effect(idle, reason))
 
-
-def _overflowing(when: str) -> Diverged:
-    return Diverged(
-        f"{when}, every step has overflowed in float16 and been skipped. Try data.normalize=true, or precision=bf16"
-    )
+    def _overflowing(self, when: str) -> Diverged:
+        advice = "precision=bf16" if "data.normalize" in self.settings else "data.normalize=true, or precision=bf16"
+        return Diverged(f"{when}, every step has overflowed in float16 and been skipped. Try {advice}")

@@ -24,8 +24,8 @@ LONGEST_WAIT = 100_000  # Periods, or changes in a trace.
 class Draw(NamedTuple):
     cohort: Cohort
     """The clients that report, in ascending order."""
-    silent: int
-    """How many more have received the model."""
+    asked: Cohort
+    """All that have received the model, in ascending order."""
     start: float
     """When the round starts, which is later than asked if nobody was online."""
     end: float
@@ -72,17 +72,17 @@ class Sampler:
             clients, now = self.wait_for(rng, self.asked, now)
         drawn, reports = self.fates(rng, clients, self.poisson or len(clients) < wanted)
         has_samples = self.data.sizes(clients) > 0
-        cohort, asked, end = drawn[reports & has_samples], int(has_samples.sum()), now
+        cohort, asked, end = drawn[reports & has_samples], drawn[has_samples], now
         if system.deadline is not None:
             cohort = self._in_time(cohort, lambda cohort: forecast(cohort, now) <= system.deadline)
             # Under privacy, no client's data may move the clock, which decides who else is online or late.
-            end += system.deadline * (self.poisson or len(cohort) < min(asked, wanted))
+            end += system.deadline * (self.poisson or len(cohort) < min(len(asked), wanted))
         if system.over_selection:
             cohort = cohort[np.argsort(forecast(cohort, now), kind="stable")[:wanted]]
         if not len(cohort) and end == now and self.clock.has_absences:
             # Or the same few clients would be online for ever.
             end = min(self.clock.next_chance(self.data.trainers, now), now + system.period)
-        return Draw(cohort[np.argsort(cohort.clients)], asked - len(cohort), now, end)
+        return Draw(cohort[np.argsort(cohort.clients)], asked[np.argsort(asked.clients)], now, end)
 
     def checked(self, given: object, source: str) -> np.ndarray:
         """The numbers of some clients that may train, as `source` has given them."""

@@ -7,6 +7,8 @@ import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, custom, position, sampler_of, slopes
 
+from simulator.algorithms import ALGORITHMS
+from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 from simulator.job.runner import Runner
 from simulator.population.cohort import Cohort
@@ -93,9 +95,9 @@ def test_scores_do_not_depend_on_the_chunks(run, npz):
 @pytest.mark.parametrize(
     ("overrides", "rule", "merged"),
     [
-        ("algorithm=fedavg", "drop", 1),
+        ("algorithm=fedavg", "keep", 10),
         ("algorithm=fedprox", "keep", 10),
-        ("algorithm=fedavg system.partial_work=keep", "keep", 10),
+        ("algorithm=fedavg system.partial_work=drop", "drop", 1),
         ("algorithm=fedprox system.partial_work=drop", "drop", 1),
     ],
 )
@@ -105,19 +107,26 @@ def test_whose_work_is_merged(run, overrides, rule, merged):
     assert result.config["system"]["partial_work"] == rule
 
 
-def test_mu_zero_is_fedavg_only_without_stragglers(run):
-    def same(stragglers):
-        common = f"rounds=2 clients_per_round=10 local.epochs=3 system.stragglers={stragglers}"
-        return run(common).model_bytes == run(common, "algorithm=fedprox algorithm.mu=0").model_bytes
-
-    assert same(0)
-    assert not same(0.5)
+@pytest.mark.parametrize("stragglers", [0, 0.9])
+def test_mu_zero_is_fedavg(run, stragglers):
+    common = f"rounds=2 clients_per_round=10 local.epochs=3 system.stragglers={stragglers}"
+    assert run(common).model_bytes == run(common, "algorithm=fedprox algorithm.mu=0").model_bytes
 
 
-def test_if_nobody_reports_the_model_stays(run):
-    result = run("rounds=2 system.stragglers=1")
-    assert result.model_bytes == run("rounds=0").model_bytes
-    assert "will never change" in result.log
+def test_all_methods_have_one_rule_for_stragglers():
+    assert {kind.partial_work for name, kind in ALGORITHMS.items() if name != "custom"} == {"keep"}
+
+
+def test_a_run_keeps_the_rule_that_it_began_with(run):
+    common = "clients_per_round=10 local.epochs=3 system.stragglers=0.9 schedule.rounds=2"
+    begun = run(common, "rounds=1 system.partial_work=drop")
+    resumed = run(common, "rounds=2 resume=auto system.partial_work=auto", folder=begun.path)
+    assert [row["train/clients"] for row in resumed.metrics] == [1, 1]
+
+
+def test_dropping_every_client_is_refused(run):
+    with pytest.raises(ConfigError, match="all 10 clients of a round would straggle"):
+        run("clients_per_round=10 system.stragglers=0.96 system.partial_work=drop")
 
 
 @pytest.mark.parametrize(

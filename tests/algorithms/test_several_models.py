@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from conftest import BOWL, after, clients_of, custom, engines, position, rounds_of, slopes
@@ -95,7 +96,7 @@ def test_heterofl_agrees_with_a_plain_loop(npz, arrays, engine, masks):
     overrides = f"{npz(**arrays)} {custom('Plain')} {engine} {ONE_STEP} {method}"
     start = after(0, overrides)[1]["model"]
     sums, counts = ({name: torch.zeros_like(w) for name, w in start.items()} for _ in range(2))
-    for (x, y), width, units in zip(by_client(arrays), [0.25, 0.7, 0.25], [2, 6, 2], strict=True):
+    for (x, y), width, units in zip(by_client(arrays), [0.25 / 0.7, 1, 0.25 / 0.7], [2, 6, 2], strict=True):
         held = (torch.bincount(y, minlength=3) > 0) | (not masks)
         own = stepped(first(start, units), lambda w: F.cross_entropy(logits(w, x, width) * held, y))  # noqa: B023
         for name, w in own.items():
@@ -237,6 +238,8 @@ def test_a_method_refuses_what_it_cannot_train(npz, arrays, overrides, message):
     [
         ("algorithm=fedproto", 10 * 64 * 4 + 10),
         ("algorithm=gossip", 0),
+        ("algorithm=scaffold", 2 * 4810 * 4),
+        ("algorithm=heterofl algorithm.widths=[1,0.5]", (4810 + 2410) * 4 // 2),
         ("algorithm=ifca algorithm.clusters=3", 3 * 4810 * 4),
         ("algorithm=splitfed", 65 * 64 * 4),
         ("selection=power_of_choice selection.candidates=4", 4810 * 4),
@@ -252,5 +255,16 @@ def test_a_narrow_client_that_was_polled_needs_no_second_download(run):
     assert run("algorithm=heterofl algorithm.widths=[1,0.25]", polled).summary["bytes/down"] == 4 * 4810 * 4
 
 
-def test_heterofl_warns_of_channels_that_nobody_trains(run):
-    assert "has no 1" in run("algorithm=heterofl algorithm.widths=[0.5] rounds=0").log
+def test_heterofl_without_a_whole_model_is_fedavg_on_the_widest(run, npz, tmp_path):
+    common = npz(**clients_of([5, 9])), "aggregator.weighting=uniform local.batch_size=4"
+    hetero = *common, custom("Plain"), "algorithm=heterofl algorithm.widths=[0.5]"
+    corners = {"a.weight": np.s_[:4], "a.bias": np.s_[:4], "b.weight": np.s_[:, :4], "b.bias": np.s_[:]}
+    first, found = (run(*hetero, f"rounds={rounds}").weights for rounds in (0, 2))
+    safetensors.torch.save_file(
+        {n: first[n][part].contiguous() for n, part in corners.items()}, tmp_path / "narrow.safetensors"
+    )
+    narrow = run(*common, custom("Plain +model.width=4"), f"init_weights={tmp_path}/narrow.safetensors rounds=2")
+    torch.testing.assert_close({name: found[name][part] for name, part in corners.items()}, narrow.weights)
+    assert not found["a.weight"][4:].any() and not found["b.weight"][:, 4:].any()
+    with pytest.raises(ConfigError, match="Add a width of 1"):
+        run("algorithm=heterofl algorithm.widths=[0.5] model=resnet20 model.norm=group")

@@ -179,7 +179,7 @@ CUT = 27 * (2 * 4 * 6 + 2 * 4 * 3 + 8) + 2 * 2 * MEMBER_STEM
     ("algorithm", "up", "down"),
     [
         ("fedavg", 8 * (BODY + HEAD), 8 * (BODY + HEAD)),
-        ("fedavg system.stragglers=0.5", 4 * (BODY + HEAD), 8 * (BODY + HEAD)),
+        ("fedavg system.stragglers=0.5 system.partial_work=drop", 4 * (BODY + HEAD), 8 * (BODY + HEAD)),
         ("ditto", 8 * (BODY + HEAD), 8 * (BODY + HEAD)),
         ("fedrep", 8 * BODY, 8 * BODY),
         ("local", 0, 0),

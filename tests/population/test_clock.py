@@ -8,6 +8,7 @@ from conftest import SLOPE, clients_of, custom, data_of, position, rounds_of, sa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from simulator.algorithms import ALGORITHMS
 from simulator.errors import ConfigError, RunError
 from simulator.notes import Notes
 from simulator.population.flights import run_until
@@ -42,12 +43,12 @@ def history(overrides, rounds, *keys):
     [
         ("", 4 * 111 / 3, 9, 3),
         ("system.deadline=20", 4 * 111 / 3, 9, 3),
-        ("system.deadline=5.5", 4 * 11 / 2, 5.5, 2),
+        ("system.deadline=5.5 system.partial_work=drop", 4 * 11 / 2, 5.5, 2),
         ("system.deadline=0.5", 0, 0.5, 0),
-        ("system.deadline=5.5 system.partial_work=keep", (4 * 11 + 2 * 100) / 3, 5, 3),
+        ("system.deadline=5.5", (4 * 11 + 2 * 100) / 3, 5, 3),
         ("system.deadline=2.6 system.partial_work=keep", (4 + 10) / 2, 2.6, 2),
         ("clients_per_round=2 system.over_selection=0.5", 4 * 11 / 2, 4, 2),
-        ("clients_per_round=2 system.over_selection=0.5 system.deadline=3", 4, 3, 1),
+        ("clients_per_round=2 system.over_selection=0.5 system.deadline=3 system.partial_work=drop", 4, 3, 1),
     ],
 )
 def test_a_round_waits_for_its_slowest_client_or_its_deadline(three, overrides, update, seconds, clients):
@@ -56,7 +57,12 @@ def test_a_round_waits_for_its_slowest_client_or_its_deadline(three, overrides, 
 
 
 @pytest.mark.parametrize(
-    "name", ["fedavg", "fedper", "fedrep", "fedbn", "ditto", "local", "scaffold", "fednova", "feddyn", "moon", "simclr"]
+    "name",
+    [
+        name
+        for name, kind in ALGORITHMS.items()
+        if name not in ("custom", "centralized") and "deadline" not in kind.refuses
+    ],
 )
 def test_who_is_late_is_judged_by_the_time_that_a_client_really_takes(name):
     common = f"{some(name)} partition.clients=4 system.partial_work=drop system.speed_spread=1 system.bandwidth=1e4"
@@ -98,7 +104,7 @@ def test_a_cohort_is_as_full_as_the_online_clients_allow(clients, wanted, availa
 def test_clients_drop_out_at_their_rate_from_the_usual_cohort():
     usual, failing = sampler_of(500, 100), sampler_of(500, 100, client_dropout=0.3)
     draws = [failing.draw(number, 0, None) for number in range(50)]
-    assert np.mean([draw.silent for draw in draws]) == pytest.approx(30, abs=2)
+    assert np.mean([len(draw.asked) - len(draw.cohort) for draw in draws]) == pytest.approx(30, abs=2)
     assert set(draws[7].cohort.clients) < set(usual.draw(7, 0, None).cohort.clients)
 
 
