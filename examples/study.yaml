@@ -21,7 +21,7 @@ methods:
     algorithm: fedprox
     grid:
       local.lr: [0.1, 0.2, 0.4, 0.8, 1.6]
-      algorithm.mu: [0.001, 0.01, 0.1]
+      algorithm.mu: [0, 0.001, 0.01, 0.1]
   SCAFFOLD:
     algorithm: scaffold
     grid:

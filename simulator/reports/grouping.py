@@ -15,7 +15,7 @@ Warn = Callable[[str], None]
 
 PARTIAL = "system.partial_work"
 # These usually follow from other settings, and then need no column.
-FOLLOWING = (PARTIAL, "schedule.rounds", "task")
+FOLLOWING = ("schedule.rounds", "task")
 NAMING = (METHOD, "label", "algorithm")
 LABEL_KEYS = 3
 

@@ -88,12 +88,15 @@ def _data(runs: Sequence[Run], warn: Callable[[str], None]) -> Iterator[tuple[in
         settings = [item for item in run.settings.items() if item[0].partition(".")[0] == "data" or item[0] == "task"]
         source = shown(sorted(item for item in settings if item[0] != "data.seed"))
         entries.append({source: str(run.summary["source_hash"])[:6]} if "source_hash" in run.summary else {})
+    changed: set[str] = set()
     for hashes in _several(entries).values():
         by_seed = {(runs[place].settings["data.seed"], version) for place, version in hashes.items()}
         if runs[min(hashes)].settings["data"] not in GENERATED or len(by_seed) > len(dict(by_seed)):
             one, other, *_ = (runs[place].path for place in {version: p for p, version in hashes.items()}.values())
             warn(f"{one} and {other} read different data under one name, so each version has rows of its own")
-            yield from hashes.items()
+            changed.update(hashes.values())
+    # A copy under another name is the same version.
+    yield from ((place, version) for place, own in enumerate(entries) for version in own.values() if version in changed)
 
 
 def _several(entries: Sequence[dict[Any, str]]) -> dict[Any, dict[int, str]]:

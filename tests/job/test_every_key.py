@@ -35,6 +35,7 @@ RIGHTLY_IDLE = {
     "timeout": "a limit, which a sound run doesn't reach",
     "code_dir": "a place to search, where nothing needs to be",
     "checkpoint.keep": "a limit, which a short run doesn't reach",
+    "system.partial_work": "a rule for stragglers, which a study may give for settings with and without them",
     "data.alpha": "as the FedProx paper defines it, it shifts all of a client's logits alike",
 }
 

@@ -14,7 +14,7 @@ DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 @functools.cache
 def _config(choices):
-    return to_dict(config_of(choices))
+    return to_dict(config_of(f"partition=iid {choices}"))
 
 
 def save(root, choices, by_seed, settings=None, status="finished", first_seed=0, **facts):

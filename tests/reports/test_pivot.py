@@ -125,7 +125,7 @@ def test_survivors_are_marked_and_never_best(table, tmp_path):
     save(tmp_path, "algorithm=scaffold", [0.99], status="diverged")
     rows, notes, _ = table()
     assert [row[1] for row in rows[1:]] == ["**50.0 ± 0.0**", "90.0 (1 of 2; 1 diverged)", "diverged"]
-    assert "over the finished runs of 2 seeds" in notes[0]
+    assert "over the finished runs of 2 seeds" in notes
     assert table("paired", baseline="fedavg")[0][1][1] == "+40.0 (1 of 2; 1 diverged)"
 
 

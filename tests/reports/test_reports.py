@@ -96,7 +96,7 @@ def written(tmp_path):
         summary = {"format": 1, "status": status, "split_hash": split, "versions": {"fedstack": "0"}, **rows[-1]}
         (path / "summary.json").write_text(json.dumps(summary | {key.replace("_", "/"): v for key, v in last.items()}))
         (path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        (path / "config.yaml").write_text(yaml.safe_dump(to_dict(config_of(overrides))))
+        (path / "config.yaml").write_text(yaml.safe_dump(to_dict(config_of(f"partition=iid {overrides}"))))
         return path
 
     return written
@@ -160,8 +160,9 @@ def test_selection_reads_only_validation_scores_and_distrusts_survivors(written,
             "system.stragglers=0.5 system.partial_work=drop",
             "system.stragglers=0.5 system.partial_work=keep",
             "abc",
-            "rules",
+            "",
         ),
+        ("system.stragglers=0.5", "algorithm=fedprox system.deadline=3", "abc", "rules"),
         ("system.partial_work=drop", "algorithm=fedprox system.partial_work=keep", "abc", ""),
         ("", "nprocs=2", "abc", "repeats the settings and seeds"),
     ],
@@ -172,6 +173,15 @@ def test_an_unfair_comparison_gets_a_warning(written, report, one, other, split,
     found = report()[2]
     assert warning in found
     assert found.count("\n") == bool(warning)
+
+
+def test_the_rule_for_stragglers_is_shown_and_warned_of_if_nobody_typed_it(written, report):
+    written("system.stragglers=0.5 system.partial_work=drop", [0.5], start={"automatic": ["system.partial_work"]})
+    keeping = "algorithm=fedprox system.stragglers=0.5 system.partial_work=keep"
+    written(keeping, [0.6], start={"automatic": ["system.partial_work"]})
+    rows, _, warnings = report()
+    assert [row[0] for row in rows] == ["system.partial_work", "drop", "keep"]
+    assert "different straggler rules" in warnings
 
 
 def test_only_what_bears_on_the_result_divides_the_groups(written, report):

@@ -71,13 +71,13 @@ def test_warnings_come_again_in_the_last_lines_and_on_the_page(run, monkeypatch,
         return score(self, models)
 
     monkeypatch.setattr(Evaluator, "score", score)
-    result = run(SMALL, f"rounds={rounds} system.stragglers=1")
+    result = run(SMALL, f"rounds={rounds} algorithm=local partition.unseen=0.3")
     *before, ending, _ = capsys.readouterr().out.splitlines()
     repeated = [line for line in result.log.splitlines() if line.startswith("warning: ")]
     assert ending.startswith("finished") and before[-len(repeated) :] == repeated
-    assert "every client straggles" in repeated[0] and "warning: something came up" in repeated
+    assert "get no scores" in repeated[0] and "warning: something came up" in repeated
     page = (result.path / "report.html").read_text()
-    assert page.count("every client straggles") == page.count("something came up") == 1
+    assert page.count("get no scores") == page.count("something came up") == 1
 
 
 def test_a_sweep_goes_on_past_lost_files(tmp_path, capsys):
