@@ -86,7 +86,7 @@ def test_the_loss_is_a_mean_over_samples(run, npz, engine):
 
 def test_scores_do_not_depend_on_the_chunks(run, npz):
     y_test = np.array([0] * 1024 + [1] * 3)
-    data = npz(x=np.zeros((1, 1)), y=[0], client=[0], x_test=np.zeros((1027, 1)), y_test=y_test)
+    data = npz(x=np.zeros((1, 1)), y=[0], client=[0], x_test=np.ones((1027, 1)), y_test=y_test)
     summary = run(data, custom("Bias"), "rounds=1 local.lr=1").summary
     assert summary["test/accuracy"] == 1024 / 1027
     assert summary["test/loss"] == pytest.approx(math.log(1 + math.exp(-1)) + 3 / 1027)
