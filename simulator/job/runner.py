@@ -19,6 +19,7 @@ from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device
 from simulator.federation import packing
+from simulator.federation.attempts import run_round
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.pipeline import UpdatePipeline
@@ -115,7 +116,7 @@ class Runner:
             with self.fed.stopwatch.phase("server"):
                 return self.algorithm.round(self.fed, self.state)
 
-        state = self.fed.on_safe_route(train)
+        state = run_round(self.fed, self.state, train)
         self.fed.end()
         self.watch.add(number, self.fed.stats, self.state, state)
         load_frozen(self.fed.trainer.module, state, self.state)
