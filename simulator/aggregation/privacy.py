@@ -133,6 +133,8 @@ def epsilon_of(multiplier: float, rate: float, steps: int, delta: float) -> floa
 
 
 def _epsilon(accountant: Accountant, steps: int, delta: float) -> float:
+    if not steps:  # Some divergences are infinite.
+        return 0.0
     with _accounting() as dp:
         return float(dp.rdp.compute_epsilon(accountant.orders, steps * accountant.divergences, delta)[0])
 

@@ -79,7 +79,7 @@ def test_attackers_who_are_alone_in_a_round_send_what_they_trained(npz):
 @pytest.fixture
 def pictures(npz):
     arrays = clients_of([8, 5, 8, 7], (2, 5, 4))
-    return npz(**arrays, x_test=arrays["x"], y_test=arrays["y"]) + " local.batch_size=4 attack.fraction=0.5"
+    return npz(**arrays, x_test=-arrays["x"], y_test=arrays["y"]) + " local.batch_size=4 attack.fraction=0.5"
 
 
 @pytest.mark.parametrize(

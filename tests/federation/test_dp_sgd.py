@@ -64,6 +64,7 @@ def test_epsilon_is_that_of_the_published_example():
 
 def test_each_client_composes_its_own_steps_on_any_ranks_and_after_a_resume(run, npz):
     common = npz(**clients_of([8, 16, 16])), "privacy=dp_sgd privacy.noise_multiplier=2 local.batch_size=4 pack_size=2"
+    common += ("data.public=true",)
     whole, part = run(*common, "rounds=3"), run(*common, "rounds=2 schedule.rounds=3", nprocs=2)
     expected = [max(epsilon_of(2, 0.5, 2 * n, 1e-5), epsilon_of(2, 0.25, 4 * n, 1e-5)) for n in (1, 2, 3)]
     assert [row["privacy/sample_epsilon"] for row in whole.metrics] == expected

@@ -104,7 +104,7 @@ def test_the_same_attackers_scale_their_updates_in_every_round(run, npz, attack,
 
 def test_flipping_labels_is_training_on_flipped_labels(run, npz):
     arrays = clients_of([6, 5, 7, 4])
-    tests = {"x_test": arrays["x"], "y_test": arrays["y"]}
+    tests = {"x_test": -arrays["x"], "y_test": arrays["y"]}
     attacked = run(npz(**arrays, **tests), "rounds=2 attack=label_flip attack.fraction=0.5")
     false = next(rounds_of(f"{npz(**arrays)} attack=label_flip attack.fraction=0.5"))[0].pipeline.attackers
     flipped = arrays | {"y": np.where(np.isin(arrays["client"], false), 2 - arrays["y"], arrays["y"])}

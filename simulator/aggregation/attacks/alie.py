@@ -12,7 +12,7 @@ from torch import Tensor
 from simulator.aggregation.attacks.attack import ActiveAttack, AttackSetup
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
-from simulator.errors import ConfigError, require
+from simulator.errors import require
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,10 @@ class Alie(ActiveAttack):
         clients, attackers = setup.clients, setup.attackers
         among = f"{attackers} of the {clients} clients of a round attack"
         require(self.z is not None or attackers <= clients // 2, "attack.z", "null", f"a number where {among}")
-        if self.z is None and self.fraction and (z := usual_z(clients, attackers)) <= 0:
-            raise ConfigError(
-                f"attack=alie: where {among}, its formula gives z = {z:.3g}, which is no attack. "
-                "Choose how far they stray, as in attack.z=1.5, or raise attack.fraction"
-            )
+        if self.z is None and self.fraction:
+            z = usual_z(clients, attackers)
+            why = f"Where {among}, ALIE's formula gives z = {z:.3g}, which is no attack"
+            require(z > 0, "attack.z", "null", f"a number, as in attack.z=1.5. {why}")
 
     def forge(self, honest: Updates, own: Updates, context: Context) -> Tensor:
         z = usual_z(len(honest) + len(own), len(own)) if self.z is None else self.z
