@@ -168,11 +168,15 @@ def _for_flags(source: Source, y: np.ndarray, unlabelled: str, notes: Notes) -> 
         return np.where(_are(own, unlabelled), np.float32(NO_LABEL), own)
 
     if y.ndim != 2:
-        raise ConfigError(f"task=multi_label: needs two or more columns of 0 and 1, but the labels have shape {y.shape}")
+        raise ConfigError(
+            f"task=multi_label: needs two or more columns of 0 and 1, but the labels have shape {y.shape}"
+        )
     if len(odd := (y := flags(y))[~np.isin(y, (NO_LABEL, 0, 1))]):
         raise ConfigError(
             f"task=multi_label: needs two or more columns of 0 and 1, but the labels include {odd[0]:g}. "
-            f"If that is unknown, say data.unlabelled={odd[0]:g}" + "; if it is no, data.unlabelled=none" * int(odd[0] == -1)
+            f"If that is unknown, say data.unlabelled={odd[0]:g}"
+            + "; if it is no, data.unlabelled=none"
+            * int(odd[0] == -1)
         )
     if unknown := int((y == NO_LABEL).sum()):
         notes.info(f"{unknown:,} of the {y.size:,} flags are unknown, and count in no loss and no score")

@@ -26,7 +26,9 @@ def for_segmentation(source: Source, ignored: int | str, is_implied: bool, notes
     if not masks:
         return replace(source, task="segmentation")
     values = _whole_values(source, masks, is_implied)
-    label = _ignored(values, masks["train"], notes) if ignored == "auto" else None if ignored == "none" else int(ignored)
+    label = (
+        _ignored(values, masks["train"], notes) if ignored == "auto" else None if ignored == "none" else int(ignored)
+    )
     # A trained model's grey levels keep their classes, whichever of them these masks have.
     known, is_old = source.purpose.encoding.get("grey levels", []), not source.purpose.mends_data
     used = _used(values, label)

@@ -26,7 +26,7 @@ from simulator.models.parts import batch_norms
 from simulator.models.unpacking import Tensors, Unpacker, unpack_with, unpacker_of
 from simulator.notes import Notes
 
-FIRST_SAMPLES, CHUNK_VALUES = 4, 2**22
+FIRST_SAMPLES, SHORTEST, CHUNK_VALUES = 4, 8, 2**22
 REMEDY = "Let forward take a `mask`, which is true for data, and keep the padding out with it"
 
 
@@ -48,7 +48,9 @@ def fitted_to_inputs(config: Config, module: nn.Module, data: FederatedData, not
     return replace(config, model=replace(config.model, by_size=True))
 
 
-def _needs_unpadded(model: Architecture, layer: nn.Module, unpacker: Unpacker, data: FederatedData, notes: Notes) -> bool:
+def _needs_unpadded(
+    model: Architecture, layer: nn.Module, unpacker: Unpacker, data: FederatedData, notes: Notes
+) -> bool:
     is_old, leaves = model.is_old, unpacker.inputs.leaves
     are_ids = data.padding is not None or any(leaf.path[-1:] == (INPUT_IDS,) for leaf in leaves)
     with _without_zeros(layer), torch.no_grad():
@@ -100,7 +102,8 @@ def _shortest(data: FederatedData, unpacker: Unpacker) -> list[Tensor]:
         masks = [real.flatten(1) for real in unpacker.unpacked(x)[1].values()]
         sizes = torch.cat([*unpacker.sizes(x).values(), *(real.sum(1, keepdim=True) for real in masks)], 1)
         is_padded = (sizes < torch.tensor([*whole, *(real.shape[1] for real in masks)])).any(1)
-        rows = torch.cat([is_padded.nonzero()[:FIRST_SAMPLES, 0], sizes.argmin(0)]).unique()
+        shortest = sizes.argsort(dim=0, stable=True)[:SHORTEST].flatten()
+        rows = torch.cat([is_padded.nonzero()[:FIRST_SAMPLES, 0], shortest]).unique()
         kept = [x[rows[is_padded[rows]]]]
     return [torch.stack([sample, sample]) for sample in kept[0]]
 
@@ -136,7 +139,11 @@ class _Trial:
             others = {other: name for other, name in arguments.keywords.items() if other != key}
             given = unpacker.unpacked(next(_chunks(data))[: 4 * FIRST_SAMPLES])
             without = self._pass(*given, replace(unpacker, arguments=replace(arguments, keywords=others))).output
-            if without is not None and (output := self._pass(*given).output) is not None and torch.equal(without, output):
+            if (
+                without is not None
+                and (output := self._pass(*given).output) is not None
+                and torch.equal(without, output)
+            ):
                 unused += [] if is_mask((key,)) else [key]
         for x in _chunks(data) if unused else ():
             tensors = unpacker.unpacked(x)[0]
@@ -177,7 +184,9 @@ class _Trial:
             raise ConfigError(f"model: its output for the shortest samples is not finite{self._senses()}")
         # Only a mask or an id tells padding from data. Without them, a maximum may pass over it today and not later.
         leaves = unpacker.inputs.leaves
-        can_tell = unpacker.arguments.masks or any(leaf.kind in ("integer", "bool") or is_mask(leaf.path) for leaf in leaves)
+        can_tell = unpacker.arguments.masks or any(
+            leaf.kind in ("integer", "bool") or is_mask(leaf.path) for leaf in leaves
+        )
         return matters, matters or not (can_tell or self._norms or len(pairs) < len(samples))
 
     def _check_masks(self, samples: list[Tensor]) -> bool:

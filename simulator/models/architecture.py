@@ -90,7 +90,7 @@ class CustomModel(Custom, Architecture):
             raise ConfigError(f"model._target_={self._target_}: gave a {type(module).__name__}, not a torch.nn.Module")
         if isinstance(module, torch.jit.ScriptModule):
             raise ConfigError(
-                "model: is TorchScript, whose layers can't be tapped or stacked. Give the nn.Module that it was made from"
+                "model: is TorchScript, whose layers take no hooks. Give the nn.Module that it was made from"
             )
         return hold_modes(self._copied(module) if self._target_.startswith(LIVE) else module)
 

@@ -132,7 +132,7 @@ def _renamed_masks(signature: Signature, keys: list[str]) -> dict[str, TreePath]
         return {}
     any_masks = [name for name in signature.names if name.endswith("mask")]
     choices = [*_mask_keywords(signature, next(iter(signature.own), ""), False), *any_masks]
-    return {name: (given[0],) for name in [name for name in choices if name in any_masks and name not in keys][:1]}
+    return dict.fromkeys([name for name in choices if name in any_masks and name not in keys][:1], (given[0],))
 
 
 def untaken(keys: list[str]) -> ConfigError:

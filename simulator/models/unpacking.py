@@ -75,7 +75,9 @@ class Unpacker:
         if isinstance(tree, tuple):
             return tree, masks
         named = self.arguments.keywords.items()
-        return tuple(tree[key] for key, name in named if not name), masks | {name: tree[key] for key, name in named if name}
+        return tuple(tree[key] for key, name in named if not name), masks | {
+            name: tree[key] for key, name in named if name
+        }
 
     def _tensor(self, leaf: Leaf, columns: Tensor) -> Tensor:
         as_integers = leaf.kind == "integer" and self.takes_integers

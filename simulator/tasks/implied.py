@@ -56,7 +56,7 @@ def check_implied(task: Task, data: FederatedData, output: Any, metrics: Sequenc
         raise OtherTask(binary, "there are two classes and the model has one output")
     if isinstance(task, Regression) and task.loss and any("." in name for name in metrics):
         assert data.target is not None
-        if output[0].numel() != data.outputs or _has_spare_output(task, data.target[data.rows[:TRIED]]):
+        if output[0].numel() != data.outputs or _has_spare_output(task.fitted(data), data.target[data.rows[:TRIED]]):
             reason = "the loss and the metrics are your own, and the outputs don't stand for the targets"
             raise OtherTask(_bare_custom(task.loss), reason)
 
@@ -65,11 +65,11 @@ def _bare_custom(loss: str | None) -> Task:
     return CustomTask(loss=loss, _target_=BARE, arguments={}, name="custom")
 
 
-def _has_spare_output(task: Regression, y: np.ndarray) -> bool:
+def _has_spare_output(task: Task, y: np.ndarray) -> bool:
     """Whether the user's loss passes over some of the outputs, and uses others."""
     output = torch.rand(y.shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
     try:
-        used = torch.autograd.grad(task.by_users_loss(output, torch.from_numpy(y)).sum(), output)[0].any(0)
+        used = torch.autograd.grad(task.losses(output, torch.from_numpy(y)).sum(), output)[0].any(0)
     except Exception:  # The loss is tried in earnest later.
         return False
     return bool(used.any() and not used.all())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from simulator.choices import derived
 from simulator.data.federated import FederatedData
-from simulator.data.masks import OUTSIDE
+from simulator.data.masks import IGNORED, OUTSIDE
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import widened
 from simulator.tasks.supervised import Supervised
@@ -32,7 +32,8 @@ class Segmentation(Supervised):
 
     @property
     def _ignored(self) -> int:
-        return OUTSIDE if isinstance(self.ignore_label, str) else self.ignore_label
+        label = self.ignore_label
+        return IGNORED if label == "auto" else OUTSIDE if label == "none" else label
 
     @property
     def smooths_labels(self) -> bool:

@@ -47,8 +47,12 @@ def test_a_model_that_takes_the_channels_last_gets_them_so_and_augmented_as_pict
 def test_a_dense_model_sees_the_numbers_in_the_files_order(run, npz):
     more = "rounds=1 partition.clients=2"
     x = PIXELS.astype(np.float32) / 255
-    assert run(npz(x=x, y=Y), more).model_bytes == run(npz(x=x.reshape(16, -1), y=Y), more).model_bytes
-    assert "each row of pixels" in run(npz(x=x, y=Y), more, "data.normalize=true data.augment=[jitter]").log
+    flat = run(npz(x=x.reshape(16, -1), y=Y), more)
+    torch.testing.assert_close(run(npz(x=x, y=Y), more).weights, flat.weights, atol=0, rtol=0)
+    scaled = ((x - x.mean((0, 1, 2))) / x.std((0, 1, 2))).reshape(16, -1)
+    found = run(npz(x=x, y=Y), more, "data.normalize=true")
+    torch.testing.assert_close(found.weights, run(npz(x=scaled, y=Y), more).weights)
+    assert "warning" not in run(npz(x=x, y=Y), more, "data.normalize=true data.augment=[jitter]").log
 
 
 @pytest.mark.parametrize(

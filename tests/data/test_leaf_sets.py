@@ -134,8 +134,8 @@ def test_flowers_shakespeare_keeps_a_space_as_a_label(tmp_path):
 
 
 def test_a_blank_among_a_few_letters_is_still_no_label(tmp_path):
-    with pytest.raises(ConfigError, match="row 2, column y: has no label"):
-        source_of(saved(tmp_path, {"a": [1, 2, 3], "y": ["Y", " ", "N"]}) + " data.label=y")
+    source = source_of(saved(tmp_path, {"a": [1, 2, 3], "y": ["Y", " ", "N"]}) + " data.label=y")
+    assert source.splits["train"].y.tolist() == ["Y", "N"]
 
 
 @pytest.mark.parametrize("y", [[*range(62), *[1] * 70], [0, 1, 1, 1, 10, 37]])

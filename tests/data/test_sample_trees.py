@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import records
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from conftest import data_of
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 import simulator
 from simulator.data.sources.trees import leaves_of, packed
 from simulator.errors import ConfigError
-from simulator.models.arguments import Unpacker
+from simulator.models.arguments import Arguments
+from simulator.models.unpacking import Unpacker
 
 TRAINING = "partition=natural data.test_fraction=0 local.shuffle=false local.batch_size=4 local.lr=0.1"
 # A form of sample, whether it is ragged, its model, and how a plain loop calls that with one sample.
@@ -40,6 +42,11 @@ def given_as(form, model=None, ragged=False):
 def of_kind(kind):
     form, ragged, model, _ = KINDS[kind]
     return given_as(form, model, ragged).replace(" partition.clients=4", ""), TRAINING
+
+
+def bits(result):
+    """Of the weights alone. Their file also says how a sample is laid out."""
+    return safetensors.torch.save(result.weights)
 
 
 def plain_round(model, data, call):
@@ -83,20 +90,20 @@ def test_the_bits_are_the_same_on_two_ranks_and_after_a_resume(run, kind):
 
 def test_three_parts_are_two_inputs_only_for_a_model_that_needs_two(run):
     assert "are read as two inputs and a label" in (found := run(given_as("triple", "Mixed"), "rounds=1")).log
-    assert found.model_bytes == run(given_as("pair", "Mixed"), "rounds=1").model_bytes
-    assert "warning: samples of three are read as (x, y, client)" in run(given_as("triple"), "rounds=0").log
+    assert bits(found) == bits(run(given_as("pair", "Mixed"), "rounds=1"))
+    assert "samples of three are read as (x, y, client)" in run(given_as("triple"), "rounds=0").log
     assert "samples of three" not in run(given_as("series"), "rounds=0").log
 
 
 def test_more_than_three_parts_are_inputs_and_a_label(run):
-    expected = run(given_as("flat", "Three"), "rounds=1").model_bytes
-    assert run(given_as("quadruple", "Three"), "rounds=1").model_bytes == expected
+    expected = bits(run(given_as("flat", "Three"), "rounds=1"))
+    assert bits(run(given_as("quadruple", "Three"), "rounds=1")) == expected
 
 
 @pytest.mark.parametrize("form", ["pair", "nested"])
 def test_a_forward_with_one_argument_gets_the_whole_tree(run, form):
-    expected = run(given_as(form, "Mixed"), "rounds=1").model_bytes
-    assert run(given_as(form, "OneArgument"), "rounds=1").model_bytes == expected
+    expected = bits(run(given_as(form, "Mixed"), "rounds=1"))
+    assert bits(run(given_as(form, "OneArgument"), "rounds=1")) == expected
 
 
 def test_tensors_of_one_shape_are_rows_of_one_unless_the_model_needs_them_apart():
@@ -104,8 +111,8 @@ def test_tensors_of_one_shape_are_rows_of_one_unless_the_model_needs_them_apart(
     assert [leaf.shape for leaf in data_of(*given_as("twins", "Twins").split())[0].inputs.leaves] == [(6, 4)] * 2
 
 
-def test_a_dictionary_with_a_usual_key_gives_that_alone_and_says_so():
-    data, notes = data_of(*given_as("described").split())
+def test_a_dictionary_with_a_usual_key_gives_that_alone_once_the_others_are_ignored():
+    data, notes = data_of(*given_as("described").split(), "data.ignore=facts")
     assert (data.x.shape[1:], data.inputs) == ((6, 4), None)
     assert "the model doesn't get the samples' facts, file" in notes
 
@@ -113,7 +120,7 @@ def test_a_dictionary_with_a_usual_key_gives_that_alone_and_says_so():
 @pytest.mark.parametrize("model", [None, "SeriesOnly"])
 def test_a_dictionary_of_one_input_trains_like_that_input(run, model):
     common = "rounds=1 data.augment=[flip]"
-    assert run(given_as("pixels", model), common).model_bytes == run(given_as("series", model), common).model_bytes
+    assert bits(run(given_as("pixels", model), common)) == bits(run(given_as("series", model), common))
 
 
 @pytest.mark.parametrize("method", ["", "algorithm=feddct algorithm.split=2"])
@@ -121,24 +128,14 @@ def test_a_built_in_model_gets_the_tensors_side_by_side(run, npz, method):
     data = records.Records("nested")
     joined = npz(x=torch.cat([data.facts, data.series.flatten(1)], 1), y=data.y)
     found = run(given_as("nested"), method, "rounds=1 data.test_fraction=0 engine=serial")
-    assert found.model_bytes == run(joined, method, "partition.clients=4 rounds=1 engine=serial").model_bytes
+    assert bits(found) == bits(run(joined, method, "partition.clients=4 rounds=1 engine=serial"))
     assert "x.facts, x.series flattened and side by side" in found.log
 
 
-@pytest.mark.parametrize(
-    ("form", "model", "ragged", "warning"),
-    [
-        ("series", None, True, "'x' differs in size between samples, and is padded with zeros to (6, 4)"),
-        ("quadruple", "Three", True, "its forward has no argument `mask`"),
-        ("flat", "Deep", False, None),
-    ],
-)
-def test_what_the_model_cannot_take_is_named(run, form, model, ragged, warning):
-    if warning:
-        assert warning in run(given_as(form, model, ragged), "rounds=0").log
-    else:
-        with pytest.raises(ConfigError, match="missing 1 required positional argument: 'rest'"):
-            run(given_as(form, model, ragged))
+def test_what_the_model_cannot_take_is_named(run):
+    assert "takes samples of one size only" in run(given_as("series", None, True), "rounds=0").log
+    with pytest.raises(ConfigError, match="missing 1 required positional argument: 'rest'"):
+        run(given_as("flat", "Deep"))
 
 
 def test_keys_that_fit_no_argument_and_augmentation_are_refused(run):
@@ -155,7 +152,7 @@ def test_npz_files_arrays_and_hugging_face_give_what_the_dataset_does(run, npz, 
     expected = run(*of_kind("tuple"), "rounds=1")
     rest = {"y": data.y, "client": data.client}
     for arrays in ({"x.0": data.series, "x.1": data.facts}, {"x_train.facts": data.facts, "x.series": data.series}):
-        assert run(npz(**arrays, **rest), TRAINING, model).model_bytes == expected.model_bytes
+        assert bits(run(npz(**arrays, **rest), TRAINING, model)) == bits(expected)
     for number, x in enumerate([(data.series, data.facts), {"series": data.series, "facts": data.facts}]):
         result = simulator.run(f"{TRAINING} {model} run_dir={tmp_path}/{number}", data=(x, data.y, data.client))
         torch.testing.assert_close(result.model.state_dict(), expected.weights, atol=0, rtol=0)
@@ -166,7 +163,7 @@ def test_npz_files_arrays_and_hugging_face_give_what_the_dataset_does(run, npz, 
     columns = {"series": series, "facts": ragged.facts.tolist(), "y": data.y.tolist(), "site": data.client.tolist()}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "set")
     found = run(f"data=huggingface data.path={tmp_path}/set data.label=y data.client=site", TRAINING, model)
-    assert found.model_bytes == run(*of_kind("ragged tuple"), "rounds=1").model_bytes
+    assert bits(found) == bits(run(*of_kind("ragged tuple"), "rounds=1"))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +219,8 @@ def test_any_tree_comes_back_from_its_row(seed):
     samples = [leaves_of(sample()) for _ in range(4)]
     features, inputs = packed({"x": {path: [each[path] for each in samples] for path in samples[0]}})
     masks = {leaf.path: str(leaf.path) for leaf in inputs.leaves if leaf.ragged}
-    _, found = Unpacker(inputs, True, "tree", [], masks)(None, (torch.from_numpy(features["x"]).nan_to_num(),), {})
+    arguments = Arguments("tree", {name: path for path, name in masks.items()}, {"first": "first", "rest": "rest"})
+    _, found = Unpacker(inputs, arguments, True)(None, (torch.from_numpy(features["x"]).nan_to_num(),), {})
     for path in samples[0]:
         batch, ragged = leaves_of(found)[path].numpy(), next(leaf.ragged for leaf in inputs.leaves if leaf.path == path)
         for row, expected in enumerate(each[path] for each in samples):

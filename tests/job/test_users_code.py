@@ -146,12 +146,11 @@ def test_honest_copies_beside_an_attack_get_a_warning(run, data):
     assert "where attack=scale doesn't act on them" in line
 
 
-@pytest.mark.parametrize(
-    ("last", "warned"), [("softmax", True), ("sigmoid", True), ("softmax_in_evaluation", True), ("log_softmax", False)]
-)
-def test_probabilities_in_place_of_logits_get_a_warning(run, data, last, warned):
-    found = warnings(run(data, custom(f"Ending +model.last={last}"), "rounds=1"))
-    assert ["outputs are probabilities" in line for line in found] == [True] * warned
+@pytest.mark.parametrize("last", ["softmax", "sigmoid", "softmax_in_evaluation", "log_softmax"])
+def test_probabilities_train_as_logits_do(run, data, last):
+    found = run(data, custom(f"Ending +model.last={last}"))
+    torch.testing.assert_close(found.weights, run(data).weights)
+    assert (warnings(found), "is undone" in found.log) == ([], last != "log_softmax")
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -202,7 +202,7 @@ def test_a_resumed_run_keeps_its_task(run, case):
     resumed = run("resume=true rounds=2 task=auto", folder=run(*common, "rounds=1").path)
     assert resumed.outcome == run(*common).outcome
     own = run(case("multi_label"), "task.loss=torch.nn.BCEWithLogitsLoss")
-    assert (own.config["task"]["name"], "say task=multi_label" in own.log) == ("regression", True)
+    assert own.config["task"]["name"] == "multi_label"
 
 
 @pytest.mark.parametrize("outputs", [3, 5])
@@ -226,7 +226,7 @@ def test_masks_have_dice_and_iou_over_the_pixels_that_count(run, case, outputs):
 def test_masks_of_two_classes_may_have_one_logit_a_channel_axis_and_another_ignored_label(run, npz):
     x, y = samples("segmentation", 12)
     y = np.where(y == 255, -1, y > 1)[:, None]
-    data = npz(x=x, y=y, x_test=x, y_test=y)
+    data = npz(x=-x, y=y, x_test=x, y_test=y)
     result = run(data, net("segmenter", 1), "partition.clients=2 rounds=0 task=segmentation task.ignore_label=-1")
     logits = segmenter(1)(torch.from_numpy(x))
     assert result.summary["test/loss"] == pytest.approx(logistic(logits[y >= 0], torch.tensor(y[y >= 0])).item())
@@ -377,7 +377,7 @@ def test_what_doesnt_fit_is_refused_with_the_choices(run, npz, kind, overrides, 
         (lambda y: y / 2, "Say task=segmentation if they are, or else task=regression or task=custom"),
         (lambda y: y[:, :3], "not plainly a class for each pixel"),
         (lambda y: np.where(y == 255, -1, y), "task.ignore_label=-1"),
-        (lambda y: (y > 0) * 255, "save the masks as 0 and 1"),
+        (lambda y: 0 * y, "hold no class but 0"),
     ],
 )
 def test_doubtful_masks_are_refused(npz, change, message):
@@ -386,6 +386,6 @@ def test_doubtful_masks_are_refused(npz, change, message):
         data_of(*npz(x=x, y=change(y)).split())
 
 
-def test_probabilities_in_place_of_a_logit_are_warned_of_also_with_ones_own_loss(run, npz):
-    result = run(npz(**arrays("binary")), net("squashed", 1), "rounds=1 task.loss=torch.nn.BCELoss")
-    assert "outputs are probabilities" in result.log
+def test_probabilities_score_as_their_logit_also_with_ones_own_loss(run, case):
+    found = run(case("binary"), "model._target_=test_kinds.squashed task.loss=torch.nn.BCELoss")
+    assert scores_of(found) == pytest.approx(scores_of(run(case("binary"))), rel=1e-5)

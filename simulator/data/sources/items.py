@@ -172,7 +172,9 @@ class DatasetReader:
         if label is None:
             raise ConfigError(f"has the keys {', '.join(map(str, item))}, and needs one of {', '.join(LABELS)}")
         others = [key for key in item if key not in (*LABELS, "client")]
-        numeric = [key for key in others if not isinstance(item[key], str | bytes | None) and key not in self._keys.ignored]
+        numeric = [
+            key for key in others if not isinstance(item[key], str | bytes | None) and key not in self._keys.ignored
+        ]
         usual = next((key for key in INPUTS if key in item and key not in self._keys.ignored), None)
         is_old = not self._purpose.mends_data
         is_alone = usual is not None and (len(numeric) < 2 or (is_old and self._purpose.count_inputs() < 2))
@@ -203,7 +205,9 @@ class DatasetReader:
 
 
 def _is_whole_number(value: Any) -> bool:
-    return isinstance(value, int | np.integer | torch.Tensor) and as_array(value).dtype.kind in "iu" and not np.ndim(value)
+    return (
+        isinstance(value, int | np.integer | torch.Tensor) and as_array(value).dtype.kind in "iu" and not np.ndim(value)
+    )
 
 
 def _is_masked_text(item: Any) -> bool:

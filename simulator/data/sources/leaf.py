@@ -83,7 +83,6 @@ class Leaf(OwnData):
     positive: str | None
     test_fraction: float
 
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require(

@@ -9,7 +9,7 @@ from simulator.data.purpose import Purpose
 from simulator.data.sources.reader import Reader
 from simulator.data.sources.tokens import Tokens, check_room, tokenized
 from simulator.data.sources.words import Bags, Texts, words_of
-from simulator.notes import Notes, counted
+from simulator.notes import Notes
 
 LENGTH, VOCABULARY = 80, 10_000
 NO_ID = -1
@@ -27,7 +27,7 @@ def as_rows(
             notes.info(f"data.length cuts {cut:,} texts short")
         else:
             notes.ask(
-                f"{counted(int(cut), 'text')} have over {width} tokens. To keep them whole, if the model can take that, "
+                f"{cut:,} of the texts have over {width} tokens. To keep them whole, if the model can take that, "
                 f"say data.length={max(tokens.lengths)}; to cut them, data.length={width} or another length"
             )
     padding, encoding = tokens.padding, tokens.encoding
@@ -46,7 +46,9 @@ def as_counts(
 
     The words are the commonest of the texts that `trains` marks.
     """
-    notes.info(f"the model has no embedding, so it gets how often each text has each {'token' if tokenizer else 'word'}")
+    notes.info(
+        f"the model has no embedding, so it gets how often each text has each {'token' if tokenizer else 'word'}"
+    )
     tokens = tokenized(texts, tokenizer) if tokenizer else _words(texts, trains, purpose.encoding)
     return _counts(tokens), tokens.encoding | {"form": "counts"}
 
