@@ -44,7 +44,9 @@ def typed(key: str, value: Any) -> str:
     def written(value: Any) -> str:
         if isinstance(value, dict):
             keys = (re.sub(r"([][{}():=, \\])", r"\\\1", name) for name in value)
-            return "{" + ",".join(f"{name}:{written(each)}" for name, each in zip(keys, value.values(), strict=True)) + "}"
+            return (
+                "{" + ",".join(f"{name}:{written(each)}" for name, each in zip(keys, value.values(), strict=True)) + "}"
+            )
         if isinstance(value, list):
             return f"[{','.join(map(written, value))}]"
         return value if re.fullmatch(r"[\w.-]+", value, re.ASCII) else '"' + value.replace('"', '\\"') + '"'

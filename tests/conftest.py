@@ -263,7 +263,8 @@ STATEFUL = "algorithm=custom algorithm._target_=methods.Remembering state_memory
 COMPONENTS = [
     "algorithm=scaffold server=adam compression=qsgd system.speed_spread=1 system.deadline=0.5",
     "algorithm=fedbuff aggregator=median compression=topk compression.fraction=0.5 attack=sign_flip",
-    "algorithm=moon server=yogi privacy=gaussian privacy.noise_multiplier=0.1 attack=label_flip attack.fraction=0.25",
+    "algorithm=moon server=yogi privacy=gaussian privacy.noise_multiplier=0.1 attack=label_flip attack.fraction=0.25 "
+    "data.public=true",
 ]
 
 

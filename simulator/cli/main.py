@@ -211,7 +211,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override grammar")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="where predict, detect and data write, or a study its report")
+    parser.add_argument(
+        "--out", type=_path, metavar="DIR", help="where predict, detect and data write, or a study its report"
+    )
     parser.add_argument("--client", metavar="ID", help="predict with this client's own model")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     parser.add_argument("-cp", "--config-path", dest="config_dir", help=argparse.SUPPRESS)  # Hydra's other name.

@@ -126,8 +126,11 @@ def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: boo
 
 def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Notes) -> None:
     """An array holds the features that the user chose, but a table's columns are taken unasked."""
-    if source.purpose.encoding:  # The features are a trained model's.
-        return
+    if source.purpose.encoding or data.encoding.keys() & {"characters", "words", "tokens"}:
+        return  # The features are a trained model's; or a text's, whose words may well tell the label.
+    if source.unlabelled is not None and data.target is None:
+        is_labelled = data.labels[data.y[data.seen_rows]] != source.unlabelled
+        data = replace(data, rows=data.seen_rows[is_labelled], unseen=data.unseen[:0])
     found = repeating_label(data, source.task)
     if not (source.columns and isinstance(reader, Columns)):
         if len(found):

@@ -99,11 +99,17 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
             "system.partial_work=drop leaves none to train. Lower it, or say system.partial_work=keep"
         )
     earlier = trained.all_keys if trained else ()
-    return Population(sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting, earlier)
+    return Population(
+        sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting, earlier
+    )
 
 
 def read_source(
-    config: Config, notes: Notes, revision: int = REVISION, sources: Sources | None = None, trained: Trained | None = None
+    config: Config,
+    notes: Notes,
+    revision: int = REVISION,
+    sources: Sources | None = None,
+    trained: Trained | None = None,
 ) -> tuple[Config, Source]:
     """The source, and the config with the task and the partition that it implies."""
     reader, task, partition = config.data, config.task, config.partition

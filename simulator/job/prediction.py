@@ -85,7 +85,9 @@ def _weights(run: Path, names: Set[str], client: object, notes: Notes) -> dict[s
 
 def _as_data(x: Any, description: Description) -> FederatedData:
     sample, numbers = description.sample, np.arange(len(x))
-    data = FederatedData(x, 0 * numbers, numbers, np.array([0, len(x)]), {}, np.array(description.classes), numbers[:1], None)
+    data = FederatedData(
+        x, 0 * numbers, numbers, np.array([0, len(x)]), {}, np.array(description.classes), numbers[:1], None
+    )
     inputs = Inputs((Leaf(tuple(sample["argument"]), (), "float"),)) if sample["argument"] else None
     facts = {key: sample[key] for key in ("outputs", "keep_integers", "has_gaps", "padding")}
     return replace(data.with_scaling(description.scaling, "the model"), inputs=inputs, **facts)

@@ -44,7 +44,9 @@ def with_trained_classes(source: Source, description: Description, goes_on_train
     return replace(with_classes(source, description.classes, "the trained model"), order=tuple(description.classes))
 
 
-def for_first_weights(data: FederatedData, config: Config, trained: Trained, notes: Notes) -> tuple[FederatedData, bool]:
+def for_first_weights(
+    data: FederatedData, config: Config, trained: Trained, notes: Notes
+) -> tuple[FederatedData, bool]:
     """Also whether the data has taken the weights' scaling."""
     data, description = without_trained(data, trained.all_keys, notes), trained.description
     is_standardised = bool(description.scaling and np.ndim(description.scaling["shift"]))

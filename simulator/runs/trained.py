@@ -49,7 +49,9 @@ class Trained:
                 description = Description(**json.loads(arrays["description"].tobytes()))
                 return cls(description, arrays.get("keys"), earlier, arrays.get("clients"))
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise ConfigError(f"{path}: is damaged ({one_line(error)}). Delete it to have it made from the data") from None
+            raise ConfigError(
+                f"{path}: is damaged ({one_line(error)}). Delete it to have it made from the data"
+            ) from None
 
     @classmethod
     def of_weights(cls, name: str) -> "Trained | None":
@@ -74,7 +76,8 @@ def _from_files_beside(path: Path) -> Description | None:
     if path.name != folder.MODEL or not folder.holds_run(run := path.parent):
         return None
     scaling, encoding = (
-        json.loads(file.read_bytes()) if file.exists() else None for file in (run / folder.SCALING, run / folder.ENCODING)
+        json.loads(file.read_bytes()) if file.exists() else None
+        for file in (run / folder.SCALING, run / folder.ENCODING)
     )
     return Description(scaling, encoding or {}, folder.summary_of(run).get("labels", []), {})
 

@@ -171,7 +171,9 @@ def test_copies_stay_in_one_split_with_their_groups(table, rng):
 
 
 def test_words_that_clearly_mean_one_thing_are_merged(table):
-    data = read(table(colour=["red", "RED", "Blue", "blue"] * 3, y=["yes", "Yes", "no", "NO"] * 3) + " data.positive=Yes")
+    data = read(
+        table(colour=["red", "RED", "Blue", "blue"] * 3, y=["yes", "Yes", "no", "NO"] * 3) + " data.positive=Yes"
+    )
     assert (data.class_names, data.positive) == (["no", "yes"], "yes")
     assert data.encoding["features"][2:] == ["colour=blue", "colour=red"]
     assert (data.x[:, 2:].sum(1) == 1).all()

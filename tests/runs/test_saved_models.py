@@ -159,7 +159,7 @@ def test_a_texts_next_character_is_predicted(tmp_path):
     (tmp_path / "texts").mkdir()
     for name in "ab":
         (tmp_path / f"texts/{name}.txt").write_text("abc" * 40)
-    overrides = f"data=text data.path={tmp_path}/texts data.length=6 model=char_lstm model.hidden=8 model.layers=1"
+    overrides = f"data=text data.path={tmp_path}/texts data.length=6 model=char_lstm model.width=8 model.layers=1"
     result = simulator.run(f"{overrides} rounds=20 local.optimizer=adam local.batch_size=4 run_dir={tmp_path}/run")
     assert result.predict(["ab", "abca", "abcabcabc"]).tolist() == ["c", "b", "a"]
 

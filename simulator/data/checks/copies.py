@@ -43,7 +43,9 @@ def with_copies_grouped(samples: Samples, labels: np.ndarray, notes: Notes) -> S
     distinct, group = np.unique(keys, return_inverse=True)
     if len(distinct) == len(keys) or not _are_unique(samples.x, keys):
         return samples
-    notes.info(f"{len(keys) - len(distinct):,} samples are copies of others, so each stays in the split of its original")
+    notes.info(
+        f"{len(keys) - len(distinct):,} samples are copies of others, so each stays in the split of its original"
+    )
     if samples.group is not None:
         from scipy.sparse import coo_array, csgraph
 
@@ -76,7 +78,9 @@ def without_trained(data: FederatedData, runs: Sequence[np.ndarray], notes: Note
     held_out = dict(data.held_out)
     for name, split in data.held_out.items():
         if (copies := np.any([among_trained(split, data.labels, keys) for keys in runs], 0)).any():
-            notes.info(f"{copies.sum():,} of the {len(copies):,} {name} samples were trained on, so they are not scored")
+            notes.info(
+                f"{copies.sum():,} of the {len(copies):,} {name} samples were trained on, so they are not scored"
+            )
             held_out[name] = _rest(split, copies, name)
     return replace(data, held_out=held_out)
 

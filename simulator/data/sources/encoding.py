@@ -23,7 +23,7 @@ from simulator.data.sources.reader import SPLITS
 from simulator.data.sources.screening import Screen
 from simulator.data.sources.survey import survey
 from simulator.errors import ConfigError, nearest
-from simulator.notes import Notes, counted, some, typed
+from simulator.notes import QUESTION, Notes, counted, some, typed
 
 MOST_FEATURES = 200_000
 ROLES = ("label", "client", "group", "split", "split_by")
@@ -71,12 +71,17 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose:
         x = joined(encoded(surveyed.chunks(), wanted, features))
     samples = Samples(x, values.get("label", np.zeros(len(x), int)), values.get("client"), group=values.get("group"))
     splits = values.get("split", np.full(len(x), "train"))
-    if "label" in roles and (unlabelled := _unlabelled(profiles[roles["label"]], samples.y, columns, purpose, notes)).any():
+    if (
+        "label" in roles
+        and (unlabelled := _unlabelled(profiles[roles["label"]], samples.y, columns, purpose, notes)).any()
+    ):
         samples, splits, places = samples[~unlabelled], splits[~unlabelled], places[~unlabelled]
     if samples.y.dtype.kind == "U":
         counts = zip(*np.unique(samples.y, return_counts=True), strict=True)
         notes.info(f"labels: {some([f'{name} ({count:,})' for name, count in counts])}")
-    by_split = _by_split(table, samples, splits, places, "split_by" in roles) if "split" in values else {"train": samples}
+    by_split = (
+        _by_split(table, samples, splits, places, "split_by" in roles) if "split" in values else {"train": samples}
+    )
     return replace(source, splits=by_split, notes=tuple(notes))
 
 
@@ -121,7 +126,8 @@ def _feature(profile: Profile, decimal: Decimal | None, known: Known | None, scr
 def _with_features(source: Source, features: list[Feature], table: Table, notes: Notes) -> Source:
     names = [name for feature in features for name in feature.names]
     if not 0 < len(names) <= MOST_FEATURES:
-        advice = "" if names else ". Name the columns to use in data.features"
+        asked = [line.removeprefix(QUESTION) for line in notes if line.startswith(QUESTION)]
+        advice = "" if names else f". {asked[0]}" if asked else ". Name the columns to use in data.features"
         raise ConfigError(f"{table.source}: gives {len(names):,} features, and it takes 1 to {MOST_FEATURES:,}{advice}")
     notes.info(described(features))
     return replace(

@@ -39,7 +39,9 @@ class Raw(NamedTuple):
 def features_of(rows: Any, reader: Reader, encoding: dict[str, Any], sample: dict[str, Any], notes: Notes) -> Raw:
     """`rows` are a file or a folder, or objects. `encoding` and `sample` are those of the model's `Description`."""
     if "inputs" in encoding:
-        raise ConfigError("the model takes several tensors a sample, or samples of unequal size. Call the module itself")
+        raise ConfigError(
+            "the model takes several tensors a sample, or samples of unequal size. Call the module itself"
+        )
     shape, is_text = tuple(sample["shape"]), bool(encoding.keys() & {"characters", "words", "tokens"})
     if isinstance(rows, str):
         rows = [rows] if is_text else Path(rows).expanduser()
@@ -71,7 +73,9 @@ def _of_table(rows: Any, reader: Columns, encoding: dict[str, Any], notes: Notes
     else:
         cells = _cells(rows, names)
         table = of_arrow(cells.column_names, lambda chosen: cells.select(chosen).to_batches(), "the rows")
-    unset: dict[str, Any] = dict.fromkeys([*ROLES, "categorical", "categories", "numeric", "scaling", "merge", "distinct"])
+    unset: dict[str, Any] = dict.fromkeys(
+        [*ROLES, "categorical", "categories", "numeric", "scaling", "merge", "distinct"]
+    )
     source = tabulate(table, replace(reader, **unset), purpose=Purpose(encoding=encoding))
     notes.extend(note for note in source.notes if note.startswith("column"))
     return source.splits["train"].x
@@ -135,7 +139,9 @@ def _loaded(path: Path) -> np.ndarray:
         found = np.load(path)
         return np.asarray(found if isinstance(found, np.ndarray) else found["x"])
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        raise ConfigError(f"{path}: the model takes arrays, so give a whole .npy file, or an .npz file with x") from None
+        raise ConfigError(
+            f"{path}: the model takes arrays, so give a whole .npy file, or an .npz file with x"
+        ) from None
 
 
 def _of_array(rows: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -149,5 +155,7 @@ def _of_array(rows: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         raise ConfigError(f"the samples have shape {x.shape}, and the model takes (N, {', '.join(map(str, shape))})")
     are_pixels = x.dtype.kind != "f" and x.min() >= 0 and x.max() <= 255
     if len(shape) > 1 and (not are_pixels if dtype == "uint8" else x.dtype == np.uint8):
-        raise ConfigError(f"the samples are {x.dtype}, and the model was trained on {dtype}, which may have another range")
+        raise ConfigError(
+            f"the samples are {x.dtype}, and the model was trained on {dtype}, which may have another range"
+        )
     return x.reshape(-1, *shape)

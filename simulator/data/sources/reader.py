@@ -117,7 +117,9 @@ class OwnData(Reader):
                 continue
             # A play's speakers are written in capitals or not as the printer liked.
             names, by_case = np.unique(np.concatenate(list(own.values()))), source.task != "next_token"
-            merged = self.spellings(names.tolist(), f"{role}s", getattr(self, role, None) or role, source.purpose, notes, by_case)
+            merged = self.spellings(
+                names.tolist(), f"{role}s", getattr(self, role, None) or role, source.purpose, notes, by_case
+            )
             if merged:
                 kept = np.array([merged.get(name, name) for name in names.tolist()])
                 changed = {name: {attribute: kept[np.searchsorted(names, each)]} for name, each in own.items()}

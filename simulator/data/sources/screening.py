@@ -59,7 +59,9 @@ class Screen:
     def _leave_out(self, name: str, reason: str) -> None:
         if self.purpose.is_private:
             words = self.columns.adding("ignore", name)
-            self.notes.ask(f"column {name} {reason}, but under privacy the clients' data can't decide that. Say {words}")
+            self.notes.ask(
+                f"column {name} {reason}, but under privacy the clients' data can't decide that. Say {words}"
+            )
         else:
             self.notes.info(f"column {name} {reason}, so it is left out")
 
@@ -100,7 +102,9 @@ class Screen:
     def _has_fractions(self, profile: Profile) -> bool:
         if "not whole" not in profile.first:
             return False
-        return not all(re.fullmatch(r"-?\d+([.,]0+)?", value) for value, is_number in profile.values.items() if is_number)
+        return not all(
+            re.fullmatch(r"-?\d+([.,]0+)?", value) for value, is_number in profile.values.items() if is_number
+        )
 
     def _numbers(self, profile: Profile, decimal: Decimal) -> tuple[np.ndarray, np.ndarray]:
         """Those that the sample has, and their rows."""
@@ -125,15 +129,19 @@ class Screen:
         if not judge.may_be_group(values, labels, bool(decimal)):
             return False
         # Copies, and the rows of one data.group, stay in one split, so they count once.
-        together = self.roles["group"][rows] if "group" in self.roles else self._copies(rows)
-        pairs = np.stack([np.unique(each, return_inverse=True)[1] for each in (together, values)], 1)
-        firsts = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
-        return judge.may_be_group(values[firsts], labels[firsts], bool(decimal))
+        for together in (self._copies(rows), *([self.roles["group"][rows]] if "group" in self.roles else ())):
+            pairs = np.stack([np.unique(each, return_inverse=True)[1] for each in (together, values)], 1)
+            firsts = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
+            if not judge.may_be_group(values[firsts], labels[firsts], bool(decimal)):
+                return False
+        return True
 
     def _copies(self, rows: np.ndarray) -> np.ndarray:
         """Equal for sampled rows that are equal in all their cells. Where few cells tell rows apart, none are."""
         at = np.searchsorted(self.survey.sampled_rows, rows)
-        codes = np.stack([np.asarray(pc.dictionary_encode(cells).indices)[at] for cells in self.survey.sample.values()])
+        sample, group = self.survey.sample, self.columns.group
+        own = (cells for column, cells in sample.items() if self.survey.profiles[column].name != group)
+        codes = np.stack([np.asarray(pc.dictionary_encode(cells).indices)[at] for cells in own])
         if (codes.max(1) >= ROWS_TO_TELL).sum() < 3:
             return rows
         return np.unique(codes, axis=1, return_inverse=True)[1].ravel()
