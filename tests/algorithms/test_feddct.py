@@ -144,7 +144,9 @@ def test_views_differ_but_share_their_labels_and_their_mixing(npz):
 def test_the_ensemble_and_each_sub_model_are_scored(run, npz, combine):
     arrays, settings = clients_of([40] * 4, classes=10), f"algorithm.combine={combine} algorithm.split=2"
     result = run(
-        npz(**clients_of([40] * 4, classes=10, seed=1), x_test=arrays["x"], y_test=arrays["y"]), "algorithm=feddct rounds=2 local.lr=0.5", settings
+        npz(**clients_of([40] * 4, classes=10, seed=1), x_test=arrays["x"], y_test=arrays["y"]),
+        "algorithm=feddct rounds=2 local.lr=0.5",
+        settings,
     )
     (ensemble := ensemble_of(settings, (6,), 10)).load_state_dict(result.weights)
     one, two = (member(torch.from_numpy(arrays["x"])).detach() for member in ensemble.members)
