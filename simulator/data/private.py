@@ -59,7 +59,8 @@ def check_classes(data: FederatedData, source: Source, by_sample: bool, notes: N
     if is_rare.any():
         notes.ask(
             f"under privacy, the label {some(list(map(repr, data.labels[is_rare].tolist())))} can't come from one "
-            f"{'sample' if by_sample else 'client'} alone. List every class that could occur in data.classes=[...]. {ELSE}"
+            f"{'sample' if by_sample else 'client'} alone. List every class that could occur in "
+            f"data.classes=[...]. {ELSE}"
         )
 
 

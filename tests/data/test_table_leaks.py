@@ -1,4 +1,4 @@
-"""A table's ids, groups, dates, totals and gaps are mended where one answer is right, and asked about where it is not."""
+"""A table's ids, groups, dates, totals and gaps are mended where one answer is right, or else asked about."""
 
 import shlex
 

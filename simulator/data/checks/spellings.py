@@ -66,7 +66,7 @@ def _grouped(names: list[str], key: Callable[[str], str]) -> dict[str, list[str]
 
 
 def _are_one_word(forms: list[str], is_answer: bool) -> bool:
-    """Whether they differ only as red, Red and RED do. In short or doubled letters, as in Aa, the case may be the point."""
+    """Whether they differ only as red, Red and RED do. In short or doubled letters, as in Aa, the case may count."""
     for words in zip(*(re.split(r"[\s_-]", form) for form in forms), strict=False):
         word = words[0].lower()
         is_long = sum(map(str.isalpha, word)) >= 3 and word[::2] != word[1::2]
