@@ -54,7 +54,7 @@ class Watcher(simulator.Callback):
 
 def test_arrays_may_come_as_a_list_or_by_split():
     x, y = clients_of([9])["x"], clients_of([9])["y"]
-    forms = {"x": x, "y": y, "x_test": x[:4], "y_test": y[:4]}, {"train": [x, y], "test": (x[:4], y[:4])}
+    forms = {"x": x, "y": y, "x_test": -x[:4], "y_test": y[:4]}, {"train": [x, y], "test": (-x[:4], y[:4])}
     one, other = (simulator.run("rounds=1 partition.clients=2", data=data).summary for data in forms)
     assert (one["test/loss"], one["source_hash"]) == (other["test/loss"], other["source_hash"])
 

@@ -23,7 +23,7 @@ def test_eval_scores_the_latest_checkpoint_and_changes_nothing(run, capsys):
     assert {"round", "test/accuracy", "val/loss", "personal/accuracy"} <= set(scores)
     assert scores.items() <= result.summary.items()
     assert main(["eval", str(result.path), "data.seed=1"]) == 0
-    assert "warning: the data has changed" in capsys.readouterr().err
+    assert "were trained on, so they are not scored" in capsys.readouterr().err
     assert main(["eval", str(result.path), "model=linear"]) == 2
     assert "doesn't fit the model. unexpected: body." in capsys.readouterr().err
     assert contents(result.path) == before
@@ -80,11 +80,12 @@ def test_a_module_of_the_same_name_in_the_new_working_directory_is_not_taken(tmp
 def test_eval_scales_other_data_as_the_training_data_was(run, npz, capsys):
     x = np.random.default_rng(0).normal(50, 5, (300, 2)).astype(np.float32)
     y = (x[:, 0] > 50).astype(int)
-    result = run(npz(x=x, y=y, x_test=x, y_test=y), "data.normalize=true partition.clients=2 model=linear rounds=2")
+    test = {"x_test": x + 0.5, "y_test": y}
+    result = run(npz(x=x, y=y, **test), "data.normalize=true partition.clients=2 model=linear rounds=2")
     scaling = json.loads((result.path / "scaling.json").read_text())
     assert (scaling["shift"], scaling["divisor"]) == (pytest.approx(x.mean(0)), pytest.approx(x.std(0), rel=1e-5))
     capsys.readouterr()
-    assert main(["eval", str(result.path), npz(x=x + 20, y=y, x_test=x, y_test=y).split()[1]]) == 0
+    assert main(["eval", str(result.path), npz(x=x + 20, y=y, **test).split()[1]]) == 0
     assert json.loads(capsys.readouterr().out)["test/loss"] == result.summary["test/loss"]
 
 
