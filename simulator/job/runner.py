@@ -96,6 +96,8 @@ class Runner:
             self.watch.settings = [each for each in job.settings if not each.startswith("attack=")]
         if config.eval.finetune.epochs:
             self.watch.events.add("momentum")  # Those steps are no part of a round.
+        if config.privacy.adds_noise and not config.data.public:
+            self.watch.events.add("server data")  # Scaling, categories and class weights come from it.
         self.close = fed.clients.close
         weights = {} if job.checkpoint else trainer.layout.copy()
         self.state = (

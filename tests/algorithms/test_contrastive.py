@@ -139,6 +139,12 @@ def test_fedgc_equals_clients_and_a_server_that_exchange_detached_messages(run, 
     assert result.summary["bytes/down"] == 5 * model + 14 * 2 * 4 * 4
 
 
+@pytest.mark.parametrize("nprocs", [1, 2])
+def test_central_simclr_warns_of_its_negatives_only_on_several_ranks(run, npz, nprocs):
+    result = run(npz(**clients_of([8, 8])), PLAIN, "algorithm=centralized task=simclr", nprocs=nprocs)
+    assert ("negatives are those of its own rank" in result.log) == (nprocs > 1)
+
+
 def test_the_global_step_is_proportional_to_its_ratio(run, npz):
     common = npz(**clients_of([8, 7])), PLAIN
     local = run(*common, "algorithm=simclr").weights["projector.0.weight"]

@@ -8,6 +8,8 @@ from commands import Command
 from conftest import STATEFUL, Run, clients_of
 from sweeping import SMALL, mishaps
 
+from simulator.cli.main import main
+
 
 def on_two_nodes(folder, first, second):
     """Returns each node's exit status, and all that they wrote to stderr. The second node has two ranks."""
@@ -31,6 +33,16 @@ def test_two_nodes_give_the_bits_of_one_process(run, npz, tmp_path):
     assert statuses == [0, 0], errors
     assert Run(tmp_path / "nodes").summary["world_size"] == 3
     assert Run(tmp_path / "nodes").outcome == run(npz(**arrays), common).outcome
+
+
+@pytest.mark.slow
+def test_the_nodes_share_one_secret(npz, tmp_path):
+    overrides = f"{npz(**clients_of([5, 9, 4, 7] * 3))} rounds=2 pack_size=2 clients_per_round=8 run_dir=nodes "
+    overrides += "privacy=gaussian privacy.noise_multiplier=1"
+    statuses, errors = on_two_nodes(tmp_path, overrides, overrides)
+    assert statuses == [0, 0], errors
+    assert main(["repeat", str(tmp_path / "nodes"), "nprocs=1", f"run_dir={tmp_path}/alone"]) == 0
+    assert Run(tmp_path / "nodes").outcome == Run(tmp_path / "alone").outcome
 
 
 @pytest.mark.slow

@@ -127,8 +127,10 @@ def test_early_stopping_may_read_samples_that_are_no_clients(npz):
         prepare(config_of(f"{npz(**arrays, **{f'{key}_val': own for key, own in val.items()})} {overrides}"))
 
 
-def test_balanced_weights_are_those_of_the_servers_samples(rare):
-    job = prepare(config_of(f"{rare} {GAUSSIAN} task.class_weights=balanced data.server_fraction=0.1"))
+def test_balanced_weights_are_those_of_the_servers_samples(run, rare):
+    overrides = f"{rare} {GAUSSIAN} task.class_weights=balanced data.server_fraction=0.1 rounds=1"
+    assert "warning" not in run(overrides).log
+    job = prepare(config_of(overrides))
     servers, clients = (np.bincount(job.data.y[rows], minlength=2) for rows in (job.data.server_rows, job.data.rows))
     assert servers[0] * clients[1] != servers[1] * clients[0]
     assert job.config.task.weights.tolist() == pytest.approx(8 / (2 * servers))
