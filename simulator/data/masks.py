@@ -34,7 +34,10 @@ def for_segmentation(source: Source, ignored: int | str, is_implied: bool, notes
     used = _used(values, label)
     used = known if set(used) <= set(known) else used
     if is_old and label == IGNORED and _are_shades(values):
-        notes.trained_wrongly(f"it ignored the grey level {IGNORED} of its masks, which is a class")
+        notes.trained_wrongly(f"it ignored the grey level {IGNORED}, which task.ignore_label=none makes a class")
+    if label in values:
+        share = (masks["train"] == label).mean()
+        notes.info(f"{share:.1%} of the masks' pixels are {label}, and count in no loss and no score")
     is_renumbered = _are_levels(used) and not is_old
     classes = len(used) if is_renumbered else used[-1] + 1
     dtype = np.int16 if label is None else np.uint8 if used[-1] < 256 and 0 <= label < 256 else np.int32
@@ -98,7 +101,6 @@ def _ignored(values: list[int], masks: np.ndarray, notes: Notes) -> int | None:
             f"If those don't count, say data.unlabelled={IGNORED}; if they are a class, data.unlabelled=none"
         )
         return None
-    notes.info(f"{share:.1%} of the masks' pixels are {IGNORED}, and count in no loss and no score")
     return IGNORED
 
 

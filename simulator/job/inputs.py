@@ -54,7 +54,7 @@ def _needs_unpadded(
     is_old, leaves = model.is_old, unpacker.inputs.leaves
     are_ids = data.padding is not None or any(leaf.path[-1:] == (INPUT_IDS,) for leaf in leaves)
     with _without_zeros(layer), torch.no_grad():
-        trial = _Trial(layer, unpacker)
+        trial = _Trial(layer, unpacker, isinstance(model, CustomModel))
         try:
             if are_ids and not (isinstance(model, CustomModel) or unpacker.takes_integers):
                 raise ConfigError(
@@ -125,9 +125,9 @@ def _without_zeros(module: nn.Module) -> Iterator[None]:
 
 
 class _Trial:
-    def __init__(self, module: nn.Module, unpacker: Unpacker) -> None:
+    def __init__(self, module: nn.Module, unpacker: Unpacker, is_users: bool) -> None:
         self._norms = [layer for layer in batch_norms(module.train()) if layer.training]
-        self._module, self._unpacker = module.eval(), unpacker
+        self._module, self._unpacker, self._is_users = module.eval(), unpacker, is_users
         roundings = [torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point()]
         self._tolerance = max(1e-4, 8 * max(roundings, default=0))
 
@@ -160,7 +160,8 @@ class _Trial:
         alone = [self._pass(*unpacker.unpacked(x, is_cut=True)) for x in samples]
         pairs = [(a, b) for a, b in zip(padded, alone, strict=True) if _shape(a) == _shape(b) is not None]
         error = next((each.error for each in alone if each.error), "its output has another shape")
-        if not pairs:
+        # A built-in model that is made for one size may happen to take the next one too.
+        if not pairs or (len(pairs) < len(samples) and not self._is_users):
             if shows_through:
                 raise ConfigError(
                     f"model: padding changes its output in spite of {', '.join(unpacker.arguments.masks)}, and it "

@@ -193,7 +193,7 @@ def test_hugging_face_data_sets_of_pictures_tables_arrays_and_text(tmp_path):
     datasets.DatasetDict(train=part(6), test=part(3)).save_to_disk(tmp_path / "saved")
     common = f"data=huggingface data.path={tmp_path / 'saved'} data.client=writer"
     expected = {"features=image": [[[5] * 4] * 4], "features=vector": [5, 0.5], "features=size": [2.5]}
-    for key, last in (expected | {"text=words data.length=4": [0, 1, 2, 0]}).items():
+    for key, last in (expected | {"text=words data.length=4": [0, 1, 2, -1]}).items():
         source = source_of(f"{common} data.label=label data.{key}")
         train = source.splits["train"]
         assert (train.x[5].tolist(), train.y[5], train.client[5], len(source.splits["test"].y)) == (
@@ -234,9 +234,8 @@ def test_a_users_dataset_and_its_test_split():
         [7, 0, 9],
         list("abab"),
     )
-    noisy, again = (source_of(f"{common} +data.noisy=true") for _ in range(2))
-    assert "random transforms" in noisy.notes[0]
-    assert np.array_equal(noisy.splits["train"].x, again.splits["train"].x)
+    with pytest.raises(ConfigError, match="as with a random transform"):
+        source_of(f"{common} +data.noisy=true")
     (uneven,) = source_of(f"{common} +data.odd=true").inputs.leaves
     assert (uneven.shape, uneven.kind, uneven.ragged) == ((3, 3, 3), "pixels", (1,))
 

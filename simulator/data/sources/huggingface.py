@@ -167,6 +167,8 @@ class HuggingFace(Columns):
             names = list(dataset[SPLIT]) if SPLIT in dataset.column_names else ["train"] * len(texts)
             trains = np.array([SPLITS[name] == "train" for name in names])
             x, encoding = as_counts(texts, self.tokenizer, trains, purpose, notes)
+            if self.length:
+                notes.warn("data.length has no effect, since all of a text's words are counted")
             return replace(tabulate(table, columns, x, purpose), encoding=encoding)
         if self.label:
             if not purpose.takes_ids:
