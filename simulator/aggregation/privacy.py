@@ -14,7 +14,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Accountant(NamedTuple):
 class Privacy(Choice):
     """None."""
 
-    secret: int | None = derived()
+    secret: int | None = field(default=None, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Takes the seed's place for the noise and the sampling, on data that is not public."""
 
     @property

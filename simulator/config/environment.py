@@ -6,7 +6,6 @@ Our own keys and all numbers are resolved at once, since they say what is traine
 
 import functools
 import hashlib
-import re
 from typing import Any
 
 from simulator.choices import Custom, settings_of
