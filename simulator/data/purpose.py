@@ -1,5 +1,6 @@
 """What the reading of data needs to know of the run that it is for."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ REVISION = 3
 
 @dataclass(frozen=True)
 class Purpose:
-    count_inputs: Callable[[], int] = field(default=lambda: 1, compare=False)
+    count_inputs: Callable[[], int] = field(default=functools.partial(int, 1), compare=False)
     """How many arguments the model needs. Finding out builds it."""
     revision: int = REVISION
     """That of the run which is resumed or scored: it goes on with the data as it was read then."""
