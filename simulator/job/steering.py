@@ -5,16 +5,19 @@ depend on all of those.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from simulator.errors import ConfigError
 from simulator.record.python_state import PythonState
+from simulator.runs.callbacks import EVENTS
 
 
 class Steering:
     def __init__(self, trained: list[object]) -> None:
         """`trained` are the user's objects that train or score."""
-        self._trained, self._first, self._latest = trained, PythonState(*trained), PythonState()
+        self._now = functools.partial(PythonState, *trained, without=EVENTS)
+        self._first, self._latest = self._now(), PythonState()
         self._changed: list[str] = []
         self._logs: set[str] = set()
         """What training itself changes, such as a tally that a callback reads and clears."""
@@ -23,10 +26,10 @@ class Steering:
     def watching(self) -> Iterator[None]:
         """For a block that calls the callbacks."""
         self._logs.update(self._latest.changed())
-        before = PythonState(*self._trained)
+        before = self._now()
         yield
         self._changed += before.changed(only_values=True)
-        self._latest = PythonState(*self._trained)
+        self._latest = self._now()
 
     def check(self) -> None:
         """Only after a round, which shows what the logs are."""

@@ -12,7 +12,7 @@ import operator
 import pickle
 import random
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,9 @@ _SEEDED = random.random.__self__, np.random.mtrand._rand, torch.default_generato
 
 
 class PythonState:
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, *roots: object, without: Collection[str] = ()) -> None:
+        """`without` are methods that won't be called. Of an object with one, only what other code names counts."""
+        self._without, self._names, self._doubtful = without, set[str](), dict[str, str]()
         self._places: list[_Place] = []
         self._versions: list[tuple[str, Tensor, int]] = []
         self.generators: set[str] = set()
@@ -64,7 +66,9 @@ class PythonState:
         """`only_values` leaves out what has become an object of another kind, such as an open file."""
         values = (*PLAIN, Tensor, np.ndarray, list, tuple, dict)
         names = [place.name(key) for place, key, new in self._changes() if isinstance(new, values) or not only_values]
-        return names + [path for path, tensor, version in self._versions if tensor._version != version]
+        names += [path for path, tensor, version in self._versions if tensor._version != version]
+        unread = tuple(f"{path}." for path, name in self._doubtful.items() if name not in self._names)
+        return [name for name in names if not f"{name}.".startswith(unread)]
 
     def changed_numbers(self) -> Iterator[tuple[str, Any, Any, Callable[[Any], object]]]:
         """Each one's name, what it was, what it is, and how to set it."""
@@ -156,10 +160,13 @@ class PythonState:
                 self._watch_attributes(path, value, (), names)
         elif isinstance(value, type):
             for each in (each for each in value.__mro__ if is_users(each.__module__)):
-                self._watch_attributes(each.__name__, each, names, [key for key in vars(each) if key != "__dict__"])
+                keys = [key for key in vars(each) if key != "__dict__" and key not in self._without]
+                self._watch_attributes(each.__name__, each, names, keys)
         elif isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace) or is_users(
             type(value).__module__
         ):
+            if any(hasattr(type(value), method) for method in self._without):
+                self._doubtful |= {f"{path}.{key}".strip("."): key for key in getattr(value, "__dict__", ())}
             if hasattr(value, "__dict__"):
                 self._watch_attributes(path, value, names)
             self._visit(type(value), path, names)
@@ -187,6 +194,7 @@ class PythonState:
             elif callable(inner := read().get(name)):
                 self._visit(inner, name, names)
         if is_own:
+            self._names.update(names if function.__name__ != "__init__" else ())
             self._visit(function.__defaults__, function.__name__, names)
             self._watch_attributes("", function.__globals__, names, names)
 

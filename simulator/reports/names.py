@@ -66,7 +66,9 @@ def name_of(settings: Settings, key: str, in_words: bool = False) -> str:
 def key_in_words(key: str) -> str:
     section, _, rest = key.partition(".")
     names = rest if rest and section in IMPLIED_SECTIONS else key
-    return {"partition": "split", "data": "data set"}.get(key) or " ".join(map(_words, names.split(".")))
+    return {"partition": "split", "data": "data set", "data.hash": "data"}.get(key) or " ".join(
+        map(_words, names.split("."))
+    )
 
 
 def heading_of(settings: Settings, keys: Sequence[str], renamed: Mapping[str, str], begins: bool = True) -> str:
@@ -83,6 +85,9 @@ def heading_of(settings: Settings, keys: Sequence[str], renamed: Mapping[str, st
     elif section in keys:
         present = [section, *present]
     for key in present:
+        if key == "state" and "=" in settings[key]:  # It names its own numbers.
+            parts.append(settings[key].replace("=", " = ").replace(",", ", "))
+            continue
         parts.append(f"{renamed.get(key) or key_in_words(key)} = {name_of(settings, key, in_words=True) or 'none'}")
     text = ", ".join(parts) or "-"
     return _capitalised(text) if begins and not text.startswith(tuple(renamed.values())) else text

@@ -74,6 +74,8 @@ CONTEXTS = {
     "attack=custom": "attack._target_=own_components.Everything",
     "compression=custom": "compression._target_=own_components.Threshold",
     "server=custom": "server._target_=own_components.Heavy",
+    "privacy": "data.public=true",  # Otherwise any two runs differ.
+    "data.public": "privacy=dp_sgd",
     "privacy.clip_lr": "privacy.quantile=0.5 privacy.noise_multiplier=0.1",
     "privacy.count_noise": "privacy.quantile=0.5 privacy.noise_multiplier=0.1",
     "privacy.quantile": "privacy.noise_multiplier=0.1",

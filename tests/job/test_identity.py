@@ -4,7 +4,9 @@ import argparse
 import functools
 import importlib
 import json
+import os
 import shutil
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -186,6 +188,7 @@ def test_a_report_tells_modules_apart_by_their_state_and_not_by_their_random_wei
         for seed in (0, 1):
             simulator.run(f"rounds=0 seed={seed} run_dir=all/{use_skip}{seed}", data=ARRAYS, model=Net(use_skip))
     assert [row[:2] for row in rows_of(capsys, "all")[1:]] == [["use_skip=False", "2"], ["use_skip=True", "2"]]
+    assert list(simulator.report("all").index) == ["FedAvg, use_skip = False", "FedAvg, use_skip = True"]
     pretrained = Net(True)
     for seed in (0, 1):
         simulator.run(f"rounds=0 seed={seed} run_dir=all/pretrained{seed}", data=ARRAYS, model=pretrained)
@@ -243,6 +246,18 @@ def test_comments_and_layout_do_not_count_but_indentation_does():
     texts = " if x:\n  g(3)\n h()", ' """Words."""\n if x:  # More.\n\n  g(\n3)\n h()', " if x:\n  g(3)\n  h()"
     one, same, other = (State(compiled(text)).hash for text in texts)
     assert one == same != other
+
+
+@pytest.mark.slow
+def test_an_object_has_the_same_hash_in_another_process():
+    made = "Net(names={'a', 'b', 'c'}, loss=torch.nn.MSELoss(), rule=Scaled(1), lstm=nn.LSTM(1, 1).forward.__func__)"
+    code = f"from {__name__} import *; print(State({made}, is_model=True).hash)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    hashes = [
+        subprocess.check_output([sys.executable, "-c", code], env=environment | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    ]
+    assert hashes[0] == hashes[1]
 
 
 def as_first_release(result):

@@ -83,6 +83,30 @@ def test_a_callback_may_read_and_clear_a_tally(tmp_path):
     assert clearing.totals == [32] * 3
 
 
+class Experiment:
+    """One object gives both the loss and a callback."""
+
+    def __init__(self, decay):
+        self.rows, self.weight, self.decay = [], 1.0, decay
+
+    def loss(self, output, y):
+        return self.weight * torch.nn.functional.cross_entropy(output, y, reduction="none")
+
+    def on_round(self, metrics):
+        self.rows.append(metrics)
+        self.weight *= self.decay
+
+
+def test_a_callback_may_change_those_of_its_attributes_that_training_does_not_name(tmp_path):
+    def train(own):
+        simulator.run(f"rounds=2 run_dir={tmp_path / str(own.decay)}", data=ARRAYS, loss=own.loss, callbacks=[own])
+
+    train(steady := Experiment(1.0))
+    assert len(steady.rows) == 2
+    with pytest.raises(ConfigError, match=r"one has changed \S*weight"):
+        train(Experiment(0.5))
+
+
 MODULE = """
 import dataclasses, enum, functools, threading
 import torch
