@@ -61,7 +61,7 @@ def test_models_size_themselves_from_the_data(name):
 
 def test_the_saved_model_loads_into_the_bare_module_and_scores_the_same(run, npz):
     arrays = clients_of([9, 12])
-    data = npz(**arrays, x_test=arrays["x"], y_test=arrays["y"]), custom("FrozenAndTied")
+    data = npz(**clients_of([9, 12], seed=1), x_test=arrays["x"], y_test=arrays["y"]), custom("FrozenAndTied")
     result = run(*data, "rounds=2")
     module = nets.FrozenAndTied()
     module.load_state_dict(result.weights, strict=True)
