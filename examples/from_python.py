@@ -18,6 +18,7 @@ class Net(nn.Module):
 
 x, y = load_wine(return_X_y=True)
 x = (x - x.min(0)) / (x.max(0) - x.min(0))
-result = simulator.run("algorithm=fedprox partition.clients=8 rounds=60 local.lr=0.5 nprocs=2", model=Net, data=(x, y))
+overrides = "algorithm=fedprox partition.clients=8 rounds=60 local.epochs=3 local.lr=0.5 nprocs=2"
+result = simulator.run(overrides, model=Net, data=(x, y))
 print("accuracy:", result.summary["test/accuracy"])
 print("first wine:", result.model(torch.tensor(x[:1], dtype=torch.float32)).argmax().item())

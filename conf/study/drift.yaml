@@ -16,13 +16,13 @@ methods:
   FedProx:
     algorithm: fedprox
     grid:
-      algorithm.mu: [0.001, 0.01, 0.1]
+      algorithm.mu: [0, 0.001, 0.01, 0.1]
   FedNova:
     algorithm: fednova
   FedDyn:
     algorithm: feddyn
     grid:
-      algorithm.alpha: [0.01, 0.1, 1]
+      algorithm.alpha: [0.0001, 0.001, 0.01, 0.1]
   SCAFFOLD:
     algorithm: scaffold
 
