@@ -41,7 +41,7 @@ class FedProto(Algorithm):
         context.without_global_model(self.name)
         context.check_widths(self.widths, keeps_features=True)
         features, output = input_of(context.module, head := context.head(self.head, takes_features=True), context.x)
-        return replace(self, head=head, size=(output.shape[1], features.shape[1]))
+        return replace(self, head=head, size=(context.task.logits(output).shape[1], features.shape[1]))
 
     def init(self, fed: Federation, model: Weights) -> State:
         prototypes = torch.zeros(self.size, device=fed.device)
