@@ -52,7 +52,7 @@ def test_the_manual_names_every_key_and_choice():
 def test_every_key_in_the_manual_exists():
     sections = {key.partition(".")[0] for key in defaults() if "." in key}
     keys = {word for word in WORDS if re.fullmatch(rf"({'|'.join(sections)})\.[a-z_.]*[a-z]", word)}
-    files = {word for word in keys if word.endswith((".json", ".safetensors", ".png"))}
+    files = {word for word in keys if word.endswith((".json", ".safetensors", ".png", ".secret"))}
     keys -= {key for key, _, _ in schema.every_key()}
     assert {key for key in keys - files if not any(f"{known}.".startswith(f"{key}.") for known in defaults())} == set()
 
