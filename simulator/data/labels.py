@@ -150,7 +150,8 @@ def _with_unlabelled(source: Source, typed: str, notes: Notes) -> Source:
 
 def _without(source: Source, unlabelled: str, notes: Notes) -> Source:
     """Without the samples that lack a target, or a part of it."""
-    lacking = {name: _are(s.y, unlabelled).any(tuple(range(1, s.y.ndim))) for name, s in source.splits.items()}
+    marked = {name: _are(samples.y, unlabelled) for name, samples in source.splits.items()}
+    lacking = {name: np.asarray(own.any(tuple(range(1, own.ndim)))) for name, own in marked.items()}
     if not (count := sum(int(own.sum()) for own in lacking.values())):
         return source
     if lacking["train"].all():

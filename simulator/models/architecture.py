@@ -1,14 +1,14 @@
 """How a config turns into a module."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.choices import LIVE, Choice, Custom, derived, locate
+from simulator.choices import LIVE, Choice, Custom, locate
 from simulator.data.inputs import Inputs, Leaf
 from simulator.errors import ConfigError, one_line
 from simulator.models.arguments import Signature, for_built_in, for_users
@@ -19,9 +19,9 @@ from simulator.models.unpacking import Unpacker, give_inner_masks, unpack_with
 
 @dataclass(frozen=True)
 class Architecture(Choice, ABC):
-    by_size: bool = derived()
+    by_size: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether padding would change its output, so that it gets the samples of each size in turn."""
-    is_old: bool = derived()
+    is_old: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether its run began before revision 3, and so gets its inputs as it did then."""
 
     takes_ids: ClassVar[bool] = False

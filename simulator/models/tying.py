@@ -109,7 +109,7 @@ def copy_of(module: nn.Module) -> nn.Module:
     for layer in module.modules():
         for tensor in (*layer._buffers.values(), *vars(layer).values()):
             if isinstance(tensor, nn.UninitializedBuffer):
-                copies[id(tensor)] = nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+                copies[id(tensor)] = nn.UninitializedBuffer(dtype=tensor.dtype)  # type: ignore[call-arg]
             elif isinstance(tensor, Tensor) and not tensor.is_leaf:
                 copies.setdefault(id(tensor), tensor.detach().clone())
     return with_hooks(copy.deepcopy(module, copies), hooks_of(module))

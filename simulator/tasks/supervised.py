@@ -2,14 +2,14 @@
 
 import functools
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.choices import derived, locate
+from simulator.choices import locate
 from simulator.errors import ConfigError
 from simulator.models.outputs import first_of
 from simulator.tasks.task import Task
@@ -23,7 +23,7 @@ ON_LOGITS_FUNCTIONS = F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_l
 class Supervised(Task):
     loss: str | None
     """The name of the user's function of a batch's output and targets. It serves in training only."""
-    loss_gets_all: bool = derived()
+    loss_gets_all: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether the user's loss gets all of a model's several outputs, rather than the first."""
 
     shared = ("loss",)

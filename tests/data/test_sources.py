@@ -45,7 +45,7 @@ def test_leaf_reads_the_same_however_it_is_saved(tmp_path_factory, users, encodi
     )
     text = json.dumps(content, indent=indent, ensure_ascii=floats, sort_keys=floats).replace("\n", "\r\n")
     (file := tmp_path_factory.getbasetemp() / "leaf.json").write_bytes(text.encode(encoding))
-    data, _ = data_of("data=leaf", f"data.path={file}", "data.test_fraction=0")
+    data, _ = data_of("data=leaf", f"data.path={file}", "data.test_fraction=0", "data.distinct=client")
     assert data.names.tolist() == sorted(users)
     found = list(zip(data.x[data.rows].tolist(), data.labels[data.y[data.rows]].tolist(), strict=True))
     assert found == [sample for user in sorted(users) for sample in users[user]]

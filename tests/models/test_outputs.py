@@ -129,6 +129,12 @@ def test_the_users_code_gets_all_outputs(train, engine, objects):
     assert_steps_on(train(Net(pair), engine, **objects), Net(pair), lambda output: with_features(output, Y))
 
 
+@pytest.mark.parametrize("algorithm", ["fedproto", "moon"])
+def test_methods_that_tap_the_head_pass_all_outputs_on(train, algorithm):
+    found = train(Net(pair), f"algorithm={algorithm} engine=serial", loss=with_features).summary["train/loss"]
+    assert found == pytest.approx(with_features(Net(pair)(X), Y).item() + (algorithm == "moon") * np.log(2))
+
+
 def test_a_loss_for_one_tensor_gets_the_first(train):
     assert_steps_on(train(Net(pair), loss=F.cross_entropy), Net(pair), lambda output: F.cross_entropy(output[0], Y))
 

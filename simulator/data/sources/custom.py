@@ -15,6 +15,7 @@ from simulator.data.sources import arrays
 from simulator.data.sources.items import DatasetReader, Keys, as_array, naming
 from simulator.data.sources.reader import SPLITS, Names, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
+from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
 
 
@@ -35,7 +36,7 @@ class CustomData(Custom, OwnData):
         given = self.instantiate("data")
         if self.test:
             given = {"train": given, "test": replace(self, arguments=self.arguments | self.test).instantiate("data")}
-        notes = Notes()
+        notes, keys = Notes(), Keys(set(self.named("ignore")))
         with naming(f"data._target_={self._target_}"):
             parts = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
             if all(map(_is_arrays, parts.values())):
@@ -43,7 +44,7 @@ class CustomData(Custom, OwnData):
             if isinstance(given, Mapping) and any(str(key).partition(".")[0] == "x" for key in given):
                 found, inputs = with_trees_packed(_columns(given))
             else:
-                found, trees, keys = {}, dict[str, Tree](), Keys(set(self.named("ignore")))
+                found, trees = {}, dict[str, Tree]()
                 for name, dataset in parts.items():
                     columns, rest = DatasetReader(dataset, SPLITS[name], purpose, keys, notes).read()
                     trees["x" + arrays.SUFFIXES[SPLITS[name]]] = columns
@@ -51,6 +52,10 @@ class CustomData(Custom, OwnData):
                 features, inputs = packed(trees)
                 found, inputs = found | features, inputs and replace(inputs, main=keys.main)
             splits = arrays.splits_of(found, inputs)
+        if unknown := sorted(set(self.named("ignore")) - keys.seen):
+            raise ConfigError(
+                f"data.ignore={unknown[0]}: is no key of a Dataset's samples. {nearest(unknown[0], keys.seen)}"
+            )
         return Source(splits, None, self.test_fraction, notes=tuple(notes), positive=self.positive, inputs=inputs)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Keys:
     """What the keys of samples that are dictionaries stand for. The splits have that in common."""
 
     ignored: set[str]
+    seen: set[str] = field(default_factory=set)
     main: str | None = None
     """The usual one, such as `image`, if there are others."""
 
@@ -172,6 +173,7 @@ class DatasetReader:
         if label is None:
             raise ConfigError(f"has the keys {', '.join(map(str, item))}, and needs one of {', '.join(LABELS)}")
         others = [key for key in item if key not in (*LABELS, "client")]
+        self._keys.seen.update(others)
         numeric = [
             key for key in others if not isinstance(item[key], str | bytes | None) and key not in self._keys.ignored
         ]
@@ -186,6 +188,7 @@ class DatasetReader:
 
     def _tensors(self, x: Any) -> dict[TreePath, np.ndarray]:
         given = leaves_of(x).items()
+        self._keys.seen.update(x if isinstance(x, Mapping) else ())
         tensors = {path: as_array(leaf) for path, leaf in given if self._keys.ignored.isdisjoint(path[:1])}
         if not tensors:
             raise ConfigError("holds no tensor for the model")
