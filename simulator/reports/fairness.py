@@ -21,8 +21,8 @@ def check_comparable(groups: Sequence[RunGroup], axes: Axes, warn: Warn) -> None
         contests.setdefault(axes.contest(group) if is_swept else (group.cell(DATA),), []).append((label, group))
     for rivals in contests.values():
         # A rule that was typed is meant. Release 0.1 chose one by the method.
-        if found := _difference(rivals, _chosen_rule):
-            warn(f"the runs used different straggler rules: {found}")
+        if rules := _difference(rivals, _chosen_rule):
+            warn(f"the runs used different straggler rules: {rules}")
     for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
         if found := next(filter(None, (_difference(rivals, describe) for rivals in contests.values())), None):
             warn(f"the runs used different {what}: {found}")

@@ -144,7 +144,7 @@ VALUES = {
     "data.numeric": "kind", "data.group": "site", "data.split": "site", "data.positive": 1, "data.subset": "other",
     "data.size": 4, "data.channels": 1, "data.text": "kind", "data.tokenizer": "./nowhere", "data.shape": "[2,3]",
     "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
-    "model.projection": 4,
+    "model.projection": 4, "data.unlabelled": 1, "task.ignore_label": "none",
     "sweep.parallel": 2, "data.decimal": "comma", "data.by": "file",
     "data.header": "false", "data.length": 5, "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
