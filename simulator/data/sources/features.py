@@ -44,7 +44,7 @@ def known_columns(table: Table, names: list[str]) -> dict[int, Known]:
     found: dict[int, Known] = {}
     present = set(map(plain_name, table.names))
     for name in names:
-        forms = [(name, None), (name.removesuffix(FLAG), None)]
+        forms: list[tuple[str, str | None]] = [(name, None), (name.removesuffix(FLAG), None)]
         forms += [(name[:at], name[at + 1 :]) for at, letter in enumerate(name) if letter == "="]
         if not (form := next((each for each in forms if plain_name(each[0]) in present), None)):
             raise ConfigError(f"{table.source}: has no column {name.partition('=')[0]}, which the model takes")
