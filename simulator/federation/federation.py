@@ -21,14 +21,15 @@ from simulator.engine.route import LeftRoute, News
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, require
+from simulator.federation.asking import Asking, forecast_of
 from simulator.federation.exchange import Exchange, Work
 from simulator.federation.messages import Gather, Mean, Message
 from simulator.federation.pack import Pack
 from simulator.federation.packing import ENOUGH_PACKS, Packer
 from simulator.federation.pipeline import UpdatePipeline, UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
-from simulator.federation.server_step import FROZEN, State, server_step
-from simulator.federation.stats import CLOCK, Asking, RoundStats, WatchedResult
+from simulator.federation.server_step import State, server_step, with_frozen_moved
+from simulator.federation.stats import CLOCK, RoundStats, WatchedResult
 from simulator.federation.variants import Variants
 from simulator.federation.workload import Workload
 from simulator.models.narrowing import corner
@@ -310,13 +311,7 @@ class Federation(Resources):
     def add_to_frozen(self, state: State, changes: Weights) -> State:
         """The next state, in which some of the model's frozen parameters have moved."""
         require(self.trainer.precision.name != "apex", "precision", "apex", "another, as frozen weights are to change")
-        frozen = {name: p.detach() for name, p in self.trainer.module.named_parameters() if not p.requires_grad}
-        for name, change in changes.items():
-            fits = name in frozen and frozen[name].shape == change.shape
-            require(fits, "fed.add_to_frozen: name", name, f"a frozen parameter of shape {tuple(change.shape)}")
-        kept = state.get(FROZEN, {})
-        moved = {name: kept.get(name, frozen[name]).float() + change for name, change in changes.items()}
-        return {**state, FROZEN: kept | moved}
+        return with_frozen_moved(self.trainer.module, state, changes)
 
     @property
     def _info(self) -> RoundInfo:
@@ -392,14 +387,5 @@ class Federation(Resources):
         return int(self._weights(Cohort.without_stragglers(self.all_clients)).sum())
 
     def forecast(self, workload: Workload, known: Asking | None = None) -> Forecast:
-        """By what a client is `known` to do, or else by the `workload`."""
         how = self.trainer.layout, self.constant, self.pipeline.compression, isinstance(self.pipeline.privacy, DpSgd)
-
-        def forecast(cohort: Cohort, now: float) -> np.ndarray:
-            seconds = workload.ledger(cohort.clients, *how).seconds(self.planner, self.sampler.clock, cohort, now)
-            if known:
-                part = cohort[own := known.has_worked(cohort.clients)]
-                seconds[own] = known.total.of(part.clients).seconds(self.planner, self.sampler.clock, part, now)
-            return seconds
-
-        return forecast
+        return forecast_of(self, lambda clients: workload.ledger(clients, *how), known)

@@ -6,6 +6,7 @@ import torch
 
 from simulator.aggregation.server import Server
 from simulator.engine.weights import Layout, Weights, plus
+from simulator.errors import require
 
 State = dict[str, Any]
 """The server's state: tensors and plain values in nested dictionaries and lists, equal on all ranks.
@@ -22,6 +23,16 @@ def server_step(server: Server, layout: Layout, state: State, update: Weights, k
     before = state[own] if own in state else server.init({name: model[name] for name in layout.parameters})
     change, kept = server.step({name: update[name] for name in parameters}, before, parameters)
     return {**state, key: plus(model, update | change), own: kept}
+
+
+def with_frozen_moved(module: torch.nn.Module, state: State, changes: Weights) -> State:
+    frozen = {name: p.detach() for name, p in module.named_parameters() if not p.requires_grad}
+    for name, change in changes.items():
+        fits = name in frozen and frozen[name].shape == change.shape
+        require(fits, "fed.add_to_frozen: name", name, f"a frozen parameter of shape {tuple(change.shape)}")
+    kept = state.get(FROZEN, {})
+    moved = {name: kept.get(name, frozen[name]).float() + change for name, change in changes.items()}
+    return {**state, FROZEN: kept | moved}
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """A round's bytes, losses and virtual time."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -11,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from simulator.errors import RunError
+from simulator.federation.asking import Asking
 from simulator.federation.ledger import Ledger
 from simulator.federation.workload import Workload
-from simulator.population.cohort import Cohort
 
 CLOCK = "clock/seconds"
 
@@ -46,38 +45,6 @@ class PackStats(NamedTuple):
     ledgers: list[Ledger]
     private_steps: list[tuple[float, int]]
     """Under DP-SGD: each client's sampling rate, and all the steps that it has ever taken."""
-
-
-@dataclass
-class Asking:
-    """One call of `fed.sample`, and what its cohort has done since."""
-
-    workload: Workload
-    cohort: Cohort
-    silent: np.ndarray
-    """The clients that were asked too, and send nothing."""
-    exchanges: list[list[Ledger]] = field(default_factory=list)
-
-    @functools.cached_property
-    def total(self) -> Ledger:
-        """Once the round is over."""
-        return Ledger.total([ledger for ledgers in self.exchanges for ledger in ledgers])
-
-    def has_worked(self, clients: np.ndarray) -> np.ndarray:
-        return np.isin(clients, self.total.clients)
-
-    def lacks_witness(self, has_deadline: bool) -> bool:
-        """Whether nobody has reported, from whose costs the others' would follow."""
-        return bool(len(self.silent) and not len(self.cohort) and (has_deadline or self.workload.received is None))
-
-    def silent_bytes(self, rehearsed: "Asking | None") -> int:
-        """What each silent client has received: as in the rehearsal, or else like the mean of those that report."""
-        if self.workload.received is not None or not len(self.silent):
-            return (self.workload.received or 0) * len(self.silent)
-        first = Ledger.total(next(iter((rehearsed or self).exchanges), []))
-        own = first.down[np.isin(first.clients, self.silent)]
-        others = round(first.down.sum()) * (len(self.silent) - len(own)) // max(len(first.clients), 1)
-        return round(own.sum()) + others
 
 
 @dataclass

@@ -64,7 +64,8 @@ def test_a_model_that_no_record_can_stand_for_trains_serially_and_says_why(train
 
 
 @pytest.mark.parametrize(
-    "more", ["nprocs=1", pytest.param("nprocs=2", marks=pytest.mark.slow), "algorithm=heterofl algorithm.widths=[0.5]"]
+    "more",
+    ["nprocs=1", pytest.param("nprocs=2", marks=pytest.mark.slow), "algorithm=heterofl algorithm.widths=[1,0.5]"],
 )
 def test_a_given_modules_hooks_run(train, more):
     module = nets.Plain()
