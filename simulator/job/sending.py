@@ -93,7 +93,7 @@ class _Unsent:
     hash: str
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):
     """torch.save looks for this name."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

@@ -10,7 +10,7 @@ from simulator.reports.options import ReportOptions
 from simulator.reports.reading import SEEDS
 from simulator.reports.versions import DATA
 
-SCENARIO = ("data", "partition", "attack", "system.stragglers", "system.client_dropout")
+SCENARIO = ("data", DATA, "partition", "attack", "system.stragglers", "system.client_dropout")
 # These are the method's choice, although they stand under `data`.
 PREPROCESSING = ("data.normalize", "data.augment", "data.crop_padding", "data.crop_area", "data.mixup_alpha")
 

@@ -66,7 +66,7 @@ def name_of(settings: Settings, key: str, in_words: bool = False) -> str:
 def key_in_words(key: str) -> str:
     section, _, rest = key.partition(".")
     names = rest if rest and section in IMPLIED_SECTIONS else key
-    return {"partition": "split", "data": "data set", "data.hash": "data"}.get(key) or " ".join(
+    return {"partition": "split", "data": "data set", "data_hash": "data"}.get(key) or " ".join(
         map(_words, names.split("."))
     )
 

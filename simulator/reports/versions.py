@@ -8,7 +8,7 @@ from typing import Any
 from simulator.reports.names import shown
 from simulator.reports.reading import Run
 
-CODE, STATE, DATA, WEIGHTS, RELEASE = "code", "state", "data.hash", "first_weights", "release"
+CODE, STATE, DATA, WEIGHTS, RELEASE = "code", "state", "data_hash", "first_weights", "release"
 KEYS = (CODE, STATE, DATA, WEIGHTS, RELEASE)
 # These make their samples from `data.seed`.
 GENERATED = ("synthetic", "shapes", "rendered_text", "custom")

@@ -206,7 +206,7 @@ def test_data_is_known_by_its_content_and_objects_by_what_they_are(run, npz, rep
     shutil.copy(*(data.split()[1].partition("=")[2] for data in (other, first)))
     run(first, "rounds=1 seed=2", folder=tmp_path / "runs/2")
     rows, _, warnings = report()
-    assert rows[0][0] == "data.hash" and sorted(row[1] for row in rows[1:]) == ["1", "2"]
+    assert rows[0][0] == "data_hash" and sorted(row[1] for row in rows[1:]) == ["1", "2"]
     assert "read different data" in warnings
     assert simulator.report(tmp_path / "runs").shape == (2, 3)
 
