@@ -5,11 +5,11 @@ import torch
 from conftest import config_of
 from torch import nn
 
-from simulator.engine.cost import Cost
 from simulator.engine.stacked.trial import try_recording
 from simulator.federation import packing
 from simulator.job import execution
 from simulator.job.prepare import prepare
+from simulator.engine.cost import Cost, Counter
 
 TOKENS, WIDTH = 6, 16
 # Four projections, a hidden layer four times as wide, and attention's scores and sums.
@@ -50,3 +50,19 @@ def test_the_trial_tells_a_dense_model_which_an_npu_stacks(monkeypatch, model, i
     monkeypatch.setattr(execution, "try_recording", lambda *given: found.append(try_recording(*given)) or found[0])
     prepare(config_of(f"device=cpu model={model}"))
     assert found[0].is_dense == is_dense
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (nn.Conv2d(4, 6, 3, groups=2), (4, 7, 7)),
+        (nn.ConvTranspose2d(4, 6, 3, stride=2), (4, 5, 5)),
+        (nn.LSTM(5, 3, batch_first=True), (TOKENS, 5)),
+        (nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, 0.0, batch_first=True), (TOKENS, WIDTH)),
+    ],
+)
+def test_a_backward_pass_takes_two_products_for_each_of_the_forward_pass(module, shape):
+    x = torch.zeros(4, *shape, requires_grad=True)
+    with Counter() as forward:
+        output = module(x)
+    with Counter() as backward:
+        (output[0] if isinstance(output, tuple) else output).sum().backward()
+    assert backward.products == 2 * forward.products > 0
