@@ -5,6 +5,8 @@ cost, which is the same under every trainer. That trial changes nothing.
 """
 
 import contextlib
+import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,11 +40,24 @@ class Meter:
         self._known: dict[Hashable, int] = {}
 
     def of_fit(
-        self, trainer: Trainer, weights: Weights, model: Weights, rows: np.ndarray, options: FitOptions, batches: int
+        self,
+        trainer: Trainer,
+        weights: Weights,
+        model: Weights,
+        rows: np.ndarray,
+        options: FitOptions,
+        batches: int,
+        signature: str | None,
     ) -> float:
-        """For each sample of a step of so many `batches`. `options` are one client's, and `rows` some of its own."""
-        rows = self._batch_of(rows)
-        return self._step(trainer, weights, rows, options, batches) / self._unit(trainer, weights, model, rows)
+        """For each sample of a step of so many `batches`. `options` are one client's, and `rows` some of its own.
+
+        A step whose record has a known `signature` needs no trial.
+        """
+        rows, key = self._batch_of(rows), (trainer, hashlib.sha1(signature.encode()).digest() if signature else None)
+        count = self._known.get(key) or self._step(trainer, weights, rows, options, batches)
+        if signature:
+            self._known[key] = count
+        return count / self._unit(trainer, weights, model, rows)
 
     def is_plain(self, trainer: Trainer, options: FitOptions) -> bool:
         """Whether such a step is the unit itself."""
@@ -112,8 +127,9 @@ class Meter:
         if are_ours and key in self._known:
             return self._known[key]
         x, y = trainer.loader.fetch(trainer.loader.index(rows))
-        with _leaving_no_trace(trainer, functions) as trial:
-            work(_CountingPasses(trainer, trial), {name: w.detach().clone() for name, w in weights.items()}, x, y)
+        with _leaving_no_trace(trainer, functions) as trial, _Reading(trial) if are_ours else contextlib.nullcontext():
+            own = {name: w.detach().clone() for name, w in weights.items()}
+            work(_CountingPasses(trainer, trial), own, x.clone(), y.clone())
         if are_ours and (trainer.stacks_passes or not trial.reads_values):
             self._known[key] = trial.products
         return trial.products
@@ -139,23 +155,22 @@ class _Trial(Counter):
     def __init__(self) -> None:
         super().__init__()
         self.reads_values = False
-        self._made: set[int] = set()
+        self.made: set[int] = set()
+        """The storages that it has filled."""
         self._overwritten: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := operator.overloadpacket.__name__) == "index":
-            self.reads_values |= any(index.itemsize == 1 for index in tensors_in(args[1:]))
-        else:
-            self.reads_values |= name == "_pack_padded_sequence" or not BY_VALUES.isdisjoint(operator.tags)
-        arguments = operator._schema.arguments
-        given = dict(zip((each.name for each in arguments), args, strict=False)) | (kwargs or {})
-        written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+        may_read, places = _traits(operator)
+        if may_read:
+            is_index = operator.overloadpacket.__name__ == "index"
+            self.reads_values |= not is_index or any(index.itemsize == 1 for index in tensors_in(args[1:]))
+        written = [args[place] if place < len(args) else (kwargs or {}).get(name) for place, name in places]
         for tensor in tensors_in(written):
-            if (memory := memory_of(tensor))[0] not in self._made and memory not in self._overwritten:
+            if (memory := memory_of(tensor))[0] not in self.made and memory not in self._overwritten:
                 self._overwritten[memory] = tensor.detach(), tensor.clone()
         result = super().__torch_dispatch__(operator, types, args, kwargs)
         if not (written or operator.is_view):
-            self._made.update(memory_of(tensor)[0] for tensor in tensors_in([result]))
+            self.made.update(memory_of(tensor)[0] for tensor in tensors_in([result]))
         return result
 
     @torch.no_grad()
@@ -164,13 +179,22 @@ class _Trial(Counter):
             tensor.copy_(before)
 
 
+@functools.cache
+def _traits(operator: Any) -> tuple[bool, list[tuple[int, str]]]:
+    """Whether it may turn values into Python's numbers or into a shape, and the arguments that it writes to."""
+    may_read = operator.overloadpacket.__name__ == "_pack_padded_sequence" or not BY_VALUES.isdisjoint(operator.tags)
+    arguments = enumerate(operator._schema.arguments)
+    return may_read, [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 class _Reading(TorchFunctionMode):
     def __init__(self, trial: _Trial) -> None:
         super().__init__()
         self._trial = trial
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._trial.reads_values |= function in READERS
+        if function in READERS:
+            self._trial.reads_values |= any(memory_of(each)[0] in self._trial.made for each in tensors_in(args[:1]))
         return function(*args, **(kwargs or {}))
 
 
@@ -184,5 +208,5 @@ def _leaving_no_trace(trainer: Trainer, functions: Sequence[object]) -> Iterator
         if any(isinstance(layer, nn.RNNBase) for layer in trainer.module.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # Its products can't be seen.
         randomness.seed_globals(0, device)
-        with _Reading(trial), trial:
+        with trial:
             yield trial

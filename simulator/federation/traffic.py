@@ -25,23 +25,30 @@ class Traffic:
         self._lacks_model = ~np.isin(ledger.clients, info.polled) if len(info.polled) else True
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
-        self.up += int(np.sum(up))
-        self.down += int(np.sum(down))
-        for each, size in ((self.ledger.up, up), (self.ledger.down, down)):
-            each += size if np.ndim(size) else size / len(each)
+        self.up += _added(self.ledger.up, up)
+        self.down += _added(self.ledger.down, down)
 
     def receive(self, value: Any, counted: bool = True, by: np.ndarray | bool = True) -> None:
         """Count the tensors in `value` as sent to all clients, or to those marked in `by`, unless they have been."""
-        sizes = np.zeros(len(self.ledger.clients), int)
+        sizes: Any = 0
         for name, tensor in _named(value):
             self.names.add(name)
             if id(tensor) not in self._received and name not in self._constant:
                 is_model = _whole(tensor) in self._model  # A narrower one is a view.
-                sizes += tensor.nbytes * (by & (self._lacks_model if is_model else True))
+                sizes = sizes + tensor.nbytes * (by & (self._lacks_model if is_model else True))
                 if by is True:
                     self._received[id(tensor)] = tensor
         if counted:
-            self.count(down=sizes)
+            self.count(down=sizes if isinstance(sizes, np.ndarray) else sizes * len(self.ledger.clients))
+
+
+def _added(each: np.ndarray, size: int | np.ndarray) -> int:
+    """Add each client's bytes, or its share of a total. Returns the total."""
+    if isinstance(size, int) or not np.ndim(size):
+        each += size / len(each)
+        return int(size)
+    each += size
+    return int(np.sum(size))
 
 
 def _named(value: Any, name: object = None) -> Iterator[tuple[object, Tensor | np.ndarray]]:
