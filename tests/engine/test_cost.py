@@ -5,11 +5,11 @@ import torch
 from conftest import config_of
 from torch import nn
 
+from simulator.engine.cost import Cost, Counter
 from simulator.engine.stacked.trial import try_recording
 from simulator.federation import packing
 from simulator.job import execution
 from simulator.job.prepare import prepare
-from simulator.engine.cost import Cost, Counter
 
 TOKENS, WIDTH = 6, 16
 # Four projections, a hidden layer four times as wide, and attention's scores and sums.
@@ -50,6 +50,8 @@ def test_the_trial_tells_a_dense_model_which_an_npu_stacks(monkeypatch, model, i
     monkeypatch.setattr(execution, "try_recording", lambda *given: found.append(try_recording(*given)) or found[0])
     prepare(config_of(f"device=cpu model={model}"))
     assert found[0].is_dense == is_dense
+
+
 @pytest.mark.parametrize(
     ("module", "shape"),
     [
