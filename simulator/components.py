@@ -6,16 +6,13 @@ To open a config group to users, give it a plain public class, and a `CustomComp
 import contextlib
 import copy
 import functools
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from simulator import randomness
 from simulator.choices import Custom, derived
@@ -136,15 +133,10 @@ def seeded(seed: int, device: torch.device = HOST) -> Iterator[None]:
 class ComponentContexts:
     """Each group's context for the round under way. Every rank has one of these, and they agree."""
 
-    def __init__(self, seed: int, notes: Notes, choices: Iterable[object] = ()) -> None:
+    def __init__(self, seed: int, notes: Notes) -> None:
         self._seed, self._notes = seed, notes
-        self._users = [choice for choice in choices if isinstance(choice, CustomComponent)]
-        self._marks: dict[tuple[str, str], object] = {}
-        self._changes: Counter[tuple[str, str]] = Counter()
         self.states: dict[str, dict[str, Any]] = {}
         """By group, after the last complete round."""
-        self.unsaved: list[str] = []
-        """The attributes of the user's components that have gone on changing."""
         self.begin(0)
 
     def begin(self, round_number: int) -> None:
@@ -166,31 +158,3 @@ class ComponentContexts:
     def commit(self) -> None:
         states = self.states | {group: context.state for group, context in self._contexts.items()}
         self.states = {group: state for group, state in states.items() if state}
-        for choice in self._users:
-            self._watch_attributes(choice)
-
-    def _watch_attributes(self, choice: CustomComponent) -> None:
-        """An attribute that is set once is a cache. One that goes on changing is state, which a resume would lose."""
-        for name, value in getattr(vars(choice).get("own"), "__dict__", {}).items():
-            key, mark = (choice.group, name), [_mark(leaf) for leaf in tree_leaves(value)]
-            self._changes[key] += self._marks.get(key, mark) != mark
-            self._marks[key] = mark
-            if self._changes[key] > 1:
-                self.unsaved = sorted({*self.unsaved, f"{choice.group}'s attribute {name}"})
-                self.warn(
-                    f"{choice.setting}: its attribute {name} changes from round to round, and no checkpoint has it. "
-                    "If the result depends on it, keep it in the state that the component is given"
-                )
-
-
-def _mark(value: object) -> object:
-    """Enough to tell that a value has changed."""
-    if isinstance(value, Tensor):
-        return repr(value.detach().flatten()[:: value.numel() // 4096 + 1].tolist())
-    if isinstance(value, np.ndarray):
-        return zlib.crc32(value.tobytes())
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, set):
-        return len(value)
-    return repr(value) if isinstance(value, int | float | str | np.generic) else None

@@ -19,6 +19,12 @@ from simulator.reports.reading import flattened
 
 TESTS = Path(__file__).parent
 RELEASED = yaml.safe_load((TESTS / "fixtures/released.yaml").read_text())
+# The changelog tells of each.
+NEW_DEFAULTS = {
+    "data=huggingface": {"length": None},
+    "aggregator=centered_clipping": {"radius": "auto"},
+    "aggregator=geometric_median": {"iterations": 1000},
+}
 
 
 def assert_still_takes(function, released):
@@ -202,14 +208,14 @@ def changed(released, found):
 
 def test_the_presets_and_the_defaults():
     assert set(RELEASED["presets"]) <= set(catalog.options("experiment"))
-    assert changed(RELEASED["defaults"], to_dict(config_of())) == {}
+    assert changed(RELEASED["defaults"], to_dict(config_of())) == {"partition": "auto"}
 
 
 @pytest.mark.parametrize("group", RELEASED["groups"])
 def test_the_options_of_a_group_and_their_defaults(group):
     for name, released in RELEASED["groups"][group].items():
         found = yaml.safe_load(catalog.file_of(group, name).read_text())
-        assert (found["name"], changed(released, found)) == (name, {})
+        assert (found["name"], changed(released, found)) == (name, NEW_DEFAULTS.get(f"{group}={name}", {}))
 
 
 @pytest.mark.parametrize("module", RELEASED["classes"])

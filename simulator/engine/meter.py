@@ -6,7 +6,6 @@ cost, which is the same under every trainer. That trial changes nothing.
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,24 +39,11 @@ class Meter:
         self._known: dict[Hashable, int] = {}
 
     def of_fit(
-        self,
-        trainer: Trainer,
-        weights: Weights,
-        model: Weights,
-        rows: np.ndarray,
-        options: FitOptions,
-        batches: int,
-        signature: str | None,
+        self, trainer: Trainer, weights: Weights, model: Weights, rows: np.ndarray, options: FitOptions, batches: int
     ) -> float:
-        """For each sample of a step of so many `batches`. `options` are one client's, and `rows` some of its own.
-
-        A step whose record has a known `signature` needs no trial.
-        """
-        rows, key = self._batch_of(rows), (trainer, hashlib.sha1(signature.encode()).digest() if signature else None)
-        count = self._known.get(key) or self._step(trainer, weights, rows, options, batches)
-        if signature:
-            self._known[key] = count
-        return count / self._unit(trainer, weights, model, rows)
+        """For each sample of a step of so many `batches`. `options` are one client's, and `rows` some of its own."""
+        rows = self._batch_of(rows)
+        return self._step(trainer, weights, rows, options, batches) / self._unit(trainer, weights, model, rows)
 
     def is_plain(self, trainer: Trainer, options: FitOptions) -> bool:
         """Whether such a step is the unit itself."""

@@ -35,8 +35,6 @@ class FitResult:
     """How many samples each of those stands for [S, C]."""
     taken: Tensor
     """Whether each entry's step was taken [S], rather than skipped for an overflow."""
-    signature: str | None = None
-    """If its whole step has a record: the same for two fits only if they call the same operators."""
 
 
 def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:

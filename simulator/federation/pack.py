@@ -64,7 +64,6 @@ class Pack:
         self.losses: np.ndarray | None = None
         """After that wait: each client's mean loss in its latest reported `fit`; NaN if it took no step."""
         self._steps = np.zeros(len(places), int)
-        self._signature: str | None = None
         self.samples = np.zeros(len(places), int)
         """What each client has trained on in all its fits."""
         self.traffic, self.ledger = traffic, traffic.ledger
@@ -292,7 +291,6 @@ class Pack:
         self._receive(weights, options.anchor or {})
         result = trainer.fit(weights, plan, replace(options, scales=scales) if scales else options)
         self._steps = steps = np.bincount(plan.member, minlength=clients)
-        self._signature = result.signature
         self.samples += np.bincount(plan.member, plan.count, clients).astype(int)
         if (goes_on := steps.max() > 1) or options.moments or trainer.local.nesterov:
             self.events.add("momentum")
@@ -324,8 +322,9 @@ class Pack:
         if meter is None or not len(plan.step) or meter.is_plain(trainer, options):
             return 1.0
         member, rows = int(plan.member[0]), plan.rows[plan.first[0] :][: plan.count[0]]
-        own, options = self._own(weights, member), options.of_member(member)
-        return meter.of_fit(trainer, own, self.info.model, rows, options, batches, self._signature)
+        return meter.of_fit(
+            trainer, self._own(weights, member), self.info.model, rows, options.of_member(member), batches
+        )
 
     def _own(self, weights: Weights, member: int) -> Weights:
         stacks = self.resources.trainer.layout.expanded(weights, len(self.clients))

@@ -93,7 +93,8 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
     sampler = Sampler(Clock(config.system, config.seed, trace), data, drawn, isinstance(config.privacy, Gaussian))
     attackers = config.attack.attackers(data, config.seed)
     compatibility.check_components(config, algorithm, sampler)
-    if not (reporting := algorithm.cohort_size(drawn, config.system)) and algorithm.has_clients and not sampler.poisson:
+    reporting = algorithm.cohort_size(drawn, config.system)
+    if not config.system.reporting(drawn) and algorithm.has_clients and not sampler.poisson:
         raise ConfigError(
             f"system.stragglers={config.system.stragglers:g}: all {drawn} clients of a round would straggle, and "
             "system.partial_work=drop leaves none to train. Lower it, or say system.partial_work=keep"

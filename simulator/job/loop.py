@@ -256,7 +256,7 @@ class _Training:
         with self._fed.stopwatch.phase("checkpoint"), needs_memory("a checkpoint", model_advice(self._config)):
             more: dict[str, Any] = {"standing": vars(self._standing)} if self._standing else {}
             more["route"] = self._fed.trainer.route.saved()
-            more |= {"unsaved": unsaved} if (unsaved := self._fed.components.unsaved) else {}
+            more |= {"unsaved": unsaved} if (unsaved := self._runner.attributes.unsaved) else {}
             self._checkpointer.save(
                 self._runner.state, self._metrics, more, lambda: self._writer.sync() if self._writer else None
             )

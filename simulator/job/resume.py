@@ -180,7 +180,7 @@ def _check_state_is_saved(config: Config, saved: dict[str, Any], previous: Previ
     if (unsaved := previous.record.get("unsaved")) and not is_over:
         raise ConfigError(
             f"can't resume {previous.path}: the {unsaved[0]} changed from round to round, and no checkpoint has it. "
-            "Keep it in the component's state, and start anew. If no result depends on it, add accept_changes=true"
+            "Keep it in the state that they have, and start anew. If no result depends on it, add accept_changes=true"
         )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from simulator.choices import import_from
-from simulator.components import ComponentContexts
+from simulator.components import ComponentContexts, CustomComponent
 from simulator.engine.loader import Loader
 from simulator.engine.route import Route
 from simulator.engine.serial import SerialTrainer
@@ -26,6 +26,7 @@ from simulator.federation.pipeline import UpdatePipeline
 from simulator.federation.server_step import State, load_frozen
 from simulator.federation.variants import Variants
 from simulator.job.attacks import training_loader
+from simulator.job.attributes import AttributeWatch
 from simulator.job.compatibility import note_shared_batches
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
@@ -59,7 +60,7 @@ class Runner:
         notes = Notes()
         if group.size > 1 and not population.has_clients:
             note_shared_batches(config, notes)
-        contexts = ComponentContexts(config.privacy.secret or config.seed, notes, vars(config).values())
+        contexts = ComponentContexts(config.privacy.secret or config.seed, notes)
         loader = training_loader(config, population, device, lambda: contexts.round)
         trainer = _trainer(job, on_device(module, device), loader)
         if job.checkpoint:
@@ -107,6 +108,10 @@ class Runner:
         )
         """After the last complete round."""
         load_frozen(trainer.module, self.state, {})
+        in_rounds = *parts, config.server, config.selection
+        own = {part.group: part.own for part in in_rounds if isinstance(part, CustomComponent)}
+        own |= {"algorithm": self.algorithm, "task": config.task.users_object}
+        self.attributes = AttributeWatch(own, config.accept_changes)
 
     @contextlib.contextmanager
     def round(self, number: int) -> Iterator[State]:
@@ -123,6 +128,7 @@ class Runner:
         self.watch.add(number, self.fed.stats, self.state, state)
         load_frozen(self.fed.trainer.module, state, self.state)
         yield state
+        self.attributes.check(self.fed.group, self.fed.notes)
         self.fed.clients.commit(number)
         self.fed.components.commit()
         self.state = state

@@ -58,6 +58,10 @@ class CustomTask(Custom, Supervised):
         return super().loss_setting or f"task._target_={self._target_}"
 
     @property
+    def users_object(self) -> object:
+        return self._users_task
+
+    @property
     def has_metrics(self) -> bool:
         return getattr(self._users_task.metrics, "__func__", None) is not Task.metrics
 

@@ -44,6 +44,10 @@ class Supervised(Task):
         return bool(self.loss_setting)
 
     @property
+    def users_object(self) -> object:
+        return self._users_loss if self.loss else None
+
+    @property
     def loss_takes_logits(self) -> bool:
         """Whether the user's loss is known to."""
         return isinstance(self._users_loss, ON_LOGITS) or self._users_loss in ON_LOGITS_FUNCTIONS

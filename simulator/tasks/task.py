@@ -65,6 +65,11 @@ class Task(Choice, ABC):
         return False
 
     @property
+    def users_object(self) -> object:
+        """The user's task or loss, if there is one."""
+        return None
+
+    @property
     def has_metrics(self) -> bool:
         """Whether `metrics` has anything to say."""
         return False

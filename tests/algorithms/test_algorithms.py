@@ -61,7 +61,7 @@ def test_convolutions_threads_and_dissimilarity_give_the_same_bits(run, few_digi
 @pytest.mark.parametrize("name", ["fedavg", "fedpac", "ditto", "custom"])
 def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, name):
     arrays = clients_of([5, 9, 4, 7] * 2)
-    common = npz(**arrays, x_test=arrays["x"], y_test=arrays["y"]), custom("Noisy"), some(name), "rounds=2 pack_size=2"
+    common = npz(**arrays, x_test=-arrays["x"], y_test=arrays["y"]), custom("Noisy"), some(name), "rounds=2 pack_size=2"
     assert run(*common).outcome == run(*common, nprocs=3).outcome
 
 

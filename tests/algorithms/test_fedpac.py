@@ -217,7 +217,7 @@ def test_a_centroid_survives_a_round_without_its_class(npz):
 def test_a_test_set_that_lacks_a_class_changes_no_weight(run, npz):
     arrays, common = clients_of([9, 14, 11]), f"{custom('Plain')} algorithm=fedpac rounds=2"
     whole, lacking = (
-        run(npz(**arrays, x_test=arrays["x"][rows], y_test=arrays["y"][rows]), common)
+        run(npz(**arrays, x_test=-arrays["x"][rows], y_test=arrays["y"][rows]), common)
         for rows in (arrays["y"] < 3, arrays["y"] < 2)
     )
     assert whole.model_bytes == lacking.model_bytes

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 from cases import NEEDS, PRESETS
-from conftest import clients_of, config_of, custom
+from conftest import clients_of, config_of, custom, data_of
 
 from simulator.cli.main import configure, main
 from simulator.config import catalog, schema, spelling
@@ -89,7 +89,9 @@ def test_quotes_and_interpolations_work_as_in_hydra():
 def test_nothing_is_added_unasked():
     config = config_of()
     assert (config.system.stragglers, config.local.momentum, config.data.normalize) == (0, 0, False)
-    assert (config.algorithm.name, config.partition.name, config.partition.clients) == ("fedavg", "iid", 100)
+    assert (config.algorithm.name, config.partition.name, config.partition.clients) == ("fedavg", "auto", None)
+    data, _ = data_of()
+    assert data.clients == 100
 
 
 def test_a_custom_class_gets_only_its_arguments():
@@ -111,7 +113,7 @@ def test_sweeps_use_hydras_syntax():
     ("overrides", "message"),
     [
         ("round=3", "round: unknown key. Did you mean rounds?"),
-        ("+typo=1", "typo: unknown key. Choose from: aggregator, algorithm"),
+        ("+typo=1", "typo: unknown key. Choose from: accept_changes, aggregator, algorithm"),
         ("++local.typo=1", "local.typo: unknown key"),
         ("+a.b.c=1", "a.b.c: unknown key"),
         ("local.learning_rate=1", "local.learning_rate: unknown key"),

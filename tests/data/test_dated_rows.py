@@ -31,9 +31,10 @@ FORMS += ["%B %d, %Y", "%Y%m%d", "%Y-%m-%dT%H:%M:%S.%fZ"]
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_dates_get_a_warning_whose_offer_tests_on_the_latest_rows(dated, form):
+def test_dates_are_refused_with_an_offer_that_tests_on_the_latest_rows(dated, form):
     times = [day.strftime(form) for day in DAYS]
-    assert "say data.split_by=date" in dated(times)[1]
+    with pytest.raises(ConfigError, match=r"say data\.split_by=date"):
+        dated(times)
     data, log = dated(times, "data.split_by=date", "data.val_fraction=0.25")
     days = {name: sorted(ORDER[(split.target[:, 0] * 8).astype(int)]) for name, split in data.held_out.items()}
     assert days == {"test": [8, 8, 9, 9], "val": [6, 6, 7, 7]}

@@ -46,12 +46,12 @@ SIZES = [(200, 100), (90, 160), (400, 100), (64, 64)]
 
 def icdar(root, year="2013"):
     """Each picture has a white box over the second quarter of its width and of its height."""
-    for pictures, truths, name, line in LAYOUTS[year]:
+    for shade, (pictures, truths, name, line) in zip(("grey", "dimgrey"), LAYOUTS[year], strict=True):
         (root / pictures).mkdir(parents=True), (root / truths).mkdir()
         (root / pictures / ".DS_Store").write_bytes(b"\0")
         for number, (width, height) in enumerate(SIZES, 1):
             left, top, right, bottom = box = width // 4, height // 4, width // 2, height // 2
-            picture = Image.new("RGBL"[number == 4 and 3 : 3 + (number == 4)], (width, height), "grey")
+            picture = Image.new("RGBL"[number == 4 and 3 : 3 + (number == 4)], (width, height), shade)
             picture.paste("white", box)
             picture.save(root / pictures / f"{name.format(number)}.{'JPG' if number == 1 else 'png'}")
             text = "\ufeff" * (year == "2015") + line.format(left, top, right - 1, bottom - 1) + "\r\n"

@@ -48,13 +48,13 @@ def test_paths_may_name_the_splits(files, pattern):
     cells = [("a", "train", 1), ("a", "test", 2), ("b", "train", 3), ("b", "test", 4)]
     config = config_of(files({pattern.format(site=site, split=split): f"x,y\n{x},0\n" for site, split, x in cells}))
     found = {name: (s.client.tolist(), s.x.ravel().tolist()) for name, s in config.data.read().splits.items()}
-    assert (config.partition.name, found) == ("natural", {"train": (["a", "b"], [1, 3]), "test": (["a", "b"], [2, 4])})
+    assert found == {"train": (["a", "b"], [1, 3]), "test": (["a", "b"], [2, 4])}
 
 
 def test_a_folder_of_splits_alone_has_no_clients(files):
     config = config_of(files({"train.csv": "x,y\n1,0\n", "test.csv": "x,y\n2,0\n"}))
     test = config.data.read().splits["test"]
-    assert (config.partition.name, test.client, test.x.tolist()) == ("iid", None, [[2]])
+    assert (test.client, test.x.tolist()) == (None, [[2]])
 
 
 def test_a_site_without_rows_is_named(files):
@@ -135,17 +135,15 @@ def test_a_repeated_name_is_read_once_if_the_cells_agree_and_numbered_if_not(rea
     source = read("a,b,a,b,b_2,y\n1,2,1.0,2,0,u\n3,4,3,5,0,v\n")
     assert source.encoding["features"] == ["a", "b", "b_3", "b_2"]
     assert source.splits["train"].x.tolist() == [[1, 2, 2, 0], [3, 4, 5, 0]]
-    same, other = warnings(source)
-    assert "repeats the column a with the same cells" in same
-    assert "column 4 (b) is b_3" in other
+    assert "repeats the column a with the same cells" in (log := "\n".join(source.notes))
+    assert "column 4 (b) is b_3" in log
 
 
 def test_infinity_is_missing_among_numbers_and_a_word_among_words(read):
     source = read("rate,kind,y\n1.5,inf,inf\nInfinity,sup,well\n-inf,sup,inf\n")
     assert source.encoding["features"] == ["rate", "rate is missing", "kind=inf", "kind=sup"]
     np.testing.assert_array_equal(source.splits["train"].x[:, :2], [[1.5, 0], [np.nan, 1], [np.nan, 1]])
-    (warning,) = warnings(source)
-    assert "line 3, column rate: 'Infinity' counts as missing, in 2 rows" in warning
+    assert "line 3, column rate: 'Infinity' counts as missing, in 2 rows" in "\n".join(source.notes)
     with pytest.raises(ConfigError, match="line 3, column y: 'inf' is no label"):
         read("a,y\n1,0.5\n2,inf\n")
 
@@ -198,7 +196,9 @@ def test_a_clean_table_is_read_once_by_arrow_and_few_of_its_cells_are_matched(re
     )
     monkeypatch.setattr(delimited._File, "_row_by_row", None)
     x = np.random.default_rng(0).normal(size=20_000)
-    source = read('"x","count","kind",y\n' + "".join(f'{v},{k},"a, {k % 2}",{v * v}\n' for k, v in enumerate(x)))
-    np.testing.assert_array_equal(source.splits["train"].x[:, :2].T, np.float32([x, np.arange(len(x))]))
+    source = read(
+        '"x","count","kind",y\n' + "".join(f'{v},{k // 2 % 97},"a, {k % 2}",{v * v}\n' for k, v in enumerate(x))
+    )
+    np.testing.assert_array_equal(source.splits["train"].x[:, :2].T, np.float32([x, np.arange(len(x)) // 2 % 97]))
     assert max(matched) <= profile.FIRST_ROWS
-    assert ["column count looks like an id" in note for note in warnings(source)] == [True]
+    assert not warnings(source)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from conftest import Run, clients_of, config_of
+from conftest import Run, clients_of
 from PIL import Image
 
 from simulator import Selection, Task
@@ -314,13 +314,13 @@ def test_a_setting_that_needs_another_says_so(outcome_of, overrides, warning):
 
 
 @pytest.mark.parametrize("body", ["defaults:\n  - override /partition: iid\n", "partition:\n  clients: 100\n"])
-def test_a_presets_partition_holds_also_where_it_is_the_default(tmp_path, capsys, body):
+def test_a_presets_partition_holds_for_data_with_clients(tmp_path, capsys, body):
     (tmp_path / "experiment").mkdir()
     presets = {"pooled": body, "including": "defaults:\n  - pooled\n  - _self_\n", "open": "rounds: 3\n"}
     for name, text in presets.items():
         (tmp_path / f"experiment/{name}.yaml").write_text(f"# @package _global_\n{text}")
-    table = "data=csv data.path=a.csv data.label=y data.client=site"
+    (tmp_path / "a.csv").write_text("site,x,y\n" + "".join(f"s{k % 3},{np.sin(k)},{k % 2}\n" for k in range(200)))
+    table = f"data=csv data.path={tmp_path}/a.csv data.label=y data.client=site rounds=0 nprocs=1".split()
     for name, partition in (("pooled", "iid"), ("including", "iid"), ("open", "natural")):
-        assert main([f"--config-dir={tmp_path}", f"+experiment={name}", *table.split(), "--cfg", "job"]) == 0
-        assert f"partition:\n  name: {partition}" in capsys.readouterr().out
-    assert config_of(table).partition.name == "natural"
+        assert main([f"--config-dir={tmp_path}", f"+experiment={name}", *table, f"run_dir={tmp_path / name}"]) == 0
+        assert f"clients ({partition})" in capsys.readouterr().out

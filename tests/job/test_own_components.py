@@ -197,9 +197,30 @@ def test_state_in_an_attribute_is_warned_of_and_a_cache_is_not(train):
         return self.total
 
     result = train("rounds=5", **(objects := part("aggregator", combine=combine)))
-    assert re.findall("its attribute (.*) changes", result.log) == ["total"]
+    assert re.findall("aggregator's attribute (.*) changes", result.log) == ["total"]
     with pytest.raises(ConfigError, match="the aggregator's attribute total changed from round to round"):
         simulator.run(f"run_dir={result.path} resume=true rounds=6", **objects)
+
+
+class Remembering(simulator.FedAvg):
+    """It keeps its clients' state where no checkpoint and no other rank has it."""
+
+    def __init__(self):
+        self.visits = {}
+
+    def update(self, pack, model):
+        self.visits |= {int(client): self.visits.get(int(client), 0) + 1 for client in pack.clients}
+        return super().update(pack, model)
+
+
+def test_an_algorithms_state_in_an_attribute_may_not_differ_between_ranks(run):
+    common = "algorithm=custom algorithm._target_=test_own_components.Remembering rounds=3 clients_per_round=4"
+    with pytest.raises(ConfigError, match=r"the algorithm's attribute visits .* differs between ranks"):
+        run(common, "pack_size=2", nprocs=2)
+    alone = run(common, "pack_size=2")
+    assert run(common, "pack_size=2 accept_changes=true", nprocs=2).outcome == alone.outcome
+    with pytest.raises(ConfigError, match="the algorithm's attribute visits changed from round to round"):
+        run("resume=true rounds=4", folder=alone.path)
 
 
 class Unseeded(Aggregator):

@@ -35,7 +35,7 @@ def old_npu(tmp_path_factory):
 @pytest.fixture
 def data(npz):
     arrays = clients_of(SIZES)
-    return npz(**arrays, x_test=arrays["x"], y_test=arrays["y"])
+    return npz(**arrays, x_test=-arrays["x"], y_test=arrays["y"])
 
 
 # The methods that take the default model, and the engine that each must get. A loss of its own would need vmap.
@@ -104,7 +104,7 @@ def test_other_models_and_options_give_the_cpus_result(run, npu, data, case, eng
 def test_other_tasks_give_the_cpus_result(run, npu, npz, name):
     arrays = clients_of(SIZES, (3, 6, 6))
     case = (
-        f"{npz(**arrays, x_test=arrays['x'], y_test=arrays['y'])} {some(name)} probe.epochs=2"
+        f"{npz(**arrays, x_test=-arrays['x'], y_test=arrays['y'])} {some(name)} probe.epochs=2"
         if name != "ctpn"
         else (
             "+experiment=ctpn_ddp data.scenes=10 data.height=64 data.width=64 model.width=2 model.hidden=2 "

@@ -35,7 +35,7 @@ def old_npu(tmp_path_factory):
 @pytest.fixture
 def data(npz):
     arrays = clients_of(SIZES)
-    return npz(**arrays, x_test=arrays["x"], y_test=arrays["y"])
+    return npz(**arrays, x_test=-arrays["x"], y_test=arrays["y"])
 
 
 def distance(one, other):

@@ -134,7 +134,7 @@ def test_a_fused_optimiser_has_the_same_maths(run, npz, optimizer):
     common += (f"local.weight_decay=0.1 local.decay_biases=false local.optimizer={optimizer}",)
     fused = run(*common, "local.fused=true")
     assert fused.summary["engine"] == "serial"
-    torch.testing.assert_close(fused.weights, run(*common).weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(fused.weights, run(*common, "engine=serial").weights, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -93,19 +93,15 @@ class StackedTrainer(SerialTrainer):
             return fit.result
         self.module.train()
         try:
-            workspace = self._workspace(fit)
-            self._train(fit, workspace)
+            self._train(fit)
         except NotRecordable as reason:
             raise self._leaving(f"the local step can't be recorded: {reason}") from None
-        return replace(fit.result, signature=None if workspace.called_because else workspace.signature)
+        return fit.result
 
-    def _workspace(self, fit: Fit) -> Workspace:
-        stacking, options = self._stacking, fit.options
+    def _train(self, fit: Fit) -> None:
+        stacking, options, clients = self._stacking, fit.options, len(fit.plan.seeds)
         has_own = stacking.retraces and (options.loss is not task_loss or options.gradient is not None)
-        return self._workspaces.of(fit, has_own or self.task.has_users_loss, stacking.in_lanes)
-
-    def _train(self, fit: Fit, workspace: Workspace) -> None:
-        stacking, clients = self._stacking, len(fit.plan.seeds)
+        workspace = self._workspaces.of(fit, has_own or self.task.has_users_loss, stacking.in_lanes)
         if workspace.called_because and self._capturing.is_on:
             self._capturing.refuse(workspace.called_because, self.route)
         # One client on a CPU gains nothing by few shapes, unless a step costs less than its record.

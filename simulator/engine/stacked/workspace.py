@@ -22,10 +22,8 @@ MOST_WORKSPACES, MOST_STEPS = 6, 512
 
 
 class Workspace:
-    def __init__(self, tracer: Tracer, fit: Fit, signature: str, called_because: str | None) -> None:
-        """Without a `signature`, its passes have no record."""
-        self._tracer, self.signature = tracer, signature
-        self.passes: Passes = RecordedPasses(tracer) if signature else tracer.bare
+    def __init__(self, tracer: Tracer, fit: Fit, passes: Passes, called_because: str | None) -> None:
+        self._tracer, self.passes = tracer, passes
         self.called_because = called_because
         """Why its steps have no record, although their passes may."""
         self._slots: dict[int, Slots] = {}
@@ -87,7 +85,8 @@ class Workspaces:
         if may_have_changed or key not in self._kept:
             signature, called_because = self._signature(fit, may_be_called)
             if (key := (fit.kind, f"{signature}{called_because}")) not in self._kept:
-                self._kept[key] = Workspace(self._tracer, fit, signature, called_because)
+                passes = RecordedPasses(self._tracer) if signature else self._tracer.bare
+                self._kept[key] = Workspace(self._tracer, fit, passes, called_because)
             self._signatures[fit.kind], self._python = key[1], self._tracer.python_state()
         self._kept[key] = self._kept.pop(key)
         if len(self._kept) > MOST_WORKSPACES:
