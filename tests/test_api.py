@@ -275,7 +275,9 @@ def test_the_lora_example_trains_keeps_and_sends_only_adapters():
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=5, initializer_range=0.2, **sizes)).save_pretrained(
         "tiny"
     )
-    Path("play.txt").write_text("".join(f"{name}:\n{'a b c d e ' * 60}\n\n" for name in ("Ann", "Bo", "Cy")))
+    speeches = np.random.default_rng(0).choice(list("aaaabcde"), (3, 300))
+    parts = zip(("Ann", "Bo", "Cy"), map(" ".join, speeches), strict=True)
+    Path("play.txt").write_text("".join(f"{name}:\n{speech}\n\n" for name, speech in parts))
     for rounds in (0, 5):
         words = (
             f"--config-dir conf +experiment=lora model.base=tiny data.path=play.txt rounds={rounds} run_dir=r{rounds}"

@@ -45,6 +45,7 @@ class Job:
     checkpoint: Checkpoint | None
     """Where to go on from."""
     made_by: Identity
+    accepts_changes: bool
 
     @property
     def code(self) -> dict[str, str]:

@@ -64,8 +64,9 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
         first = load_first_weights(config, model, checkpoint, notes)
     central = model.algorithm.central(config.local, model.module)
     settings = check_needs(config, settings, Facts(population, splits, model.planner, central and central[1]), notes)
-    config = replace(config, accept_changes=False)  # It holds for one command, and is not saved for the next.
+    # It holds for one command, and is not saved for the next.
+    accepts_changes, config = config.accept_changes, replace(config, accept_changes=False)
     if config.live is not None:
         named = [*named_in(config), *(own["_target_"] for own in config.callbacks.values())]
         config = replace(config, live=Parcel(config.live, named, config.world_size is None))
-    return Job(config, devices, population, first, execution, settings, notes, checkpoint, made_by)
+    return Job(config, devices, population, first, execution, settings, notes, checkpoint, made_by, accepts_changes)

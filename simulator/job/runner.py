@@ -111,7 +111,7 @@ class Runner:
         in_rounds = *parts, config.server, config.selection
         own = {part.group: part.own for part in in_rounds if isinstance(part, CustomComponent)}
         own |= {"algorithm": self.algorithm, "task": config.task.users_object}
-        self.attributes = AttributeWatch(own, config.accept_changes)
+        self.attributes = AttributeWatch(own, job.accepts_changes)
 
     @contextlib.contextmanager
     def round(self, number: int) -> Iterator[State]:

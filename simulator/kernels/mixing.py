@@ -72,7 +72,7 @@ def _has_kernel(call: Call, operand: Callable[[Value], Operand]) -> bool:
 def _placed(graph: Graph, calls: list[Call]) -> Callable[[Value], Tensor] | None:
     """The tensor for each value, unless they don't fit. Memory that was freed last is taken first."""
     homes = {
-        value.storage: (tensor.untyped_storage(), (tensor.storage_offset() - value.offset) * tensor.itemsize)
+        value.storage: (tensor.untyped_storage(), (int(tensor.storage_offset()) - value.offset) * tensor.itemsize)
         for value, tensor in graph.constants.items()
     }
     last_use = {value.storage: call for call in calls for value in (*call.inputs, *call.outputs) if value}

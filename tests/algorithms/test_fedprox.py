@@ -190,6 +190,7 @@ def test_the_papers_orderings_on_synthetic_data(run):
         runs = [run(common, f"seed={seed} eval.every=3", overrides) for seed in (0, 1, 2)]
         return np.array([[row["test/loss"] for row in result.metrics[14::3]] for result in runs])
 
-    dropping, keeping, proximal = curves("algorithm=fedavg"), curves("algorithm.mu=0"), curves("algorithm.mu=1")
+    dropping = curves("algorithm=fedavg system.partial_work=drop")
+    keeping, proximal = curves("algorithm.mu=0"), curves("algorithm.mu=1")
     assert dropping.mean() > keeping.mean() > proximal.mean()
     assert np.abs(np.diff(keeping)).mean() > np.abs(np.diff(proximal)).mean()

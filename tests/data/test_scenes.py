@@ -259,6 +259,9 @@ def test_a_detector_learns_a_few_scenes_and_detect_writes_what_was_scored(run, t
         lines = ['{}, {}, {}, {}, "a"\n'.format(*box) for box in truths[number]]
         (data / f"train/gt_img_{number}.txt").write_text("".join(lines))
     shutil.copytree(data / "train", data / "test")
+    for path in (data / "test").glob("*.bmp"):  # Exact copies would not be scored.
+        with Image.open(path) as picture:
+            picture.point(lambda level: level ^ 1).save(path)
     sizes = "data.short_side=64 data.long_side=96 model.width=8 local.steps=130 rounds=1 partition.clients=1"
     result = run(f"+experiment=ctpn data=icdar data.path={data} data.augment=none schedule.warmup=0", sizes)
     assert result.summary["test/f1"] > 0.7

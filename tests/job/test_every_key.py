@@ -27,6 +27,8 @@ RIGHTLY_IDLE = {
     "run_dir": "every run here has its own",
     "resume": "auto starts a run where there is none",
     "accept_changes": "a consent, which a new run doesn't need",
+    "data.merge": "a rule for unlike spellings, which clean data doesn't have",
+    "data.distinct": "a rule for unlike spellings, which clean data doesn't have",
     "nprocs": "the promise is that it changes nothing",
     "threads": "it changes the speed, and at most the rounding",
     "kernels": "it changes the speed, and at most the rounding",
@@ -146,6 +148,8 @@ VALUES = {
     "data.test": "{seed:1}", "data.height": 80, "data.width": 80, "data.short_side": 48, "data.long_side": 64,
     "model.projection": 4, "data.unlabelled": 1, "task.ignore_label": "none",
     "sweep.parallel": 2, "data.decimal": "comma", "data.by": "file",
+    "data.classes": "[0,1,2,3]",
+    "data.categories": "{site:[other]}", "data.scaling": "{a:[3,2]}",
     "data.header": "false", "data.length": 5, "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
 

@@ -48,7 +48,7 @@ ENGINES |= dict.fromkeys(["hierarchical", "splitfed"], "stacked") | dict.fromkey
 )
 OTHER_MODELS = {
     "feddf": (some("feddf"), "stacked"),
-    **{name: (f"{custom('Adapted')} algorithm={name}", "serial") for name in WITH_ADAPTERS},
+    **{name: (f"{custom('Adapted')} algorithm={name}", "stacked") for name in WITH_ADAPTERS},
     "stacked": (
         f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
         "stacked",

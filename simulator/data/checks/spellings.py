@@ -87,7 +87,7 @@ def matched(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     found = np.array([places.get(name, -1) for name in names], int)
     for key in (_plain, _look) if (found < 0).any() else ():
         only = {look: places[group[0]] for look, group in _grouped(list(known), key).items() if len(group) == 1}
-        for k in np.flatnonzero(found < 0):
+        for k in np.flatnonzero(found < 0).tolist():
             found[k] = only.get(key(names[k]), -1)
     return found
 
