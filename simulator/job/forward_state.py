@@ -88,7 +88,8 @@ def _outcome(module: nn.Module, x: Tensor, is_training: bool) -> str:
     with torch.set_grad_enabled(is_training):
         outputs = [each for each in tree_leaves(module.train(is_training)(x.clone())) if isinstance(each, Tensor)]
         if is_training and (learning := [each for each in outputs if each.requires_grad]):
-            torch.autograd.backward(learning, [torch.rand_like(each) for each in learning])
+            # From scalars, since torch imports SymPy to check the shape of a given gradient.
+            torch.autograd.backward([(each * torch.rand_like(each)).sum().real for each in learning])
     return _hashed([*outputs, *(each.grad for each in module.parameters())])
 
 

@@ -10,7 +10,7 @@ from simulator.kernels.program import fill_uniform, run_steps
 from simulator.runtime import signals
 
 # The samples of one call stay in the cache, and a signal waits for no more than steps on so many weights.
-BYTES_A_CALL, WEIGHTS_A_CALL = 2**20, 10**8
+BYTES_A_CALL, WEIGHTS_A_CALL = 2**21, 10**8
 
 
 def run_programs(fit: Fit, steps: dict[int, RecordedStep]) -> None:
