@@ -445,6 +445,16 @@ class Adapted(Plain):
         return F.dropout(torch.tanh(h), self.dropout, self.training)
 
 
+class AdaptedAndTied(Adapted):
+    def __init__(self):
+        super().__init__()
+        self.twin = nn.Linear(6, 8, bias=False)
+        self.twin.weight = self.a.base_layer.weight
+
+    def forward(self, x):
+        return super().forward(x) + self.twin(x)[:, :3]
+
+
 class Bowl(nn.Module):
     """With `second` as the task's loss, that of a sample is |(a, b) - x|^2 / 2."""
 

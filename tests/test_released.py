@@ -201,6 +201,18 @@ assert dict(os.environ) == before
     assert "| fedprox |" in printed
 
 
+def test_a_plain_run_imports_neither_sympy_nor_torchs_compiler(tmp_path):
+    """Each takes as long as many rounds."""
+    script = f"""
+import sys
+from simulator.cli.main import main
+assert main(["rounds=1", "nprocs=1", "device=cpu", "run_dir={tmp_path}/run"]) == 0
+print([name for name in ("sympy", "torch._dynamo") if name in sys.modules])
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith("[]\n")
+
+
 def changed(released, found):
     found = dict(flattened(found))
     return {key: found.get(key, "gone") for key, value in flattened(released) if found.get(key, "gone") != value}

@@ -8,13 +8,14 @@ has missed as factors, or whole if that is smaller.
 Departure: the mean is by samples held, unless aggregator.weighting=uniform.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update
+from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update
 from simulator.algorithms.adapters import Adapter, adapters_of
 from simulator.choices import derived
 from simulator.errors import require
@@ -30,7 +31,13 @@ class FedExLora(Algorithm):
 
     def fitted(self, context: SetupContext) -> Algorithm:
         adapters, parameter = adapters_of(context.module, self.name), context.module.get_parameter
+        layers = Counter(id(own) for layer in context.module.modules() for own in layer.parameters(recurse=False))
         for each in adapters:
+            if layers[id(parameter(each.base))] > 1:
+                raise ConfigError(
+                    f"algorithm={self.name}: adds to the frozen {each.base}, which another layer shares and would "
+                    "change with it. Untie that weight, or leave its layer without an adapter"
+                )
             fits = parameter(each.a).requires_grad and not parameter(each.base).requires_grad
             require(fits, "algorithm", self.name, f"given a model in which {each.base} is frozen, and its A is not")
         return replace(self, adapters=adapters)

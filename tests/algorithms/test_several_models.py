@@ -220,6 +220,7 @@ def test_the_lora_methods_give_the_mean_of_the_clients_merged_weights(run, npz, 
     ("overrides", "message"),
     [
         ("algorithm=ffa_lora", "the model has no LoRA adapter"),
+        (f"algorithm=fedex_lora {custom('AdaptedAndTied')}", "which another layer shares"),
         ("algorithm=feddf", "data.server_fraction=0: must be above 0"),
         ("algorithm=heterofl algorithm.widths=[1,2]", "above 0 and at most 1"),
         (f"algorithm=heterofl {custom('Recurrent')}", "narrow"),

@@ -9,10 +9,11 @@ import pytest
 import records
 import torch
 import torch.nn.functional as F
-from conftest import data_of
+from conftest import config_of, data_of
 
 from simulator.cli import commands
 from simulator.cli.main import main
+from simulator.data.sources.text_rows import encode_texts
 from simulator.errors import ConfigError
 from simulator.job import loop
 
@@ -110,6 +111,29 @@ def test_columns_that_are_tokenised_already_are_the_models_keywords(run, bert, f
         found = run(bert, f"data.path={tmp_path / name} data.text=null data.tokenizer=null", TRAINING)
         torch.testing.assert_close(found.weights, expected, atol=2e-5, rtol=0)
         assert "warning" not in found.log
+
+
+@pytest.mark.parametrize(
+    ("template", "expected", "prompt"),
+    [("<s> $A </s>", [0, 2, 3, 1], [0, 2]), ("<s> $A", [0, 2, 3, 1], [0, 2]), ("$A", [2, 3, 1], [2])],
+)
+def test_a_language_model_sees_where_a_text_ends_and_a_prompt_only_opens(tmp_path, template, expected, prompt):
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "</s>": 1, "a": 2, "b": 3}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    marks = [("<s>", 0), ("</s>", 1)]
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=marks)
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "texts.jsonl").write_text('{"text": "a b"}\n')
+    keys = f"data.path={tmp_path}/texts.jsonl data.text=text data.tokenizer={tmp_path}/tokenizer data.length=4"
+    source = (reader := config_of(f"data=huggingface {keys}").data).read()
+    train, targets = source.splits["train"], len(expected) - 1
+    assert train.x[0, :targets].tolist() == expected[:-1]
+    assert train.target[0].tolist() == [*expected[1:], *[-100] * (4 - targets)]
+    ids, last = encode_texts(reader, ["a"], source.encoding, (4,))
+    assert ids[0, : last[0] + 1].tolist() == prompt
 
 
 def test_a_tokenizer_without_a_padding_token_pads_with_its_end_of_text(bert, folder, tmp_path):

@@ -175,7 +175,7 @@ class HuggingFace(Columns):
                 notes.trained_wrongly("its model took token ids for magnitudes")
             x, encoding, padding = as_rows(texts, self.tokenizer, self.length, purpose, notes)
             return replace(tabulate(table, columns, x, purpose), encoding=encoding, padding=padding)
-        tokens = tokenized(texts, self.tokenizer, known=purpose.encoding, notes=notes)
+        tokens = tokenized(texts, self.tokenizer, known=purpose.encoding, notes=notes, ends=purpose.mends_data)
         source = tabulate(table, columns, np.arange(len(texts)), purpose)
         everything, rows = windows(tokens, self.length or LENGTH)
         splits = {}

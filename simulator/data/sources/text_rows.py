@@ -68,7 +68,8 @@ def encode_texts(
         tokens = tokenized(texts, tokenizer, is_special, length if is_special else None, encoding, Notes())
     if is_counted:
         return _counts(tokens), None
-    ids = tokens.ids if is_classified else [own[-length:] for own in tokens.ids]
+    first = np.array(encoding.get("opening", []), np.int32)
+    ids = tokens.ids if is_classified else [np.concatenate([first, own])[-length:] for own in tokens.ids]
     last = np.array([max(min(len(own), length) - 1, 0) for own in ids])
     return _filled(ids, length, encoding.get("padding", 0)), last
 

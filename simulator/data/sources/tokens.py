@@ -31,11 +31,13 @@ def tokenized(
     longest: int | None = None,
     known: dict[str, Any] | None = None,
     notes: Notes | None = None,
+    ends: bool = False,
 ) -> Tokens:
     """Without a tokenizer, the ids number the characters that occur, in sorted order, or those of a `known` encoding.
 
     With `notes`, characters that it lacks are left out. With `longest`, the ids are for a classifier: a text that is
     cut keeps its closing token, and if the tokenizer has no token for padding, its end-of-text token serves.
+    With `ends`, they are for a language model, which must learn where a text stops: each ends in a closing token.
     """
     if tokenizer is None:
         return _characters(texts, (known or {}).get("characters"), notes)
@@ -45,7 +47,7 @@ def tokenized(
         loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     except Exception as error:  # The kinds differ between versions.
         raise ConfigError(f"data.tokenizer={tokenizer}: can't be loaded ({one_line(error)})") from None
-    found = loaded(list(texts), add_special_tokens=special, verbose=False)["input_ids"]
+    found = loaded(list(texts), add_special_tokens=special or ends, verbose=False)["input_ids"]
     padding, lengths = loaded.pad_token_id, list(map(len, found))
     too_long = [row for row, own in enumerate(found) if longest and len(own) > longest]
     if too_long:
@@ -53,7 +55,14 @@ def tokenized(
         for row, own in zip(too_long, shorter, strict=True):
             found[row] = own[:longest]
     padding = (loaded.eos_token_id if longest and padding is None else padding) or 0
-    encoding = {"tokens": len(loaded), "padding": padding}
+    encoding: dict[str, Any] = {"tokens": len(loaded), "padding": padding}
+    if ends:
+        marked = loaded("a", return_special_tokens_mask=True)
+        is_added = marked["special_tokens_mask"]
+        if not is_added[-1] and (end := loaded.eos_token_id) is not None:
+            found = [own if own[-1:] == [end] else [*own, end] for own in found]
+        if opening := marked["input_ids"][: [*is_added, 0].index(0)]:
+            encoding["opening"] = opening  # A prompt needs these too.
     return Tokens([np.array(own, np.int32) for own in found], len(loaded), padding, encoding, lengths)
 
 
