@@ -1,5 +1,6 @@
 """Samples as a source gives them, before any partition."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,8 @@ class Source:
     """For a table: which features are numbers, and so may be scaled or missing."""
     positive: str | None = None
     """The label that the user has called positive."""
+    gaps: Sequence[tuple[int, slice]] = ()
+    """Each feature that stands for a missing category, with the features of its column."""
     columns: tuple[str, ...] = ()
     """For a table: the column that each feature comes from."""
     has_cut_val: bool = False

@@ -131,7 +131,7 @@ def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Not
     if source.unlabelled is not None and data.target is None:
         is_labelled = data.labels[data.y[data.seen_rows]] != source.unlabelled
         data = replace(data, rows=data.seen_rows[is_labelled], unseen=data.unseen[:0])
-    found = repeating_label(data, source.task)
+    found = repeating_label(data, source.task, source.gaps)
     if not (source.columns and isinstance(reader, Columns)):
         if len(found):
             listed = some(list(map(str, found)))

@@ -127,7 +127,8 @@ class _Training:
             EarlyStopState(**start.manifest["standing"]) if start and "standing" in start.manifest else None
         )
         self._callbacks = Callbacks({} if group.rank else job.config.callbacks)
-        self._steering = Steering([] if group.rank or not job.config.callbacks else self._trained_objects())
+        is_watched = job.config.callbacks and not (group.rank or job.accepts_changes)
+        self._steering = Steering(self._trained_objects() if is_watched else [])
         self._writer, self._has_results = None, False
         if group.rank == 0:
             writer = RunWriter(folder, job.config.rounds, self._metrics["round"], lines, job.config.task.name)

@@ -1,10 +1,12 @@
 """Keeping epsilon true of the saved model: nothing but the noised steps may read the clients' data."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator import randomness
 from simulator.aggregation.dp_sgd import DpSgd
@@ -21,7 +23,7 @@ from simulator.tasks.task import Task
 IF_PUBLIC = "If the data is a public benchmark, add data.public=true"
 # The trial of a loss takes a sample of each of so many classes, and so many more at random, in batches of this size.
 CLASSES, OTHERS, BATCH = 64, 16, 4
-TOLERANCE = 0.02
+TOLERANCE, LOSS_TOLERANCE = 0.02, 2e-6
 
 
 def keep_private(
@@ -87,7 +89,8 @@ def _check_each_sample_counts_alone(task: Task, data: FederatedData, module: nn.
                 alone = sum(_gradient(task, module, *one) for one in zip(x.split(1), y.split(1), strict=True))
             except Exception:
                 alone = torch.zeros_like(together)
-        if not (_is_near(alone / len(y), together) or _is_near(alone, together)):
+            is_mixed = task.has_users_loss and _loss_reads_others(task, module(x.clone()), y)
+        if is_mixed or not (_is_near(alone / len(y), together) or _is_near(alone, together)):
             culprit = f"the model or {setting}" if (setting := getattr(task, "loss_setting", "")) else "the model"
             raise ConfigError(
                 f"privacy=dp_sgd: takes each sample's gradient alone, but {culprit} mixes the samples of a batch. "
@@ -95,6 +98,22 @@ def _check_each_sample_counts_alone(task: Task, data: FederatedData, module: nn.
                 "a loss with reduction='none'. privacy=gaussian takes any loss"
             )
     module.train(was_training)
+
+
+def _loss_reads_others(task: Task, output: Any, y: Tensor) -> bool:
+    """Whether the first sample's gradient changes with the others. It shows a term too small for the whole gradient."""
+
+    def of_first(rows: Tensor) -> Tensor:
+        own = tree_map_only(Tensor, lambda t: t.detach()[rows] if t.shape[:1] == rows.shape else t.detach(), output)
+        tensors = [t for t in tree_leaves(own) if isinstance(t, Tensor) and t.shape[:1] == rows.shape]
+        leaves = [t.requires_grad_() for t in tensors if t.is_floating_point()]
+        with seeded(0):
+            loss = task.losses(tree_map_only(Tensor, torch.clone, own), y[rows]).mean()
+        found = torch.autograd.grad(loss, leaves, materialize_grads=True) if loss.requires_grad else ()
+        return torch.cat([torch.zeros(1), *(each[0].flatten() for each in found)])
+
+    among_others, among_copies = of_first(rows := torch.arange(len(y))), of_first(rows * 0)
+    return bool((among_others - among_copies).norm() > LOSS_TOLERANCE * among_others.norm())
 
 
 def _gradient(task: Task, module: nn.Module, x: Tensor, y: Tensor) -> Tensor:

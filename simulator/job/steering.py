@@ -39,5 +39,6 @@ class Steering:
             raise ConfigError(
                 f"callbacks: one has changed {changed[0]}, which training can read. Callbacks run on one rank alone, "
                 "so the result would vary with nprocs and on resume. Work the value out from fed.round in an "
-                "algorithm, or from a count in one of the model's buffers"
+                "algorithm, or from a count in one of the model's buffers. If training doesn't read it, "
+                "add accept_changes=true"
             )

@@ -6,6 +6,7 @@ name, and what lists and dictionaries among those hold.
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 import operator
@@ -45,7 +46,8 @@ _SEEDED = random.random.__self__, np.random.mtrand._rand, torch.default_generato
 
 class PythonState:
     def __init__(self, *roots: object, without: Collection[str] = ()) -> None:
-        """`without` are methods that won't be called. Of an object with one, only what other code names counts."""
+        """`without` are methods that won't be called. Then only what other code names counts, of an object that has
+        such a method or merely holds settings."""
         self._without, self._names, self._doubtful = without, set[str](), dict[str, str]()
         self._places: list[_Place] = []
         self._versions: list[tuple[str, Tensor, int]] = []
@@ -67,7 +69,8 @@ class PythonState:
         values = (*PLAIN, Tensor, np.ndarray, list, tuple, dict)
         names = [place.name(key) for place, key, new in self._changes() if isinstance(new, values) or not only_values]
         names += [path for path, tensor, version in self._versions if tensor._version != version]
-        unread = tuple(f"{path}." for path, name in self._doubtful.items() if name not in self._names)
+        reads_any = not self._names.isdisjoint(("getattr", "vars", "__dict__", "asdict"))
+        unread = tuple(f"{path}." for path, name in self._doubtful.items() if not (reads_any or name in self._names))
         return [name for name in names if not f"{name}.".startswith(unread)]
 
     def changed_numbers(self) -> Iterator[tuple[str, Any, Any, Callable[[Any], object]]]:
@@ -165,7 +168,9 @@ class PythonState:
         elif isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace) or is_users(
             type(value).__module__
         ):
-            if any(hasattr(type(value), method) for method in self._without):
+            holds_settings = dataclasses.is_dataclass(value) and type(value).__base__ is object
+            holds_settings |= isinstance(value, types.SimpleNamespace | argparse.Namespace)
+            if any(holds_settings or hasattr(type(value), method) for method in self._without):
                 self._doubtful |= {f"{path}.{key}".strip("."): key for key in getattr(value, "__dict__", ())}
             if hasattr(value, "__dict__"):
                 self._watch_attributes(path, value, names)

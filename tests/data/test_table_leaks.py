@@ -8,6 +8,7 @@ from conftest import data_of
 
 from simulator.data.checks import columns as judge
 from simulator.data.files.tables import delimited
+from simulator.data.files.tables.totals import subtotals
 from simulator.data.sources import survey
 from simulator.errors import ConfigError
 from simulator.notes import typed
@@ -64,6 +65,43 @@ def test_a_counter_may_start_afresh_at_each_site_but_a_visit_or_an_hour_is_a_fea
     rows = np.arange(ROWS)
     overrides = table(site=rows // 200, n=rows % 200, visit=rows % 5, hour=rows % 24, y=rng.integers(2, size=ROWS))
     assert features(f"{overrides} data.client=site") == ["a", "b", "visit", "hour"]
+
+
+def test_a_counter_of_each_site_is_left_out_where_the_sites_take_turns(table, rng):
+    site = rng.integers(4, size=ROWS)
+    count = (site[:, None] == np.arange(4)).cumsum(0)[np.arange(ROWS), site]
+    assert features(table(site=site, n=count, y=SORTED) + " data.client=site") == ["a", "b"]
+
+
+@pytest.mark.parametrize("words", [("dead", "alive"), ("4.5", "7")])
+@pytest.mark.parametrize("empty", [0.05, 0.3])
+def test_a_repeated_label_is_found_among_gaps(table, rng, words, empty):
+    y, gaps = rng.integers(2, size=ROWS), rng.choice(["", "NA"], ROWS)
+    is_empty = rng.random(ROWS) < empty
+    assert "column status repeats" in refusal(table(status=np.where(is_empty, gaps, np.take(words, y)), y=y))
+    predictor = np.take(words, y ^ (rng.random(ROWS) < 0.1))
+    assert len(features(table(status=np.where(is_empty, gaps, predictor), y=y))) > 2
+
+
+@pytest.mark.parametrize("others", [("N", "Y"), ("0", "1"), ("FALSE", "TRUE")])
+def test_two_ways_to_say_yes_and_no_are_asked_about(table, rng, others):
+    y = rng.integers(2, size=ROWS)
+    overrides = table(y=np.where(np.arange(ROWS) % 3 == 0, np.take(others, y), np.take(("no", "yes"), y)))
+    assert "data.merge=[y]" in refusal(overrides)
+    assert len(read(f"{overrides} data.merge=[y]").class_names) == 2
+
+
+@pytest.mark.parametrize("has_grand_total", [False, True])
+def test_the_totals_of_blocks_are_left_out(table, rng, has_grand_total):
+    blocks = [rng.normal((0, 3, 10), 1, (size, 3)) for size in (20, 90, 7)]
+    rows = [row for block in blocks for row in (*block, block.sum(0))]
+    rows += [sum(block.sum(0) for block in blocks)] * has_grand_total
+    data = read(table(**dict(zip("aby", np.round(rows, 2).T, strict=True))) + " data.test_fraction=0")
+    assert len(data.rows) == 117
+
+
+def test_noise_has_no_totals(rng):
+    assert not any(subtotals(rng.normal(size=(rng.integers(12, 200), 1 + k % 2))) for k in range(2000))
 
 
 @pytest.mark.parametrize("kind", ["rising", "shuffled"])

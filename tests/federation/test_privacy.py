@@ -145,6 +145,10 @@ def pairwise(output, y):
     return F.softplus(score[y == 0] - score[y == 1, None]).sum() / len(y) ** 2
 
 
+def slightly_pairwise(output, y):
+    return F.cross_entropy(output, y) + 0.001 * (output[:, None] - output).square().mean()
+
+
 def weighted_each(output, y):
     return weighted(output, y, "none")
 
@@ -161,7 +165,10 @@ class Centred(torch.nn.Linear):
         return super().forward(x - x.mean(0))
 
 
-@pytest.mark.parametrize("mixes", ["task.loss={}.weighted", "task.loss={}.pairwise", "model._target_={}.Centred"])
+@pytest.mark.parametrize(
+    "mixes",
+    ["task.loss={}.weighted", "task.loss={}.pairwise", "task.loss={}.slightly_pairwise", "model._target_={}.Centred"],
+)
 def test_dp_sgd_refuses_what_mixes_samples(rare, mixes):
     with pytest.raises(ConfigError, match="mixes the samples of a batch"):
         prepare(config_of(f"{rare} privacy=dp_sgd {'model=custom' * ('model' in mixes)} {mixes.format(__name__)}"))

@@ -1,5 +1,6 @@
 """Python state that one process has and another lacks: it travels, or the run is refused."""
 
+import argparse
 import importlib
 import sys
 from pathlib import Path
@@ -105,6 +106,28 @@ def test_a_callback_may_change_those_of_its_attributes_that_training_does_not_na
     assert len(steady.rows) == 2
     with pytest.raises(ConfigError, match=r"one has changed \S*weight"):
         train(Experiment(0.5))
+
+
+def test_a_callback_may_keep_a_record_among_the_settings(tmp_path):
+    settings = argparse.Namespace(weight=2.0, rounds=0)
+
+    def loss(output, y):
+        return settings.weight * torch.nn.functional.cross_entropy(output, y, reduction="none")
+
+    def train(name, more=""):
+        class Counting:
+            def on_round(self, metrics):
+                vars(settings)[name] += 1
+
+        words = f"rounds=2 nprocs=1 run_dir={tmp_path / (name + more[:1])} {more}"
+        simulator.run(words, data=ARRAYS, loss=loss, callbacks=[Counting()])
+
+    train("rounds")
+    assert settings.rounds == 2
+    with pytest.raises(ConfigError, match=r"one has changed settings\.weight"):
+        train("weight")
+    train("weight", "accept_changes=true")
+    assert settings.weight == 4
 
 
 MODULE = """

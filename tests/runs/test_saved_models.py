@@ -64,6 +64,7 @@ def test_raw_rows_in_any_form_get_the_labels_own_names(trained):
     np.testing.assert_allclose(trained.predict(frame, probabilities=True), by_hand(trained, frame), atol=1e-5)
     expected = trained.predict(frame).tolist()
     assert np.mean(expected == frame.outcome) > 0.9
+    assert trained.predict(frame.iloc[3]).tolist() == expected[3:4]
     bare = frame.drop(columns=["site", "outcome"])
     for rows in (bare.to_dict("records"), bare.values.tolist(), bare.iloc[:, ::-1], bare.replace("yes", "YES")):
         assert trained.predict(rows).tolist() == expected

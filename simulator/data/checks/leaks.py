@@ -1,5 +1,7 @@
 """Features that repeat the label, under other codes or in other units. A strong predictor is no such thing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from simulator.data.federated import FederatedData
@@ -8,22 +10,30 @@ AGREEMENT = 0.98
 # With fewer rows, in a class or in all, a feature of a wide table may agree by chance.
 LEAST_IN_CLASS, LEAST_ROWS = 10, 30
 MOST_CLASSES, MOST_IN_CLASS, MOST_ROWS, MOST_CELLS = 50, 200, 2000, 2**22
+Gaps = Sequence[tuple[int, slice]]
+"""Each feature that stands for an empty cell, with the features of its column."""
 
 
-def repeating_label(data: FederatedData, task: str) -> np.ndarray:
+def repeating_label(data: FederatedData, task: str, gaps: Gaps = ()) -> np.ndarray:
     """The numbers of such features."""
     if data.x.ndim != 2 or task not in ("classification", "regression") or len(data.seen_rows) < LEAST_ROWS:
         return np.zeros(0, int)
     rows = np.random.default_rng(0).permutation(data.seen_rows)
-    return _repeating_classes(data, rows) if data.target is None else _repeating_targets(data, data.target, rows)
+    return _repeating_classes(data, rows, gaps) if data.target is None else _repeating_targets(data, data.target, rows)
 
 
-def _values(data: FederatedData, rows: np.ndarray) -> np.ndarray:
-    """Being missing counts as a value."""
-    return np.nan_to_num(np.asarray(data.x[rows], np.float32), nan=float(np.finfo(np.float32).min))
+def _values(data: FederatedData, rows: np.ndarray, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:
+    """Of one class, and which of them count. Gaps are passed over, unless most are: then that is a value too."""
+    values = np.asarray(data.x[rows], np.float32)
+    filled = ~np.isnan(values)
+    for gap, column in gaps:
+        filled[values[:, gap] == 1, column] = False
+    filled[:, [gap for gap, _ in gaps]] = True
+    filled[:, filled.sum(0) < max(len(rows) // 2 + 1, LEAST_IN_CLASS)] = True
+    return np.nan_to_num(values, nan=float(np.finfo(np.float32).min)), filled
 
 
-def _repeating_classes(data: FederatedData, rows: np.ndarray) -> np.ndarray:
+def _repeating_classes(data: FederatedData, rows: np.ndarray, gaps: Gaps) -> np.ndarray:
     """Features with a value of their own in each class, or else flags that stand for one class each."""
     y, steady = data.y[rows], np.arange(data.x.shape[1])
     counts = np.bincount(y)
@@ -33,9 +43,9 @@ def _repeating_classes(data: FederatedData, rows: np.ndarray) -> np.ndarray:
     size = np.clip(MOST_CELLS // len(steady), LEAST_ROWS, MOST_IN_CLASS)
     usual = np.zeros((0, len(steady)), np.float32)
     for label in classes:
-        values = _values(data, rows[y == label][:size])[:, steady]
+        values, counted = (each[:, steady] for each in _values(data, rows[y == label][:size], gaps))
         middle = np.sort(values, 0)[len(values) // 2]
-        holds = (values == middle).mean(0) >= AGREEMENT
+        holds = (values == middle).mean(0, where=counted) >= AGREEMENT
         steady, usual = steady[holds], np.vstack([usual, middle])[:, holds]
         if not len(steady):
             return steady

@@ -21,6 +21,7 @@ TWINS = str.maketrans(
 )
 # Among more names than this, letter case is taken to be part of a generated id.
 FEW_NAMES = 1000
+ANSWERS = dict.fromkeys(("yes", "y", "true", "t", "1"), "yes") | dict.fromkeys(("no", "n", "false", "f", "0"), "no")
 
 
 def _plain(name: str) -> str:
@@ -36,6 +37,11 @@ def _look(name: str, by_case: bool = True) -> str:
     return name.casefold() if by_case else name
 
 
+def _answer(name: str) -> str:
+    """Equal for the usual ways to write yes, and for those to write no."""
+    return ANSWERS.get(look := _look(name), look)
+
+
 def spelled(name: str, other: str) -> str:
     """In quotes, with an escape for each unusual character that `other` lacks."""
     return "".join(c if c.isascii() or c in other else ascii(c)[1:-1] for c in repr(name))
@@ -46,11 +52,14 @@ def look_alikes(names: list[str], by_case: bool = True) -> tuple[list[list[str]]
     if 2 * sum(len(name) == 1 for name in names) > max(len(names), 10):
         return [], []  # An alphabet, whose letters may well look alike.
     by_look = _grouped(names, lambda name: _look(name, by_case and len(names) <= FEW_NAMES))
+    has_yes = "yes" in by_look
+    if by_case and by_look.keys() - {""} <= ANSWERS.keys():
+        by_look = _grouped(names, _answer)
     clear, doubtful = [], []
     for group in (group for group in by_look.values() if len(group) > 1):
         group.sort(key=lambda name: (not name.isascii(), len(name), name.swapcase()))
         forms = _grouped(group, _plain)
-        if _are_one_word(list(forms), "yes" in by_look):
+        if _are_one_word(list(forms), has_yes):
             clear.append(group)
         else:
             clear += [own for own in forms.values() if len(own) > 1]
@@ -85,7 +94,9 @@ def matched(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     """Each name's place among the known ones: its own, or that of the only one that it looks like, or else -1."""
     places = {name: place for place, name in enumerate(known)}
     found = np.array([places.get(name, -1) for name in names], int)
-    for key in (_plain, _look) if (found < 0).any() else ():
+    for key in (_plain, _look, _answer) if (found < 0).any() else ():
+        if key is _answer and not {*map(_look, known)} - {""} <= ANSWERS.keys():
+            break
         only = {look: places[group[0]] for look, group in _grouped(list(known), key).items() if len(group) == 1}
         for k in np.flatnonzero(found < 0).tolist():
             found[k] = only.get(key(names[k]), -1)

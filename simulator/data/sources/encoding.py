@@ -17,7 +17,7 @@ from simulator.data.lazy import Features
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.features import Feature, Known, described, encoded, finite, known_columns
+from simulator.data.sources.features import Feature, Known, described, encoded, finite, gaps_of, known_columns
 from simulator.data.sources.latest import TIME_NAME, splits_by_time
 from simulator.data.sources.reader import SPLITS
 from simulator.data.sources.screening import Screen
@@ -38,10 +38,10 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose:
     categorical, forced = _kinds(table, columns, known)
     surveyed = survey(table, wanted, roles.values(), _to_skim(table, columns, candidates, roles) - categorical)
     profiles, places, notes = surveyed.profiles, surveyed.places, Notes(table.notes)
-    if x is None and roles and surveyed.totals:
-        fault = f"{some([table.where(place) for place in surveyed.totals])}: holds the totals of the rows above"
+    if x is None and roles and (totals := surveyed.totals or surveyed.subtotals()):
+        fault = f"{some([table.where(place) for place in totals])}: holds the totals of the rows above"
         if purpose.mends(fault, "it is left out", notes):
-            return tabulate(replace(table.without(surveyed.totals), notes=tuple(notes)), columns, x, purpose)
+            return tabulate(replace(table.without(totals), notes=tuple(notes)), columns, x, purpose)
     texts = {key: trimmed(surveyed.texts[column]) for key, column in roles.items()}
     labels = [profiles[roles["label"]]] if "label" in roles else []
     if labels and labels[0].holds_classes():
@@ -134,6 +134,7 @@ def _with_features(source: Source, features: list[Feature], table: Table, notes:
         source,
         encoding={"features": names},
         numeric=np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))]),
+        gaps=gaps_of(features),
         columns=tuple(each.profile.name for each in features for _ in each.names),
     )
 

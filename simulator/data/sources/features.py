@@ -97,6 +97,17 @@ def encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[Feature])
             yield np.ascontiguousarray(x.T)
 
 
+def gaps_of(features: list[Feature]) -> list[tuple[int, slice]]:
+    """The place of each category that stands for a missing cell, and those of all its column's categories."""
+    found, first = [], 0
+    for each in features:
+        own = slice(first, first := first + len(each.names))
+        if each.categories and each.profile.missing:
+            is_missing = numbers.missing(pa.array(each.categories, pa.string()))
+            found += [(own.start + k, own) for k in np.flatnonzero(is_missing).tolist()]
+    return found
+
+
 def described(features: list[Feature]) -> str:
     gaps = {each.profile.name: each.profile.missing + each.profile.infinite for each in features if each.decimal}
     kinds = {

@@ -86,6 +86,7 @@ def _cells(rows: Any, names: list[str]) -> Any:
     import pandas as pd
     import pyarrow as pa
 
+    rows = rows.to_dict() if isinstance(rows, pd.Series) and not isinstance(rows.index, pd.RangeIndex) else rows
     try:
         is_one_row = isinstance(rows, Mapping) and not any(map(np.ndim, rows.values()))
         frame = pd.DataFrame([rows] if is_one_row else rows)

@@ -1,5 +1,6 @@
 """Which of a table's columns are fit to be features. What the user has named is not questioned."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -116,7 +117,17 @@ class Screen:
             return False
         values, rows = self._numbers(profile, decimal)
         parts = [self.survey.places // LINES_A_FILE, *(self.roles[key] for key in ("client",) if key in self.roles)]
-        return any(judge.is_counter(values, rows, part[rows]) for part in parts)
+        if any(judge.is_counter(values, rows, part[rows]) for part in parts):
+            return True
+        if "client" not in self.roles:
+            return False
+        order = np.argsort(places := self._rows_by_client[rows])  # The clients' rows may stand among each other's.
+        return judge.is_counter(values[order], places[order], self.roles["client"][rows[order]])
+
+    @functools.cached_property
+    def _rows_by_client(self) -> np.ndarray:
+        """Each row's place, had the table been sorted by client."""
+        return np.argsort(np.argsort(self.roles["client"], kind="stable"))
 
     def _may_be_group(self, profile: Profile, decimal: Decimal | None) -> bool:
         cells = self.survey.sample[profile.column]

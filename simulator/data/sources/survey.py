@@ -9,7 +9,7 @@ import pyarrow as pa
 from simulator.data.files import cache
 from simulator.data.files.tables.profile import Profile, add_rows
 from simulator.data.files.tables.table import LINES_A_FILE, Chunk, Table, trimmed
-from simulator.data.files.tables.totals import Totals
+from simulator.data.files.tables.totals import Totals, numbers_in, subtotals
 from simulator.errors import ConfigError
 
 # Of a wider table, those at its two ends are sampled and summed.
@@ -52,6 +52,14 @@ class Survey:
         """By column: the cells of runs of rows from all over the table."""
         self.totals = [each.place for each in self._totals.values() if each.are_there]
         """The places of last rows that hold their file's sums."""
+
+    def subtotals(self) -> list[int]:
+        """The places of rows that hold the sums of a block, in a table that the sample has whole."""
+        if len(self.sampled_rows) < len(self.places):
+            return []
+        found = [numbers_in(self.profiles[column], cells) for column, cells in self.sample.items()]
+        columns = [each for each in found if each is not None]
+        return self.places[subtotals(np.stack(columns, 1))].tolist() if columns else []
 
     def _sample(self, chunk: Chunk, first_row: int) -> None:
         """Keep each chunk's first rows: as many as leave the sample within its size."""
