@@ -73,11 +73,12 @@ class Command(contextlib.AbstractContextManager):
         return [process for process in self._seen if not has_ended(process)]
 
     def workers(self):
-        """torchrun's children, or those of the command's template process."""
-        children = psutil.Process(self.process.pid).children()
-        if "torch.distributed.run" in self.process.args:
-            return children
-        return [worker for template in children for worker in template.children()]
+        """The command's children, but for multiprocessing's own helper."""
+        children = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                children += [child] * ("resource_tracker" not in " ".join(child.cmdline()))
+        return children
 
     def wait_for(self, condition, seconds=180):
         deadline = time.monotonic() + seconds

@@ -13,6 +13,6 @@ def skip_syncs(*_):
 
 
 class UnsyncedRanks(LocalRanks):
-    def _start(self, size):
-        super()._start(size)
+    def _start(self, size, module):
+        super()._start(size, "simulator.job.loop")
         self.submit(size, skip_syncs, None)()

@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +12,7 @@ from simulator import __version__
 from simulator.cli.report import report
 from simulator.config import catalog, spelling
 from simulator.errors import RunError, show
-from simulator.runtime.autoload import defer_plugins
-from simulator.runtime.workers import TEMPLATE
+from simulator.runtime.autoload import importing
 
 if TYPE_CHECKING:
     from simulator.config.config import Config
@@ -94,10 +91,10 @@ def _command(arguments: list[str]) -> int:
     if name == "predict" and len(files) != 1:
         parser.error("predict needs one FILE, or a folder of pictures")
     words = [*words[:2], *(word for word in words[2:] if word not in files)]
-    is_rank = "LOCAL_RANK" in os.environ
-    if not (is_rank or options.config_dir or options.config_name):
+    if not ("LOCAL_RANK" in os.environ or options.config_dir or options.config_name):
         spelling.check(words)
-    with _importing(starts_workers=not is_rank or sweep):
+    # These take seconds, which --help and a typo don't wait for. A program that calls `main` keeps its collector.
+    with contextlib.nullcontext() if "torch" in sys.modules else importing():
         from simulator.cli import commands, doctor
         from simulator.cli.detect import detect
         from simulator.cli.launchers import Launcher, launch
@@ -142,21 +139,6 @@ def _command(arguments: list[str]) -> int:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             signals.die_with(parent)
         return launch(command)
-
-
-@contextlib.contextmanager
-def _importing(starts_workers: bool) -> Iterator[None]:
-    """For the imports that take seconds, which --help and a typo don't wait for. Workers inherit them."""
-    if "torch" in sys.modules:  # A program that has called `main` may have done anything before.
-        yield
-        return
-    defer_plugins()
-    gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
-    yield
-    gc.freeze()
-    gc.enable()
-    if starts_workers:
-        TEMPLATE.copy_this_process()
 
 
 def configure(words: list[str], sweep: bool = False) -> dict[str, "Config"]:

@@ -145,10 +145,10 @@ class CentralTrainer:
             total.add({name: buffer_change(trained[name], start[name]) / group.size for name in self.layout.buffers})
         except NotFinite:
             sound = False
-        verdicts, headers = zip(*group.gather((sound, total.header)), strict=True)
+        verdicts, extents = zip(*group.gather((sound, total.extents)), strict=True)
         if not all(verdicts):
             return None
-        changes = total.total(group, headers)
+        changes = total.total(group, extents)
         weights = {name: trained[name].clone() for name in self.layout.parameters}
         return weights | {name: moved(start[name], changes[name]) for name in self.layout.buffers}
 

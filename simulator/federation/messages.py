@@ -176,7 +176,7 @@ class MessageReducer:
     @property
     def header(self) -> Any:
         """The small part, which every rank needs of every other before they add up the large one."""
-        return self._sum.header, self._gathered
+        return self._sum.extents, self._gathered
 
     def total(self, group: Group, headers: list[Any]) -> dict[str, Any]:
         results: dict[Any, Tensor] = dict(self._sum.total(group, [own for own, _ in headers]))

@@ -24,7 +24,7 @@ from simulator.runtime.devices import Devices, cores
 from simulator.runtime.memory import host_memory
 
 # Starting another process takes up to this long, so it needs more work than that.
-SECONDS_TO_START = 1.0
+SECONDS_TO_START = 2.0
 # And its share of a round, or of a step under DDP, must outweigh the collectives.
 SECONDS_TO_MEET, SECONDS_TO_REDUCE = 0.005, 0.01
 # Roughly what a process takes before its job, and how often a round holds the model: states, sums and checkpoints.

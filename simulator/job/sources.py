@@ -11,7 +11,7 @@ from simulator.choices import Custom, locate
 from simulator.data.samples import Source
 from simulator.data.sources.reader import Purpose, Reader
 from simulator.runtime.memory import host_memory
-from simulator.runtime.sharing import Shared, share
+from simulator.runtime.sharing import attach, share
 
 MOST_FILES = 100  # Each stays open.
 
@@ -21,7 +21,8 @@ class _Kept:
     purpose: Purpose
     inputs: int | None
     """How many arguments the model takes, if the reader has asked."""
-    source: Shared
+    source: str
+    """Where it is shared."""
 
     def serves(self, purpose: Purpose) -> bool:
         return self.purpose == purpose and (self.inputs is None or self.inputs == purpose.count_inputs())
@@ -41,7 +42,7 @@ class Sources:
             if kept.serves(purpose):
                 if isinstance(reader, Custom):
                     locate(reader._target_, "data._target_")  # Only code that is loaded gets a hash.
-                source: Source = kept.source.attach()
+                source: Source = attach(kept.source)
                 return source
         answers: list[int] = []
 
@@ -59,7 +60,7 @@ class Sources:
         """What a job with this reader needs, to be sent to another process."""
         return Sources(None, {repr(reader): self._kept.get(repr(reader), [])})
 
-    def _shared(self, source: Source) -> Shared | None:
+    def _shared(self, source: Source) -> str | None:
         if self.files is None or sum(map(len, self._kept.values())) >= MOST_FILES:
             return None
         size = self._bytes + sum(each.x.nbytes for each in source.splits.values() if isinstance(each.x, np.ndarray))

@@ -17,7 +17,7 @@ class Steering:
     def __init__(self, trained: list[object]) -> None:
         """`trained` are the user's objects that train or score."""
         self._now = functools.partial(PythonState, *trained, without=EVENTS)
-        self._first, self._latest = self._now(), PythonState()
+        self._first = self._latest = self._now()
         self._changed: list[str] = []
         self._logs: set[str] = set()
         """What training itself changes, such as a tally that a callback reads and clears."""
@@ -25,11 +25,13 @@ class Steering:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """For a block that calls the callbacks."""
-        self._logs.update(self._latest.changed())
-        before = self._now()
+        if not self._latest.is_as_it_was():
+            self._logs.update(self._latest.changed())
+            self._latest = self._now()
         yield
-        self._changed += before.changed(only_values=True)
-        self._latest = self._now()
+        if not self._latest.is_as_it_was():
+            self._changed += self._latest.changed(only_values=True)
+            self._latest = self._now()
 
     def check(self) -> None:
         """Only after a round, which shows what the logs are."""

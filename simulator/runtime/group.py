@@ -5,10 +5,9 @@ import os
 import pickle
 import re
 import socket
-import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from simulator.errors import RunError, one_line
 from simulator.runtime import signals
-from simulator.runtime.links import MOST_RANKS, Links
 from simulator.runtime.platforms import PLATFORMS, platform_of
 from simulator.runtime.signals import Hung
 
@@ -30,9 +28,8 @@ START_TIMEOUT = timedelta(hours=2)
 # A device's back end aborts the process when it times out, so the host's timeout, which explains itself, comes first.
 # By default this also stays above HCCL's own 1,836 s.
 DEVICE_GRACE = 120
-_HEAD = 2**15
-# Over links, each rank gets every other's whole tensor. Past so many bytes, gloo's ring is the faster.
-_LINKED_BYTES = 2**22
+_HEAD = 2**14
+POLLING_SECONDS = 0.002
 
 
 class LostRank(RunError):
@@ -50,8 +47,31 @@ class _WithSpare(nn.Module):
         return self.module(*args)
 
 
+@contextlib.contextmanager
+def _without_preemption() -> Iterator[None]:
+    """Threads that start in this block wait for their turn when they wake, where Linux lets them.
+
+    Otherwise gloo's thread takes the core from a rank that holds its lock, and spins for a whole time slice. While the
+    ranks fill all cores, that makes a small collective take eight times as long.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+def _wait(collective: Any, polls: bool = True) -> None:
+    """A rank that sleeps at once gives its core away, and gloo's threads then queue behind a rank that computes."""
+    until = time.monotonic() + POLLING_SECONDS
+    while polls and not collective.is_completed() and time.monotonic() < until:
+        os.sched_yield()
+    collective.wait()
+
+
 class Group:
-    """Host objects travel over links or gloo, and tensors over the device's own back end. One rank needs none."""
+    """Host objects travel over gloo, and tensors over the device's own back end. One rank needs none."""
 
     def __init__(self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1) -> None:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
@@ -60,9 +80,6 @@ class Group:
         """Rank 0's time at the last `together`: a clock by which all ranks decide alike."""
         self._host: Any = None
         self._device: Any = None
-        self._links: Links | None = None
-        self._sockets = contextlib.ExitStack()
-        self._timeout = START_TIMEOUT.total_seconds()
 
     @contextlib.contextmanager
     def joined(self, store: dist.Store) -> Iterator["Group"]:
@@ -78,7 +95,6 @@ class Group:
         dist.destroy_process_group()
         # A channel that lives until Python shuts down can abort the process.
         self.disconnect()
-        self._sockets.close()
         self._channels.clear()
 
     def connect(self, device: torch.device, timeout: float) -> None:
@@ -86,12 +102,7 @@ class Group:
         if self.size == 1:
             return
         self.disconnect()
-        self._sockets.close()
         self._host = self._device = self._channel("gloo", timeout)
-        if sys.platform == "linux" and self.size == self.local_size <= MOST_RANKS:
-            self._links, self._timeout = Links.connect(self.rank, self.gather), timeout
-            if self._links:
-                self._sockets.callback(self._links.close)
         if (own := platform_of(device).backend) != "gloo":
             # On an old channel, a rank that has moved to another device would wait for the others to connect anew.
             self._device = self._channel(own, timeout + DEVICE_GRACE, *self.gather(device.index))
@@ -100,23 +111,18 @@ class Group:
 
     def _channel(self, backend: str, seconds: float, *devices: int) -> Any:
         if (key := (backend, seconds, *devices)) not in self._channels:
-            with self._watched():
+            with self._watched(), _without_preemption() if backend == "gloo" else contextlib.nullcontext():
                 self._channels[key] = dist.new_group(backend=backend, timeout=timedelta(0, seconds))
         return self._channels[key]
 
     def disconnect(self) -> None:
-        """The links stay open until the next job. Or the others would report a lost rank before it could tell why."""
-        self._host = self._device = self._links = None
+        self._host = self._device = None
 
     def add(self, integers: torch.Tensor) -> None:
         """Sum an int64 tensor over the ranks, in place. Unlike a float sum, that does not depend on their order."""
-        if self._links and integers.is_cpu and 0 < integers.nbytes * (self.size - 1) <= _LINKED_BYTES:
-            for rank, theirs in enumerate(self._linked([integers.contiguous().numpy().data.cast("B")] * self.size)):
-                if rank != self.rank:
-                    integers += torch.frombuffer(theirs, dtype=torch.int64).view_as(integers)
-        elif self.size > 1:
+        if self.size > 1:
             with self._watched():
-                dist.all_reduce(integers, group=self._device)
+                _wait(dist.all_reduce(integers, group=self._device, async_op=True), integers.is_cpu)
 
     def parallel(self, module: nn.Module) -> nn.Module:
         """The module under DDP. Every rank must hold the same weights already, and see to the buffers itself."""
@@ -150,8 +156,6 @@ class Group:
         if self.size == 1:
             return [value]
         payload = pickle.dumps(value)
-        if self._links:
-            return list(map(pickle.loads, self._linked([payload] * self.size)))
         # `all_gather_object` takes two collectives, one for the lengths. A usual value needs only one this way.
         payload = len(payload).to_bytes(8, "little") + payload
         heads = self._gather_bytes(payload[:_HEAD], _HEAD)
@@ -159,15 +163,11 @@ class Group:
         tails = self._gather_bytes(payload[_HEAD:], rest) if rest > 0 else [b""] * self.size
         return [pickle.loads(head[8:] + tail) for head, tail in zip(heads, tails, strict=True)]
 
-    def _linked(self, payloads: Sequence[bytes | memoryview]) -> list[Any]:
-        assert self._links is not None
-        with self._watched():
-            return self._links.swap(payloads, self._timeout)
-
     def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(mine.ljust(size)), dtype=torch.uint8)
         parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self.size)]
         with self._watched():
-            dist.all_gather(parts, torch.frombuffer(bytearray(mine.ljust(size)), dtype=torch.uint8), self._host)
+            _wait(dist.all_gather(parts, own, self._host, async_op=True))
         return [part.numpy().tobytes() for part in parts]
 
     def swap(self, values: list[T]) -> list[T]:
@@ -175,9 +175,6 @@ class Group:
         if self.size == 1:
             return values
         payloads = [pickle.dumps(None if rank == self.rank else value) for rank, value in enumerate(values)]
-        if self._links:
-            arrived = enumerate(self._linked(payloads))
-            return [values[rank] if rank == self.rank else pickle.loads(payload) for rank, payload in arrived]
         sizes, incoming = (
             torch.tensor([len(payload) for payload in payloads]),
             torch.empty(self.size, dtype=torch.int64),
@@ -221,7 +218,7 @@ class Group:
         try:
             yield
             signals.beat()
-        except (RuntimeError, ConnectionError, TimeoutError) as error:
+        except RuntimeError as error:
             if re.search("timed out|timeout", str(error), re.IGNORECASE):
                 raise LostRank(
                     f"rank {self.rank} timed out waiting for the others: one of them hangs, "

@@ -1,24 +1,99 @@
-"""Ranks on this machine, which are kept for one job after another."""
+"""Ranks on this machine, started by `torch.multiprocessing.spawn` and kept for one job after another."""
 
 import contextlib
 import functools
+import importlib
+import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 import time
+import traceback
+import types
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch.distributed as dist
+import torch.multiprocessing
 
 from simulator.errors import ENDINGS, RunError, as_run_error
 from simulator.runtime import signals
+from simulator.runtime.autoload import importing
 from simulator.runtime.group import Group, LostRank
-from simulator.runtime.scratch import scratch_file
-from simulator.runtime.sharing import Shared, share
-from simulator.runtime.workers import Send, Worker
+from simulator.runtime.pinned import pinned, pinning
+from simulator.runtime.sharing import attach, scratch_path, share
 
 Work = Callable[[Any, Group], Any]
+Send = Callable[[Any], None]
+
+
+@dataclass
+class Worker:
+    """A process that calls each function that comes through `pipe`, with a `Send` for news, and sends its result."""
+
+    process: Any
+    pipe: Connection
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # A death shows when the pipe is read.
+            self.pipe.send(message)
+
+    def signal(self, number: int) -> None:
+        if self.process.is_alive():
+            os.kill(self.process.pid, number)
+
+    def stop(self) -> int:
+        """Give the exit code, once the work at hand is done."""
+        self.pipe.close()
+        self.process.join()
+        return int(self.process.exitcode)
+
+
+def spawn(count: int, module: str) -> list[Worker]:
+    """Each imports `module` first."""
+    if multiprocessing.current_process().daemon:
+        raise RunError("a daemon, such as a worker of multiprocessing.Pool, can't start processes. Use nprocs=1")
+    ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
+    multiprocessing.resource_tracker.ensure_running()  # Starting it would unblock the signals.
+    # A new process runs the caller's script again, if it can find it. The script's objects travel by value instead.
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        with signals.blocked():
+            started = torch.multiprocessing.spawn(_serve, (theirs, os.getpid(), module), count, join=False)
+    except OSError as error:
+        raise RunError(f"can't start another process: {error.strerror}. Lower nprocs or sweep.parallel") from None
+    finally:
+        sys.modules["__main__"] = script
+        for pipe in theirs:
+            pipe.close()
+    workers = list(map(Worker, started.processes, ours))
+    for worker in workers:
+        worker.send(pinned())
+    return workers
+
+
+def _serve(index: int, pipes: list[Connection], parent: int, module: str) -> None:
+    signals.die_with(parent)
+    pipe = pipes[index]
+    for other in (*pipes[:index], *pipes[index + 1 :]):
+        other.close()
+    # Ctrl-C comes both from the terminal and from the command, which alone decides on stopping at once.
+    try:
+        with signals.deferred(False), pinning(pipe.recv()):
+            with importing():
+                importlib.import_module(module)
+            while True:
+                result = pipe.recv()(pipe.send)
+                with contextlib.suppress(OSError):
+                    sys.stdout.flush()
+                pipe.send(result)
+    except (EOFError, ConnectionError):
+        os._exit(0)  # An orderly end would take torch half a second.
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 class LocalRanks:
@@ -55,7 +130,7 @@ class LocalRanks:
         with self._guarded():
             if len(self._workers) != size:
                 self._stop()
-                self._start(size)
+                self._start(size, work.__module__)
             with share(job) as shared:
                 for worker in self._workers:
                     worker.send(functools.partial(_do, work, shared, os.getcwd()))
@@ -72,12 +147,11 @@ class LocalRanks:
                 self._stop(patience=0)
             raise failure from None
 
-    def _start(self, size: int) -> None:
+    def _start(self, size: int, module: str) -> None:
         # A file needs no port, so runs can't collide, and nothing listens beyond loopback.
-        _, store = self._rendezvous.enter_context(scratch_file())
-        for rank in range(size):
-            self._workers.append(Worker())
-            self._workers[rank].send(functools.partial(_join, rank, size, store))
+        store, self._workers = self._rendezvous.enter_context(scratch_path()), spawn(size, module)
+        for rank, worker in enumerate(self._workers):
+            worker.send(functools.partial(_join, rank, size, store))
         self._replies()
 
     def _replies(self) -> list[Any]:
@@ -143,10 +217,10 @@ def _leave(_: Send) -> None:
     _membership.close()
 
 
-def _do(work: Work, shared: Shared, directory: str, send: Send) -> Any:
+def _do(work: Work, shared: str, directory: str, send: Send) -> Any:
     try:
         os.chdir(directory)
-        job = shared.attach()
+        job = attach(shared)
         send("attached")
         return work(job, _group)
     except ENDINGS as error:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,6 @@ LARGEST = 2.0**127  # A term from here up could round to infinity.
 # Bits kept below the largest term. A small tensor can afford many, and may need them: BatchNorm's variances follow
 # the scales of the user's features.
 PRECISION, SMALL_PRECISION, SMALL = 28, 84, 4096
-CARRIED_BYTES = 24 * 2**10
 
 
 @dataclass(frozen=True)
@@ -41,10 +39,6 @@ class Extent:
         bits = math.frexp(self.peak)[1]
         precision = SMALL_PRECISION if math.prod(self.shape) <= SMALL else PRECISION
         return range(bits // WIDTH, max((bits - precision) // WIDTH, LOWEST) - 1, -1)
-
-
-Header = tuple[dict[Hashable, Extent], dict[tuple[Hashable, int], np.ndarray] | None]
-"""The extents of a rank's sums and, if they are few, their digits, which saves a collective."""
 
 
 class NotFinite(ArithmeticError):
@@ -88,30 +82,17 @@ class OrderlessSum:
                 else:
                     self._digits[name, place] = digits.long()
 
-    @property
-    def header(self) -> Header:
-        """What every rank must know of this one before `total`."""
-        is_small = sum(digits.nbytes for digits in self._digits.values()) <= CARRIED_BYTES
-        carries = is_small and self._device.type == "cpu"
-        return self.extents, {key: digits.numpy() for key, digits in self._digits.items()} if carries else None
-
-    def total(self, group: Group, headers: Sequence[Header]) -> dict[Hashable, Tensor]:
-        """The sums over all ranks, given the `header` of each, in the same order on every rank."""
-        order = {}
-        for extents, _ in headers:
-            for name, extent in extents.items():
-                order[name] = self._widen(name, extent)
+    def total(self, group: Group, extents: Sequence[dict[Hashable, Extent]]) -> dict[Hashable, Tensor]:
+        """The sums over all ranks, by one all-reduce. It needs the `extents` of each, in the same order on every rank."""
+        order = {name: self._widen(name, extent) for own in extents for name, extent in own.items()}
         keys = [(name, place) for name, extent in order.items() for place in reversed(extent.places)]
         sizes = [math.prod(order[name].shape) for name, _ in keys]
         wire = torch.empty(sum(sizes), dtype=torch.int64, device=self._device)
         parts = dict(zip(keys, wire.split(sizes), strict=True)) if keys else {}
-        if len(carried := [own for _, own in headers if own is not None]) == len(headers):
-            for key, part in parts.items():
-                part.numpy()[:] = sum(own[key].reshape(-1) for own in carried if key in own)
-        elif keys:
-            for key, part in parts.items():
-                digits = self._digits.pop(key, None)
-                part.zero_() if digits is None else part.copy_(digits.reshape(-1))
+        for key, part in parts.items():
+            digits = self._digits.pop(key, None)
+            part.zero_() if digits is None else part.copy_(digits.reshape(-1))
+        if keys:
             group.add(wire)
         sums = {name: torch.zeros(extent.shape, device=self._device) for name, extent in order.items()}
         for (name, place), part in parts.items():

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from simulator.runtime.group import START_TIMEOUT, Group
-from simulator.runtime.sharing import share
+from simulator.runtime.sharing import attach, share
 
 
 def attempt_name(store: dist.Store, rank: int, size: int) -> str:
@@ -54,7 +54,7 @@ class Torchrun:
             shared = group.together(lambda: None if group.local_rank else stack.enter_context(share(make())))
             mine = shared[group.rank - group.local_rank]
             assert mine is not None
-            value = mine.attach()
+            value = attach(mine)
             group.gather("attached")
         return value
 

@@ -15,7 +15,7 @@ from commands import LAUNCH, Command
 from conftest import Run, clients_of
 from packaging.requirements import Requirement
 
-from simulator.runtime.scratch import scratch_file
+from simulator.runtime.sharing import scratch_path
 from simulator.runtime.torchrun import attempt_name
 
 ROOT = Path(__file__).parents[2]
@@ -103,9 +103,8 @@ def test_a_killed_launcher_leaves_nothing_in_tmpdir(stalling, tmp_path):
 def test_a_scratch_file_has_a_name_only_without_proc(tmp_path, monkeypatch, has_proc):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(os, "access", lambda *_: has_proc)
-    with scratch_file() as (file, path):
-        file.write(b"shared")
-        file.flush()
+    with scratch_path() as path:
+        Path(path).write_bytes(b"shared")
         assert Path(path).read_bytes() == b"shared"
         assert any(tmp_path.iterdir()) != has_proc
     assert not any(tmp_path.iterdir())

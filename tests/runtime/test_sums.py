@@ -30,7 +30,7 @@ def reduce(job, group):
     for term, owner in zip(terms, owners, strict=True):
         if owner % group.size == group.rank:
             total.add({"t": torch.tensor(term), "zero": torch.zeros(2), "empty": torch.zeros(0)})
-    sums = total.total(group, group.gather(total.header))
+    sums = total.total(group, group.gather(total.extents))
     assert sums["zero"].tolist() == [0, 0]
     assert sums["empty"].shape == (0,)
     return sums["t"].numpy()

@@ -24,7 +24,7 @@ from simulator.runs import progress
 from simulator.runs.summary import record_death
 from simulator.runtime import signals
 from simulator.runtime.group import Group
-from simulator.runtime.workers import Send, Worker
+from simulator.runtime.spawn import Send, Worker, spawn
 
 LISTENING_SECONDS, NEWS_SECONDS = 0.05, 0.25
 
@@ -85,7 +85,7 @@ class _Crew:
         if seat in self._workers and self._determinism[seat] != needs.is_deterministic:
             self._workers.pop(seat).stop()
         if seat not in self._workers:
-            self._workers[seat], self._determinism[seat] = Worker(), needs.is_deterministic
+            self._workers[seat], self._determinism[seat] = spawn(1, __name__)[0], needs.is_deterministic
         self._workers[seat].send(functools.partial(_train, config, place, self._sources.of(config.data)))
         self._busy[seat] = config
 
