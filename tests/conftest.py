@@ -33,6 +33,7 @@ from simulator.job.runner import Runner
 from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
+from simulator.reports import figures, page
 from simulator.runtime.group import Group
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -107,7 +108,14 @@ def quicker_start_ups():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "parse", parse)
         patch.setattr(backend, "load", load_once)
+        patch.setattr(page, "drawn", lambda *_: b"<svg/>")
         yield
+
+
+@pytest.fixture
+def with_charts(monkeypatch):
+    """Other tests' pages have none, since drawing them takes longer than a small run."""
+    monkeypatch.setattr(page, "drawn", figures.drawn)
 
 
 @pytest.fixture(scope="session")

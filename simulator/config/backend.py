@@ -21,10 +21,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from simulator.config import catalog
-from simulator.config.includes import check_includes, check_interpolations
 from simulator.errors import ConfigError
-from simulator.runs.yaml_limits import checked_yaml
+from simulator.runs.yaml_files import checked_yaml
+from simulator.runtime import signals
 
+MOST_SECONDS = 5
 to_yaml, missing_keys = OmegaConf.to_yaml, OmegaConf.missing_keys
 _sharing_time: list[Any] = []
 """The config that was resolved last, which has the time in its cache."""
@@ -40,7 +41,6 @@ def initialised(preset: str | None, is_built_in: bool = False) -> Iterator[tuple
     path = create_config_search_path(str(catalog.CONF))
     if not is_built_in and (folders := catalog.searched()[1:]):
         name = catalog.primary[0].stem if catalog.primary else name
-        check_includes([name, *([f"experiment/{preset}"] if preset else [])])
         for folder in folders:
             path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
     earlier = GlobalHydra.instance().hydra
@@ -50,11 +50,24 @@ def initialised(preset: str | None, is_built_in: bool = False) -> Iterator[tuple
             warnings.simplefilter("ignore")
             hydra.version.setbase("1.3")
             Hydra.create_main_hydra2("fedstack", path)
-            if preset and name != "config":
-                overrides += _choices_of(overrides)  # Hydra would let the primary config's win, and mix two methods.
-            yield name, overrides
+            with contextlib.nullcontext() if is_built_in else _bounded("its defaults lists and aliases"):
+                if preset and name != "config":
+                    overrides += _choices_of(overrides)  # Hydra would let the primary's win, and mix two methods.
+                yield name, overrides
     finally:
         GlobalHydra.instance().hydra = earlier
+
+
+@contextlib.contextmanager
+def _bounded(what: str) -> Iterator[None]:
+    """Hydra sets no bound to how far a config expands."""
+    try:
+        with signals.watchdog(MOST_SECONDS, 0):
+            yield
+    except Exception as error:
+        if not signals.has_hung():
+            raise
+        raise ConfigError(f"the config is still expanding after {MOST_SECONDS} s. Do {what} multiply?") from error
 
 
 def _choices_of(overrides: list[str]) -> list[str]:
@@ -103,13 +116,13 @@ def at_one_time() -> Iterator[None]:
 def resolved(values: dict[str, Any]) -> Any:
     if "${" not in repr(values):
         return values  # Resolving takes most of the time, which adds up in a large sweep.
-    check_interpolations(values)
     try:
         config = OmegaConf.create(values)
         for earlier in _sharing_time:
             OmegaConf.copy_cache(earlier, config)
         _sharing_time[:] = [config for _ in _sharing_time]
-        return OmegaConf.to_container(config, resolve=True)
+        with _bounded("its interpolations"):
+            return OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 

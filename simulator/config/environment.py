@@ -6,14 +6,30 @@ Our own keys and all numbers are resolved at once, since they say what is traine
 
 import functools
 import hashlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from simulator.choices import Custom, settings_of
 from simulator.config import backend
 from simulator.config.config import GROUPS, Config, to_dict
-from simulator.config.includes import REFERENCE, Key, nodes_of, referred_to
 
 RESOLVER = "oc.env"
+REFERENCE = re.compile(r"\$\{\s*(\.*)([^${}:\s]+)\s*}")
+"""An interpolation that names another key."""
+Key = tuple[str, ...]
+
+
+def nodes_of(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    yield key, value
+    for name, inner in value.items() if isinstance(value, dict) else enumerate(value if type(value) is list else ()):
+        yield from nodes_of(inner, (*key, str(name)))
+
+
+def referred_to(reference: re.Match[str], key: Key) -> Key:
+    """By a `REFERENCE` in the value of `key`."""
+    dots, path = reference.groups()
+    return (*(key[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path))
 
 
 def resolved_but_secrets(values: dict[str, Any]) -> Any:

@@ -1,10 +1,11 @@
 """Hydra's launcher plug-ins, and its `--info`."""
 
-import contextlib
 import functools
+import io
 import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,17 +96,23 @@ def show_info(topic: str, words: list[str]) -> None:
     """Print what Hydra knows of the files and plug-ins that these overrides choose."""
     groups = "|".join([*(group for group in catalog.groups() if group != "experiment"), "hydra/launcher"])
     chosen = [match[1] for word in words if (match := re.fullmatch(rf"\+*(({groups})=\w+)", word))]
-    logger = logging.getLogger()
+    logger, shown = logging.getLogger(), io.StringIO()
     before = logger.level, logger.handlers
     logger.handlers = []
     try:
-        with backend.initialised(_preset(words)) as (name, overrides), _refusing("--info"):
+        # It is printed afterwards, since a pager may take longer than composing is allowed to.
+        with (
+            backend.initialised(_preset(words)) as (name, overrides),
+            _refusing("--info"),
+            redirect_stdout(shown),
+        ):
             instance = GlobalHydra.instance().hydra
             assert instance is not None
             instance.show_info(topic, name, [*overrides, *chosen])
     finally:
         logger.setLevel(before[0])
         logger.handlers = before[1]
+    print(shown.getvalue(), end="")
 
 
 def _call(task: Callable[[str], Any], config: DictConfig) -> Any:
@@ -118,7 +125,7 @@ def _preset(words: list[str]) -> str | None:
     return names[-1] if names and names[-1] in catalog.options("experiment") else None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _refusing(setting: str) -> Iterator[None]:
     try:
         yield

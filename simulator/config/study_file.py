@@ -15,7 +15,7 @@ from simulator.config.config import GROUPS
 from simulator.config.overrides import Override
 from simulator.config.study import Axis, Method, Study, folder_of, keys_of
 from simulator.errors import ConfigError, nearest
-from simulator.runs.yaml_limits import checked_yaml
+from simulator.runs.yaml_files import checked_yaml
 
 SECTIONS = ("settings", "axes", "grid", "methods", "tune", "report", "published")
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"

@@ -70,6 +70,10 @@ class FederatedData:
     inputs: Inputs | None = None
     padding: int | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A rank gets its arrays as `np.memmap`, which is several times slower to index."""
+        vars(self).update({key: np.asarray(own) if isinstance(own, np.memmap) else own for key, own in state.items()})
+
     @property
     def clients(self) -> int:
         return len(self.offsets) - 1

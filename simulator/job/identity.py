@@ -14,8 +14,7 @@ from typing import Any
 
 from simulator.choices import LIVE, Custom, import_from, locate
 from simulator.config.config import Config, place, to_dict
-from simulator.config.environment import hashes_of_secrets
-from simulator.config.includes import nodes_of
+from simulator.config.environment import hashes_of_secrets, nodes_of
 from simulator.config.keys import PATHS
 from simulator.errors import ConfigError
 from simulator.job.code import code_hashes

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from simulator import __version__
 from simulator.config.config import to_dict
-from simulator.config.includes import nodes_of
+from simulator.config.environment import nodes_of
 from simulator.config.keys import FREE_ON_RESUME, PATHS
 from simulator.errors import ConfigError
 from simulator.job.job import Job

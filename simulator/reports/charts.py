@@ -51,12 +51,6 @@ class Series:
         return MARKERS[self.style % len(MARKERS)] if self.is_patterned else "o" if len(self.x) == 1 else ""
 
     @property
-    def extent(self) -> tuple[float, float]:
-        """The lowest and the highest point, with the band."""
-        spread = 0 if self.spread is None else self.spread
-        return (self.y - spread).min(), (self.y + spread).max()
-
-    @property
     def colour(self) -> str:
         return COLOURS[self.style % len(COLOURS)]
 

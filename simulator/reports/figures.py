@@ -1,4 +1,4 @@
-"""Charts as files for a paper, by matplotlib."""
+"""Charts for pages and papers, by matplotlib."""
 
 import contextlib
 import io
@@ -25,18 +25,22 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",
 }
 # At the size that it is printed in, beside text of 9 or 10 points.
 PAPER: dict[Any, Any] = {"font.size": 7, "axes.titlesize": 7.5, "axes.titlepad": 3, "axes.linewidth": 0.6}
 PAPER |= {f"{axis}tick.major.{key}": value for axis in "xy" for key, value in {"size": 2, "pad": 1.5}.items()}
 # In points: the least width of a panel, the room left of the panels, a line's height, and what fits a page.
 PANEL, MARGIN, LINE, TALLEST = 62, 32, 9.5, 480
+# Without a date, the same chart gives the same file.
+METADATA = {"pdf": {"CreationDate": None}, "svg": dict.fromkeys(["Creator", "Date", "Format", "Type"])}
 MISSING = "Glyph .* missing"
 MOST_PANELS, MOST_LINES = 24, 20  # Beyond these, the panels or the legend take a whole column.
 
 
 def drawn(chart: Chart, kind: str) -> bytes:
-    """As a `pdf` or a `png`, without the title, which belongs in a caption."""
+    """As a `pdf`, a `png` or an `svg`, without the title, which belongs in a caption."""
     with _figure((8, 3.4) if chart.bar_width else (4.6, 3), {}) as figure:
         axes = figure.subplots()
         marks = _bars(axes, chart) if chart.bar_width else [_line(axes, series) for series in chart.series]
@@ -49,8 +53,12 @@ def drawn(chart: Chart, kind: str) -> bytes:
         return _saved(figure, kind, bbox_inches="tight")
 
 
-def drawn_panels(panels: Panels, width: float) -> bytes:
-    """A PDF that is `width` points wide, so that it is printed as it is drawn."""
+def fits(panels: Panels) -> bool:
+    return len(panels.charts) <= MOST_PANELS and len(panels.legend) <= MOST_LINES
+
+
+def drawn_panels(panels: Panels, width: float, kind: str = "pdf") -> bytes:
+    """It is `width` points wide, so that it is printed as it is drawn."""
     charts, legend = panels.charts, panels.legend
     down = math.ceil(len(charts) / max((width - MARGIN) // PANEL, 1))
     across = math.ceil(len(charts) / down)
@@ -90,7 +98,7 @@ def drawn_panels(panels: Panels, width: float) -> bytes:
         }
         handles = [marks[series.label, series.style] for series in legend]
         figure.legend(handles, labels, loc="outside upper center", ncols=legend_columns, frameon=False, **spacing)
-        return _saved(figure, "pdf")
+        return _saved(figure, kind)
 
 
 def _middle(height: float, legend_height: float) -> float:
@@ -110,7 +118,7 @@ def _figure(inches: tuple[float, float], style: dict[Any, Any]) -> Iterator["Fig
 
 def _saved(figure: "Figure", kind: str, **how: Any) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format=kind, dpi=150, metadata={"CreationDate": None} if kind == "pdf" else {}, **how)
+    figure.savefig(file, format=kind, dpi=150, metadata=METADATA.get(kind), **how)
     return file.getvalue()
 
 
@@ -128,10 +136,14 @@ def _line(axes: "Axes", series: Series) -> Any:
 
 
 def _bars(axes: "Axes", chart: Chart) -> list[Any]:
-    marks = []
-    for number, series in enumerate(chart.series):
-        base = np.sum([0 * series.y, *(lower.y for lower in chart.series[:number])], 0)
-        marks.append(axes.bar(series.x, series.y, 0.9 * chart.bar_width, base, color=series.colour)[0])
+    """Each series is one object, since `axes.bar` would take seconds for the classes of many clients."""
+    marks, top = [], np.zeros(len(chart.series[0].x))
+    edges = (chart.series[0].x[:, None] + chart.bar_width * np.array([-0.45, 0.45, 0.5])).ravel()
+    for series in chart.series:
+        base, top = top, top + series.y
+        is_bar = (series.y[:, None] * [1, 1, 0]).ravel() != 0
+        marks.append(axes.fill_between(edges, base.repeat(3), top.repeat(3), is_bar, color=series.colour, linewidth=0))
+    axes.set_ylim(bottom=0)
     return marks
 
 

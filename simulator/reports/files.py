@@ -7,7 +7,7 @@ from pathlib import Path
 from simulator.notes import Notes, counted
 from simulator.reports import page
 from simulator.reports.comparison import UNITS, Comparison
-from simulator.reports.figures import MOST_LINES, MOST_PANELS, drawn, drawn_panels
+from simulator.reports.figures import MOST_LINES, MOST_PANELS, drawn, drawn_panels, fits
 from simulator.reports.latex import fitted_tabular, plain_tabular
 from simulator.reports.panels import Panels
 from simulator.reports.saving import PAPER
@@ -39,7 +39,7 @@ def paper_files(
         files[f"{name}.tex"], files[f"{name}.md"] = fitted_tabular(table, width), table.as_markdown()
         files[f"{name}.csv"] = as_csv(table.records)
     for name, panels in ((name, each.finished()) for name, each in figures.items()):
-        if len(panels.charts) > MOST_PANELS or len(panels.legend) > MOST_LINES:
+        if not fits(panels):
             notes.warn(
                 f"a figure in {PAPER}/ has at most {MOST_PANELS} panels and {MOST_LINES} lines, so these have only "
                 "their CSV files. Narrow the report with --select or --where"

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
 
-from simulator.reports import svg
 from simulator.reports.charts import Chart
+from simulator.reports.figures import drawn, drawn_panels, fits
 from simulator.reports.panels import Panels
 from simulator.reports.tables import Table
 
+PANELS_WIDTH = 520  # In points, before the page stretches them.
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff }
 body { max-width: 1120px; margin: 2em auto; padding: 0 1em }
@@ -16,11 +17,7 @@ h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 h1, p, li, figcaption { overflow-wrap: anywhere }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 .charts { gap: 1em 2.5em; margin-top: 1.5em }
-.panels { grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 1em; margin-top: .8em }
-.panels svg text { font-size: 16px } .best { font-weight: 700 }
-figure { margin: 0 } figcaption { font-weight: 600 }
-svg text { font-size: 12px; fill: #444 } .grid { stroke: #ddd }
-.legend { font-size: 13px; margin: 0 } .legend span { display: inline-block; margin-right: 1em }
+figure { margin: 0 } figcaption, .best { font-weight: 600 } svg { width: 100%; height: auto }
 .scrolls { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .8em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
@@ -77,15 +74,19 @@ def _scrolling(rows: Iterable[str]) -> str:
 
 
 def figures(all_panels: Sequence[Panels]) -> str:
-    """Those of several panels get a heading and one legend each. The others stand side by side."""
+    """Those of several panels take the page's width. The others stand side by side."""
     parts = [charts(replace(each.charts[0], title=each.title) for each in all_panels if not each.charts[0].title)]
     for each in (each for each in all_panels if each.charts[0].title):
-        limits = each.limits()
-        drawn = "".join(svg.figure(chart, limits, has_legend=False) for chart in each.charts)
-        parts += [element("h2", each.title), svg.legend(each.legend), f'<div class="charts panels">{drawn}</div>']
+        drawing = _inline(drawn_panels(each, PANELS_WIDTH, "svg")) if fits(each) else charts(each.charts)
+        parts += [element("h2", each.title), drawing]
     return "".join(parts)
 
 
 def charts(all_charts: Iterable[Chart]) -> str:
     """Those that have anything to show."""
-    return f'<div class="charts">{"".join(svg.figure(chart) for chart in all_charts if chart.series)}</div>'
+    shown = (element("figcaption", chart.title) + _inline(drawn(chart, "svg")) for chart in all_charts if chart.series)
+    return f'<div class="charts">{"".join(f"<figure>{each}</figure>" for each in shown)}</div>'
+
+
+def _inline(svg: bytes) -> str:
+    return svg[svg.index(b"<svg") :].decode()

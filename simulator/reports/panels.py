@@ -48,11 +48,6 @@ class Panels:
                 found.setdefault((series.label, series.style), series)
         return list(found.values())
 
-    def limits(self) -> list[float]:
-        """Of the y axis, if the panels share it."""
-        ends = [end for chart in self.charts for series in chart.series for end in series.extent]
-        return [min(ends), max(ends)] if self.shares_y else []
-
     def finished(self) -> "Panels":
         """Without the lines of runs that haven't finished."""
         charts = [replace(chart, series=[s for s in chart.series if not s.is_dotted]) for chart in self.charts]

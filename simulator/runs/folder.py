@@ -16,7 +16,7 @@ import yaml
 from simulator.errors import ConfigError
 from simulator.runs import checkpoints
 from simulator.runs.files import fitting_name
-from simulator.runs.yaml_limits import read_yaml
+from simulator.runs.yaml_files import checked_yaml
 
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
@@ -98,8 +98,8 @@ def _own_config(path: Path) -> tuple[dict[str, Any] | None, str | None]:
 
 
 def _read_config(file: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
-        config = read_yaml(file)
+    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        config = yaml.safe_load(checked_yaml(file))
         # Every version writes this key last. Without it, defaults would silently stand in for what is lost.
         if isinstance(config, dict) and isinstance(config.get("profile"), bool):
             return config

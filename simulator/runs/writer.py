@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
 
 from simulator.data.description import Description
@@ -17,8 +18,7 @@ from simulator.evaluation.evaluator import ByClient
 from simulator.federation.stats import CLOCK
 from simulator.notes import WARNING
 from simulator.runs import folder
-from simulator.runs.events import Events
-from simulator.runs.files import Appender, as_csv, replace_file
+from simulator.runs.files import Appender, as_csv, replace_file, writing
 from simulator.runs.progress import Progress, round_line, say
 from simulator.runs.trained import model_file
 
@@ -28,12 +28,18 @@ EMPTY_ROUNDS = 5  # So many in a row get a warning.
 
 class RunWriter(contextlib.ExitStack):
     def __init__(self, path: Path, rounds: int, done: int, introduction: list[str], task: str) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         super().__init__()
         self._task = task
         self._path, self._rounds, self._empty, self._has_warned = path, rounds, 0, False
         self._log = self.enter_context(contextlib.closing(Appender(path / folder.LOG)))
         self._metrics = self.enter_context(contextlib.closing(Appender(path / folder.METRICS)))
-        self._events = self.enter_context(contextlib.closing(Events(path / folder.TENSORBOARD, done)))
+        self._writing_events = writing(path / folder.TENSORBOARD)
+        # TensorBoard forgets what a killed run wrote after its last checkpoint.
+        events = self._writing_events(SummaryWriter)(path.resolve() / folder.TENSORBOARD, "", done + 1, flush_secs=2)
+        self._events: Any = events.file_writer
+        self.callback(self._writing_events(events.close))
         self._noted: set[str] = set()
         for line in introduction:
             self._note(line)
@@ -41,7 +47,8 @@ class RunWriter(contextlib.ExitStack):
 
     def round(self, metrics: Metrics) -> None:
         self._metrics.write(f"{json.dumps(metrics, allow_nan=False)}\n".encode())
-        self._events.write(metrics)
+        scalars = [{"tag": tag, "simple_value": v} for tag, v in metrics.items() if "/" in tag and v is not None]
+        self._writing_events(self._events.add_summary)(Summary(value=scalars), metrics["round"])
         self._log.write(f"{round_line(metrics, self._rounds, self._task)}\n".encode())
         self._progress.show(metrics)
         self._empty = self._empty + 1 if CLOCK in metrics and not metrics["train/clients"] else 0

@@ -92,6 +92,10 @@ def beat() -> None:
     _quiet_ticks = 0
 
 
+def has_hung() -> bool:
+    return _quiet_ticks >= _TICKS
+
+
 @contextlib.contextmanager
 def watchdog(seconds: float, rank: int) -> Iterator[None]:
     """Raise Hung wherever this rank is, after `seconds` without a beat.
@@ -103,17 +107,17 @@ def watchdog(seconds: float, rank: int) -> Iterator[None]:
     def tick(_: int, frame: FrameType | None) -> None:
         global _quiet_ticks
         _quiet_ticks += 1
-        if _quiet_ticks >= _TICKS:
+        if has_hung():
             where = "".join(traceback.format_stack(frame, limit=4)).rstrip()
             raise Hung(f"rank {rank} timed out: it has made no progress for timeout={seconds:g} s, in\n{where}")
 
     beat()
     previous = signal.signal(signal.SIGALRM, tick)
-    signal.setitimer(signal.ITIMER_REAL, *[min(seconds, 1e8) / _TICKS] * 2)
+    timer = signal.setitimer(signal.ITIMER_REAL, *[min(seconds, 1e8) / _TICKS] * 2)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, previous)
 
 

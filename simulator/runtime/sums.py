@@ -83,7 +83,7 @@ class OrderlessSum:
                     self._digits[name, place] = digits.long()
 
     def total(self, group: Group, extents: Sequence[dict[Hashable, Extent]]) -> dict[Hashable, Tensor]:
-        """The sums over all ranks, by one all-reduce. It needs the `extents` of each, in the same order on every rank."""
+        """The sums over all ranks, by one all-reduce. Every rank gives all ranks' `extents`, in their order."""
         order = {name: self._widen(name, extent) for own in extents for name, extent in own.items()}
         keys = [(name, place) for name, extent in order.items() for place in reversed(extent.places)]
         sizes = [math.prod(order[name].shape) for name, _ in keys]

@@ -102,7 +102,7 @@ def test_a_label_stays_text_and_inside_the_studys_folder(read):
         ("methods: {A: {hydra/launcher: joblib}}", "under `settings:`"),
         ("methods: {A: {}}\ntune: [val/loss]", "tune must be a validation score"),
         ("methods: {A: {}}\naxes: {seed: range(999), rounds: range(999)}", "has 998,001 combinations"),
-        ("methods: &a {A: *a}", "holds an alias of itself"),
+        ("methods: &a {A: *a}", "its aliases recur"),
     ],
 )
 def test_a_bad_file_is_refused(read, text, message):

@@ -1,5 +1,7 @@
 """Tables in folders, without a header, with odd columns; and large ones, whose numbers are read by a quicker way."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 from simulator.data.files import cache
 from simulator.data.files.tables import delimited, profile
+from simulator.data.files.tables.table import Chunk
 from simulator.data.sources.reader import Purpose
 from simulator.errors import ConfigError
 
@@ -157,6 +160,14 @@ def outcome(reader):
     return train.x.tobytes(), train.y.tolist(), source.encoding, source.notes
 
 
+def by_pythons_reader(file, wanted):
+    with file.path.open(encoding=file.encoding) as text:
+        lines = itertools.islice(file._lines(text), file.skipped, None)
+        rows = {n: file._cells(n, itertools.chain([line], (more for _, more in lines))) for n, line in lines}
+    rows = {number: cells for number, cells in rows.items() if cells}
+    yield Chunk(np.array(list(rows)), [pa.array([cells[k] for cells in rows.values()]) for k in wanted])
+
+
 ODD = ["", "NA", "nan", "inf", "007", "1.234", '"1,234"', '"1,5"', "2.5", "1e39", "1e3", "+3", " 4 ", "5%", "x", "-0"]
 ODD += ['"6"', '"a""b"', 'a"b', '"a"b', '"a\nb"', '"', ' "7"', "1,2", "\n", "\n,,\n", "\na,b,y\n", "e\u0301", "0x10"]
 
@@ -167,8 +178,7 @@ ODD += ['"6"', '"a""b"', 'a"b', '"a"b', '"a\nb"', '"', ' "7"', "1,2", "\n", "\n,
     st.sampled_from(",,;"),
     st.booleans(),
 )
-@pytest.mark.parametrize("block", [60, 10_000])
-def test_the_quick_ways_give_what_reading_cell_by_cell_does(tmp_path_factory, block, forms, odd, delimiter, is_kept):
+def test_the_quick_ways_give_what_reading_cell_by_cell_does(tmp_path_factory, forms, odd, delimiter, is_kept):
     rows = [[form.format((row + column) % 4) for column, form in enumerate(forms)] for row in range(40)]
     for row, column, cell in odd:
         rows[row][column] = cell
@@ -176,12 +186,11 @@ def test_the_quick_ways_give_what_reading_cell_by_cell_does(tmp_path_factory, bl
     file.write_text("\n".join(map(delimiter.join, [["a", "b", "y"], *rows])), "utf-8")
     reader = config_of(f"data=csv data.path={file} data.label=y").data
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited._File, "_plain", lambda *_: None)
+        patch.setattr(delimited._File, "chunks", by_pythons_reader)
         patch.setattr(profile.numbers, "plain", lambda _: None)
         expected = outcome(reader)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"BLOCK": block, "BLOCK_A_COLUMN": 1, "CELLS_A_CHUNK": 30}.items():
-            patch.setattr(delimited, name, value)
+        patch.setattr(delimited, "CELLS_A_CHUNK", 30)
         patch.setattr(profile, "LEAST_SKIMMED", 5)
         patch.setattr(profile, "FIRST_ROWS", 3)
         patch.setattr(cache, "IN_MEMORY", 2**30 if is_kept else 0)
@@ -194,10 +203,10 @@ def test_a_clean_table_is_read_once_by_arrow_and_few_of_its_cells_are_matched(re
     monkeypatch.setattr(
         profile.numbers, "matching", lambda cells, form: matched.append(len(cells)) or matching(cells, form)
     )
-    monkeypatch.setattr(delimited._File, "_row_by_row", None)
+    monkeypatch.setattr(delimited._File, "_cells", None)
     x = np.random.default_rng(0).normal(size=20_000)
     source = read(
-        '"x","count","kind",y\n' + "".join(f'{v},{k // 2 % 97},"a, {k % 2}",{v * v}\n' for k, v in enumerate(x))
+        '"x","count","kind",y\n' + "".join(f'{v},{k // 2 % 97},"a {k % 2}",{v * v}\n' for k, v in enumerate(x))
     )
     np.testing.assert_array_equal(source.splits["train"].x[:, :2].T, np.float32([x, np.arange(len(x)) // 2 % 97]))
     assert max(matched) <= profile.FIRST_ROWS

@@ -140,8 +140,8 @@ def test_the_first_rows_features(table, content, more, expected):
             ["data.split=s", "data.group=g"],
             "line 3: group 7 is in the test split",
         ),
-        ("a,y\n1,é\n".encode() + b"2,\xe9\n", [], "line 3: not valid UTF-8, though other lines are"),
-        (b"PK\3\4", [], "is a zip archive or a spreadsheet"),
+        ("a,y\n1,é\n".encode() + b"2,\xe9\n", [], "line 3: is not valid utf-8"),
+        (b"PK\3\4", [], "If it is an archive or a spreadsheet"),
         (b"PAR1 cut short", [], "not a whole Parquet file"),
         ("a,y\n1,0.5\n2,1\n", ["task=classification"], "the labels include 0.5, so they are not classes"),
         pytest.param(

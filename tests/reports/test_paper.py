@@ -56,8 +56,10 @@ def test_latex_gets_text_and_never_a_command():
 def drawn(monkeypatch):
     """The paper's figures, as they were saved."""
     found, saved = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: [saved(self, *a, **k), found.append(self)])
-    return lambda: [figure for figure in found if figure.legends]
+    monkeypatch.setattr(
+        Figure, "savefig", lambda self, *a, **k: [saved(self, *a, **k), found.append((self, k["format"]))]
+    )
+    return lambda: [figure for figure, kind in found if figure.legends and kind == "pdf"]
 
 
 def looks(axes):

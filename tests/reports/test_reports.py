@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 import yaml
 from conftest import Run, clients_of, config_of, contents
-from hypothesis import given
-from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import simulator
 from simulator.cli.main import main
 from simulator.config import catalog
 from simulator.config.config import to_dict
 from simulator.errors import Diverged
-from simulator.reports import svg
+from simulator.reports import figures
 from simulator.reports.charts import Chart, Series
 from simulator.runtime.spawn import LocalRanks
 
+pytestmark = pytest.mark.usefixtures("with_charts")
 HOSTILE = "<script>alert(1)</script>&$_x$"
 
 
@@ -70,15 +70,11 @@ def test_a_diverged_run_has_a_page_that_says_so(run, tmp_path):
     assert Run(tmp_path / "run").summary["error"] in text
 
 
-@given(st.lists(st.floats(-1e30, 1e30, width=64), min_size=1, max_size=9), st.booleans())
-def test_any_finite_numbers_are_drawn_inside_the_frame(values, bars):
-    y = np.abs(values) if bars else np.array(values)
-    drawn = svg.figure(Chart("", "", "", [Series("a", np.arange(len(y)), y)], float(bars)))
-    assert "nan" not in drawn
-    assert 2 <= drawn.count('text-anchor="end"') <= 9
-    if not bars:
-        heights = [float(point.split(",")[1]) for point in drawn.split('points="')[1].split('"')[0].split()]
-        assert svg.TOP - 0.1 <= min(heights) <= max(heights) <= svg.BOTTOM + 0.1
+def test_bars_are_stacked_and_centred_on_their_places():
+    series = [Series("a", np.arange(3), np.array([2, 0, 1])), Series("b", np.arange(3), np.array([3, 4, 0]))]
+    marks = figures._bars(Figure().subplots(), Chart("", "", "", series, 1))
+    boxes = [[path.get_extents().extents.round(2).tolist() for path in mark.get_paths()] for mark in marks]
+    assert boxes == [[[-0.45, 0, 0.45, 2], [1.55, 0, 2.45, 1]], [[-0.45, 2, 0.45, 5], [0.55, 0, 1.45, 4]]]
 
 
 @pytest.fixture
@@ -226,7 +222,8 @@ def test_a_users_metric_can_be_one_to_lower(written, report):
 
 def test_lines_of_very_unlike_lengths_get_a_logarithmic_axis():
     lines = [Series("", np.array([0.002, end]), np.ones(2)) for end in (0.05, 30.0)]
-    assert {"0.01", "0.1", "10"} <= set(Page(svg.figure(Chart("", "", "", lines))).words)
+    figures._ticks(axes := Figure().subplots(), Chart("", "", "", lines), "auto")
+    assert axes.get_xscale() == "log"
 
 
 def test_users_settings_stay_text_in_every_file(written, report, tmp_path):
@@ -281,7 +278,7 @@ def test_a_damaged_run_is_never_counted_wrongly(written, report, name, damage):
 
 def test_a_real_sweep_starts_its_ranks_once_skips_what_is_done_and_is_reported(tmp_path, report, monkeypatch):
     starts, start = [], LocalRanks._start
-    monkeypatch.setattr(LocalRanks, "_start", lambda self, size: [starts.append(size), start(self, size)])
+    monkeypatch.setattr(LocalRanks, "_start", lambda self, size, *more: [starts.append(size), start(self, size)])
     sweep = f"-m +experiment=fedprox rounds=3 local.epochs=2 local.lr=1e30,0.1 seed=0,1,2 run_dir={tmp_path}/runs"
     assert (main([*sweep.split(), "nprocs=2"]), starts) == (1, [2])
     done, cut, lost = (Run(tmp_path / f"runs/local.lr=0.1,seed={seed}") for seed in range(3))

@@ -1,23 +1,14 @@
-"""The quick ways to read a run's files give what the careful ways give."""
+"""Reading a run's damaged files."""
 
 import pytest
-import yaml
 
-from simulator.errors import ConfigError
+from simulator.runs.folder import config_fault
 from simulator.runs.summary import read_metrics
-from simulator.runs.yaml_limits import read_yaml
 
 
-@pytest.mark.parametrize("value", ["Größe 🙂", "a\udcffb", "1e-3", 1e-3, [[1]] * 2, [[k] for k in range(200)]])
-def test_a_config_is_read_as_it_was_written(tmp_path, value):
-    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump({"key": value}, allow_unicode=True), "utf-8")
-    assert read_yaml(file) == {"key": value}
-
-
-def test_a_depth_that_would_crash_libyaml_is_refused(tmp_path):
-    (file := tmp_path / "config.yaml").write_text("- " * 100_000)
-    with pytest.raises(ConfigError, match="nested too deeply"):
-        read_yaml(file)
+def test_a_config_that_is_nested_too_deeply_counts_as_garbled(tmp_path):
+    (tmp_path / "config.yaml").write_text("- " * 100_000)
+    assert "garbled" in config_fault(tmp_path)
 
 
 @pytest.mark.parametrize("middle", ["", "\n", '{"round": 2\n"loss": 1}\n', '{"round": 2}, {"round": 9}\n', "\0\0\n"])

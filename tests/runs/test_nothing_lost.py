@@ -114,7 +114,7 @@ def test_a_cut_config_is_named(run, tmp_path, capsys):
     assert capsys.readouterr().err.count("config.yaml is cut short or garbled") == 2
     (path / "config.yaml").write_text("profile: false\nmodel: &m {name: *m}")
     assert main(["report", str(path)]) == 2
-    assert "config.yaml: the anchor on line 2 holds an alias of itself" in capsys.readouterr().err
+    assert "config.yaml: its aliases recur" in capsys.readouterr().err
 
 
 def test_a_run_that_has_lost_its_data_hints_at_the_key(run, npz, tmp_path, capsys):

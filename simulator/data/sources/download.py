@@ -1,6 +1,5 @@
 """Finding a published data set: in the user's folder, or in a cache that is filled by checked downloads."""
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,34 +29,10 @@ class Published(Reader):
         name = url.rsplit("/", 1)[1]
         pooch.get_logger().setLevel("WARNING")
         try:
-            with contextlib.closing(_Bar(name)) as bar:
-                downloader = pooch.HTTPDownloader(progressbar=bar, timeout=30)
-                return Path(pooch.retrieve(url, f"md5:{md5}", name, cache, downloader=downloader))
+            downloader = pooch.HTTPDownloader(progressbar=True, timeout=30)
+            return Path(pooch.retrieve(url, f"md5:{md5}", name, cache, downloader=downloader))
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"data={self.name}: can't download {url} into {cache} ({one_line(error)}). "
                 "If you have the files, name their folder with data.path"
             ) from None
-
-
-class _Bar:
-    """A rich progress bar with the methods that pooch calls. It shows nothing unless a download starts."""
-
-    def __init__(self, name: str) -> None:
-        from rich.console import Console
-        from rich.progress import DownloadColumn, Progress
-
-        self.total = 0
-        self._progress = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
-        self._task = self._progress.add_task(f"downloading {name}")
-
-    def update(self, size: int) -> None:
-        self._progress.start()
-        self._progress.update(self._task, total=self.total or None, advance=size)
-
-    def reset(self) -> None:
-        self._progress.update(self._task, completed=0)
-
-    def close(self) -> None:
-        if self._progress.live.is_started:
-            self._progress.stop()

@@ -24,10 +24,7 @@ DAYS = [
     (r"\d\d?-[A-Za-z]{3}-\d\d", "%d-%b-%y"),
     (r"[A-Za-z]{3,9}[. ]+\d\d?[, ]+\d{4}", "%b-%d-%Y"),
 ]
-TIME = (
-    r"(?:[T ,]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[AaPp][Mm])?"
-    r" ?(?:Z|UTC|(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
-)
+TIME = r"(?:[T ,]+(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AaPp][Mm])? ?(?:Z|UTC|[-+]\d\d:?(?:\d\d)?)?))?"
 _PATTERNS = [(f"^(?P<day>{day}){TIME}$", form) for day, form in DAYS]
 
 
@@ -44,17 +41,11 @@ def readings(cells: Any) -> list[np.ndarray]:
 
 
 def _seconds(cells: Any, pattern: str, form: str) -> np.ndarray:
+    import pandas as pd
+
     parts = pc.extract_regex(cells, pattern)
-
-    def number(name: str) -> np.ndarray:
-        text = pc.utf8_ltrim(parts.field(name), "+")
-        return np.asarray(pc.cast(pc.if_else(pc.equal(text, ""), "0", text), pa.float64()))
-
-    days = pc.dictionary_encode(parts.field("day"))
-    plain = pc.replace_substring_regex(days.dictionary, "[-/., ]+", "-")
-    plain = pc.replace_substring_regex(plain, "([A-Za-z]{3})[A-Za-z]+", r"\1")
-    midnight = pc.cast(pc.strptime(plain, form, "s", error_is_null=True), pa.int64()).take(days.indices)
-    half, hour = pc.utf8_lower(parts.field("half")), number("hour")
-    hour = np.where(np.asarray(pc.equal(half, "")), hour, hour % 12 + 12 * np.asarray(pc.equal(half, "pm")))
-    zone = 60 * number("zone_hours") + np.copysign(number("zone_minutes"), number("zone_hours"))
-    return np.asarray(np.asarray(midnight, float) + 60 * (60 * hour + number("minute") - zone) + number("second"))
+    days = pc.replace_substring_regex(parts.field("day"), "[-/., ]+", "-")
+    days = pc.replace_substring_regex(days, "([A-Za-z]{3})[A-Za-z]+", r"\1")
+    midnights = pc.cast(pc.strptime(days, form, "s", error_is_null=True), pa.int64())
+    times = pd.to_datetime("1970-01-01 " + parts.field("time").to_pandas(), format="mixed", errors="coerce", utc=True)
+    return np.asarray(midnights, float) + np.asarray((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds())

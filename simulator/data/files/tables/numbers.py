@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from simulator.data.files.tables.table import Decimal, bytes_of
+from simulator.data.files.tables.table import Decimal
 
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\u2013", "\u2014", ".", "\\n"]
+_USUAL_GAPS = pa.array([*MISSING, *map(str.upper, MISSING), "NaN", "None", "Null"])
 INFINITE = [sign + word for sign in ("", "+", "-", "\u2212") for word in ("inf", "infinity", "\u221e")]
 # What may stand between groups of three digits, besides the mark that is not the decimal one.
 GAPS = " \xa0\u202f\u2009'\u2019"
@@ -39,29 +40,18 @@ def infinite(cells: Any) -> np.ndarray:
 
 def plain(cells: Any) -> np.ndarray | None:
     """The numbers, if each cell is missing or written as a program would, and fits float32. This is quick."""
-    content, offsets = bytes_of(cells)
-    lengths = np.diff(offsets)
-    present = lengths > 0
-    if content.max(initial=0) > ord("9") and (short := np.flatnonzero(lengths <= max(map(len, MISSING)))).size:
-        present[short] = ~missing(cells.take(short))
-    if not present.all():
-        mask = pa.py_buffer(np.packbits(present, bitorder="little"))
-        cells = pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(content), mask)
+    gaps = pc.is_in(cells, _USUAL_GAPS)
+    cells = pc.if_else(gaps, None, cells) if gaps.true_count else cells
     try:
         pc.cast(cells[:16], pa.float64())  # A cast that fails is slow to do so.
         values = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
-    fitting = np.count_nonzero(np.abs(values) <= np.finfo(np.float32).max)
-    return values if fitting == np.count_nonzero(present) else None
+    return values if np.count_nonzero(np.abs(values) <= np.finfo(np.float32).max) == gaps.false_count else None
 
 
 def has_leading_zero(cells: Any) -> bool:
-    """Whether a cell begins with 0 and another digit."""
-    content, offsets = bytes_of(cells)
-    starts = offsets[:-1][np.diff(offsets) > 1]
-    second = content[starts[content.take(starts) == ord("0")] + 1]
-    return bool(((second >= ord("0")) & (second <= ord("9"))).any())
+    return bool(pc.match_substring_regex(cells.filter(pc.starts_with(cells, "0")), r"^0\d").true_count)
 
 
 def parsed(cells: Any, decimal: Decimal) -> np.ndarray:

@@ -84,19 +84,9 @@ def no_column(key: str, name: str, source: str, names: Sequence[str]) -> ConfigE
     return ConfigError(f"{key}={name}: {source} has no such column. {hint}")
 
 
-def bytes_of(cells: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The UTF-8 of an Arrow array of text, and the offsets [N + 1] of its cells in that."""
-    _, offsets, content = cells.buffers()
-    offsets = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + len(cells) + 1]
-    return np.frombuffer(content or b"", np.int8)[offsets[0] : offsets[-1]], offsets - offsets[0]
-
-
 def trimmed(column: Any) -> Any:
     import pyarrow.compute as pc
 
-    # Bytes beyond ASCII are negative here.
-    if len(column) > 1000 and bytes_of(column)[0].min(initial=127) > ord(" "):
-        return column
     return pc.utf8_trim(column, " \t\n\r\xa0\u202f\u200b\ufeff")
 
 
