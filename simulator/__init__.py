@@ -9,99 +9,78 @@ writing a method, `Task` for a loss with its metrics, and `Callback` for watchin
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from simulator.errors import ConfigError, RunError
-
 if TYPE_CHECKING:
-    from simulator.aggregation.attacks.attack import Attack
-    from simulator.aggregation.compression import Compression
-    from simulator.aggregation.rules.aggregator import Aggregator
-    from simulator.aggregation.server import ServerOptimizer
-    from simulator.algorithms.algorithm import Algorithm, SetupContext
-    from simulator.algorithms.fedavg import FedAvg
-    from simulator.api import Result, run
-    from simulator.components import Context
-    from simulator.data.partitions.custom import Partition
-    from simulator.engine.batches import Batch
-    from simulator.engine.gradients import StepGradient
-    from simulator.engine.local_step import LocalStep
-    from simulator.engine.weights import Weights, minus, norms, plus, times
-    from simulator.evaluation.evaluator import Models
-    from simulator.federation.federation import Federation
-    from simulator.federation.messages import Gather, Mean, Sum, Update
-    from simulator.federation.pack import Pack
-    from simulator.federation.server_step import State
-    from simulator.federation.workload import Workload
-    from simulator.models.parts import input_of
-    from simulator.population.graphs import Graph
-    from simulator.population.selection import Selection
-    from simulator.reports.frames import load_runs, report
-    from simulator.runs.callbacks import Callback
-    from simulator.tasks.custom import Task
+    from simulator.aggregation.attacks.attack import Attack as Attack
+    from simulator.aggregation.compression import Compression as Compression
+    from simulator.aggregation.rules.aggregator import Aggregator as Aggregator
+    from simulator.aggregation.server import ServerOptimizer as ServerOptimizer
+    from simulator.algorithms.fedavg import FedAvg as FedAvg
+    from simulator.api import Result as Result, run as run
+    from simulator.choices import Choice as Choice, derived as derived
+    from simulator.components import Context as Context
+    from simulator.data.partitions.custom import Partition as Partition
+    from simulator.engine.batches import Batch as Batch
+    from simulator.engine.gradients import StepGradient as StepGradient
+    from simulator.engine.local import LocalConfig as LocalConfig
+    from simulator.engine.local_step import LocalStep as LocalStep
+    from simulator.engine.weights import (
+        Weights as Weights,
+        holding as holding,
+        minus as minus,
+        norms as norms,
+        plus as plus,
+        times as times,
+    )
+    from simulator.errors import ConfigError as ConfigError, RunError as RunError, require as require
+    from simulator.evaluation.evaluator import Models as Models
+    from simulator.federation.federation import Federation as Federation
+    from simulator.federation.messages import Gather as Gather, Mean as Mean, Sum as Sum, Update as Update
+    from simulator.federation.pack import Pack as Pack
+    from simulator.federation.server_step import State as State
+    from simulator.federation.workload import Workload as Workload
+    from simulator.interface.algorithm import Algorithm as Algorithm
+    from simulator.interface.context import SetupContext as SetupContext
+    from simulator.models.architecture import Architecture as Architecture
+    from simulator.models.parts import batch_norms as batch_norms, input_of as input_of, output_of as output_of
+    from simulator.population.cohort import Cohort as Cohort
+    from simulator.population.graphs import Graph as Graph
+    from simulator.population.selection import Selection as Selection
+    from simulator.population.system import SystemConfig as SystemConfig
+    from simulator.reports.frames import load_runs as load_runs, report as report
+    from simulator.runs.callbacks import Callback as Callback
+    from simulator.tasks.custom import Task as Task
 
 __version__ = "0.3.0"
-__all__ = [
-    "Aggregator",
-    "Algorithm",
-    "Attack",
-    "Batch",
-    "Callback",
-    "Compression",
-    "ConfigError",
-    "Context",
-    "FedAvg",
-    "Federation",
-    "Gather",
-    "Graph",
-    "LocalStep",
-    "Mean",
-    "Models",
-    "Pack",
-    "Partition",
-    "Result",
-    "RunError",
-    "Selection",
-    "ServerOptimizer",
-    "SetupContext",
-    "State",
-    "StepGradient",
-    "Sum",
-    "Task",
-    "Update",
-    "Weights",
-    "Workload",
-    "input_of",
-    "load_runs",
-    "minus",
-    "norms",
-    "plus",
-    "report",
-    "run",
-    "times",
-]
-
 _MODULES = {
     "aggregation.attacks.attack": "Attack",
     "aggregation.compression": "Compression",
     "aggregation.rules.aggregator": "Aggregator",
     "aggregation.server": "ServerOptimizer",
-    "algorithms.algorithm": "Algorithm SetupContext",
     "algorithms.fedavg": "FedAvg",
     "api": "Result run",
+    "choices": "Choice derived",
+    "components": "Context",
     "data.partitions.custom": "Partition",
     "engine.batches": "Batch",
     "engine.gradients": "StepGradient",
+    "engine.local": "LocalConfig",
     "engine.local_step": "LocalStep",
-    "engine.weights": "Weights minus norms plus times",
+    "engine.weights": "Weights holding minus norms plus times",
+    "errors": "ConfigError RunError require",
     "evaluation.evaluator": "Models",
     "federation.federation": "Federation",
     "federation.messages": "Gather Mean Sum Update",
     "federation.pack": "Pack",
     "federation.server_step": "State",
     "federation.workload": "Workload",
-    "models.parts": "input_of",
-    "components": "Context",
+    "interface.algorithm": "Algorithm",
+    "interface.context": "SetupContext",
+    "models.architecture": "Architecture",
+    "models.parts": "batch_norms input_of output_of",
+    "population.cohort": "Cohort",
     "population.graphs": "Graph",
     "population.selection": "Selection",
+    "population.system": "SystemConfig",
     "reports.frames": "load_runs report",
     "runs.callbacks": "Callback",
     "tasks.custom": "Task",
@@ -109,6 +88,7 @@ _MODULES = {
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
         """Imported late, so that `fedstack --help` doesn't wait for torch."""

@@ -13,6 +13,10 @@ from simulator.errors import ConfigError, one_line, without_secrets
 
 LIVE = "python:"
 """A name that begins so stands for an object that was given to `simulator.run`."""
+Reasons = dict[str, object]
+"""Under some keys, with spaces between them: why they can't act, or something false if they can.
+
+A section stands for all its keys, and a group for its choice too."""
 
 
 def derived() -> Any:
@@ -34,6 +38,10 @@ class Choice:
     """Keys that mean the same for every option, so that a preset's values for them survive another choice."""
     rivals: ClassVar[tuple[str, ...]] = ()
     """Keys of which only one may have a value, so that typing one drops a preset's value for another."""
+
+    def without_effect(self, run: Any) -> Reasons:
+        """For the warning about settings that do nothing. `run` is the `Facts` of `job/effects.py`."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def test_what_an_algorithm_may_override():
     assert_still_takes(algorithm.models, lambda self, fed, state: 0)
     for hook, arguments in {"build": 0, "fitted": 1, "architecture": 1, "cohort_size": 2, "central": 2}.items():
         inspect.signature(getattr(algorithm, hook)).bind("self", *range(arguments))
-    assert_has(algorithm, "name cluster_size partial_work has_clients has_server_step refuses has_own_loss")
+    assert_has(algorithm, "name partial_work has_clients has_server_step refuses has_own_loss")
     assert_has(algorithm, "is_personal task")
 
 

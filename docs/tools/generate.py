@@ -26,17 +26,18 @@ API = {
     },
     "Your task": {"your-data.md#your-own-task": "Task"},
     "Your algorithm": {
-        "algorithm-api.md#algorithm": "Algorithm FedAvg",
+        "algorithm-api.md#algorithm": "Algorithm FedAvg Architecture",
         "algorithm-api.md#the-algorithm-interface": "State Weights",
-        "algorithm-api.md#federation": "Federation",
+        "algorithm-api.md#federation": "Federation Cohort",
         "algorithm-api.md#workload": "Workload",
         "algorithm-api.md#messages": "Update Mean Sum Gather",
         "algorithm-api.md#pack": "Pack",
         "algorithm-api.md#batch": "Batch",
         "algorithm-api.md#localstep": "LocalStep StepGradient",
         "algorithm-api.md#models": "Models",
-        "algorithm-api.md#setupcontext": "SetupContext Graph",
-        "algorithm-api.md#functions": "plus minus times norms input_of",
+        "algorithm-api.md#setupcontext": "SetupContext Graph LocalConfig SystemConfig",
+        "algorithm-api.md#functions": "plus minus times norms input_of output_of batch_norms holding "
+        "require derived Choice",
     },
     "Your components": {
         "component-api.md#state-and-randomness": "Context",

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.choices import Choice, derived
+from simulator.choices import Choice, Reasons, derived
 from simulator.errors import ConfigError, require
 
 SMALLEST_CLIP, LARGEST_CLIP = 1e-30, 1e30  # An adaptive bound stays within float32.
@@ -117,6 +117,12 @@ class Gaussian(Privacy):
         """Epsilon after so many rounds; None where it is infinite."""
         epsilon = _epsilon(self.accountant, rounds, self.delta)
         return epsilon if math.isfinite(epsilon) else None
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {
+            "aggregator.weighting": "privacy weighs all alike",
+            "privacy.clip_lr privacy.count_noise": self.quantile is None and "the clip is fixed",
+        }
 
 
 def check_noise(clip: float, multiplier: float | None, delta: float) -> None:

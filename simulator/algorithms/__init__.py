@@ -1,6 +1,5 @@
 """One file a method: the paper, the update rule, our departures, and then the code."""
 
-from simulator.algorithms.algorithm import CustomAlgorithm
 from simulator.algorithms.centralized import Centralized
 from simulator.algorithms.contrastive import FedSimClr, FedSimSiam
 from simulator.algorithms.ditto import Ditto
@@ -35,6 +34,7 @@ from simulator.algorithms.power_of_choice import PowerOfChoice
 from simulator.algorithms.qfedavg import QFedAvg
 from simulator.algorithms.scaffold import Scaffold
 from simulator.algorithms.splitfed import SplitFed
+from simulator.interface.algorithm import CustomAlgorithm
 from simulator.population.selection import CustomSelection, Uniform
 
 ALGORITHMS = {

@@ -7,13 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.central import Pool
-from simulator.engine.local import LocalConfig
-from simulator.engine.weights import Weights
-from simulator.federation.federation import Federation
-from simulator.federation.server_step import State
-from simulator.federation.server_training import train_centrally
+from simulator import Algorithm, Federation, LocalConfig, State, Weights
 
 
 @dataclass(frozen=True)
@@ -27,5 +21,4 @@ class Centralized(Algorithm):
         return {"model": model}
 
     def round(self, fed: Federation, state: State) -> State:
-        local, module = self.central(fed.trainer.local, fed.trainer.module)
-        return train_centrally(fed, module, local, state, Pool(fed.trainer.loader, fed.data.seen_rows))
+        return fed.central.train(state)

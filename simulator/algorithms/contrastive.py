@@ -5,7 +5,7 @@ The backbone, the projector and SimSiam's predictor are all averaged, by samples
 
 from dataclasses import dataclass
 
-from simulator.algorithms.fedavg import FedAvg
+from simulator import FedAvg
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,8 @@ Departures: v starts as the global model of the client's first round; mu is the 
 
 from dataclasses import dataclass
 
-from simulator.algorithms.fedavg import FedAvg
+from simulator import FedAvg, Federation, Models, Pack, State, Weights, Workload, require
 from simulator.algorithms.personalised import PERSONAL
-from simulator.engine.weights import Weights
-from simulator.errors import require
-from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,7 @@ If nobody reports, the model stays as it is.
 
 from dataclasses import dataclass
 
-from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.weights import Weights
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.federation.workload import Workload
+from simulator import Algorithm, Federation, Pack, State, Update, Weights, Workload
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ fine-tunes the whole model, which is `eval.finetune`.
 
 from dataclasses import dataclass, replace
 
-from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, Workload
-from simulator.choices import derived
+from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, Workload, derived
 
 
 @dataclass(frozen=True)

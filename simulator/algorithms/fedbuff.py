@@ -11,19 +11,23 @@ sets out again only after the server's step.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
-from simulator.engine.weights import Weights, times
-from simulator.errors import ConfigError, require
-from simulator.federation.asynchronous import next_arrivals
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.population.system import SystemConfig
+from simulator import (
+    Algorithm,
+    ConfigError,
+    Federation,
+    Pack,
+    SetupContext,
+    State,
+    SystemConfig,
+    Update,
+    Weights,
+    require,
+    times,
+)
 
 USUAL_BUFFER = 10  # The paper's.
 MOST_TRIES = 100_000  # The clients that set out, on average, for one that reports.
@@ -46,7 +50,7 @@ class FedBuff(Algorithm):
         return min(USUAL_BUFFER, drawn) if self.buffer == "auto" else self.buffer
 
     def fitted(self, context: SetupContext) -> Algorithm:
-        system, clients = context.system, len(context.data.trainers)
+        system, clients = context.system, context.clients
         buffer = self.cohort_size(min(context.clients_per_round, clients), system)
         require(buffer <= clients, "algorithm.buffer", buffer, f"at most the {clients} clients that train")
         losses = {
@@ -61,6 +65,9 @@ class FedBuff(Algorithm):
                 f"system.{key}={losses[key]}: fewer than 1 in {MOST_TRIES:,} clients would report, "
                 "and fedbuff would take too long to fill its buffer"
             )
+        rule: Any = context.aggregator
+        if rule.name == "fltrust" and rule.mixing is None and not rule.bucketing:
+            context.no_effect("algorithm.staleness", "aggregator=fltrust gives all updates one length")
         return replace(self, buffer=buffer)
 
     def init(self, fed: Federation, model: Weights) -> State:
@@ -68,23 +75,20 @@ class FedBuff(Algorithm):
         return {**super().init(fed, model), "flights": [], "versions": {}}
 
     def round(self, fed: Federation, state: State) -> State:
-        model, layout = state["model"], fed.trainer.layout
-        arrivals, versions = (
-            next_arrivals(fed, state["flights"], int(self.buffer)),
-            state["versions"] | {fed.round - 1: model},
-        )
+        model, arrivals = state["model"], fed.arrivals(state["flights"], int(self.buffer))
+        versions = state["versions"] | {fed.round - 1: model}
         staleness = fed.round - 1 - arrivals.versions
 
-        def work(pack: Pack) -> dict[str, Message]:
+        def work(pack: Pack) -> dict[str, Any]:
             start = {
                 name: torch.stack([versions[v][name] for v in arrivals.versions[pack.places].tolist()])
                 for name in model
             }
             # A stale change could make a variance negative, so buffers are measured from the present model.
-            origin = start | {name: model[name] for name in layout.buffers}
-            update = layout.difference(pack.fit(start, checked=False), origin)
+            origin = start | {name: w for name, w in model.items() if name not in pack.parameters}
+            update = pack.difference(pack.fit(start, checked=False), origin)
             discounts = (1.0 + staleness[pack.places]) ** -self.staleness
-            return {"update": Update(update | times({name: update[name] for name in layout.parameters}, discounts))}
+            return {"update": Update(update | times({name: update[name] for name in pack.parameters}, discounts))}
 
         update = fed.exchange(arrivals.cohort, work, evenly=True)["update"]
         fed.metrics["train/staleness"] = float(staleness.mean())

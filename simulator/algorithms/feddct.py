@@ -15,24 +15,28 @@ round out; there is no AutoAugment.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
-from simulator.choices import derived
-from simulator.engine.batches import Batch
-from simulator.engine.cut import crossing
-from simulator.errors import require
-from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.models.architecture import Architecture
-from simulator.models.ensemble import Combination, Divided, Ensemble
+from simulator import (
+    Algorithm,
+    Architecture,
+    Batch,
+    Cohort,
+    Federation,
+    Models,
+    Pack,
+    SetupContext,
+    State,
+    SystemConfig,
+    Update,
+    derived,
+    require,
+)
+from simulator.algorithms.ensemble import Combination, Divided, Ensemble
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class FedDct(Algorithm):
     mu: float
     stems: float = derived()
     """Their share of the ensemble's arithmetic."""
+    traffic: tuple[int, int] = derived()
+    """The ensemble's `cut_bytes` and `stem_bytes`."""
 
     task = "classification"
     refuses = dict.fromkeys(
@@ -60,9 +66,8 @@ class FedDct(Algorithm):
         for key in ("cotraining", "ramp", "mu"):
             require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
 
-    @property
-    def cluster_size(self) -> int:
-        return self.split
+    def cohort_size(self, drawn: int, system: SystemConfig) -> int:
+        return drawn // self.split
 
     def architecture(self, chosen: Architecture) -> Architecture:
         return Divided(chosen.divided(self.split), self.split, self.combine, name=chosen.name)
@@ -74,25 +79,38 @@ class FedDct(Algorithm):
         require(kept, "system.partial_work", "drop", "keep for feddct, whose clusters need every member")
         if spare := drawn % self.split:
             context.warn(f"{drawn} clients don't fill clusters of {self.split}, so {spare} sit each round out")
-        if self.clusters == "fixed" and (spare := context.data.population % self.split):
+        if self.clusters == "fixed" and (spare := context.clients % self.split):
             context.warn(f"the last {spare} clients are in no fixed cluster, and never train")
-        member, stem = context.module.get_submodule("members.0"), context.architecture.divided(self.split).stem
-        return replace(self, stems=crossing(member, context.x, str(stem)).share)
+        if not self.cotraining:
+            context.no_effect("algorithm.ramp", "algorithm.cotraining is 0")
+        ensemble, stem = context.module, context.architecture.divided(self.split).stem
+        assert isinstance(ensemble, Ensemble)
+        stems = replace(context, module=ensemble.members[0]).crossing(stem).share
+        return replace(self, stems=stems, traffic=(ensemble.cut_bytes, ensemble.stem_bytes))
+
+    def turns(self, fed: Federation) -> list[Cohort]:
+        """The first members of this round's clusters, then the second, and so on."""
+        rng, cohort, size = fed.generator("clusters"), fed.sample(), self.split
+        members = rng.permutation(len(cohort))[: len(cohort) // size * size]
+        if self.clusters == "fixed":
+            chosen = rng.choice(len(fed.all_clients) // size, len(cohort) // size, replace=False)
+            cohort = fed.sample(clients=fed.all_clients[(chosen[:, None] * size + np.arange(size)).ravel()])
+            members = np.arange(len(cohort))
+        return [cohort[members[turn::size]] for turn in range(size)]
 
     def weight(self, rounds_done: int) -> float:
         """Lambda."""
         return self.cotraining * (max(rounds_done / self.ramp, 0.01) if rounds_done < self.ramp else 1)
 
     def round(self, fed: Federation, state: State) -> State:
-        model, weight, ensemble = state["model"], self.weight(fed.round - 1), fed.trainer.module
-        assert isinstance(ensemble, Ensemble)
+        model, weight, (cut_bytes, stem_bytes) = state["model"], self.weight(fed.round - 1), self.traffic
 
         def loss(module: nn.Module, batch: Batch) -> Tensor:
             logits = module(batch.x)
             return sum((batch.loss(each) for each in logits.unbind(1)), batch.extras["weight"] * jensen_shannon(logits))
 
-        def work(*turns: Pack) -> dict[str, Message]:
-            weights, speeds = model, [fed.sampler.clock.trait("speed", each.clients, fed.now) for each in turns]
+        def work(*turns: Pack) -> dict[str, Any]:
+            weights, speeds = model, [fed.speeds(each.clients) for each in turns]
             for main, speed in zip(turns, speeds, strict=True):
                 # The members run their sub-models at once, so the main client waits for the slowest.
                 share = self.stems + (1 - self.stems) / self.split * speed / np.min(speeds, 0)
@@ -106,11 +124,11 @@ class FedDct(Algorithm):
                     share=share,
                 )
                 # What one client sends, another receives.
-                traffic = main.samples * ensemble.cut_bytes + (main is not turns[0]) * ensemble.stem_bytes
+                traffic = main.samples * cut_bytes + (main is not turns[0]) * stem_bytes
                 main.count(up=traffic, down=traffic)
-            return {"update": Update(fed.trainer.layout.difference(weights, model))}
+            return {"update": Update(turns[-1].difference(weights, model))}
 
-        out = fed.exchange(fed.sampler.clusters(fed.round, self.split, self.clusters == "fixed"), work)
+        out = fed.exchange(self.turns(fed), work)
         fed.metrics["train/cotraining"] = weight
         return fed.step(state, out["update"]) if out else state
 
@@ -118,9 +136,9 @@ class FedDct(Algorithm):
         def scores(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
             assert isinstance(module, Ensemble)
             logits = module.each(x)
-            found = fed.trainer.task.scores(output := module.combined(logits), y) | {"accuracy_top5": top5(output, y)}
+            found = fed.task.scores(output := module.combined(logits), y) | {"accuracy_top5": top5(output, y)}
             for number, own in enumerate(logits.unbind(1), 1):
-                found[f"sub{number}/accuracy"] = fed.trainer.task.scores(own, y)["accuracy"]
+                found[f"sub{number}/accuracy"] = fed.task.scores(own, y)["accuracy"]
                 found[f"sub{number}/accuracy_top5"] = top5(own, y)
             return found
 

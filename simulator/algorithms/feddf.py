@@ -17,8 +17,20 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Mean, Models, Pack, SetupContext, State, Update, Weights, minus
-from simulator.errors import require
+from simulator import (
+    Algorithm,
+    Batch,
+    Federation,
+    Mean,
+    Models,
+    Pack,
+    SetupContext,
+    State,
+    Update,
+    Weights,
+    minus,
+    require,
+)
 
 
 @dataclass(frozen=True)

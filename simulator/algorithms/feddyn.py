@@ -10,14 +10,9 @@ Departure: means are by samples held, unless aggregator.weighting=uniform.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
-from simulator.algorithms.algorithm import Algorithm
-from simulator.engine.weights import Weights
-from simulator.errors import require
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
+from simulator import Algorithm, Federation, Pack, State, Update, Weights, require
 
 
 @dataclass(frozen=True)
@@ -32,12 +27,12 @@ class FedDyn(Algorithm):
         require(self.alpha > 0, "algorithm.alpha", self.alpha, "above 0")
 
     def init(self, fed: Federation, model: Weights) -> State:
-        return {**super().init(fed, model), "h": fed.trainer.layout.zeros(fed.device)}
+        return {**super().init(fed, model), "h": fed.zeros()}
 
     def round(self, fed: Federation, state: State) -> State:
-        cohort, zeros = fed.sample(), fed.trainer.layout.zeros(fed.device)
+        cohort, zeros = fed.sample(), fed.zeros()
 
-        def work(pack: Pack) -> dict[str, Message]:
+        def work(pack: Pack) -> dict[str, Any]:
             own = pack.state.get("gradient", zeros)
             update = pack.update(state["model"], proximal=self.alpha, correct={name: -g for name, g in own.items()})
             pack.state.set("gradient", {name: g.sub(update[name], alpha=self.alpha) for name, g in own.items()})

@@ -15,10 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update
+from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update, derived, require
 from simulator.algorithms.adapters import Adapter, adapters_of
-from simulator.choices import derived
-from simulator.errors import require
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,12 @@ Departure: both views are anchors of the same formula, where FederatedScope pair
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm
-from simulator.engine.batches import Batch, task_loss
-from simulator.errors import require
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Gather, Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.pausing import Pause, fit_and_pause, last_outputs, repeat_last_step
-from simulator.federation.server_step import State
-from simulator.runtime.transfers import to_device
-from simulator.tasks.contrastive import SimClr
+from simulator import Algorithm, Batch, Federation, Gather, Pack, State, Update, Weights, require
 
 
 @dataclass(frozen=True)
@@ -33,43 +25,55 @@ class FedGc(Algorithm):
     global_ratio: float
 
     task = "simclr"
-    refuses = MULTI_PHASE_REFUSALS | dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
+    refuses = dict.fromkeys(
+        ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
+    )
+    refuses |= dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
 
     def __post_init__(self) -> None:
         for key in ("local_ratio", "global_ratio"):
             require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
 
     def round(self, fed: Federation, state: State) -> State:
-        model, cohort, task = state["model"], fed.sample(), fed.trainer.task
-        assert isinstance(task, SimClr)
+        model, cohort = state["model"], fed.sample()
+        task: Any = fed.task
         # A cohort is always cut into the same packs, and each stays on its rank.
-        paused: dict[int, Pause] = {}
-        most = min(fed.trainer.local.samples_a_step, int(fed.data.sizes(cohort.clients).max(initial=0)))
+        paused: dict[int, tuple[Weights, Weights, Any]] = {}
+        most = min(fed.local.samples_a_step, int(fed.sizes(cohort.clients).max(initial=0)))
 
-        def train(pack: Pack) -> dict[str, Message]:
-            pause = fit_and_pause(pack, model, lambda module, batch: self.local_ratio * task_loss(module, batch))
-            paused[int(pack.places[0])] = pause
+        def train(pack: Pack) -> dict[str, Any]:
+            optimizer: Weights = {}
+            weights = pack.fit(model, loss=self._local_loss, optimizer=optimizer)
             real = torch.zeros(len(pack.clients), most)
             z = torch.zeros(*real.shape, task.width, device=fed.device)
-            for member, both in last_outputs(pack, pause):
-                z[member, : len(both)], real[member, : len(both)] = both[:, 1], 1
-                pack.count(up=both.nbytes, down=both.nbytes)
-            pause.offload(pack.readback)
+            for member, both in enumerate(pack.outputs(weights, pack.last_batches)):
+                if len(both):
+                    z[member, : len(both)], real[member, : len(both)] = both[:, 1], 1
+                    pack.count(up=both.nbytes, down=both.nbytes)
+            paused[pack.places[0]] = _moved(weights, "cpu"), _moved(optimizer, "cpu"), pack.last_batches
             return {"z": Gather(z, counted=False), "real": Gather(real, counted=False)}
 
         if not (out := fed.exchange(cohort, train)):
             return state
-        real = out["real"] > 0
-        kept = real | fed.trainer.has_fixed_shapes
-        others, owners = to_device(out["z"][kept], fed.device), kept.nonzero()[:, 0]
+        others = {"others": out["z"].flatten(0, 1).to(fed.device)}
 
-        def loss(module: nn.Module, batch: Batch) -> Tensor:
+        def loss(module: nn.Module, batch: Batch) -> Any:
             return self.global_ratio * task.contrast(module(batch.x), batch.extras["others"], batch.extras["counted"])
 
-        def step(pack: Pack) -> dict[str, Message]:
-            counted = real[kept] & (owners != torch.from_numpy(pack.places).unsqueeze(1))
-            pause = paused.pop(int(pack.places[0]))
-            weights = repeat_last_step(pack, pause, loss, {"others": others}, {"counted": counted})
-            return {"update": Update(fed.trainer.layout.difference(weights, model))}
+        def step(pack: Pack) -> dict[str, Any]:
+            is_other = torch.arange(len(cohort)) != torch.from_numpy(pack.places).unsqueeze(1)
+            counted = {"counted": ((out["real"] > 0) & is_other.unsqueeze(2)).flatten(1)}
+            weights, optimizer, last = paused.pop(pack.places[0])
+            pack.receive(others, counted=False)
+            how = {"loss": loss, "extras": others, "client_extras": counted, "optimizer": optimizer, "again": last}
+            weights = pack.fit(_moved(weights, fed.device), reported=False, checked=False, **how)
+            return {"update": Update(pack.difference(weights, model))}
 
         return fed.step(state, fed.exchange(cohort, step)["update"])
+
+    def _local_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        return self.local_ratio * batch.loss(module(batch.x))
+
+
+def _moved(tensors: Weights, device: torch.device | str) -> Weights:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}

@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, FedAvg, Pack, SetupContext, Weights
-from simulator.choices import derived
-from simulator.errors import require
+from simulator import Algorithm, Batch, FedAvg, Pack, SetupContext, Weights, derived, require
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,11 @@ which its gradients enter it: its steps, or more with momentum. With p_k its sha
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
-from simulator.engine.weights import times
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Mean, Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.federation.workload import Workload
+from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, times
 
 
 @dataclass(frozen=True)
@@ -31,14 +26,12 @@ class FedNova(Algorithm):
         return self
 
     def round(self, fed: Federation, state: State) -> State:
-        parameters = fed.trainer.layout.parameters
-
-        def work(pack: Pack) -> dict[str, Message]:
+        def work(pack: Pack) -> dict[str, Any]:
             update = pack.update(state["model"])
-            reach = fed.trainer.local.effective_steps(pack.steps)
-            update |= times({name: update[name] for name in parameters}, 1 / reach.clip(min=1))
+            reach = fed.local.effective_steps(pack.steps)
+            update |= times({name: update[name] for name in fed.parameters}, 1 / reach.clip(min=1))
             return {"update": Update(update), "reach": Mean(torch.from_numpy(reach).float())}
 
         if not (out := fed.exchange(fed.sample(Workload(more_bytes=4)), work)):
             return state
-        return fed.step(state, out["update"] | {name: out["reach"] * out["update"][name] for name in parameters})
+        return fed.step(state, out["update"] | {name: out["reach"] * out["update"][name] for name in fed.parameters})

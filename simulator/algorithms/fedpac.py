@@ -13,21 +13,28 @@ Departures: a class that no client of a round holds keeps its centroid; the mixt
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from simulator.aggregation.simplex import minimise_on_simplex
-from simulator.algorithms.algorithm import MULTI_PHASE_REFUSALS, Algorithm, SetupContext
+from simulator import (
+    Algorithm,
+    Batch,
+    Federation,
+    Gather,
+    Pack,
+    SetupContext,
+    State,
+    Sum,
+    Update,
+    Weights,
+    derived,
+    input_of,
+    require,
+)
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
-from simulator.engine.batches import Batch
-from simulator.engine.weights import Weights
-from simulator.errors import require
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Gather, Message, Sum, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.models.parts import find_feature_head, input_of
+from simulator.algorithms.simplex import minimise_on_simplex
 
 CUT_OFF = 1e-3
 PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time.
@@ -38,22 +45,25 @@ class FedPac(PersonalHead):
     alignment: float
     """The paper's lambda."""
     head_lr: float
+    classes: int = derived()
 
     has_own_loss, task = True, "classification"
-    refuses = MULTI_PHASE_REFUSALS | dict.fromkeys(
-        ("aggregator", "privacy", "dp_sgd"), "sends heads and class statistics, which bypass it"
+    refuses = dict.fromkeys(
+        ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
     )
+    refuses |= dict.fromkeys(("aggregator", "privacy", "dp_sgd"), "sends heads and class statistics, which bypass it")
 
     def __post_init__(self) -> None:
         require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
         require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
-        return replace(self, head=find_feature_head(context.module, context.x, self.head))
+        head = context.head(self.head, takes_features=True)
+        return replace(self, head=head, classes=context.classes).keeping(context, context.weights_of(head))
 
     def round(self, fed: Federation, state: State) -> State:
         cohort = fed.sample()
-        if not (out := fed.exchange(cohort, lambda pack: self._train(fed, state, pack))):
+        if not (out := fed.exchange(cohort, lambda pack: self._train(state, pack))):
             return state
 
         counts = out["classes"]["count"].unsqueeze(1)
@@ -64,7 +74,7 @@ class FedPac(PersonalHead):
         mixtures = combination(out["H"].flatten(1).double(), out["V"].double())
         heads = {name: torch.tensordot(mixtures, head.double(), 1).float() for name, head in out["heads"].items()}
 
-        def reply(pack: Pack) -> dict[str, Message]:
+        def reply(pack: Pack) -> dict[str, Any]:
             own = {name: head[pack.places] for name, head in heads.items()}
             pack.state.set(PERSONAL, own)
             pack.count(down=sum(head.nbytes for head in own.values()))
@@ -73,27 +83,27 @@ class FedPac(PersonalHead):
         fed.exchange(cohort, reply)
         return {**fed.step(state, out["update"]), "centroids": centroids, "known": known}
 
-    def _train(self, fed: Federation, state: State, pack: Pack) -> dict[str, Message]:
-        head = self.personal_names(fed)
-        weights = state["model"] | self.personal(fed, state, pack)
-        before = self.statistics(fed, pack, weights)
+    def _train(self, state: State, pack: Pack) -> dict[str, Any]:
+        head = self.personal_names
+        weights = state["model"] | self.personal(pack, state["model"])
+        before = self.statistics(pack, weights)
         weights = pack.fit(weights, only=head, epochs=1, lr=self.head_lr)
 
         if "centroids" in state:
             own_means = before["sum"] / before["count"].clamp(min=1).unsqueeze(2)
             targets = torch.where(state["known"], state["centroids"], own_means)
             pack.count(down=targets.nbytes)
-            weights = pack.fit(weights, loss=self._aligned, client_extras={"c": targets}, only=self.body_names(fed))
+            weights = pack.fit(weights, loss=self._aligned, client_extras={"c": targets}, only=self.body_names)
         else:
-            weights = pack.fit(weights, only=self.body_names(fed))
+            weights = pack.fit(weights, only=self.body_names)
 
-        after = self.statistics(fed, pack, weights)
+        after = self.statistics(pack, weights)
         return {
-            "heads": Gather({name: weights[name] for name in head if name in fed.trainer.layout.parameters}),
+            "heads": Gather({name: weights[name] for name in head if name in pack.parameters}),
             "H": Gather(before["H"]),
             "V": Gather(before["V"]),
             "classes": Sum({key: after[key] for key in ("count", "sum")}),
-            "update": Update(self.keep_personal(fed, state, pack, weights)),
+            "update": Update(self.keep_personal(pack, state["model"], weights)),
         }
 
     def _aligned(self, module: nn.Module, batch: Batch) -> Tensor:
@@ -101,11 +111,11 @@ class FedPac(PersonalHead):
         distance = batch.mixed(lambda y, _: (features - batch.extras["c"][y]).square().mean(1))
         return batch.loss(output) + self.alignment * distance
 
-    def statistics(self, fed: Federation, pack: Pack, weights: Weights) -> dict[str, Tensor]:
+    def statistics(self, pack: Pack, weights: Weights) -> dict[str, Tensor]:
         """Each client's `count` [K, C] and `sum` of features [K, C, d] by class, and its `H` [K, C, d] and `V` [K]."""
-        classes = torch.arange(len(fed.data.labels), device=fed.device).unsqueeze(1)
 
         def measure(module: nn.Module, x: Tensor, y: Tensor, real: Tensor) -> dict[str, Tensor]:
+            classes = torch.arange(self.classes, device=y.device).unsqueeze(1)
             features, members = input_of(module, str(self.head), x)[0] * real.unsqueeze(1), (y == classes) * real
             return {"count": members.sum(1), "sum": members @ features, "square": features.square().sum()}
 

@@ -16,9 +16,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Models, Pack, SetupContext, State, Sum, Weights, Workload, input_of
-from simulator.choices import derived
-from simulator.errors import require
+from simulator import (
+    Algorithm,
+    Batch,
+    Federation,
+    Models,
+    Pack,
+    SetupContext,
+    State,
+    Sum,
+    Weights,
+    Workload,
+    derived,
+    input_of,
+    require,
+)
 
 
 @dataclass(frozen=True)

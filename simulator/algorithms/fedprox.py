@@ -8,10 +8,7 @@ Departures: with one local epoch, a straggler finishes a random number of steps 
 
 from dataclasses import dataclass
 
-from simulator.algorithms.fedavg import FedAvg
-from simulator.engine.weights import Weights
-from simulator.errors import require
-from simulator.federation.pack import Pack
+from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, require
 
 
 @dataclass(frozen=True)
@@ -20,6 +17,11 @@ class FedProx(FedAvg):
 
     def __post_init__(self) -> None:
         require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
+
+    def fitted(self, context: SetupContext) -> Algorithm:
+        if context.most_steps == 1:
+            context.no_effect("algorithm=fedprox", "each client takes one step, where the proximal term is still 0")
+        return self
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         return pack.update(model, proximal=self.mu)

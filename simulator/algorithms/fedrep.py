@@ -8,12 +8,8 @@ Departure: the mean is by samples held.
 
 from dataclasses import dataclass
 
+from simulator import Pack, Weights, Workload, require
 from simulator.algorithms.personalised import PersonalHead
-from simulator.engine.weights import Weights
-from simulator.errors import require
-from simulator.federation.federation import Federation
-from simulator.federation.pack import Pack
-from simulator.federation.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -23,9 +19,9 @@ class FedRep(PersonalHead):
     def __post_init__(self) -> None:
         require(self.head_epochs >= 1, "algorithm.head_epochs", self.head_epochs, "at least 1")
 
-    def workload(self, fed: Federation) -> Workload:
-        return Workload(self.body_names(fed), fits=(self.head_epochs, None))
+    def workload(self) -> Workload:
+        return Workload(self.body_names, fits=(self.head_epochs, None))
 
-    def train(self, fed: Federation, pack: Pack, weights: Weights) -> Weights:
-        weights = pack.fit(weights, only=self.personal_names(fed), epochs=self.head_epochs)
-        return pack.fit(weights, only=self.body_names(fed))
+    def train(self, pack: Pack, weights: Weights) -> Weights:
+        weights = pack.fit(weights, only=self.personal_names, epochs=self.head_epochs)
+        return pack.fit(weights, only=self.body_names)

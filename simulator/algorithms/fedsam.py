@@ -6,8 +6,7 @@ FedAvg, but with g a batch's gradient at w, a step goes from w by the same batch
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, LocalStep, Pack, StepGradient, Weights
-from simulator.errors import require
+from simulator import FedAvg, LocalStep, Pack, StepGradient, Weights, require
 
 
 @dataclass(frozen=True)

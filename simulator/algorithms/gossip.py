@@ -22,12 +22,12 @@ from simulator import (
     Sum,
     Weights,
     Workload,
+    derived,
     minus,
     norms,
     plus,
+    require,
 )
-from simulator.choices import derived
-from simulator.errors import require
 
 
 @dataclass(frozen=True)

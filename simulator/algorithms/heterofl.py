@@ -18,10 +18,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, ConfigError, Federation, Models, Pack, SetupContext, State, Update
+from simulator import (
+    Algorithm,
+    Batch,
+    ConfigError,
+    Federation,
+    Models,
+    Pack,
+    SetupContext,
+    State,
+    Update,
+    derived,
+    require,
+)
 from simulator.algorithms.static_norm import with_statistics
-from simulator.choices import derived
-from simulator.errors import require
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ class HeteroFl(Algorithm):
     def models(self, fed: Federation, state: State) -> Models:
         model = state["model"]
         if (widest := max(self.widths)) < 1:
-            trained = {name: torch.zeros_like(model[name]) for name in fed.trainer.layout.parameters}
+            trained = {name: torch.zeros_like(model[name]) for name in fed.parameters}
             own = fed.narrow(model, widest)
             for name, corner in fed.narrow(trained, widest).items():
                 corner.copy_(own[name])

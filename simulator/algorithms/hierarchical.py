@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Weights, minus, plus
-from simulator.errors import require
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Weights, minus, plus, require
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulator import Algorithm, Federation, Gather, Models, Pack, State, Update, Weights, Workload
-from simulator.errors import require
+from simulator import Algorithm, Federation, Gather, Models, Pack, State, Update, Weights, Workload, require
 
 
 @dataclass(frozen=True)

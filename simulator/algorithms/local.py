@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
+from simulator import Algorithm, Federation, Models, SetupContext, State
 from simulator.algorithms.personalised import Personalised
-from simulator.evaluation.evaluator import Models
-from simulator.federation.federation import Federation
-from simulator.federation.server_step import State
 
 
 @dataclass(frozen=True)
@@ -15,10 +12,7 @@ class LocalOnly(Personalised):
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.without_global_model(self.name)
-        return self
-
-    def personal_names(self, fed: Federation) -> list[str]:
-        return list(fed.trainer.layout.shapes)
+        return self.keeping(context, context.weights_of(""))
 
     def models(self, fed: Federation, state: State) -> Models:
         return replace(super().models(fed, state), global_model="none")

@@ -10,20 +10,25 @@ the global model stands for its previous one, so that the term is constant.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
-from simulator.engine.batches import Batch
-from simulator.engine.weights import Layout, Weights
-from simulator.errors import require
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.models.parts import find_feature_head, input_of
+from simulator import (
+    Algorithm,
+    Batch,
+    Federation,
+    Pack,
+    SetupContext,
+    State,
+    Update,
+    Weights,
+    holding,
+    input_of,
+    require,
+)
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,17 @@ class Moon(Algorithm):
         require(self.temperature > 0, "algorithm.temperature", self.temperature, "above 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
-        task = context.task
-        require(
-            not task.views, "task", task.name, "one with labels for moon, which takes the features from under the head"
-        )
-        return replace(self, head=find_feature_head(context.module, context.x, self.head))
+        context.needs_labels(self.name)
+        return replace(self, head=context.head(self.head, takes_features=True))
 
     def round(self, fed: Federation, state: State) -> State:
-        model, layout = state["model"], fed.trainer.layout
+        model = state["model"]
 
-        def work(pack: Pack) -> dict[str, Message]:
+        def work(pack: Pack) -> dict[str, Any]:
             previous = {"previous": pack.state.get("previous", model)}
             trained = pack.fit(model, loss=self._loss, extras={"global": model}, client_extras=previous)
             pack.state.set("previous", trained)
-            return {"update": Update(layout.difference(trained, model))}
+            return {"update": Update(pack.difference(trained, model))}
 
         out = fed.exchange(fed.sample(), work)
         return fed.step(state, out["update"]) if out else state
@@ -65,7 +67,7 @@ class Moon(Algorithm):
 
     @torch.no_grad()
     def _features(self, module: nn.Module, weights: Weights, x: Tensor) -> Tensor:
-        with Layout(module, weights).holding(weights):  # Apex trains a copy of the federation's module.
+        with holding(module, weights):
             features = input_of(module.eval(), str(self.head), x.clone())[0]
         module.train()
         return features

@@ -9,8 +9,7 @@ Departure: the mean is by samples held.
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, StepGradient, Weights
-from simulator.errors import require
+from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, StepGradient, Weights, require
 
 
 @dataclass(frozen=True)

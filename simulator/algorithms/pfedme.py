@@ -9,8 +9,7 @@ Departures: only the drawn clients train; v has no weight decay.
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, Weights, plus
-from simulator.errors import require
+from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, Weights, plus, require
 
 
 @dataclass(frozen=True)

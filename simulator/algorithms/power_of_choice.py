@@ -10,9 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from simulator import Context, Federation, Gather, Selection
-from simulator.choices import Choice
-from simulator.errors import require
+from simulator import Choice, Context, Federation, Gather, Selection, require
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ Departure: clients are drawn alike and the means are by samples held, where the 
 from dataclasses import dataclass
 from typing import Any
 
-from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, norms, times
-from simulator.errors import require
+from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, norms, require, times
 
 
 @dataclass(frozen=True)
@@ -39,4 +38,4 @@ class QFedAvg(Algorithm):
         if not (out := fed.exchange(fed.sample(Workload(more_bytes=4)), work)):
             return state
         divisor = out["curvature"].where(out["curvature"] != 0, 1)  # All losses may be too small for float32.
-        return fed.step(state, out["update"] | {n: out["update"][n] / divisor for n in fed.trainer.layout.parameters})
+        return fed.step(state, out["update"] | {n: out["update"][n] / divisor for n in fed.parameters})

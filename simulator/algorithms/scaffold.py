@@ -10,16 +10,11 @@ with which the gradients enter y.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from simulator.algorithms.algorithm import Algorithm, SetupContext
-from simulator.engine.weights import Weights, times
-from simulator.federation.federation import Federation
-from simulator.federation.messages import Mean, Message, Update
-from simulator.federation.pack import Pack
-from simulator.federation.server_step import State
-from simulator.federation.workload import Workload
+from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Weights, Workload, times
 
 
 @dataclass(frozen=True)
@@ -32,16 +27,16 @@ class Scaffold(Algorithm):
         return self
 
     def init(self, fed: Federation, model: Weights) -> State:
-        return {**super().init(fed, model), "control": fed.trainer.layout.zeros(fed.device)}
+        return {**super().init(fed, model), "control": fed.zeros()}
 
     def round(self, fed: Federation, state: State) -> State:
-        control, zeros = state["control"], fed.trainer.layout.zeros(fed.device)
+        control, zeros = state["control"], fed.zeros()
         size = sum(c.nbytes for c in control.values())
 
-        def work(pack: Pack) -> dict[str, Message]:
+        def work(pack: Pack) -> dict[str, Any]:
             own = pack.state.get("control", zeros)
             update = pack.update(state["model"], correct={name: c - own[name] for name, c in control.items()})
-            reach = fed.lr * fed.trainer.local.effective_steps(pack.steps)
+            reach = fed.lr * fed.local.effective_steps(pack.steps)
             change = times({name: update[name] for name in control}, -1 / np.where(reach > 0, reach, np.inf))
             for name, c in control.items():
                 change[name] -= c

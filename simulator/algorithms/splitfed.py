@@ -11,9 +11,7 @@ Departures from the authors' code: the mean is by samples held; the server's opt
 from dataclasses import dataclass, replace
 from typing import Any
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Workload
-from simulator.choices import derived
-from simulator.errors import require
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Workload, derived, require
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from simulator.aggregation.rules import AGGREGATORS
 from simulator.aggregation.rules.aggregator import AggregatorChoice
 from simulator.aggregation.server import SERVERS, Server
 from simulator.algorithms import ALGORITHMS, SELECTIONS
-from simulator.algorithms.algorithm import Algorithm
-from simulator.choices import Choice, Custom, Live, derived, settings_of
+from simulator.choices import Choice, Custom, Live, Reasons, derived, settings_of
 from simulator.components import CustomComponent
 from simulator.data.partitions import PARTITIONS
 from simulator.data.partitions.partition import Partition
@@ -26,6 +25,7 @@ from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
 from simulator.errors import require
 from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
+from simulator.interface.algorithm import Algorithm
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.system import SystemConfig
@@ -142,6 +142,19 @@ class Config:
         if isinstance(self.schedule, Cosine):
             floor, lr = self.schedule.floor, self.local.lr
             require(floor <= lr, "schedule.floor", floor, f"at most local.lr={lr}; it is a learning rate, not a share")
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {
+            "clients_per_round system local.epochs local.steps engine pack_size": not run.has_clients
+            and "a round of this algorithm is one epoch on all data",
+            "sweep": "this is no sweep",  # A sweep takes it out of its jobs' configs.
+            "eval.finetune eval.metrics partition.test_samples": not (
+                run.data.held_out or self.eval.metrics == ("dissimilarity",)
+            )
+            and "there is no test or validation data",
+            "probe": not self.task.views and "only a self-supervised run, or `fedstack probe`, trains a probe",
+            "early_stop": not self.early_stop.metric and "early_stop.metric is not set",
+        }
 
 
 def to_dict(value: Any) -> Any:

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from simulator.choices import Reasons
 from simulator.errors import require
 from simulator.runtime.drivers import OptimizerSpec
 
 
 @dataclass(frozen=True)
 class LocalConfig:
+    """The `local.*` settings."""
+
     epochs: int
     steps: int | None
     batch_size: int
@@ -80,3 +83,10 @@ class LocalConfig:
         keys = ("lr", "momentum", "nesterov") if self.optimizer == "sgd" else ("lr", "amsgrad")
         groups = [([name for name in names if self.decay(name) == d], d) for d in dict.fromkeys(map(self.decay, names))]
         return OptimizerSpec(self.optimizer, self.fused, {key: getattr(self, key) for key in keys}, groups)
+
+    def without_effect(self, run: Any) -> Reasons:
+        decays = self.weight_decay or (run.central and run.central.weight_decay)
+        return {
+            "local.epochs": self.steps is not None and "local.steps takes its place",
+            "local.decay_biases": not decays and "there is no weight decay",
+        }

@@ -98,6 +98,11 @@ class Planner:
             units, steps_a_unit = steps_an_epoch if local.steps is None else np.full(len(epoch), local.steps), epoch > 0
         return (1 + (cohort.effort * (units - 1)).astype(np.int64)) * steps_a_unit, epoch
 
+    @property
+    def most_steps(self) -> int:
+        largest = np.diff(self.data.offsets).argmax(0, keepdims=True)
+        return int(self.step_counts(Cohort.without_stragglers(largest))[0][0])
+
     def plan(self, cohort: Cohort, key: int) -> Plan:
         """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
         steps, epoch = self.step_counts(cohort)

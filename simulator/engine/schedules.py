@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from simulator.choices import Choice
+from simulator.choices import Choice, Reasons
 from simulator.errors import require
 
 
@@ -28,6 +29,10 @@ class Schedule(Choice):
 
     def _decayed(self, lr: float, rounds_done: int) -> float:
         return lr
+
+    def without_effect(self, run: Any) -> Reasons:
+        is_used = self.name == "cosine" or self.rounds == run.config.rounds or getattr(run.config.privacy, "epsilon", 0)
+        return {"schedule.rounds": not is_used and "it is for schedule=cosine and privacy.epsilon"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Step(Schedule):
 
     def _decayed(self, lr: float, rounds_done: int) -> float:
         return lr * self.gamma ** (rounds_done // self.every)
+
+    def without_effect(self, run: Any) -> Reasons:
+        reason = self.every >= run.config.rounds and "the run ends before the learning rate first drops"
+        return super().without_effect(run) | {"schedule=step schedule.every schedule.gamma": reason}
 
 
 SCHEDULES = {"constant": Schedule, "cosine": Cosine, "step": Step}

@@ -43,9 +43,6 @@ def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 class Trainer(ABC):
-    has_fixed_shapes = False
-    """Whether it is much faster if a loss's extras have the same shapes in every round."""
-
     def __init__(self, module: nn.Module, task: Task, local: LocalConfig, precision: Precision, loader: Loader) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)

@@ -103,6 +103,11 @@ class Layout:
         return [name for name, tensor in self.held().items() if id(tensor) in inside]
 
 
+def holding(module: nn.Module, weights: Weights) -> contextlib.AbstractContextManager[None]:
+    """In this block the module computes with other weights."""
+    return Layout(module, weights).holding(weights)
+
+
 def on_device(module: nn.Module, device: torch.device) -> nn.Module:
     """Move the module. Its own `to` would untie shared buffers, and parameters that it can't move in place."""
     layout = Layout(module, dict(module.named_parameters()))

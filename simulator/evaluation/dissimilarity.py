@@ -11,6 +11,7 @@ from simulator import randomness
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Gather, Mean
 from simulator.federation.pack import Pack
+from simulator.federation.surveys import survey
 from simulator.population.cohort import Cohort
 from simulator.runtime.platforms import platform_of
 
@@ -24,8 +25,10 @@ def dissimilarity(fed: Federation) -> float:
             return torch.stack([_gradient(fed, client) for client in pack.clients.tolist()])
 
     # Two passes: expanding the square would cancel away the answer when the clients are alike.
-    centre = fed.survey(everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]
-    out = fed.survey(everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))}, with_state=False)
+    centre = survey(fed, everyone, lambda pack: {"g": Mean(gradients(pack))}, with_state=False)["g"]
+    out = survey(
+        fed, everyone, lambda pack: {"d": Gather((gradients(pack) - centre).square().sum(1))}, with_state=False
+    )
     return float(out["d"].numpy().mean(dtype=float))
 
 

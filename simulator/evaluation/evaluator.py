@@ -16,9 +16,11 @@ from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.attack_success import attack_success
 from simulator.evaluation.dissimilarity import dissimilarity
 from simulator.evaluation.pooled import measure_pooled
-from simulator.federation.federation import Federation, Widths
+from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack
+from simulator.federation.rounds import Widths
+from simulator.federation.surveys import survey_in_chunks
 from simulator.notes import Notes
 from simulator.runtime.memory import bounded_heap
 from simulator.tasks.classification import labelled_rows
@@ -243,7 +245,7 @@ class Evaluator:
 
         model = dict(models.shared)
         with bounded_heap() as check_heap:
-            for out in fed.survey_in_chunks(clients, work, models.adapts or finetune.epochs > 0, models.widths):
+            for out in survey_in_chunks(fed, clients, work, models.adapts or finetune.epochs > 0, models.widths):
                 model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}

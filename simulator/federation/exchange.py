@@ -1,7 +1,7 @@
 """One exchange: a cohort is cut into packs, each rank works on its own, and all get the combined messages."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import Readback, to_device
 
 Work = Callable[..., dict[str, Message]]
-"""Takes a pack. For a cohort of clusters, it takes one for each place in a cluster, and speaks for the clusters."""
+"""Takes a pack. Where clients take turns, it takes one for each turn, and speaks for the clusters."""
 
 
 @dataclass
@@ -32,7 +32,8 @@ class Exchange:
 
     resources: Resources
     info: RoundInfo
-    cohort: Cohort
+    turns: list[Cohort]
+    """The cohort; or where clusters work together, their first members, their second, and so on."""
     weights: np.ndarray
     """How much each client or cluster counts in a mean."""
     key: int
@@ -44,6 +45,7 @@ class Exchange:
     widths: np.ndarray | None = None
     """Of each client's model."""
     at_width: Mapping[float, Resources] = field(default_factory=dict)
+    make_pack: Callable[..., Pack] = Pack
 
     def __post_init__(self) -> None:
         device, whole = self.resources.device, None if self.widths is None else self.resources.trainer.layout.shapes
@@ -90,14 +92,17 @@ class Exchange:
     def _cut(self, packer: Packer) -> tuple[list[np.ndarray], list[float]]:
         """A pack's clients have models of one width."""
         if self.widths is None:
-            return packer.cut(self.resources.planner, self.cohort)
+            return packer.cut(self.resources.planner, self.turns)
         alike = [np.flatnonzero(self.widths == width) for width in np.unique(self.widths)]
-        cuts = [(places, *packer.cut(self.resources.planner, self.cohort[places])) for places in alike]
+        cuts = [(places, *packer.cut(self.resources.planner, self._at(places))) for places in alike]
         return [places[pack] for places, packs, _ in cuts for pack in packs], [s for *_, own in cuts for s in own]
+
+    def _at(self, places: np.ndarray) -> list[Cohort]:
+        return [turn[places] for turn in self.turns]
 
     def _read_by(self, places: np.ndarray) -> np.ndarray:
         """The clients whose state a pack needs."""
-        own = self.cohort.clients[places].ravel()
+        own = np.concatenate([turn.clients[places] for turn in self.turns])
         return own if self.neighbours is None else np.unique(np.concatenate([own, *self._neighbours_of(places)]))
 
     def _neighbours_of(self, places: np.ndarray) -> list[np.ndarray]:
@@ -108,14 +113,16 @@ class Exchange:
         resources = self.at_width.get(width, self.resources)
         received: dict[int, Any] = {}
         turns = []
-        for turn in self.cohort[places].turns():
+        for turn in self._at(places):
             traffic = Traffic(Ledger(turn.clients), self.info, received)
             if self.neighbours is None:
                 state = PackState(turn.clients, self._records)
             else:  # Later packs may read these records too.
                 neighbours = Neighbours(self._neighbours_of(places), self._records, traffic.count, self.info.constant)
                 state = PackState(turn.clients, dict(self._records), neighbours)
-            turns.append(Pack(resources, self.info, turn, places, self.key, traffic, state, self._readback, width))
+            turns.append(
+                self.make_pack(resources, self.info, turn, places, self.key, traffic, state, self._readback, width)
+            )
         with resources.stopwatch.phase("train"):
             messages = work(*turns)
         if not isinstance(messages, dict):
@@ -154,7 +161,6 @@ class Exchange:
             sum(pack.traffic.down for pack in turns),
             float(seconds.max()),
             [pack.ledger for pack in turns if self.reducer],
-            [each for pack in turns if self.info.dp_sgd for each in _private_steps(pack) if each[1]],
         )
         self._stats.append(stats)
 
@@ -165,10 +171,6 @@ def _receive_what_is_updated(pack: Pack, update: Update) -> None:
         model, shapes = pack.info.model, pack.resources.trainer.layout.shapes
         if names := (update.value.keys() & model.keys() & shapes.keys()) - pack.traffic.names:
             pack.traffic.receive({name: corner(model[name], shapes[name]) for name in names})
-
-
-def _private_steps(pack: Pack) -> Iterable[tuple[float, int]]:
-    return zip(pack.resources.planner.rates(pack.clients).tolist(), pack.private_steps.tolist(), strict=True)
 
 
 def _too_wide(clients: int, device: torch.device) -> RunError:

@@ -69,15 +69,15 @@ class Packer:
         fitting = min(SCORING_BYTES // (4 * self.cost.weights), WIDEST_FOR_SCORING, -(-clients // ENOUGH_PACKS))
         return replace(self, size=max(self.size, fitting))
 
-    def cut(self, planner: Planner, cohort: Cohort) -> tuple[list[np.ndarray], list[float]]:
+    def cut(self, planner: Planner, turns: list[Cohort]) -> tuple[list[np.ndarray], list[float]]:
         """Each pack's places in the cohort, and its estimated seconds.
 
         The longest-running clients come first, so a pack holds similar ones and they finish from its end. A compiled
         kernel takes them one by one, so there each pack gets its share of the long ones.
         """
-        if not len(cohort):
+        if not len(turns[0]):
             return [], []
-        steps, epoch = (each.reshape(len(cohort), -1) for each in planner.step_counts(cohort.flat()))
+        steps, epoch = np.stack([planner.step_counts(turn) for turn in turns], 2)
         steps, batch = steps.sum(1), np.minimum(epoch.max(1), planner.local.samples_a_step)
         order, count = np.lexsort((-batch, -steps)), -(-len(steps) // self.size)
         packs = (

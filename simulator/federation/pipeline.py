@@ -24,7 +24,6 @@ from simulator.federation.resources import Resources
 from simulator.federation.update_store import UpdateStore
 from simulator.federation.workload import Workload
 from simulator.models.tying import named_aliases
-from simulator.population.cohort import Cohort
 from simulator.runtime.transfers import index_of, to_device
 
 UPDATE, EACH_UPDATE, UNSENT, VOTES = "update", "updates", "unsent", "within the clip"
@@ -62,17 +61,19 @@ class UpdateReducer:
         resources: Resources,
         round_number: int,
         pipeline: UpdatePipeline,
-        cohort: Cohort,
+        clients: np.ndarray,
+        sizes: np.ndarray,
         workload: Workload,
     ) -> None:
-        self._workload = workload
-        self._resources, self._round, self._pipeline, self._cohort = resources, round_number, pipeline, cohort
+        """`clients` send the updates, each of which stands for so many samples."""
+        self._workload, self._clients, self._sizes = workload, clients, sizes
+        self._resources, self._round, self._pipeline = resources, round_number, pipeline
         self._trained, self._arrived = UpdateStore(resources.group), UpdateStore(resources.group)
         self.names: list[str] | None = None
         """The parameters that this rank's clients have sent, if they have sent an update."""
         is_attacked = pipeline.attack.falsifies and pipeline.attack.acts_in(round_number)
-        self._is_false = np.isin(cohort.units[:, 0], pipeline.attackers) if is_attacked else np.zeros(len(cohort), bool)
-        self.waits = pipeline.attack.uses("forge") and 0 < self._is_false.sum() < len(cohort)
+        self._is_false = np.isin(clients, pipeline.attackers) if is_attacked else np.zeros(len(clients), bool)
+        self.waits = pipeline.attack.uses("forge") and 0 < self._is_false.sum() < len(clients)
         """Whether the attackers must see all updates before they send theirs."""
         self._forged: dict[int, Tensor] = {}
         """By place in the cohort."""
@@ -239,9 +240,9 @@ class UpdateReducer:
     def _updates_in(self, store: UpdateStore) -> tuple[np.ndarray, Updates]:
         """With their places in the cohort."""
         places, steps, blocks = store.shared(sum(shape.numel() for shape in self._shapes.values()))
-        units, seed = self._cohort.units[places], randomness.key(self._resources.seed, "blocks", self._round)
-        sizes = self._resources.data.sizes(units).sum(1)
-        return places, Updates(blocks, self._shapes, units[:, 0], sizes, steps, seed, self._pipeline.on_server)
+        clients, sizes = self._clients[places], self._sizes[places]
+        seed = randomness.key(self._resources.seed, "blocks", self._round)
+        return places, Updates(blocks, self._shapes, clients, sizes, steps, seed, self._pipeline.on_server)
 
     def _agreed(self, group: str, result: Tensor) -> Tensor:
         """A component's result, which every rank has worked out for itself."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from simulator.aggregation.dp_sgd import DpSgd
 from simulator.components import ComponentContexts
 from simulator.data.federated import FederatedData
 from simulator.engine.meter import Meter
@@ -61,8 +60,6 @@ class RoundInfo(NamedTuple):
     """The global weights at the start of the round."""
     polled: np.ndarray = np.zeros(0, int)
     """The clients that have received those already."""
-    dp_sgd: DpSgd | None = None
-    """Under which every fit is private, and nothing else may read a client's samples."""
     meter: Meter | None = None
     """None where work takes no simulated time."""
     constant: frozenset[str] = frozenset()

@@ -18,7 +18,6 @@ CLOCK = "clock/seconds"
 
 Event = Literal[
     "momentum",
-    "pull",
     "server step",
     "server data",
     "selection",
@@ -43,8 +42,6 @@ class PackStats(NamedTuple):
     seconds: float
     """What its slowest client or cluster takes on the virtual clock."""
     ledgers: list[Ledger]
-    private_steps: list[tuple[float, int]]
-    """Under DP-SGD: each client's sampling rate, and all the steps that it has ever taken."""
 
 
 @dataclass
@@ -66,8 +63,6 @@ class RoundStats:
     """The clients that received the global model before the cohort was drawn."""
     losses: dict[int, float] = field(default_factory=dict)
     """The mean loss of each client that has taken a step."""
-    private_steps: Counter[float] = field(default_factory=Counter)
-    """Under DP-SGD: by sampling rate, the most that any of its clients has taken."""
     calls: Counter[str] = field(default_factory=Counter)
     """How often it has polled or worked on the server, so that each time draws anew."""
 
@@ -82,8 +77,6 @@ class RoundStats:
         metrics["bytes/up"] += sum(pack.bytes_up for pack in packs)
         metrics["bytes/down"] += sum(pack.bytes_down for pack in packs)
         self.steps += sum(pack.steps for pack in packs)
-        for rate, steps in (each for pack in packs for each in pack.private_steps):
-            self.private_steps[rate] = max(self.private_steps[rate], steps)
         self.events.update(*(pack.events for pack in packs))
         self.seconds += max((pack.seconds for pack in packs), default=0)
         if skipped := sum(pack.skipped_steps for pack in packs):

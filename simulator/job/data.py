@@ -45,7 +45,6 @@ class Population:
     """Of the data as it was read, before any split."""
     has_clients: bool
     """Whether they train at all."""
-    cluster_size: int
     cohort_size: int
     """How many updates a round usually merges."""
     trained_before: tuple[np.ndarray, ...] = ()
@@ -100,9 +99,7 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
             "system.partial_work=drop leaves none to train. Lower it, or say system.partial_work=keep"
         )
     earlier = trained.all_keys if trained else ()
-    return Population(
-        sampler, attackers, source_hash, algorithm.has_clients, algorithm.cluster_size, reporting, earlier
-    )
+    return Population(sampler, attackers, source_hash, algorithm.has_clients, reporting, earlier)
 
 
 def read_source(

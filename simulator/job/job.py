@@ -19,6 +19,7 @@ from simulator.job.execution import Execution
 from simulator.job.identity import Identity
 from simulator.job.model import FirstModel, restore_model
 from simulator.notes import Notes
+from simulator.population.cohort import Cohort
 from simulator.runs.checkpoints import Checkpoint
 from simulator.runtime.devices import Devices, cores
 from simulator.runtime.memory import host_memory
@@ -67,10 +68,11 @@ class Job:
 
     def first_packs(self) -> list[float]:
         """The estimated seconds of each pack in the first round."""
-        drawn = self.population.sampler.clusters(1, self.population.cluster_size, False)
-        return self.execution.packer.cut(
-            self.execution.planner, drawn[np.arange(len(drawn))[: self.population.cohort_size]]
-        )[1]
+        sampler = self.population.sampler
+        drawn = Cohort.without_stragglers(
+            sampler.any(sampler.generator(1), min(self.population.cohort_size, sampler.clients_per_round))
+        )
+        return self.execution.packer.cut(self.execution.planner, [drawn])[1]
 
     def processes(self) -> int:
         """How many ranks to start on this machine."""

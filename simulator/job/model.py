@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.aggregation.dp_sgd import DpSgd
-from simulator.algorithms.algorithm import Algorithm, SetupContext
 from simulator.config.config import Config
 from simulator.data import channels
 from simulator.data.federated import FederatedData
@@ -22,6 +21,8 @@ from simulator.engine.stacked import trial
 from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
+from simulator.interface.algorithm import Algorithm
+from simulator.interface.context import SetupContext
 from simulator.job import compatibility, resume
 from simulator.job.data import Population, fit_channels, settle
 from simulator.job.forward_state import check_stateless
@@ -60,6 +61,7 @@ class TrialModel:
     module: nn.Module
     first: FirstModel
     algorithm: Algorithm
+    idle: dict[str, object]
     planner: Planner
     cost: Cost
     x: Tensor
@@ -74,7 +76,8 @@ def set_up_model(
     module, data = fit_channels(config, population.data, _fitted_module, notes)
     first = FirstModel(_saved(module), building.model_hash(module), classes)
     config = fitted_to_inputs(config, module, data, notes)
-    algorithm = fitted_algorithm(config, data, module, notes)
+    idle: dict[str, object] = {}
+    algorithm = fitted_algorithm(config, data, module, notes, idle)
     if previous and (checkpoint := previous.checkpoint):
         resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
         data = _as_it_was_trained(config, data, checkpoint, notes)
@@ -101,7 +104,7 @@ def set_up_model(
     if isinstance(config.privacy, DpSgd):
         compatibility.check_dp_sgd(config, config.privacy, data, bool(changed_buffers or planner.skips_single), notes)
     config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
-    return config, population.with_data(data), TrialModel(module, first, algorithm, planner, cost, x, y)
+    return config, population.with_data(data), TrialModel(module, first, algorithm, idle, planner, cost, x, y)
 
 
 def model_to_predict(config: Config, data: FederatedData, run: PreviousRun) -> nn.Module:
@@ -155,8 +158,10 @@ def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     return hand_over(tie(hold_modes(module)), config.task.output)
 
 
-def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, notes: Notes) -> Algorithm:
-    """It may call `module`, which is on the CPU."""
+def fitted_algorithm(
+    config: Config, data: FederatedData, module: nn.Module, notes: Notes, idle: dict[str, object] | None = None
+) -> Algorithm:
+    """It may call `module`, which is on the CPU. `idle` gets the keys that it says can't act, with the reasons."""
     x, y = some_samples(data, config.task, 3)
     context = SetupContext(
         module=module,
@@ -170,6 +175,8 @@ def fitted_algorithm(config: Config, data: FederatedData, module: nn.Module, not
         local=config.local,
         system=config.system,
         evaluation=config.eval,
+        aggregator=config.aggregator,
+        no_effect=({} if idle is None else idle).__setitem__,
         seed=config.seed,
         note=notes.info,
         warn=notes.warn,

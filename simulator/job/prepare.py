@@ -10,7 +10,7 @@ from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
 from simulator.job.attacks import check_attack
 from simulator.job.data import build_population, load_data
-from simulator.job.effects import Facts, changed_settings, check_needs
+from simulator.job.effects import changed_settings, check_effects
 from simulator.job.execution import plan_execution
 from simulator.job.identity import named_in
 from simulator.job.job import Job
@@ -62,8 +62,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
         config, execution = plan_execution(config, model, population.cohort_size, devices, previous, notes)
         limits.check_round(config, population, execution)
         first = load_first_weights(config, model, checkpoint, notes)
-    central = model.algorithm.central(config.local, model.module)
-    settings = check_needs(config, settings, Facts(population, splits, model.planner, central and central[1]), notes)
+    settings = check_effects(config, settings, model, population.sampler.clock, splits, notes)
     # It holds for one command, and is not saved for the next.
     accepts_changes, config = config.accept_changes, replace(config, accept_changes=False)
     if config.live is not None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from simulator.aggregation.dp_sgd import DpSgd
 from simulator.choices import import_from
 from simulator.components import ComponentContexts, CustomComponent
 from simulator.engine.loader import Loader
@@ -20,7 +21,9 @@ from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device
 from simulator.federation import packing
 from simulator.federation.attempts import run_round
+from simulator.federation.central import Central
 from simulator.federation.client_state import ClientStore
+from simulator.federation.dp_sgd import PrivateFederation
 from simulator.federation.federation import Federation
 from simulator.federation.pipeline import UpdatePipeline
 from simulator.federation.server_step import State, load_frozen
@@ -69,7 +72,7 @@ class Runner:
         room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu", job.execution.pools_in_kernel)
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
         sampler = population.sampler
-        self.fed = fed = Federation(
+        self.fed = fed = (PrivateFederation if isinstance(config.privacy, DpSgd) else Federation)(
             seed=config.seed,
             # DP-SGD takes no credit for who is drawn, so its cohorts stay those of the seed.
             sampler=replace(sampler, secret=config.privacy.secret) if sampler.poisson else sampler,
@@ -92,6 +95,8 @@ class Runner:
             ),
             pipeline=UpdatePipeline(*parts, self._on_server),
         )
+        if central := self.algorithm.central(config.local, trainer.module):
+            fed.central = Central(fed, *central)
         self.watch = Watch(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
         if not config.attack.falsifies:
             self.watch.settings = [each for each in job.settings if not each.startswith("attack=")]

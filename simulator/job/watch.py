@@ -16,7 +16,6 @@ from simulator.notes import Notes
 # The keys that need an event in some round, and why they had no effect without one.
 EVENTS: dict[Event, tuple[str, str]] = {
     "momentum": ("local.momentum", "each client takes one step, with a fresh optimiser"),
-    "pull": ("algorithm=fedprox", "each client takes one step, where the proximal term is still 0"),
     "server step": ("server", "the algorithm doesn't call fed.step"),
     "server data": ("data.server_fraction", "nothing uses the server's samples, which the clients now lack"),
     "selection": ("selection", "the algorithm chooses its clients itself"),

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.choices import LIVE, Choice, Custom, locate
+from simulator.choices import LIVE, Choice, Custom, Reasons, locate
 from simulator.data.inputs import Inputs, Leaf
 from simulator.errors import ConfigError, one_line
 from simulator.models.arguments import Signature, for_built_in, for_users
@@ -19,6 +19,8 @@ from simulator.models.unpacking import Unpacker, give_inner_masks, unpack_with
 
 @dataclass(frozen=True)
 class Architecture(Choice, ABC):
+    """A kind of model, which builds a module for the data at hand."""
+
     by_size: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether padding would change its output, so that it gets the samples of each size in turn."""
     is_old: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
@@ -66,6 +68,12 @@ class Architecture(Choice, ABC):
                 "save x.transpose(0, 3, 1, 2)"
             )
         return channels, height, width
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {
+            "model.groups": getattr(self, "norm", "group") != "group" and "model.norm is not group",
+            "model.pretrained": run.config.init_weights is not None and "init_weights takes its place",
+        }
 
 
 @dataclass(frozen=True)

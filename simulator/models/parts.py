@@ -12,6 +12,7 @@ from simulator.models.unpacking import by_size_of
 
 
 def batch_norms(module: nn.Module) -> list[nn.Module]:
+    """The module's BatchNorm layers."""
     return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
 
 

@@ -66,7 +66,7 @@ class Sampler:
                 wanted = math.ceil(round(len(clients) / (1 + system.over_selection), 6))
             clients = rng.permutation(np.sort(clients[self.clock.online(clients, now)]))  # The last ones straggle.
         elif self.poisson:
-            clients = self._any(rng, rng.binomial(population, wanted / population))
+            clients = self.any(rng, rng.binomial(population, wanted / population))
             clients = clients[self.clock.online(clients, now)]
         else:
             clients, now = self.wait_for(rng, self.asked, now)
@@ -98,18 +98,6 @@ class Sampler:
             return clients.astype(np.int64)
         raise ConfigError(f"{source}: {fault}").by_all()
 
-    def clusters(self, round_number: int, size: int, fixed: bool) -> Cohort:
-        """As many whole clusters as a round's clients fill. Fixed cluster c is clients c * size and the next ones."""
-        rng = self.generator(round_number)
-        drawn, reports = self.fates(rng, self._any(rng, self.clients_per_round), False)
-        cohort, rng = drawn[reports], generator(self.clock.seed, "clusters", round_number)
-        cohort = cohort[np.argsort(cohort.clients)]
-        cohort = cohort[rng.permutation(len(cohort))[: len(cohort) // size * size].reshape(-1, size)]
-        if fixed:
-            chosen = np.sort(rng.choice(self.data.population // size, len(cohort), replace=False))
-            cohort = Cohort(self.data.among_seen(chosen[:, None] * size + np.arange(size)), cohort.effort)
-        return cohort[self.data.sizes(cohort.units).sum(1) > 0]
-
     def fates(self, rng: np.random.Generator, clients: np.ndarray, independent: bool) -> tuple[Cohort, np.ndarray]:
         """How much work each drawn client does, and whether it reports."""
         system, (effort, failing, lagging) = self.system, rng.random((3, len(clients)))
@@ -138,7 +126,7 @@ class Sampler:
         first, population, tried = now, self.data.population, count
         for _ in range(LONGEST_WAIT):
             # Ever more candidates are tried, so that the cost follows the count and not the population.
-            candidates = idle(self._any(rng, min(tried, population)))
+            candidates = idle(self.any(rng, min(tried, population)))
             found = candidates[self.clock.online(candidates, now)][:count]
             if len(found) < count and tried < population:
                 tried *= 4
@@ -155,7 +143,7 @@ class Sampler:
             "Resume with the rounds done so far, or start a run whose clients are available for longer"
         )
 
-    def _any(self, rng: np.random.Generator, count: int) -> np.ndarray:
+    def any(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.data.among_seen(rng.choice(self.data.population, count, replace=False))
 
     def _in_time(self, cohort: Cohort, fits: Callable[[Cohort], np.ndarray]) -> Cohort:

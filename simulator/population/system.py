@@ -1,8 +1,9 @@
 """How slow and how unreliable the clients are: the `system.*` settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from simulator.choices import Reasons
 from simulator.errors import require
 
 WIDEST_SPREAD = 10
@@ -10,6 +11,8 @@ WIDEST_SPREAD = 10
 
 @dataclass(frozen=True)
 class SystemConfig:
+    """The `system.*` settings."""
+
     stragglers: float
     partial_work: Literal["auto", "keep", "drop"]
     client_dropout: float
@@ -46,3 +49,12 @@ class SystemConfig:
     def reporting(self, drawn: int) -> int:
         """How many of the drawn clients send an update, if none is late or drops out."""
         return self.punctual(drawn) if self.partial_work == "drop" else drawn
+
+    def without_effect(self, run: Any) -> Reasons:
+        is_one_step, trace = run.most_steps <= 1 and self.partial_work != "drop", run.clock.trace
+        traced = set(trace.columns if trace else ()) & {"speed", "bandwidth", "availability"}
+        return {
+            "system.stragglers": is_one_step and "each client's work is one step, which a straggler finishes too",
+            "system.period": not run.clock.has_absences and "clients are always online",
+            **{f"system.{key} system.{key}_spread": f"system.trace gives the {key}" for key in sorted(traced)},
+        }

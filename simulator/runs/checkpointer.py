@@ -17,8 +17,7 @@ from simulator.components import HOST
 from simulator.errors import RunError, require
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
-from simulator.federation.server_step import FROZEN as CHANGED_FROZEN
-from simulator.federation.server_step import State
+from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
 from simulator.models.tying import named_aliases
 from simulator.runs import checkpoints, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint

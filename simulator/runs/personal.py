@@ -10,6 +10,7 @@ from simulator.evaluation.evaluator import Models
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
+from simulator.federation.surveys import survey_in_chunks
 from simulator.models.tying import named_aliases, owners
 from simulator.runs.files import fitting_name, replace_file, writing
 
@@ -46,4 +47,4 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
         return {}
 
     clients = fed.data.among_seen(np.arange(fed.data.population))
-    fed.on_safe_route(lambda: list(fed.survey_in_chunks(clients, work, models.adapts, models.widths)))
+    fed.on_safe_route(lambda: list(survey_in_chunks(fed, clients, work, models.adapts, models.widths)))

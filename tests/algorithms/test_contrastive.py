@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from conftest import clients_of, config_of, contents, custom, rounds_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from simulator.cli.commands import probe
 from simulator.cli.launchers import Spawning

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import clients_of, config_of, rounds_of, sampler_of
-from hypothesis import given
-from hypothesis import strategies as st
+from conftest import clients_of, config_of, rounds_of
 
 from simulator.algorithms.feddct import jensen_shannon
 
@@ -56,22 +54,29 @@ def test_jensen_shannon():
     assert of([1000, -1000, 0], [-1000, 1000, 0], [0, 0, 1000]) == pytest.approx(math.log(3))
 
 
-@given(st.integers(1, 5), st.integers(0, 20), st.integers(0, 20), st.booleans(), st.integers(1, 99))
-def test_each_chosen_client_is_in_exactly_one_cluster(size, more, idle, fixed, number):
-    drawn = size + more
-    cohort = sampler_of(drawn + idle, drawn).clusters(number, size, fixed)
-    assert cohort.clients.shape == (drawn // size, size)
-    assert len(set(cohort.clients.ravel()) & set(range(drawn + idle))) == cohort.clients.size
-    if fixed:
-        assert (cohort.clients % size == np.arange(size)).all()
-        assert (np.diff(cohort.clients) == 1).all()
+def clusters_of(overrides, number):
+    fed, algorithm, _ = next(rounds_of(f"algorithm=feddct engine=serial {overrides}"))
+    fed.begin(number)
+    return np.stack([turn.clients for turn in algorithm.turns(fed)], 1), fed.sample().clients
+
+
+@pytest.mark.parametrize("kind", ["random", "fixed"])
+@pytest.mark.parametrize(("size", "drawn", "clients"), [(1, 3, 7), (3, 8, 8), (4, 9, 23), (5, 5, 6)])
+def test_each_chosen_client_is_in_exactly_one_cluster(kind, size, drawn, clients):
+    settings = f"algorithm.split={size} algorithm.clusters={kind} clients_per_round={drawn} partition.clients={clients}"
+    clusters, _ = clusters_of(settings, size)
+    assert clusters.shape == (drawn // size, size)
+    assert len(set(clusters.ravel()) & set(range(clients))) == clusters.size
+    if kind == "fixed":
+        assert (clusters % size == np.arange(size)).all()
+        assert (np.diff(clusters) == 1).all()
 
 
 def test_random_clusters_change_between_rounds_and_hold_the_usual_cohort():
-    one, two = (sampler_of(20, 20).clusters(number, 4, False).clients for number in (1, 2))
+    (one, _), (two, _) = (clusters_of("partition.clients=20", number) for number in (1, 2))
     assert set(map(frozenset, one)) != set(map(frozenset, two))
-    sampler = sampler_of(50, 8)
-    assert sorted(sampler.clusters(3, 4, False).clients.ravel()) == sampler.draw(3, 0, None).cohort.clients.tolist()
+    clusters, cohort = clusters_of("partition.clients=50 clients_per_round=8", 3)
+    assert sorted(clusters.ravel()) == cohort.tolist()
 
 
 def step_across_the_cut(ensemble, x, y, weight):

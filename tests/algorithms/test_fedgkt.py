@@ -12,7 +12,6 @@ from conftest import clients_of, config_of, custom, rounds_of
 
 from simulator.algorithms import fedgkt
 from simulator.algorithms.fedgkt import distillation
-from simulator.federation.server_training import Uploads
 from simulator.models.servers import server_model
 
 GKT = f"algorithm=fedgkt {custom('Plain')} algorithm.cut=a algorithm.server_target=nets.Behind local.batch_size=4"
@@ -110,12 +109,15 @@ def test_with_shuffling_every_teacher_row_belongs_to_its_sample(npz, monkeypatch
 def test_an_export_is_not_augmented_and_changes_nothing(npz):
     overrides = f"{npz(**clients_of([9], (2, 8, 8)))} algorithm=fedgkt model=resnet8 data.augment=[crop,flip,erase]"
     fed, algorithm, state = next(rounds_of(f"{overrides} algorithm.server_blocks=1"))
+    fed.begin(1)
     found = []
     for megabytes in (9, 0):
-        with Uploads(9, torch.Size([16, 8, 8]), fed.group, fed.device, megabytes) as uploads:
-            logits = algorithm.export(fed, fed.trainer.layout.expanded(state["model"], 1), [np.arange(9)], uploads)
+        fed.clients.megabytes = megabytes
+        with fed.central.uploads(
+            fed.sample(), fed.trainer.layout.expanded(state["model"], 1), algorithm.cut
+        ) as uploads:
             assert uploads.spilled == (not megabytes)
-            found.append([*logits, *uploads.chunks(9)])
+            found.append([uploads.outputs, *uploads.chunks(9)])
     torch.testing.assert_close(*found, atol=0, rtol=0)
     assert not any(tensor.requires_grad for tensor in found[0])
     torch.testing.assert_close(fed.trainer.layout.copy(), state["model"], atol=0, rtol=0)

@@ -10,12 +10,12 @@ import scipy.optimize
 import torch
 import torch.nn.functional as F
 from conftest import clients_of, config_of, custom, rounds_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from simulator.aggregation.simplex import minimise_on_simplex
 from simulator.algorithms.fedpac import combination
+from simulator.algorithms.simplex import minimise_on_simplex
 from simulator.federation.messages import Gather
+from simulator.federation.surveys import survey
 
 ENGINES = ["stacked", "serial"]
 
@@ -38,8 +38,8 @@ def by_slsqp(p):
 def statistics(overrides):
     fed, algorithm, state = next(rounds_of(f"algorithm=fedpac {overrides}"))
     fed.begin(1)
-    work = lambda pack: {"all": Gather(algorithm.statistics(fed, pack, state["model"]))}  # noqa: E731
-    return lambda: fed.survey(fed.sample(), work)["all"], state
+    work = lambda pack: {"all": Gather(algorithm.statistics(pack, state["model"]))}  # noqa: E731
+    return lambda: survey(fed, fed.sample(), work)["all"], state
 
 
 def test_the_statistics_of_a_worked_example(npz):
@@ -185,7 +185,7 @@ def test_each_phase_leaves_the_other_part_bit_identical(npz, engine):
     )
     fed, algorithm, state = next(rounds_of(overrides))
     fed.begin(1)
-    for names in (algorithm.personal_names(fed), algorithm.body_names(fed)):
+    for names in (algorithm.personal_names, algorithm.body_names):
         work = lambda pack, names=names: {"all": Gather(pack.fit(state["model"], only=names))}  # noqa: E731
         found = fed.exchange(fed.sample(), work)["all"]
         assert {name for name, w in state["model"].items() if not torch.equal(found[name][0], w)} == set(names)

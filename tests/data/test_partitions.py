@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conftest import NO_NOTES, config_of
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.partition import Dirichlet, Iid, Quantity, Shards

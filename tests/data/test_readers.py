@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import clients_of, config_of, custom
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from sklearn.datasets import load_digits
 
 from simulator.data.sources import cifar, mnist

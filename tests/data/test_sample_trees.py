@@ -9,8 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from conftest import data_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import simulator
 from simulator.data.sources.trees import leaves_of, packed

@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 from commands import LAUNCH, Command
 from conftest import Run, config_of, contents
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 
 from simulator.cli.main import main

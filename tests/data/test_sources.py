@@ -6,8 +6,7 @@ import json
 import numpy as np
 import pytest
 from conftest import clients_of, config_of, data_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from PIL import Image
 
 from simulator.cli.main import main

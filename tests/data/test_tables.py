@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from conftest import data_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from simulator.cli.main import configure, main
 from simulator.data.files import cache

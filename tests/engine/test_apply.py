@@ -8,6 +8,7 @@ from conftest import clients_of, custom, rounds_of
 from simulator.engine import splits
 from simulator.engine.stacked import scoring
 from simulator.federation.messages import Gather
+from simulator.federation.surveys import survey
 from simulator.population.cohort import Cohort
 
 SIZES = [3, 3, 7, 40, 12, 3, 9, 12]
@@ -39,7 +40,7 @@ def applied(overrides, measure, **how):
         own = state["model"]["b.bias"] + torch.from_numpy(pack.clients).float().unsqueeze(1) * torch.tensor([1, 0, -1])
         return {"": Gather(pack.apply(measure, state["model"] | {"b.bias": own}, **how))}
 
-    return fed.survey(Cohort.without_stragglers(np.arange(8)), work)[""]
+    return survey(fed, Cohort.without_stragglers(np.arange(8)), work)[""]
 
 
 def of_chunk(module, x, y):
@@ -106,5 +107,5 @@ def test_a_measure_that_changes_the_module_leaves_the_weights_alone(data, change
         change(module)
         return {"": module(x).sum(0)}
 
-    fed.survey(Cohort.without_stragglers(np.arange(8)), lambda pack: {"": Gather(pack.apply(measure, state["model"]))})
+    survey(fed, Cohort.without_stragglers(np.arange(8)), lambda pack: {"": Gather(pack.apply(measure, state["model"]))})
     torch.testing.assert_close(state["model"], before, atol=0, rtol=0)

@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import clients_of
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from test_stacked import CONFIG, CPU, assert_engines_agree, mus, sizes
 from torch import nn
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import config_of
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from odd_parts import PARTS
 from torch import nn
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, path_of, rounds_of, slopes, updates_of
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import simulator
 from simulator.aggregation.attacks import Alie, MinMax

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, path_of, position, rounds_of, slopes, updates_of
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from simulator.aggregation.rules import Bulyan, CenteredClipping, FlTrust, GeometricMedian, Median
 from simulator.aggregation.rules.mixing import bucketed, nearest_mixed

@@ -22,8 +22,7 @@ from conftest import (
     slopes,
     updates_of,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import simulator
 from simulator.aggregation.rules import Krum, Median, TrimmedMean

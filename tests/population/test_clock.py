@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from conftest import SLOPE, clients_of, custom, data_of, position, rounds_of, sampler_of, slopes, some
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from simulator.algorithms import ALGORITHMS
 from simulator.errors import ConfigError, RunError

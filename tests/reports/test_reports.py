@@ -278,7 +278,7 @@ def test_a_damaged_run_is_never_counted_wrongly(written, report, name, damage):
 
 def test_a_real_sweep_starts_its_ranks_once_skips_what_is_done_and_is_reported(tmp_path, report, monkeypatch):
     starts, start = [], LocalRanks._start
-    monkeypatch.setattr(LocalRanks, "_start", lambda self, size, *more: [starts.append(size), start(self, size)])
+    monkeypatch.setattr(LocalRanks, "_start", lambda self, size, *more: [starts.append(size), start(self, size, *more)])
     sweep = f"-m +experiment=fedprox rounds=3 local.epochs=2 local.lr=1e30,0.1 seed=0,1,2 run_dir={tmp_path}/runs"
     assert (main([*sweep.split(), "nprocs=2"]), starts) == (1, [2])
     done, cut, lost = (Run(tmp_path / f"runs/local.lr=0.1,seed={seed}") for seed in range(3))

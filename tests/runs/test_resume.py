@@ -11,8 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import STATEFUL, Run, clients_of, contents, custom
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simulator.cli.main import main

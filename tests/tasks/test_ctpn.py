@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import config_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from simulator.models.ctpn import HEIGHTS
 from simulator.tasks.text import anchors, deteval, lines

@@ -5,12 +5,14 @@ With `scale`, the round's f attackers each send scale / f times their update.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack, AttackSetup
 from simulator.aggregation.senders import Attackers
+from simulator.choices import Reasons
 from simulator.errors import require
 
 
@@ -49,3 +51,6 @@ class Backdoor(ActiveAttack):
 
     def alter(self, updates: Tensor, senders: Attackers) -> Tensor:
         return (self.scale or 1) / senders.attackers * updates
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {"attack.rounds": min(self.rounds or [0]) > run.config.rounds and "the run ends before any of them"}

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from simulator.choices import Reasons
 from simulator.data.lazy import Features, Lazy
 from simulator.data.partitions.partition import MOST_CLIENTS, Partition, check_clients, rows_by_label
 from simulator.errors import ConfigError, require
@@ -81,3 +83,6 @@ class Dominant(Partition):
             rows[places[label]] = np.resize(rng.permutation(offered[label]), len(places[label]))
         order = np.argsort(rows, kind="stable")[(rows < 0).sum() :]
         return rows[order], everyone.repeat(size)[order]
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {"partition.groups partition.classes": self.uniform >= 1 and "partition.uniform is 1"}

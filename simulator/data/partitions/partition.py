@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from simulator.choices import Choice
+from simulator.choices import Choice, Reasons
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest, require
 
@@ -52,6 +52,10 @@ class Partition(Choice):
 @dataclass(frozen=True)
 class Natural(Partition):
     """The data's own client ids."""
+
+    def without_effect(self, run: Any) -> Reasons:
+        is_given = not self.unseen and all(run.splits.values())
+        return {"partition.seed": is_given and "nothing about the data's own clients is drawn"}
 
 
 @dataclass(frozen=True)
@@ -227,6 +231,10 @@ class Dirichlet(_Skewed):
             f"partition.capped=true: none of {draws:,} draws gave each client {least} samples. "
             "Lower partition.clients, raise partition.alpha, or leave it uncapped"
         )
+
+    def without_effect(self, run: Any) -> Reasons:
+        reason = f"partition.capped gives each client at least {LEAST_CAPPED} samples"
+        return {"partition.min_size": self.capped and self.min_size < LEAST_CAPPED and reason}
 
 
 def check_clients(clients: int, samples: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from simulator.choices import Reasons
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, failures_named
 from simulator.data.files.tables.table import Table, of_arrow
@@ -184,6 +185,11 @@ class HuggingFace(Columns):
             owners, part = of_rows[np.searchsorted(np.asarray(of_rows.x), rows[inside])], everything[inside]
             splits[name] = replace(part, client=owners.client, group=owners.group)
         return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
+
+    def without_effect(self, run: Any) -> Reasons:
+        return super().without_effect(run) | {
+            "data.length data.tokenizer": not self.text and "data.text names no column"
+        }
 
 
 def _table(dataset: Any, source: str) -> Table:

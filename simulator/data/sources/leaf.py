@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from simulator.choices import Reasons
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
@@ -226,6 +227,15 @@ class Leaf(OwnData):
         unknown = np.count_nonzero(ids == 1) / (np.count_nonzero(ids) or 1)
         users.notes.info(f"the vocabulary has {len(words):,} words, and {unknown:.1%} of the text is outside it")
         return ids, offsets, words
+
+    def without_effect(self, run: Any) -> Reasons:
+        form = run.data.encoding.get("form")
+        return super().without_effect(run) | {
+            "data.shape": run.data.encoding and "the samples are not numbers",
+            "data.size": form != "pictures" and "the samples name no pictures",
+            "data.length": form not in ("posts", "comments") and "the samples are not whole posts or comments",
+            "data.vocabulary": form not in ("posts", "comments", "rows of words") and "the samples are not words",
+        }
 
 
 def _are_texts(values: Any) -> bool:

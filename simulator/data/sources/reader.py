@@ -5,16 +5,15 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from simulator.choices import Choice
+from simulator.choices import Choice, Reasons
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.checks.spellings import look_alikes, shown
 from simulator.data.files.tables.table import plain_name
-from simulator.data.purpose import REVISION as REVISION
-from simulator.data.purpose import Purpose as Purpose
+from simulator.data.purpose import REVISION as REVISION, Purpose as Purpose
 from simulator.data.samples import Source
 from simulator.errors import require
 from simulator.notes import Notes, typed
@@ -51,6 +50,7 @@ class Reader(Choice, ABC):
     )
     task: ClassVar[str] = "auto"
     """What `task=auto` means, if that is known before anything is read."""
+    is_generated: ClassVar[bool] = False
     has_official_split: ClassVar[bool] = False
     """Whether its test set is a benchmark's, which stays whole so that scores compare with published ones."""
 
@@ -72,6 +72,22 @@ class Reader(Choice, ABC):
 
     def read_for(self, purpose: Purpose) -> Source:
         return self.read()
+
+    def without_effect(self, run: Any) -> Reasons:
+        config, is_split = run.config, "test" in run.splits
+        steps = {
+            step for part in (self, config.task, config.probe) for step in listed(getattr(part, "augment", "none"))
+        }
+        needs = {"crop_padding": "crop", "crop_area": "resized_crop", "mixup_alpha": "mixup"}
+        draws = self.val_fraction or self.server_fraction or (not is_split and getattr(self, "test_fraction", 0))
+        has_positive = {"auroc", "auprc", "f1"} & {*config.eval.metrics, *config.task.pooled}
+        return {
+            **{f"data.{key}": f"data.augment has no {step}" for key, step in needs.items() if step not in steps},
+            "data.test_fraction": is_split and "the data has a test split of its own",
+            "data.seed": not (draws or self.is_generated) and "no samples are generated or held out at random",
+            "data.positive": not has_positive and "no score in eval.metrics uses it",
+            "data.size data.channels": run.data.x.ndim != 4 and "the data has no pictures",
+        }
 
 
 @dataclass(frozen=True)

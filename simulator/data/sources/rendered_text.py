@@ -29,6 +29,8 @@ class RenderedText(SceneReader):
     width: int
     test_fraction: float
 
+    is_generated = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.scenes >= 1, "data.scenes", self.scenes, "at least 1")

@@ -22,6 +22,7 @@ class Shapes(Reader):
     test_fraction: float
 
     task = "segmentation"
+    is_generated = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

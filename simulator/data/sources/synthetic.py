@@ -5,9 +5,11 @@ are standard deviations, and alpha shifts all ten logits alike, so that it chang
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from simulator.choices import Reasons
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.reader import Reader
 from simulator.errors import require
@@ -25,6 +27,8 @@ class Synthetic(Reader):
     iid: bool
     clients: int
     test_fraction: float
+
+    is_generated = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,3 +54,6 @@ class Synthetic(Reader):
             centre = rng.normal(rng.normal(0, self.beta), 1, FEATURES)
         x = rng.normal(centre, np.arange(1, FEATURES + 1) ** -0.6, (size, FEATURES))
         return x.astype(np.float32), (x @ model[:-1] + model[-1]).argmax(1)
+
+    def without_effect(self, run: Any) -> Reasons:
+        return super().without_effect(run) | {"data.alpha data.beta": self.iid and "data.iid is true"}

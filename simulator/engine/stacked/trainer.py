@@ -67,8 +67,6 @@ class Stacking:
 class StackedTrainer(SerialTrainer):
     """It is the serial trainer once the run has left its route."""
 
-    has_fixed_shapes = True
-
     def __init__(
         self,
         module: nn.Module,

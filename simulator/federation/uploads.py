@@ -1,4 +1,4 @@
-"""Training on the server within a round, under DDP, and the features that clients upload for it."""
+"""The features that clients upload for the server to train on."""
 
 import contextlib
 import os
@@ -7,39 +7,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from simulator import randomness
 from simulator.data.augment.augmentation import Augmentation
-from simulator.engine.batches import Loss, task_loss
-from simulator.engine.central import CentralTrainer, Pool
-from simulator.engine.local import LocalConfig
 from simulator.engine.poisoning import Poisoning
 from simulator.errors import RunError
-from simulator.federation.federation import Federation
-from simulator.federation.server_step import State
 from simulator.runtime import signals
 from simulator.runtime.group import Group
-
-
-def train_centrally(
-    fed: Federation, module: nn.Module, local: LocalConfig, state: State, pool: Pool, loss: Loss = task_loss
-) -> State:
-    """`local.epochs` passes over pooled samples under DDP, from `state["model"]`. Returns the next state."""
-    if module not in fed.central_trainers:
-        parts = fed.trainer.task, local, fed.trainer.precision, fed.group, fed.device
-        fed.central_trainers[module] = CentralTrainer(module, *parts)
-    lr, name = fed.schedule.lr_at(local.lr, fed.round), "train" if module is fed.trainer.module else "server"
-    with fed.stopwatch.phase("train"):
-        for number in range(local.epochs):
-            key = randomness.key(fed.seed, "central", fed.round, number)
-            epoch = fed.central_trainers[module].epoch(state, pool, loss, lr, key, f"round {fed.round}")
-            state = epoch.state
-            fed.stats.steps += epoch.steps
-            fed.metrics |= {f"{name}/loss": epoch.loss, "time/samples_per_second": epoch.samples_a_second}
-            if epoch.skipped_steps:
-                fed.metrics["train/skipped_steps"] += epoch.skipped_steps
-    return state
 
 
 class Uploads(contextlib.ExitStack):
@@ -48,12 +22,19 @@ class Uploads(contextlib.ExitStack):
     Each rank keeps its share on disk if it is large.
     """
 
-    def __init__(self, total: int, shape: torch.Size, group: Group, device: torch.device, megabytes: float) -> None:
+    outputs: Tensor
+    """Of the clients' whole models [N, ...]."""
+
+    def __init__(
+        self, rows: np.ndarray, shape: torch.Size, group: Group, device: torch.device, megabytes: float
+    ) -> None:
         super().__init__()
+        self.rows, total = torch.from_numpy(rows).to(device), len(rows)
+        """Each sample's row in the data."""
         self.device, self.shape, self.augmentation = device, shape, Augmentation()
         self.poisoning: Poisoning | None = None
         self.numbers = np.arange(group.rank, total, group.size)
-        self._group, self._total, self._filled = group, total, 0
+        self._group, self._filled = group, 0
         slots = max(-(-total // group.size), 1)
         self._y = np.zeros(slots, np.int64)
         size = 4 * slots * shape.numel()
@@ -83,10 +64,15 @@ class Uploads(contextlib.ExitStack):
             signals.check()
             yield self.fetch(self.index(self.numbers[start : start + size]))[0]
 
-    def from_all_ranks(self, compute: Callable[[], list[Tensor]]) -> Tensor:
-        """A value for each of the N samples, where `compute` gives each rank's, in chunks."""
-        shares = self._group.together(lambda: [chunk.float().cpu().numpy() for chunk in compute()])
-        values = np.empty((self._total, *shares[0][0].shape[1:]), np.float32)
+    def apply(self, module: Callable[[Tensor], Tensor], batch_size: int) -> Tensor:
+        """Its outputs for all the features [N, ...]."""
+        return self.from_all_ranks(map(module, self.chunks(batch_size)))
+
+    @torch.no_grad()
+    def from_all_ranks(self, own: Iterator[Tensor]) -> Tensor:
+        """A value for each of the N samples, where `own` works out each rank's, in chunks."""
+        shares = self._group.together(lambda: [chunk.float().cpu().numpy() for chunk in own])
+        values = np.empty((len(self.rows), *shares[0][0].shape[1:]), np.float32)
         for rank, chunks in enumerate(shares):
             if chunks:
                 values[rank :: len(shares)] = np.concatenate(chunks)

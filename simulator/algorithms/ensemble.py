@@ -8,8 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from simulator.models.architecture import Architecture
-from simulator.models.parts import output_of
+from simulator import Architecture, output_of
 
 Combination = Literal["logits", "softmax", "max"]
 

@@ -1,0 +1,1 @@
+"""What an algorithm extends, and what it is told at start-up."""
