@@ -46,6 +46,13 @@ if TYPE_CHECKING:
     from simulator.population.graphs import Graph as Graph
     from simulator.population.selection import Selection as Selection
     from simulator.population.system import SystemConfig as SystemConfig
+    from simulator.ranges import (
+        Count as Count,
+        NotNegative as NotNegative,
+        Positive as Positive,
+        Range as Range,
+        Whole as Whole,
+    )
     from simulator.reports.frames import load_runs as load_runs, report as report
     from simulator.runs.callbacks import Callback as Callback
     from simulator.tasks.custom import Task as Task
@@ -81,6 +88,7 @@ _MODULES = {
     "population.graphs": "Graph",
     "population.selection": "Selection",
     "population.system": "SystemConfig",
+    "ranges": "Count NotNegative Positive Range Whole",
     "reports.frames": "load_runs report",
     "runs.callbacks": "Callback",
     "tasks.custom": "Task",

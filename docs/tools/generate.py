@@ -37,7 +37,7 @@ API = {
         "algorithm-api.md#models": "Models",
         "algorithm-api.md#setupcontext": "SetupContext Graph LocalConfig SystemConfig",
         "algorithm-api.md#functions": "plus minus times norms input_of output_of batch_norms holding "
-        "require derived Choice",
+        "require derived Choice Range Count Whole Positive NotNegative",
     },
     "Your components": {
         "component-api.md#state-and-randomness": "Context",
@@ -51,6 +51,10 @@ API = {
 }
 # Names of types, which have no docstring of their own.
 ALIASES = {
+    "Count": "The type of a key that takes a whole number from 1.",
+    "Whole": "The type of a key that takes a whole number from 0.",
+    "Positive": "The type of a key that takes a number above 0.",
+    "NotNegative": "The type of a key that takes a number from 0.",
     "State": "The server's state: tensors and plain values in dictionaries and lists.",
     "Weights": "A dictionary of tensors, by their names in the module's `state_dict`.",
 }

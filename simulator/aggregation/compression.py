@@ -5,7 +5,7 @@ Top-k with error feedback: Stich et al., arXiv 1809.07599. QSGD: Alistarh et al.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from simulator.aggregation.senders import Compressors
 from simulator.choices import Choice
 from simulator.components import CustomComponent, overrides
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError
+from simulator.ranges import Count, Range
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
 
@@ -46,13 +47,10 @@ class CompressionChoice(Choice, Compression):
 class TopK(CompressionChoice):
     """The ceil(fraction * d) largest entries, each as a float32 and an index of ceil(log2 d) bits."""
 
-    fraction: float
+    fraction: Annotated[float, Range(above=0, most=1)]
     error_feedback: bool
 
     is_lossy = True
-
-    def __post_init__(self) -> None:
-        require(0 < self.fraction <= 1, "compression.fraction", self.fraction, "above 0 and at most 1")
 
     def compress(self, updates: Tensor, senders: Compressors) -> Tensor:
         return platform_of(updates.device).only_largest(updates, self._kept(updates.shape[1]))
@@ -71,14 +69,10 @@ class Qsgd(CompressionChoice):
     A bucket takes a float32, and an entry ceil(log2(2 * levels + 1)) bits; the paper's Elias code is left out.
     """
 
-    levels: int
-    bucket: int | None
+    levels: Annotated[int, Range(1, below=2**23)]
+    bucket: Count | None
 
     is_lossy = True
-
-    def __post_init__(self) -> None:
-        require(1 <= self.levels < 2**23, "compression.levels", self.levels, f"from 1 to {2**23 - 1}")
-        require(self.bucket is None or self.bucket >= 1, "compression.bucket", self.bucket, "null or at least 1")
 
     def compress(self, updates: Tensor, senders: Compressors) -> Tensor:
         numbers = updates.shape[1]

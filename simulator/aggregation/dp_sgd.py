@@ -8,25 +8,26 @@ and is divided by q * n. Each client composes all the steps that it has taken, a
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from simulator.aggregation.privacy import Gaussian, Privacy, check_noise, epsilon_of
+from simulator.ranges import Positive, Range
 
 EXPECTED = "expected batch"
 
 
 @dataclass(frozen=True)
 class DpSgd(Privacy):
-    clip: float
+    clip: Positive
     noise_multiplier: float
-    delta: float
+    delta: Annotated[float, Range(above=0, below=1)]
 
     def __post_init__(self) -> None:
-        check_noise(self.clip, self.noise_multiplier, self.delta)
+        check_noise(self.noise_multiplier)
 
     @property
     def adds_noise(self) -> bool:

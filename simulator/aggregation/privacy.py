@@ -15,7 +15,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from simulator.choices import Choice, Reasons, derived
 from simulator.errors import ConfigError, require
+from simulator.ranges import Positive, Range, Share
 
 SMALLEST_CLIP, LARGEST_CLIP = 1e-30, 1e30  # An adaptive bound stays within float32.
 DECIMALS = 3  # A calibrated multiplier is rounded up to these, so that it can be quoted and typed.
@@ -54,27 +55,23 @@ class Privacy(Choice):
 
 @dataclass(frozen=True)
 class Gaussian(Privacy):
-    clip: float
+    clip: Positive
     noise_multiplier: float | None
-    epsilon: float | None
-    delta: float
-    quantile: float | None
-    clip_lr: float
-    count_noise: float | None
+    epsilon: Positive | None
+    delta: Annotated[float, Range(above=0, below=1)]
+    quantile: Share | None
+    clip_lr: Annotated[float, Range(0, 100)]
+    count_noise: Annotated[float, Range(0, 1e9)] | None
     accountant: Accountant = derived()
 
     rivals = ("noise_multiplier", "epsilon")
 
     def __post_init__(self) -> None:
-        check_noise(self.clip, self.noise_multiplier, self.delta)
+        check_noise(self.noise_multiplier)
         if (self.noise_multiplier is None) == (self.epsilon is None):
             raise ConfigError(
                 "privacy=gaussian: needs either privacy.noise_multiplier or privacy.epsilon, and not both"
             )
-        require(self.epsilon is None or self.epsilon > 0, "privacy.epsilon", self.epsilon, "above 0")
-        require(self.quantile is None or 0 <= self.quantile <= 1, "privacy.quantile", self.quantile, "null, or 0 to 1")
-        require(0 <= self.clip_lr <= 100, "privacy.clip_lr", self.clip_lr, "from 0 to 100")
-        require(0 <= (self.count_noise or 0) <= 1e9, "privacy.count_noise", self.count_noise, "null, or 0 to 1e9")
 
     @property
     def adds_noise(self) -> bool:
@@ -125,9 +122,7 @@ class Gaussian(Privacy):
         }
 
 
-def check_noise(clip: float, multiplier: float | None, delta: float) -> None:
-    require(clip > 0, "privacy.clip", clip, "above 0")
-    require(0 < delta < 1, "privacy.delta", delta, "above 0 and below 1")
+def check_noise(multiplier: float | None) -> None:
     require(
         not multiplier or 1e-6 <= multiplier <= 1e6, "privacy.noise_multiplier", multiplier, "0, or from 1e-6 to 1e6"
     )

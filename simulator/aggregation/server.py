@@ -3,14 +3,15 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from simulator.choices import Choice
 from simulator.components import CustomComponent, on_every_rank
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError
+from simulator.ranges import Fraction, NotNegative, Range
 
 Tensors = dict[str, Tensor]
 
@@ -44,12 +45,8 @@ class Server(Choice, ServerOptimizer):
 class Sgd(Server):
     """v <- momentum * v + update; w <- w + lr * v. With the defaults, w becomes the mean of the clients' weights."""
 
-    lr: float
-    momentum: float
-
-    def __post_init__(self) -> None:
-        require(self.lr >= 0, "server.lr", self.lr, "at least 0")
-        require(0 <= self.momentum < 1, "server.momentum", self.momentum, "at least 0 and below 1")
+    lr: NotNegative
+    momentum: Fraction
 
     @property
     def is_plain(self) -> bool:
@@ -72,16 +69,10 @@ class Adaptive(Server, ABC):
     With `bias_correction`, which the paper's algorithm lacks, v starts at 0 and the averages are corrected as in Adam.
     """
 
-    lr: float
-    beta1: float
-    tau: float
+    lr: NotNegative
+    beta1: Fraction
+    tau: Annotated[float, Range(1e-18)]
     bias_correction: bool
-
-    def __post_init__(self) -> None:
-        require(self.lr >= 0, "server.lr", self.lr, "at least 0")
-        require(self.tau >= 1e-18, "server.tau", self.tau, "above 0")
-        for key in vars(self).keys() & {"beta1", "beta2"}:
-            require(0 <= getattr(self, key) < 1, f"server.{key}", getattr(self, key), "at least 0 and below 1")
 
     @abstractmethod
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor: ...
@@ -118,7 +109,7 @@ class Adagrad(Adaptive):
 
 @dataclass(frozen=True)
 class Adam(Adaptive):
-    beta2: float
+    beta2: Fraction
 
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
         return v.lerp(square, 1 - self.beta2)

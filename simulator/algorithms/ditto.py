@@ -7,22 +7,17 @@ Departures: v starts as the global model of the client's first round; mu is the 
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, Federation, Models, Pack, State, Weights, Workload, require
+from simulator import Count, FedAvg, Federation, Models, NotNegative, Pack, State, Weights, Workload
 from simulator.algorithms.personalised import PERSONAL
 
 
 @dataclass(frozen=True)
 class Ditto(FedAvg):
-    mu: float
+    mu: NotNegative
     """The paper's lambda."""
-    personal_epochs: int | None
+    personal_epochs: Count | None
 
     is_personal = True
-
-    def __post_init__(self) -> None:
-        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
-        epochs = self.personal_epochs
-        require(epochs is None or epochs >= 1, "algorithm.personal_epochs", epochs, "null or at least 1")
 
     def workload(self) -> Workload:
         return Workload(fits=(None, self.personal_epochs))

@@ -18,7 +18,9 @@ import torch
 from simulator import (
     Algorithm,
     ConfigError,
+    Count,
     Federation,
+    NotNegative,
     Pack,
     SetupContext,
     State,
@@ -35,16 +37,12 @@ MOST_TRIES = 100_000  # The clients that set out, on average, for one that repor
 
 @dataclass(frozen=True)
 class FedBuff(Algorithm):
-    buffer: int | Literal["auto"]
-    staleness: float
+    buffer: Count | Literal["auto"]
+    staleness: NotNegative
 
     has_own_loss = False
     refuses = dict.fromkeys(("deadline", "over_selection", "selection"), "waits for no cohort")
     refuses |= {"privacy": "takes clients as they arrive, which is not the sampling that the accountant assumes"}
-
-    def __post_init__(self) -> None:
-        require(self.buffer == "auto" or self.buffer >= 1, "algorithm.buffer", self.buffer, "at least 1")
-        require(self.staleness >= 0, "algorithm.staleness", self.staleness, "at least 0")
 
     def cohort_size(self, drawn: int, system: SystemConfig) -> int:
         return min(USUAL_BUFFER, drawn) if self.buffer == "auto" else self.buffer

@@ -26,13 +26,16 @@ from simulator import (
     Architecture,
     Batch,
     Cohort,
+    Count,
     Federation,
     Models,
+    NotNegative,
     Pack,
     SetupContext,
     State,
     SystemConfig,
     Update,
+    Whole,
     derived,
     require,
 )
@@ -41,13 +44,13 @@ from simulator.algorithms.ensemble import Combination, Divided, Ensemble
 
 @dataclass(frozen=True)
 class FedDct(Algorithm):
-    split: int
+    split: Count
     clusters: Literal["random", "fixed"]
-    cotraining: float
+    cotraining: NotNegative
     """Where lambda ends."""
-    ramp: int
+    ramp: Whole
     combine: Combination
-    mu: float
+    mu: NotNegative
     stems: float = derived()
     """Their share of the ensemble's arithmetic."""
     traffic: tuple[int, int] = derived()
@@ -60,11 +63,6 @@ class FedDct(Algorithm):
     refuses |= dict.fromkeys(("absence", "deadline", "over_selection"), "has clusters that need every member")
     refuses |= {"selection": "draws whole clusters", "dp_sgd": "passes each sample's features around a cluster"}
     refuses |= {"server_update": "trains an ensemble by a loss that the server lacks"}
-
-    def __post_init__(self) -> None:
-        require(self.split >= 1, "algorithm.split", self.split, "at least 1")
-        for key in ("cotraining", "ramp", "mu"):
-            require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
 
     def cohort_size(self, drawn: int, system: SystemConfig) -> int:
         return drawn // self.split

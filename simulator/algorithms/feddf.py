@@ -11,7 +11,7 @@ Departures: the number of steps is fixed, since stopping early would need labels
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch.nn.functional as F
@@ -23,7 +23,9 @@ from simulator import (
     Federation,
     Mean,
     Models,
+    NotNegative,
     Pack,
+    Range,
     SetupContext,
     State,
     Update,
@@ -35,9 +37,9 @@ from simulator import (
 
 @dataclass(frozen=True)
 class FedDf(Algorithm):
-    server_steps: int
-    server_batch_size: int
-    server_lr: float
+    server_steps: Annotated[int, Range(0, 10**7)]
+    server_batch_size: Annotated[int, Range(2)]
+    server_lr: NotNegative
     widths: tuple[float, ...]
 
     has_own_loss, task = False, "classification"
@@ -47,9 +49,6 @@ class FedDf(Algorithm):
     )
 
     def __post_init__(self) -> None:
-        require(0 <= self.server_steps <= 10**7, "algorithm.server_steps", self.server_steps, "from 0 to 10,000,000")
-        require(self.server_batch_size >= 2, "algorithm.server_batch_size", self.server_batch_size, "at least 2")
-        require(self.server_lr >= 0, "algorithm.server_lr", self.server_lr, "at least 0")
         require(1 in self.widths, "algorithm.widths", list(self.widths), "given with a 1, for the global model")
 
     def fitted(self, context: SetupContext) -> Algorithm:

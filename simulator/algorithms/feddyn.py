@@ -12,19 +12,16 @@ Departure: means are by samples held, unless aggregator.weighting=uniform.
 from dataclasses import dataclass
 from typing import Any
 
-from simulator import Algorithm, Federation, Pack, State, Update, Weights, require
+from simulator import Algorithm, Federation, Pack, Positive, State, Update, Weights
 
 
 @dataclass(frozen=True)
 class FedDyn(Algorithm):
-    alpha: float
+    alpha: Positive
 
     has_own_loss = False
     refuses = dict.fromkeys(("aggregator", "privacy", "compression"), "follows its clients' state by the exact updates")
     refuses |= {"server": "has a server step of its own"}
-
-    def __post_init__(self) -> None:
-        require(self.alpha > 0, "algorithm.alpha", self.alpha, "above 0")
 
     def init(self, fed: Federation, model: Weights) -> State:
         return {**super().init(fed, model), "h": fed.zeros()}

@@ -16,23 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Gather, Pack, State, Update, Weights, require
+from simulator import Algorithm, Batch, Federation, Gather, NotNegative, Pack, State, Update, Weights
 
 
 @dataclass(frozen=True)
 class FedGc(Algorithm):
-    local_ratio: float
-    global_ratio: float
+    local_ratio: NotNegative
+    global_ratio: NotNegative
 
     task = "simclr"
     refuses = dict.fromkeys(
         ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
     )
     refuses |= dict.fromkeys(("aggregator", "privacy"), "sends embeddings, which bypass it")
-
-    def __post_init__(self) -> None:
-        for key in ("local_ratio", "global_ratio"):
-            require(getattr(self, key) >= 0, f"algorithm.{key}", getattr(self, key), "at least 0")
 
     def round(self, fed: Federation, state: State) -> State:
         model, cohort = state["model"], fed.sample()

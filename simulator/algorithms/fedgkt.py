@@ -19,11 +19,14 @@ from simulator import (
     Algorithm,
     Batch,
     ConfigError,
+    Count,
     Federation,
     Gather,
     LocalConfig,
     Models,
+    NotNegative,
     Pack,
+    Positive,
     SetupContext,
     State,
     Weights,
@@ -52,12 +55,12 @@ class _Server(NamedTuple):
 
 @dataclass(frozen=True)
 class FedGkt(Algorithm):
-    temperature: float
-    alpha: float
+    temperature: Positive
+    alpha: NotNegative
     cut: str | None
     """The layer whose output is uploaded. By default, the end of a built-in model's stem."""
-    server_alpha: float
-    server_blocks: int
+    server_alpha: NotNegative
+    server_blocks: Count
     server_target: str | None
     server_epochs: int
     server_batch_size: int
@@ -75,11 +78,6 @@ class FedGkt(Algorithm):
     )
     refuses |= {"dp_sgd": "sends each sample's features"}
     has_global_model = False
-
-    def __post_init__(self) -> None:
-        require(self.temperature > 0, "algorithm.temperature", self.temperature, "above 0")
-        for key, least in {"alpha": 0, "server_alpha": 0, "server_blocks": 1}.items():
-            require(getattr(self, key) >= least, f"algorithm.{key}", getattr(self, key), f"at least {least}")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         epochs = context.evaluation.finetune.epochs

@@ -9,19 +9,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, FedAvg, Pack, SetupContext, Weights, derived, require
+from simulator import Algorithm, Batch, FedAvg, NotNegative, Pack, SetupContext, Weights, derived, require
 
 
 @dataclass(frozen=True)
 class FedLc(FedAvg):
-    tau: float
+    tau: NotNegative
     classes: int = derived()
 
     has_own_loss, task = True, "classification"
     refuses = dict.fromkeys(("dp_sgd",), "trains on exact class counts")
-
-    def __post_init__(self) -> None:
-        require(self.tau >= 0, "algorithm.tau", self.tau, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         smoothing, reason = context.local.label_smoothing, "0 for fedlc, or absent classes would be trained to win"

@@ -23,6 +23,7 @@ from simulator import (
     Batch,
     Federation,
     Gather,
+    NotNegative,
     Pack,
     SetupContext,
     State,
@@ -31,7 +32,6 @@ from simulator import (
     Weights,
     derived,
     input_of,
-    require,
 )
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.algorithms.simplex import minimise_on_simplex
@@ -42,9 +42,9 @@ PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time
 
 @dataclass(frozen=True)
 class FedPac(PersonalHead):
-    alignment: float
+    alignment: NotNegative
     """The paper's lambda."""
-    head_lr: float
+    head_lr: NotNegative
     classes: int = derived()
 
     has_own_loss, task = True, "classification"
@@ -52,10 +52,6 @@ class FedPac(PersonalHead):
         ("deadline", "over_selection"), "has no rule for a client that is late for one of its phases"
     )
     refuses |= dict.fromkeys(("aggregator", "privacy", "dp_sgd"), "sends heads and class statistics, which bypass it")
-
-    def __post_init__(self) -> None:
-        require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
-        require(self.head_lr >= 0, "algorithm.head_lr", self.head_lr, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         head = context.head(self.head, takes_features=True)

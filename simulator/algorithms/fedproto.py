@@ -21,6 +21,7 @@ from simulator import (
     Batch,
     Federation,
     Models,
+    NotNegative,
     Pack,
     SetupContext,
     State,
@@ -29,13 +30,12 @@ from simulator import (
     Workload,
     derived,
     input_of,
-    require,
 )
 
 
 @dataclass(frozen=True)
 class FedProto(Algorithm):
-    alignment: float
+    alignment: NotNegative
     """The paper's lambda."""
     head: str | None
     widths: tuple[float, ...]
@@ -45,9 +45,6 @@ class FedProto(Algorithm):
     has_server_step, has_global_model, is_personal, keeps_features, task = False, False, True, True, "classification"
     refuses = dict.fromkeys(("deadline", "over_selection", "dp_sgd"), "sends its classes' mean features, and no update")
     shared = ("head",)
-
-    def __post_init__(self) -> None:
-        require(self.alignment >= 0, "algorithm.alignment", self.alignment, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.without_global_model(self.name)

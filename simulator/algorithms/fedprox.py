@@ -8,15 +8,12 @@ Departures: with one local epoch, a straggler finishes a random number of steps 
 
 from dataclasses import dataclass
 
-from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, require
+from simulator import Algorithm, FedAvg, NotNegative, Pack, SetupContext, Weights
 
 
 @dataclass(frozen=True)
 class FedProx(FedAvg):
-    mu: float
-
-    def __post_init__(self) -> None:
-        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
+    mu: NotNegative
 
     def fitted(self, context: SetupContext) -> Algorithm:
         if context.most_steps == 1:

@@ -8,16 +8,13 @@ Departure: the mean is by samples held.
 
 from dataclasses import dataclass
 
-from simulator import Pack, Weights, Workload, require
+from simulator import Count, Pack, Weights, Workload
 from simulator.algorithms.personalised import PersonalHead
 
 
 @dataclass(frozen=True)
 class FedRep(PersonalHead):
-    head_epochs: int
-
-    def __post_init__(self) -> None:
-        require(self.head_epochs >= 1, "algorithm.head_epochs", self.head_epochs, "at least 1")
+    head_epochs: Count
 
     def workload(self) -> Workload:
         return Workload(self.body_names, fits=(self.head_epochs, None))

@@ -6,17 +6,14 @@ FedAvg, but with g a batch's gradient at w, a step goes from w by the same batch
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, LocalStep, Pack, StepGradient, Weights, require
+from simulator import FedAvg, LocalStep, NotNegative, Pack, StepGradient, Weights
 
 
 @dataclass(frozen=True)
 class FedSam(FedAvg):
-    rho: float
+    rho: NotNegative
 
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
-
-    def __post_init__(self) -> None:
-        require(self.rho >= 0, "algorithm.rho", self.rho, "at least 0")
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         return pack.update(model, gradient=self._gradient)

@@ -8,25 +8,22 @@ clients of the last turn in which it had any.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Weights, minus, plus, require
+from simulator import Algorithm, Federation, Pack, Range, SetupContext, State, Update, Weights, minus, plus, require
 
 
 @dataclass(frozen=True)
 class Hierarchical(Algorithm):
     edges: int
-    turns: int
+    turns: Annotated[int, Range(1, 10**6)]
 
     has_own_loss = False
     refuses = dict.fromkeys(
         ("aggregator", "privacy", "deadline", "over_selection"), "has a mean for each edge and turn"
     )
-
-    def __post_init__(self) -> None:
-        require(1 <= self.turns <= 10**6, "algorithm.turns", self.turns, "from 1 to 1,000,000")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         require(

@@ -8,26 +8,23 @@ Departure from the authors' code: a client is scored with the model that its tra
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from simulator import Algorithm, Federation, Gather, Models, Pack, State, Update, Weights, Workload, require
+from simulator import Algorithm, Federation, Gather, Models, Pack, Range, State, Update, Weights, Workload
 
 
 @dataclass(frozen=True)
 class Ifca(Algorithm):
-    clusters: int
+    clusters: Annotated[int, Range(1, 1000)]
 
     has_own_loss, has_global_model, is_personal = False, False, True
     refuses = dict.fromkeys(
         ("aggregator", "privacy", "dp_sgd"), "has a mean for each model that the clients' data picks"
     )
     refuses |= dict.fromkeys(("deadline", "over_selection"), "sends several models, which the server doesn't foresee")
-
-    def __post_init__(self) -> None:
-        require(1 <= self.clusters <= 1000, "algorithm.clusters", self.clusters, "from 1 to 1,000")
 
     def init(self, fed: Federation, model: Weights) -> State:
         return super().init(fed, model) | {key: fed.new_model(n) for n, key in enumerate(self._keys) if n}

@@ -20,28 +20,25 @@ from simulator import (
     Algorithm,
     Batch,
     Federation,
+    NotNegative,
     Pack,
+    Positive,
     SetupContext,
     State,
     Update,
     Weights,
     holding,
     input_of,
-    require,
 )
 
 
 @dataclass(frozen=True)
 class Moon(Algorithm):
-    mu: float
-    temperature: float
+    mu: NotNegative
+    temperature: Positive
     head: str | None
 
     shared = ("head",)
-
-    def __post_init__(self) -> None:
-        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
-        require(self.temperature > 0, "algorithm.temperature", self.temperature, "above 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)

@@ -9,18 +9,15 @@ Departure: the mean is by samples held.
 
 from dataclasses import dataclass
 
-from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, StepGradient, Weights, require
+from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, State, StepGradient, Weights
 
 
 @dataclass(frozen=True)
 class PerFedAvg(FedAvg):
-    alpha: float
+    alpha: NotNegative
 
     is_personal = True
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
-
-    def __post_init__(self) -> None:
-        require(self.alpha >= 0, "algorithm.alpha", self.alpha, "at least 0")
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         return pack.update(model, gradient=self._gradient, batches=2)

@@ -8,24 +8,20 @@ Departures: only the drawn clients train; v has no weight decay.
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from simulator import FedAvg, Federation, LocalStep, Models, Pack, State, Weights, plus, require
+from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, Range, State, Weights, plus
 
 
 @dataclass(frozen=True)
 class PFedMe(FedAvg):
-    mu: float
+    mu: NotNegative
     """The paper's lambda."""
-    personal_lr: float
-    personal_steps: int
+    personal_lr: NotNegative
+    personal_steps: Annotated[int, Range(1, 10**4)]
 
     is_personal = True
     refuses = dict.fromkeys(("dp_sgd",), "has a local step of its own")
-
-    def __post_init__(self) -> None:
-        require(self.mu >= 0, "algorithm.mu", self.mu, "at least 0")
-        require(self.personal_lr >= 0, "algorithm.personal_lr", self.personal_lr, "at least 0")
-        require(1 <= self.personal_steps <= 10**4, "algorithm.personal_steps", self.personal_steps, "from 1 to 10,000")
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         own = pack.expand({name: model[name] for name in pack.parameters})

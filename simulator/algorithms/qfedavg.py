@@ -10,18 +10,27 @@ Departure: clients are drawn alike and the means are by samples held, where the 
 from dataclasses import dataclass
 from typing import Any
 
-from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, norms, require, times
+from simulator import (
+    Algorithm,
+    Federation,
+    Mean,
+    NotNegative,
+    Pack,
+    SetupContext,
+    State,
+    Update,
+    Workload,
+    norms,
+    times,
+)
 
 
 @dataclass(frozen=True)
 class QFedAvg(Algorithm):
-    q: float
+    q: NotNegative
 
     has_own_loss = False
     refuses = dict.fromkeys(("aggregator", "privacy", "dp_sgd"), "sends losses, which bypass it")
-
-    def __post_init__(self) -> None:
-        require(self.q >= 0, "algorithm.q", self.q, "at least 0")
 
     def fitted(self, context: SetupContext) -> Algorithm:
         context.needs_labels(self.name)

@@ -14,9 +14,7 @@ from simulator.aggregation.privacy import Gaussian
 from simulator.choices import LIVE, import_from
 from simulator.cli.launchers import Launcher
 from simulator.config import saved
-from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, to_dict
-from simulator.data.purpose import REVISION
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
 from simulator.job.compatibility import check_command
 from simulator.job.data import read_source, split
@@ -34,6 +32,7 @@ from simulator.reports.counts import Counts
 from simulator.reports.run_page import write_page
 from simulator.reports.split import show_split
 from simulator.runs import checkpoints, folder
+from simulator.runs.migrate import REVISION
 from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime.spawn import Work
@@ -55,7 +54,7 @@ def train(
         def look_back() -> PreviousRun | None:
             if config.resume and config.folder and folder.holds_run(config.folder):
                 locks.enter_context(folder.locked(config.folder))
-            return find_previous(config, with_new_defaults)
+            return find_previous(config)
 
         previous = launcher.once(look_back)
         job, size = launcher.prepare(config, lambda config: prepare(config, previous, sources))

@@ -12,6 +12,7 @@ from simulator.config.environment import resolved_but_secrets
 from simulator.config.overrides import Override, not_ours
 from simulator.config.spelling import unknown_choice
 from simulator.errors import ConfigError, nearest
+from simulator.runs.migrate import has_seeded_noise
 
 Values = dict[str, Any]
 
@@ -57,12 +58,6 @@ def with_new_defaults(saved: Values) -> Values:
     if has_seeded_noise(saved):
         values["data"]["public"] = True
     return values
-
-
-def has_seeded_noise(saved: Values) -> bool:
-    """Whether it is the config of a run under privacy from before `data.public`, when all data counted as public."""
-    is_private = saved.get("privacy", {}).get("name", "none") != "none"
-    return is_private and "seed" in saved and "public" not in saved.get("data", {})
 
 
 @functools.cache

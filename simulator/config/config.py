@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from simulator.aggregation.attacks import ATTACKS
 from simulator.aggregation.attacks.attack import AttackChoice
@@ -29,6 +29,7 @@ from simulator.interface.algorithm import Algorithm
 from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.system import SystemConfig
+from simulator.ranges import Count, NotNegative, Range, Whole
 from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import PRECISIONS, Precision
@@ -55,12 +56,8 @@ GROUPS: dict[str, Mapping[str, Any]] = {
 
 @dataclass(frozen=True)
 class SweepConfig:
-    parallel: int | Literal["auto"]
+    parallel: Annotated[int, Range(1, MOST_PROCESSES)] | Literal["auto"]
     """How many jobs run side by side."""
-
-    def __post_init__(self) -> None:
-        is_count = self.parallel == "auto" or 1 <= self.parallel <= MOST_PROCESSES
-        require(is_count, "sweep.parallel", self.parallel, f"auto, or from 1 to {MOST_PROCESSES:,}")
 
 
 @dataclass(frozen=True)
@@ -69,9 +66,9 @@ class Config:
     label: str | None
     """What reports call the method."""
     note: str | None
-    seed: int
-    rounds: int
-    clients_per_round: int | None
+    seed: Whole
+    rounds: Whole
+    clients_per_round: Count | None
     algorithm: Algorithm
     data: Reader
     partition: Partition
@@ -98,17 +95,17 @@ class Config:
     resume: bool | Literal["auto"]
     accept_changes: bool
     code_dir: str | None
-    state_memory: float
+    state_memory: NotNegative
     device: Literal["auto", "cpu", "cuda", "npu"]
     device_list: tuple[int, ...] | None
-    nprocs: int | Literal["auto"]
-    threads: int
+    nprocs: Count | Literal["auto"]
+    threads: Count
     engine: Literal["auto", "stacked", "lanes", "serial"]
-    pack_size: int | Literal["auto"]
+    pack_size: Count | Literal["auto"]
     capture: bool | Literal["auto"]
     kernels: bool | Literal["auto"]
     precision: Precision
-    timeout: float
+    timeout: Annotated[float, Range(1)]
     deterministic: bool
     profile: bool
     live: Mapping[str, Live] | None = derived()
@@ -130,11 +127,6 @@ class Config:
             str(self.resume).lower(),
             "given with run_dir, the folder to continue",
         )
-        for key in ("seed", "rounds", "state_memory"):
-            require(getattr(self, key) >= 0, key, getattr(self, key), "at least 0")
-        for key in ("clients_per_round", "nprocs", "threads", "pack_size", "timeout"):
-            value = getattr(self, key)
-            require(value in (None, "auto") or value >= 1, key, value, "at least 1")
         if (ids := self.device_list) is not None:
             require(
                 ids and min(ids) >= 0 and len(set(ids)) == len(ids), "device_list", list(ids), "distinct ids from 0"

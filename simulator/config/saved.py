@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from simulator.config.compose import Values, compose, has_seeded_noise, with_new_defaults
+from simulator.config.compose import Values, compose, with_new_defaults
 from simulator.config.config import place
 from simulator.config.keys import OPEN, PATHS
 from simulator.config.overrides import Override, read
 from simulator.errors import ConfigError, warn
 from simulator.notes import WARNING
 from simulator.runs import folder
+from simulator.runs.migrate import has_seeded_noise
 
 
 def for_training(overrides: list[Override], job: str | None) -> Values:

@@ -7,7 +7,7 @@ import types
 import typing
 from collections.abc import Iterator
 from dataclasses import is_dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from simulator.choices import Custom, settings_of
 from simulator.config.config import GROUPS, Config
@@ -15,7 +15,7 @@ from simulator.config.spelling import misspelt
 from simulator.errors import ConfigError, nearest
 
 MISSING = "???"
-_type_hints = functools.cache(typing.get_type_hints)
+_type_hints = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 
 def build(values: dict[str, Any]) -> Config:
@@ -91,6 +91,10 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         return _instance(hint, value, f"{key}.")
     try:
         return _converted(hint, value)
+    except ValueError as limits:
+        options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else ()
+        others = [described(each) for each in options if typing.get_origin(each) is not Annotated]
+        raise ConfigError(f"{key}={_shown(value)}: must be {' or '.join([*others, str(limits)])}") from None
     except TypeError:
         words = list(_words(hint))
         typed = next((item for item in (value if isinstance(value, list) else [value]) if item not in words), None)
@@ -106,6 +110,10 @@ def _converted(hint: Any, value: Any) -> Any:
                 return _converted(option, value)
             except TypeError:
                 continue
+    elif origin is Annotated:
+        if not options[1].holds(number := _converted(options[0], value)):
+            raise ValueError(str(options[1]))
+        return number
     elif origin is Literal:
         if any(value == option and type(value) is type(option) for option in options):
             return value
@@ -132,6 +140,8 @@ def described(hint: Any) -> str:
     options = typing.get_args(hint)
     if typing.get_origin(hint) is tuple:
         return f"a list in brackets (each item {described(options[0])})"
+    if typing.get_origin(hint) is Annotated:
+        return described(options[0])
     if typing.get_origin(hint) is dict:
         return "a section"
     if options:

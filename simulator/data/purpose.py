@@ -7,16 +7,13 @@ from typing import Any
 
 from simulator.notes import FAULT, Notes
 
-REVISION = 3
-"""Of how data is read. 2 added headerless tables and attention masks; 3 mends leaks, spellings and labels."""
-
 
 @dataclass(frozen=True)
 class Purpose:
     count_inputs: Callable[[], int] = field(default=functools.partial(int, 1), compare=False)
     """How many arguments the model needs. Finding out builds it."""
-    revision: int = REVISION
-    """That of the run which is resumed or scored: it goes on with the data as it was read then."""
+    mends_data: bool = True
+    """False for an old run that is resumed or scored, whose data must stay as it was read then."""
     task: str = "auto"
     """The task that the config asks for."""
     encoding: dict[str, Any] = field(default_factory=dict)
@@ -25,10 +22,6 @@ class Purpose:
     """Whether the model's form must tell nothing of the clients' data."""
     takes_ids: bool = True
     """Whether the model may look tokens up. Any other needs them counted."""
-
-    @property
-    def mends_data(self) -> bool:
-        return self.revision >= 3
 
     def mends(self, fault: str, remedy: str, notes: Notes) -> bool:
         """Whether to mend a fault in the data, which is noted either way. An older run has trained with it."""

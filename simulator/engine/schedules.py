@@ -2,24 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from simulator.choices import Choice, Reasons
-from simulator.errors import require
+from simulator.ranges import Count, NotNegative, Range, Whole
 
 
 @dataclass(frozen=True)
 class Schedule(Choice):
     """A constant learning rate, after a linear warm-up."""
 
-    warmup: int
-    rounds: int | None
+    warmup: Whole
+    rounds: Count | None
 
     shared = ("warmup", "rounds")
-
-    def __post_init__(self) -> None:
-        require(self.warmup >= 0, "schedule.warmup", self.warmup, "at least 0")
-        require(self.rounds is None or self.rounds >= 1, "schedule.rounds", self.rounds, "null or at least 1")
 
     def lr_at(self, lr: float, round_number: int) -> float:
         """Rounds count from 1."""
@@ -37,11 +33,7 @@ class Schedule(Choice):
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    floor: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.floor >= 0, "schedule.floor", self.floor, "at least 0")
+    floor: NotNegative
 
     def _decayed(self, lr: float, rounds_done: int) -> float:
         assert self.rounds is not None
@@ -51,13 +43,8 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True)
 class Step(Schedule):
-    every: int
-    gamma: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.every >= 1, "schedule.every", self.every, "at least 1")
-        require(0 < self.gamma <= 1, "schedule.gamma", self.gamma, "above 0 and at most 1")
+    every: Count
+    gamma: Annotated[float, Range(above=0, most=1)]
 
     def _decayed(self, lr: float, rounds_done: int) -> float:
         return lr * self.gamma ** (rounds_done // self.every)

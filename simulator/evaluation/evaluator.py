@@ -22,6 +22,7 @@ from simulator.federation.pack import Pack
 from simulator.federation.rounds import Widths
 from simulator.federation.surveys import survey_in_chunks
 from simulator.notes import Notes
+from simulator.ranges import NotNegative, Whole
 from simulator.runtime.memory import bounded_heap
 from simulator.tasks.classification import labelled_rows
 from simulator.tasks.pooled_scores import pooled_scores
@@ -33,23 +34,18 @@ ByClient = dict[str, tuple[np.ndarray, np.ndarray]]
 
 @dataclass(frozen=True)
 class Finetune:
-    epochs: int
-    lr: float | None
+    epochs: Whole
+    lr: NotNegative | None
 
     def __post_init__(self) -> None:
-        require(self.epochs >= 0, "eval.finetune.epochs", self.epochs, "at least 0")
-        require(self.lr is None or self.lr >= 0, "eval.finetune.lr", self.lr, "null or at least 0")
         require(self.lr is None or self.epochs, "eval.finetune.lr", self.lr, "null unless eval.finetune.epochs is set")
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int
+    every: Whole
     metrics: tuple[str, ...]
     finetune: Finetune
-
-    def __post_init__(self) -> None:
-        require(self.every >= 0, "eval.every", self.every, "at least 0")
 
     @property
     def pooled(self) -> list[str]:

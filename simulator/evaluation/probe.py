@@ -17,9 +17,10 @@ from simulator.engine.loader import Loader
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Cosine
 from simulator.engine.weights import Layout, Weights
-from simulator.errors import Diverged, require
+from simulator.errors import Diverged
 from simulator.evaluation.pooled import measure_pooled
 from simulator.federation.federation import Federation
+from simulator.ranges import Count, Fraction, Positive, Whole
 from simulator.runtime.group import Group
 from simulator.runtime.precision import Precision
 from simulator.tasks.classification import Classification, labelled_rows
@@ -30,18 +31,12 @@ Backbone = Callable[[nn.Module, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Probe:
-    epochs: int
-    batch_size: int
-    lr: float
-    momentum: float
+    epochs: Whole
+    batch_size: Count
+    lr: Positive
+    momentum: Fraction
     augment: Steps
     standardize: bool
-
-    def __post_init__(self) -> None:
-        require(self.epochs >= 0, "probe.epochs", self.epochs, "at least 0")
-        require(self.batch_size >= 1, "probe.batch_size", self.batch_size, "at least 1")
-        require(self.lr > 0, "probe.lr", self.lr, "above 0")
-        require(0 <= self.momentum < 1, "probe.momentum", self.momentum, "at least 0 and below 1")
 
     def augmentation(self, data: FederatedData) -> Augmentation:
         return replace(data.augmentation, names=listed(self.augment)).fitted(data.x, "probe.augment")

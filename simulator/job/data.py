@@ -17,9 +17,10 @@ from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.partitions.partition import Auto
-from simulator.data.purpose import REVISION, Purpose
+from simulator.data.purpose import Purpose
 from simulator.data.samples import Source
 from simulator.data.sources.columns import Columns
+from simulator.data.sources.csv import Csv
 from simulator.data.sources.reader import OwnData
 from simulator.data.splitting import federate
 from simulator.engine.schedules import Cosine
@@ -67,9 +68,12 @@ def load_data(
     config: Config, device: str, previous: PreviousRun | None, notes: Notes, sources: Sources | None
 ) -> tuple[Config, Source]:
     """The source, and the config with what follows from it and from an earlier start."""
-    revision = previous.checkpoint.revision if previous and previous.checkpoint else REVISION
+    if (start := previous and previous.checkpoint) and isinstance(config.data, Csv) and config.data.header == "auto":
+        header: Any = start.manifest["config"]["data"].get("header") is True or "auto"
+        config = replace(config, data=replace(config.data, header=header))
     config = resume.inherit(config, device, previous) if previous else config
-    config, source = read_source(config, notes, revision, sources, reuse.trained_model(config, previous))
+    trained = reuse.trained_model(config, previous)
+    config, source = read_source(config, notes, not (start and start.is_old), sources, trained)
     config = resolve_defaults(config, notes)
     if previous:
         resume.check_same_training(config, device, previous, notes)
@@ -105,7 +109,7 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
 def read_source(
     config: Config,
     notes: Notes,
-    revision: int = REVISION,
+    mends_data: bool = True,
     sources: Sources | None = None,
     trained: Trained | None = None,
 ) -> tuple[Config, Source]:
@@ -114,8 +118,8 @@ def read_source(
     is_private = config.privacy.adds_noise and not reader.public
     encoding = trained.description.encoding if trained else {}
     count_inputs = functools.cache(config.model.count_inputs)
-    purpose = Purpose(count_inputs, revision, task.name, encoding, is_private, config.model.takes_ids)
-    source = replace(sources.read(reader, purpose) if sources else reader.read_for(purpose), purpose=purpose)
+    purpose = Purpose(count_inputs, mends_data, task.name, encoding, is_private, config.model.takes_ids)
+    source = replace(sources.read(reader, purpose) if sources else reader.read(purpose), purpose=purpose)
     classes = reader.classes if isinstance(reader, OwnData) else None
     source = reader.unified(source) if isinstance(reader, OwnData) else source
     wanted = task.takes if task.name != "auto" else "classification" if classes else "auto"

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from simulator.config.config import to_dict
-from simulator.data.purpose import REVISION
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, Interrupted, NoClientsOnline, RunError, needs_memory
 from simulator.evaluation.evaluator import Evaluator, Models, Scores
@@ -28,6 +27,7 @@ from simulator.runs.callbacks import CallbackFailed, Callbacks
 from simulator.runs.checkpointer import Checkpointer
 from simulator.runs.early_stop import EarlyStopState
 from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
+from simulator.runs.migrate import REVISION
 from simulator.runs.personal import save_personal
 from simulator.runs.writer import Metrics, RunWriter
 from simulator.runtime import signals

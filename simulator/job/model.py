@@ -13,7 +13,6 @@ from simulator.aggregation.dp_sgd import DpSgd
 from simulator.config.config import Config
 from simulator.data import channels
 from simulator.data.federated import FederatedData
-from simulator.data.purpose import Purpose
 from simulator.engine.cost import Cost
 from simulator.engine.loader import Loader
 from simulator.engine.plan import Planner
@@ -117,7 +116,7 @@ def model_to_predict(config: Config, data: FederatedData, run: PreviousRun) -> n
 
 
 def _of_its_revision(config: Config, previous: PreviousRun | None) -> Config:
-    is_old = bool(previous and previous.checkpoint and not Purpose(revision=previous.checkpoint.revision).mends_data)
+    is_old = bool(previous and previous.checkpoint and previous.checkpoint.is_old)
     return replace(config, model=replace(config.model, is_old=is_old))
 
 

@@ -1,7 +1,7 @@
 """Whether a config may continue a run, and from where."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from simulator.choices import LIVE, Custom
+from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, differences, place, to_dict
 from simulator.config.keys import FREE_ON_RESUME, PATHS, WARNED_ON_RESUME
 from simulator.data.partitions.partition import Auto
@@ -55,8 +56,8 @@ class PreviousRun:
         return folder.summary_of(self.path) if folder.has_finished(self.path) else {}
 
 
-def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> PreviousRun | None:
-    """The run that `config` continues, or None to start one. `upgrade` adds the keys that a saved config lacks."""
+def find_previous(config: Config) -> PreviousRun | None:
+    """The run that `config` continues, or None to start one."""
     path = config.folder
     if path is None:
         return None
@@ -75,9 +76,9 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
         if config.rounds < checkpoint.round:
             raise ConfigError(f"rounds={config.rounds}: {path} has already done {checkpoint.round}")
         notes.info(f"resuming after round {checkpoint.round}")
-        previous = PreviousRun(path, upgrade(checkpoint.manifest["config"]), checkpoint, notes)
+        previous = PreviousRun(path, with_new_defaults(checkpoint.manifest["config"]), checkpoint, notes)
         best = checkpoint.saved_round
-        if best < checkpoint.round and folder.lacks_model(path) and _asks_no_more(config, previous, upgrade):
+        if best < checkpoint.round and folder.lacks_model(path) and _asks_no_more(config, previous):
             raise Lost(
                 f"resume: {path / folder.MODEL} is gone, which was that of the best round, {best}. "
                 f"To make it again: fedstack repeat {path}"
@@ -89,23 +90,23 @@ def find_previous(config: Config, upgrade: Callable[[dict[str, Any]], dict[str, 
         raise ConfigError(f"resume=true: {path} has no checkpoint yet. resume=auto would start it again")
     saved = folder.saved_config(path)
     return PreviousRun(
-        path, saved and upgrade(saved), None, ["there is no checkpoint yet, so the run starts from round 1"]
+        path, saved and with_new_defaults(saved), None, ["there is no checkpoint yet, so the run starts from round 1"]
     )
 
 
-def is_done(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
+def is_done(config: Config, previous: PreviousRun) -> bool:
     """Whether a run that `config` may continue has all its results, so that resuming would add nothing."""
     has_results = (previous.path / folder.REPORT).exists() and not folder.lacks_model(previous.path)
     summary = folder.summary_of(previous.path)
     is_named_alike = (summary.get("label"), summary.get("note")) == (config.label, config.note)
-    return has_results and is_named_alike and _asks_no_more(config, previous, upgrade)
+    return has_results and is_named_alike and _asks_no_more(config, previous)
 
 
-def _asks_no_more(config: Config, previous: PreviousRun, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
+def _asks_no_more(config: Config, previous: PreviousRun) -> bool:
     saved = folder.saved_config(previous.path)
     if not saved or folder.summary_of(previous.path).get("status") not in folder.FINISHED:
         return False
-    now, saved = to_dict(config), upgrade(saved)
+    now, saved = to_dict(config), with_new_defaults(saved)
     return all(now[key] == saved[key] for key in ("rounds", "eval", "probe", "early_stop"))
 
 
@@ -213,7 +214,7 @@ def check_same_model(config: Config, module: nn.Module, layers: str, previous: P
     if isinstance(config.model, Custom) and saved["config"]["model"] == to_dict(config.model):
         changes = [] if layers == saved["model"] else ["the model's layers have changed"]
         _refuse_unless_accepted(changes, config, previous, notes)
-    if previous.config and previous.checkpoint.revision < 3 and (held := held_layers(module)):
+    if previous.config and previous.checkpoint.is_old and (held := held_layers(module)):
         raise trained_wrongly(previous, f"the frozen layer {held[0]} was taken out of evaluation mode")
 
 
@@ -250,7 +251,7 @@ def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun, notes: N
     """Refuse other data, unless it has been read as such for scoring."""
     assert previous.checkpoint is not None
     saved = previous.checkpoint.manifest["data"]
-    changes = [f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint)]
+    changes = [f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint) if old is not None]
     if changes and previous.trained is None:
         reason = f"the data has changed since it was trained: {'; '.join(changes)}"
         raise Stale(previous.path, reason, "Start a new run for that")

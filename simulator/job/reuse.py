@@ -9,7 +9,6 @@ from simulator.data.checks.copies import among_trained, trained_keys, without_tr
 from simulator.data.description import Description, places_among, with_classes
 from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.partition import Iid, Natural
-from simulator.data.purpose import Purpose
 from simulator.data.samples import Source
 from simulator.data.splitting import federate
 from simulator.errors import ConfigError
@@ -22,7 +21,7 @@ def trained_model(config: Config, previous: PreviousRun | None) -> Trained | Non
     """The model whose encoding, classes and scaling the data takes, if there is one."""
     if previous is None or previous.checkpoint is None:
         return None if config.init_weights is None else Trained.of_weights(config.init_weights)
-    if previous.trained or config.init_weights is None or not Purpose(revision=previous.checkpoint.revision).mends_data:
+    if previous.trained or config.init_weights is None or previous.checkpoint.is_old:
         return previous.trained
     own = Trained.of_run(previous.path)
     return replace(own, keys=None) if own else Trained.of_weights(config.init_weights)

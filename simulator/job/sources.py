@@ -50,7 +50,7 @@ class Sources:
             answers.append(purpose.count_inputs())
             return answers[0]
 
-        source = reader.read_for(replace(purpose, count_inputs=count_inputs))
+        source = reader.read(replace(purpose, count_inputs=count_inputs))
         if shared := self._shared(source):
             kept = _Kept(replace(purpose, count_inputs=int), answers[0] if answers else None, shared)
             self._kept.setdefault(repr(reader), []).append(kept)

@@ -6,7 +6,8 @@ from torch import nn
 
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
-from simulator.models.dense import check_projection, classifier
+from simulator.models.dense import classifier
+from simulator.ranges import Count
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,9 @@ class LeNet5(Architecture):
 
     padded: bool = True
     """Whether smaller images are padded, so that 28 pixels count as 32."""
-    projection: int | None = None
+    projection: Count | None = None
 
     stem = "body.3"
-
-    def __post_init__(self) -> None:
-        check_projection(self.projection)
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         image = self.image_shape(shape)
@@ -34,12 +32,9 @@ class LeNet5(Architecture):
 class Cnn(Architecture):
     """McMahan et al. (arXiv 1602.05629): 32 and 64 channels, then 512 units; 1,663,370 parameters on MNIST."""
 
-    projection: int | None = None
+    projection: Count | None = None
 
     stem = "body.3"
-
-    def __post_init__(self) -> None:
-        check_projection(self.projection)
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes, projection=self.projection)

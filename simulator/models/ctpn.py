@@ -11,6 +11,7 @@ from simulator.models import backbones
 from simulator.models.architecture import Architecture
 from simulator.models.building import fill
 from simulator.models.weight_files import published_weights
+from simulator.ranges import Count
 
 HEIGHTS = (11, 16, 23, 33, 48, 68, 97, 139, 198, 283)
 # For each anchor: the logits of background and text, the offsets of its centre and height, and that of a side.
@@ -22,13 +23,11 @@ IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 class Ctpn(Architecture):
     backbone: Literal["vgg16", "resnet18", "resnet34"]
     max_pool: bool
-    width: int
-    hidden: int
+    width: Count
+    hidden: Count
     pretrained: str | None
 
     def __post_init__(self) -> None:
-        for key in ("width", "hidden"):
-            require(getattr(self, key) >= 1, f"model.{key}", getattr(self, key), "at least 1")
         require(self.width == 64 or not self.pretrained, "model.width", self.width, "64 with model.pretrained")
 
     def check_task(self, task: str) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from simulator.errors import require
 from simulator.models.architecture import Architecture
+from simulator.ranges import Count, Fraction
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,13 @@ class Linear(Architecture):
 @dataclass(frozen=True)
 class Mlp(Architecture):
     hidden: tuple[int, ...]
-    dropout: float
-    projection: int | None = None
+    dropout: Fraction
+    projection: Count | None = None
 
     stem = "body.2"
 
     def __post_init__(self) -> None:
         require(self.hidden and min(self.hidden) >= 1, "model.hidden", list(self.hidden), "widths of at least 1")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
-        check_projection(self.projection)
 
     def divided(self, split: int) -> Architecture:
         hidden = tuple(math.ceil(width / math.sqrt(split)) for width in self.hidden)
@@ -58,7 +57,3 @@ def classifier(
     if projection:
         layers += [nn.Linear(widths[-1], widths[-1]), activation(), nn.Linear(widths[-1], projection)]
     return nn.Sequential(OrderedDict(body=nn.Sequential(*layers), head=nn.Linear(projection or widths[-1], classes)))
-
-
-def check_projection(width: int | None) -> None:
-    require(width is None or width >= 1, "model.projection", width, "null or at least 1")

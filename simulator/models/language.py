@@ -8,18 +8,15 @@ from torch import Tensor, nn
 
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture
+from simulator.ranges import Count, Fraction
 
 
 @dataclass(frozen=True)
 class _Language(Architecture):
-    width: int
-    layers: int
+    width: Count
+    layers: Count
 
     takes_ids = True
-
-    def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            require(type(value) is not int or value >= 1, f"model.{key}", value, "at least 1")
 
     def check_task(self, task: str) -> None:
         if task != "next_token":
@@ -30,7 +27,7 @@ class _Language(Architecture):
 class CharLstm(_Language):
     """McMahan et al. (arXiv 1602.05629): embeddings of 8, and two layers of 256."""
 
-    embedding: int
+    embedding: Count
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         return _Recurrent(self, classes)
@@ -51,13 +48,11 @@ class _Recurrent(nn.Module):
 class Transformer(_Language):
     """A decoder with learnt positions, and LayerNorm before each attention and MLP."""
 
-    heads: int
-    dropout: float
+    heads: Count
+    dropout: Fraction
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require(self.width % self.heads == 0, "model.heads", self.heads, f"a divisor of model.width={self.width}")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         return _Decoder(self, shape[0], classes)

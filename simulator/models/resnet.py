@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from simulator.errors import require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.dense import classifier
+from simulator.ranges import Count
 
 # The stages, each twice as wide as the one before, and the blocks in a stage.
 STAGES = {"resnet18": (4, 2), "resnet20": (3, 3), "resnet56": (3, 9), "resnet110": (3, 18)}
@@ -22,8 +23,7 @@ Norm = Callable[[int], nn.Module]
 
 
 def check_norm(width: int, norm: str, groups: int) -> None:
-    require(width >= 1, "model.width", width, "at least 1")
-    require(groups >= 1 and (norm == "batch" or width % groups == 0), "model.groups", groups, f"a divisor of {width}")
+    require(norm == "batch" or width % groups == 0, "model.groups", groups, f"a divisor of {width}")
 
 
 def norm_of(norm: str, groups: int) -> Norm:
@@ -32,9 +32,9 @@ def norm_of(norm: str, groups: int) -> Norm:
 
 @dataclass(frozen=True)
 class ResNet(Architecture):
-    width: int
+    width: Count
     norm: Literal["batch", "group"]
-    groups: int
+    groups: Count
 
     stem = "body.2"
 

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.resnet import Norm, check_norm, norm_of
+from simulator.ranges import Count
 
 
 @dataclass(frozen=True)
 class UNet(Architecture):
-    width: int
-    depth: int
+    width: Count
+    depth: Count
     norm: Literal["batch", "group"]
-    groups: int
+    groups: Count
 
     def __post_init__(self) -> None:
         check_norm(self.width, self.norm, self.groups)
-        require(self.depth >= 1, "model.depth", self.depth, "at least 1")
 
     def check_task(self, task: str) -> None:
         if task not in ("segmentation", "custom"):

@@ -9,6 +9,7 @@ from simulator.errors import require
 from simulator.models.architecture import Architecture
 from simulator.models.dense import classifier
 from simulator.models.resnet import convolution, stem
+from simulator.ranges import Count, Fraction
 
 STEM = 16
 
@@ -16,15 +17,13 @@ STEM = 16
 @dataclass(frozen=True)
 class WideResNet(Architecture):
     depth: int
-    factor: int
-    dropout: float
+    factor: Count
+    dropout: Fraction
 
     stem = "body.2"
 
     def __post_init__(self) -> None:
         require(self.depth >= 10 and self.depth % 6 == 4, "model.depth", self.depth, "10, 16, 22, 28 or another 6n + 4")
-        require(self.factor >= 1, "model.factor", self.factor, "at least 1")
-        require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
 
     def divided(self, split: int) -> Architecture:
         return replace(self, factor=max(int(self.factor / math.sqrt(split) + 0.4), 1), dropout=self.dropout / split)

@@ -1,10 +1,11 @@
 """How slow and how unreliable the clients are: the `system.*` settings."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from simulator.choices import Reasons
 from simulator.errors import require
+from simulator.ranges import NotNegative, Positive, Range, Share
 
 WIDEST_SPREAD = 10
 
@@ -13,35 +14,23 @@ WIDEST_SPREAD = 10
 class SystemConfig:
     """The `system.*` settings."""
 
-    stragglers: float
+    stragglers: Share
     partial_work: Literal["auto", "keep", "drop"]
-    client_dropout: float
-    deadline: float | None
-    over_selection: float
-    speed: float
-    speed_spread: float
-    bandwidth: float
-    bandwidth_spread: float
-    availability: float
-    availability_spread: float
-    period: float
+    client_dropout: Share
+    deadline: Positive | None
+    over_selection: NotNegative
+    speed: Annotated[float, Range(1e-6)]
+    speed_spread: Annotated[float, Range(0, WIDEST_SPREAD)]
+    bandwidth: Annotated[float, Range(1e-6)]
+    bandwidth_spread: Annotated[float, Range(0, WIDEST_SPREAD)]
+    availability: Annotated[float, Range(above=0, most=1)]
+    availability_spread: Annotated[float, Range(0, WIDEST_SPREAD)]
+    period: Annotated[float, Range(1e-6)]
     trace: str | None
 
     def __post_init__(self) -> None:
-        def check(key: str, condition: bool, expectation: str) -> None:
-            require(condition, f"system.{key}", getattr(self, key), expectation)
-
-        for key in ("stragglers", "client_dropout"):
-            check(key, 0 <= getattr(self, key) <= 1, "a fraction from 0 to 1")
-        for key in ("speed", "bandwidth", "period"):
-            check(key, getattr(self, key) >= 1e-6, "above 0")
-        for key in ("speed_spread", "bandwidth_spread", "availability_spread"):
-            check(key, 0 <= getattr(self, key) <= WIDEST_SPREAD, f"from 0 to {WIDEST_SPREAD}; it is on a log scale")
-        check("deadline", self.deadline is None or self.deadline > 0, "null or above 0")
-        check("over_selection", self.over_selection >= 0, "at least 0")
-        check("availability", 0 < self.availability <= 1, "above 0 and at most 1")
-        always = self.availability == 1
-        check("availability_spread", not (always and self.availability_spread), "0 unless system.availability is set")
+        spread, wanted = self.availability_spread, "0 unless system.availability is set"
+        require(self.availability < 1 or not spread, "system.availability_spread", spread, wanted)
 
     def punctual(self, drawn: int) -> int:
         return round(drawn * (1 - self.stragglers))

@@ -6,13 +6,14 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from simulator.config.compose import with_new_defaults
 from simulator.errors import ConfigError
 from simulator.federation.stats import CLOCK
 from simulator.runs import folder
@@ -60,13 +61,13 @@ class Run:
     """Those of other rounds, if they are to stand for the run."""
 
     @classmethod
-    def read(cls, path: Path, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> "Run":
+    def read(cls, path: Path) -> "Run":
         summary = folder.summary_of(path)
         if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
         config, fault = folder.config_and_fault(path)
         try:
-            config = config and upgrade(config)
+            config = config and with_new_defaults(config)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         # Objects that were given to `simulator.run` all have the same name in a config.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from simulator.config.compose import with_new_defaults
 from simulator.errors import ConfigError, warn
 from simulator.notes import Notes
 from simulator.reports import files, saving, scoring
@@ -26,7 +25,7 @@ from simulator.runs.progress import say
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    return [Run.read(path, with_new_defaults) for path in find_runs(folders)]
+    return [Run.read(path) for path in find_runs(folders)]
 
 
 def groups_of(runs: Sequence[Run], options: ReportOptions, notes: Notes) -> list[RunGroup]:

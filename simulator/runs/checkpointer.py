@@ -14,12 +14,13 @@ import safetensors.torch
 from torch import Tensor
 
 from simulator.components import HOST
-from simulator.errors import RunError, require
+from simulator.errors import RunError
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
 from simulator.models.tying import named_aliases
-from simulator.runs import checkpoints, trees
+from simulator.ranges import Count, Whole
+from simulator.runs import checkpoints, migrate, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals
 
@@ -31,12 +32,8 @@ FILE_BYTES, FILE_TENSORS = 64 * 2**20, 50_000
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int | Literal["auto"]
-    keep: int
-
-    def __post_init__(self) -> None:
-        require(self.every == "auto" or self.every >= 0, "checkpoint.every", self.every, "auto or at least 0")
-        require(self.keep >= 1, "checkpoint.keep", self.keep, "at least 1")
+    every: Whole | Literal["auto"]
+    keep: Count
 
 
 class Checkpointer:
@@ -158,15 +155,8 @@ def restore(checkpoint: Checkpoint, fed: Federation) -> State:
     if "parts" in checkpoint.manifest:
         fed.components.states = trees.decode(checkpoint.manifest["parts"], tensors, HOST)
     state = dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
-    # Before version 0.3, an alias was a weight of its own.
     stale = named_aliases(fed.trainer.module).keys() & state["model"].keys()
-    return _without(stale, state) if stale else state
-
-
-def _without(names: set[str], tree: Any) -> Any:
-    if isinstance(tree, dict):  # An optimiser's moments are under KIND/NAME.
-        return {key: _without(names, item) for key, item in tree.items() if str(key).split("/")[-1] not in names}
-    return type(tree)(_without(names, item) for item in tree) if isinstance(tree, list | tuple) else tree
+    return migrate.without_aliases(state, stale) if stale else state
 
 
 def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from simulator.errors import ConfigError
 from simulator.notes import WARNING
+from simulator.runs import migrate
 from simulator.runs.files import replace_file, sync, writing
 
 FORMAT = 1
@@ -38,7 +39,11 @@ class Checkpoint:
 
     @property
     def revision(self) -> int:
-        return int(self.manifest.get("revision", 1))
+        return int(self.manifest["revision"])
+
+    @property
+    def is_old(self) -> bool:
+        return bool(self.manifest["is_old"])
 
     @property
     def saved_round(self) -> int:
@@ -65,7 +70,7 @@ class Checkpoint:
             raise Damaged(f"{MANIFEST}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{MANIFEST} is cut short or garbled") from None
-        return cls(path, manifest)
+        return cls(path, migrate.manifest(manifest))
 
     def verify(self) -> None:
         for name, expected in self.manifest["files"].items():

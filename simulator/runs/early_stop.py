@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from simulator.errors import ConfigError, nearest, require
+from simulator.ranges import Count, NotNegative
 from simulator.tasks.task import lower_is_better
 
 # `personal/*` and `unseen/*` are otherwise scores on test data.
@@ -28,15 +29,13 @@ class EarlyStopState:
 @dataclass(frozen=True)
 class EarlyStop:
     metric: str | None
-    patience: int
+    patience: Count
     mode: Literal["auto", "min", "max"]
-    min_delta: float
+    min_delta: NotNegative
 
     def __post_init__(self) -> None:
         sound = self.metric is None or self.metric.startswith(ALLOWED)
         require(sound, "early_stop.metric", self.metric, "one such as val/loss, and never a score on test data")
-        require(self.patience >= 1, "early_stop.patience", self.patience, "at least 1")
-        require(self.min_delta >= 0, "early_stop.min_delta", self.min_delta, "at least 0")
 
     def judged(self, standing: EarlyStopState | None, metrics: dict[str, Any]) -> EarlyStopState | None:
         """The standing after a scored round."""

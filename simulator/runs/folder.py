@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from simulator.errors import ConfigError
-from simulator.runs import checkpoints
+from simulator.runs import checkpoints, migrate
 from simulator.runs.files import fitting_name
 from simulator.runs.yaml_files import checked_yaml
 
@@ -107,11 +107,8 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def lacks_model(path: Path) -> bool:
-    """Whether a run that has finished has lost its model. Runs of the first release don't say if they had one."""
-    had_one = summary_of(path).get("has_model")
-    if had_one is None:
-        had_one = (saved_config(path) or {}).get("algorithm", {}).get("name") != "local"
-    return had_one and not (path / MODEL).exists()
+    """Whether a run that has finished has lost its model."""
+    return not (path / MODEL).exists() and migrate.had_model(summary_of(path), saved_config(path) or {})
 
 
 def no_run(path: Path) -> ConfigError:

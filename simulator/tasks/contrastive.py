@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from simulator.data.augment.augmentation import Steps, listed
 from simulator.data.federated import FederatedData
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.models.embedder import Embedder, Projected
+from simulator.ranges import Count, Positive
 from simulator.tasks.task import Measure, Survey, Task
 
 # The neighbours' votes are weighted by exp(cos / this), as in Wu et al., arXiv 1805.01978.
@@ -31,18 +32,14 @@ NEVER = -1e30
 @dataclass(frozen=True)
 class SelfSupervised(Task):
     head: str | None
-    width: int
-    layers: int
+    width: Count
+    layers: Count
     augment: Steps
-    neighbours: int
-    bank: int
+    neighbours: Count
+    bank: Count
 
     takes, headline, views = "classification", "knn_accuracy", 2
     shared = ("head", "width", "augment", "neighbours", "bank")
-
-    def __post_init__(self) -> None:
-        for key in ("width", "layers", "neighbours", "bank"):
-            require(getattr(self, key) >= 1, f"task.{key}", getattr(self, key), "at least 1")
 
     def architecture(self, chosen: Architecture) -> Projected:
         return Projected(chosen, self.head, self.width, self.layers, None, name=chosen.name)
@@ -79,11 +76,7 @@ class SelfSupervised(Task):
 
 @dataclass(frozen=True)
 class SimClr(SelfSupervised):
-    temperature: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.temperature > 0, "task.temperature", self.temperature, "above 0")
+    temperature: Positive
 
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         return self.contrast(output)
@@ -102,11 +95,7 @@ class SimClr(SelfSupervised):
 
 @dataclass(frozen=True)
 class SimSiam(SelfSupervised):
-    predictor: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.predictor >= 1, "task.predictor", self.predictor, "at least 1")
+    predictor: Count
 
     def architecture(self, chosen: Architecture) -> Projected:
         return replace(super().architecture(chosen), predictor=self.predictor)

@@ -145,7 +145,7 @@ def test_a_tokenizer_without_a_padding_token_pads_with_its_end_of_text(bert, fol
     assert (data.x[:, -1] == 1).all()
 
 
-def test_a_run_of_the_first_revision_is_scored_without_masks_and_does_not_go_on(run, bert, monkeypatch, capsys):
+def test_a_run_of_the_first_revision_is_scored_and_does_not_go_on(run, bert, monkeypatch, capsys):
     common = bert, "data.length=11 +model.dropout=0.1 engine=stacked", TRAINING
     with monkeypatch.context() as patch:
         patch.setattr(loop, "REVISION", 1)
@@ -155,5 +155,4 @@ def test_a_run_of_the_first_revision_is_scored_without_masks_and_does_not_go_on(
         run("resume=true rounds=1 local.lr=0.01", folder=old.path)
     capsys.readouterr()
     assert main(["eval", str(old.path)]) == 0
-    out, err = capsys.readouterr()
-    assert "began without attention masks" in err and json.loads(out)["test/loss"] != old.summary["test/loss"]
+    assert json.loads(capsys.readouterr().out)["test/loss"] == pytest.approx(old.summary["test/loss"])

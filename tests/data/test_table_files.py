@@ -12,7 +12,6 @@ from hypothesis import given, strategies as st
 from simulator.data.files import cache
 from simulator.data.files.tables import delimited, profile
 from simulator.data.files.tables.table import Chunk
-from simulator.data.sources.reader import Purpose
 from simulator.errors import ConfigError
 
 
@@ -103,13 +102,6 @@ def test_numbers_can_be_names(read, header):
 @pytest.mark.parametrize("content", ["a,y\nu,y\nv,n\n", "a,x,y\n1,x,y\n2,o,n\n"])
 def test_a_label_can_be_named_as_one_of_its_values(read, content):
     assert read(content).splits["train"].y.tolist() == ["y", "n"]
-
-
-def test_a_run_of_the_first_release_keeps_its_header(files):
-    reader = config_of(files({"t.csv": "7,9,3\n1,2,0\n"}, "t.csv") + " data.label=3").data
-    assert reader.read_for(Purpose(revision=1)).encoding["features"] == ["7", "9"]
-    with pytest.raises(ConfigError, match="looks like data"):
-        reader.read_for(Purpose())
 
 
 def test_a_title_above_rows_without_a_header_is_named(read):

@@ -14,6 +14,7 @@ from simulator.components import Context, overrides
 from simulator.data.federated import FederatedData
 from simulator.errors import require
 from simulator.randomness import generator
+from simulator.ranges import Share
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,7 @@ class AttackChoice(Choice, Attack):
 
 @dataclass(frozen=True)
 class ActiveAttack(AttackChoice):
-    fraction: float
-
-    def __post_init__(self) -> None:
-        require(0 <= self.fraction <= 1, "attack.fraction", self.fraction, "from 0 to 1")
+    fraction: Share
 
     def attackers(self, data: FederatedData, seed: int) -> np.ndarray:
         """A larger fraction adds to those of a smaller one."""

@@ -14,20 +14,18 @@ from simulator.aggregation.attacks.attack import ActiveAttack, AttackSetup
 from simulator.aggregation.senders import Attackers
 from simulator.choices import Reasons
 from simulator.errors import require
+from simulator.ranges import Positive, Share
 
 
 @dataclass(frozen=True)
 class Backdoor(ActiveAttack):
     target: int
     size: int
-    scale: float | None
+    scale: Positive | None
     rounds: tuple[int, ...] | None
-    poisoned_share: float
+    poisoned_share: Share
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.poisoned_share <= 1, "attack.poisoned_share", self.poisoned_share, "from 0 to 1")
-        require(self.scale is None or self.scale > 0, "attack.scale", self.scale, "null or above 0")
         listed = self.rounds is None or min(self.rounds, default=0) >= 1
         require(listed, "attack.rounds", list(self.rounds or ()), "null, or rounds from 1")
 

@@ -35,7 +35,6 @@ class Scale(ActiveAttack):
 @dataclass(frozen=True)
 class SignFlip(Scale):
     def __post_init__(self) -> None:
-        super().__post_init__()
         require(self.scale > 0, "attack.scale", self.scale, "above 0, since sign_flip turns the sign itself")
 
     def alter(self, updates: Tensor, senders: Attackers) -> Tensor:

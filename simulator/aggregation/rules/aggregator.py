@@ -10,6 +10,7 @@ from simulator.aggregation.updates import Updates
 from simulator.choices import Choice
 from simulator.components import Context
 from simulator.errors import require
+from simulator.ranges import Count, Whole
 
 
 class Aggregator:
@@ -61,19 +62,14 @@ class Averaging(AggregatorChoice):
 class Robust(AggregatorChoice, Aggregator):
     """A rule, and the stages that may come before it."""
 
-    mixing: int | None = field(default=None, kw_only=True)
-    bucketing: int | None = field(default=None, kw_only=True)
+    mixing: Whole | None = field(default=None, kw_only=True)
+    bucketing: Count | None = field(default=None, kw_only=True)
 
     shared = ("mixing", "bucketing", "byzantine")
     needs_all = True
     fewest: ClassVar[int] = 3
     """The updates a round without which it makes no sense."""
     compares_pairs: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        require((self.mixing or 0) >= 0, "aggregator.mixing", self.mixing, "null or at least 0")
-        size = self.bucketing
-        require(size is None or size >= 1, "aggregator.bucketing", size, "null or at least 1")
 
     def check_cohort(self, clients: int, has_server_data: bool) -> None:
         inputs, least = -(-clients // (self.bucketing or 1)), self.fewest

@@ -16,18 +16,15 @@ from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
 from simulator.errors import require
+from simulator.ranges import Whole
 
 
 @dataclass(frozen=True)
 class Bulyan(Robust):
-    byzantine: int | None
+    byzantine: Whole | None
     """f. By default the most that K >= 4f + 3 allows, which also bounds it in a round with fewer arrivals."""
 
     compares_pairs = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require((self.byzantine or 0) >= 0, "aggregator.byzantine", self.byzantine, "null or at least 0")
 
     def check(self, clients: int) -> None:
         most, why = (clients - 3) // 4, f"for {clients} updates a round"

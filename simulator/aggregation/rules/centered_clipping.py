@@ -7,7 +7,7 @@ Departure: the radius `auto` is the median of their lengths, since no one number
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
@@ -15,20 +15,15 @@ from torch import Tensor
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
-from simulator.errors import require
+from simulator.ranges import Positive, Range
 
 
 @dataclass(frozen=True)
 class CenteredClipping(Robust):
-    radius: float | Literal["auto"]
-    iterations: int
+    radius: Positive | Literal["auto"]
+    iterations: Annotated[int, Range(1, 10_000)]
 
     fewest = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.radius == "auto" or self.radius > 0, "aggregator.radius", self.radius, "auto or above 0")
-        require(1 <= self.iterations <= 10_000, "aggregator.iterations", self.iterations, "from 1 to 10,000")
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
         # An algorithm may send other layers in other rounds, so each layer has its own last result.

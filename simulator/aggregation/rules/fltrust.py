@@ -7,6 +7,7 @@ The server's length sets the pace, so by default it takes as many steps as the c
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,18 +16,14 @@ from torch import Tensor
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
-from simulator.errors import require
+from simulator.ranges import Range
 
 
 @dataclass(frozen=True)
 class FlTrust(Robust):
-    steps: int | None
+    steps: Annotated[int, Range(1, 10**7)] | None
 
     fewest, needs_server_data = 1, True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.steps is None or 1 <= self.steps <= 10**7, "aggregator.steps", self.steps, "null, or 1 to 10^7")
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
         root = updates.server_update(self.steps or max(round(np.median(updates.steps)), 1))

@@ -9,6 +9,7 @@ any number of samples.
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
-from simulator.errors import require
+from simulator.ranges import Range
 
 TOLERANCE = 1e-6  # For the length of the mean of the directions.
 ROUNDING = torch.finfo(torch.float32).eps
@@ -25,14 +26,9 @@ ROUNDING = torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class GeometricMedian(Robust):
-    iterations: int
+    iterations: Annotated[int, Range(1, 10_000)]
     """At most."""
-    smoothing: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(1 <= self.iterations <= 10_000, "aggregator.iterations", self.iterations, "from 1 to 10,000")
-        require(self.smoothing >= 1e-30, "aggregator.smoothing", self.smoothing, "at least 1e-30")
+    smoothing: Annotated[float, Range(1e-30)]
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
         median = updates.by_coordinate(lambda block: torch.from_numpy(np.median(block.double().numpy(), 0)).float())

@@ -9,23 +9,19 @@ from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
 from simulator.components import Context
 from simulator.errors import require
+from simulator.ranges import Count, Whole
 
 
 @dataclass(frozen=True)
 class Krum(Robust):
     """A score is the sum of the squared distances to the K - f - 2 nearest others. The lowest `keep` are averaged."""
 
-    byzantine: int | None
+    byzantine: Whole | None
     """f. By default the most that K > 2f + 2 allows, which also bounds it in a round with fewer arrivals."""
-    keep: int | None
+    keep: Count | None
     """By default K - f."""
 
     compares_pairs = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require((self.byzantine or 0) >= 0, "aggregator.byzantine", self.byzantine, "null or at least 0")
-        require(self.keep is None or self.keep >= 1, "aggregator.keep", self.keep, "null or at least 1")
 
     def check(self, clients: int) -> None:
         most, left = (clients - 3) // 2, clients - self._faulty(clients)

@@ -1,6 +1,7 @@
 """The median and the trimmed mean of each coordinate: Yin et al., arXiv 1803.01498."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates, mean_of
 from simulator.components import Context
 from simulator.errors import require
+from simulator.ranges import Range
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,7 @@ class Median(Robust):
 class TrimmedMean(Robust):
     """Without a coordinate's floor(trim * K) smallest values and as many of the largest."""
 
-    trim: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.trim < 0.5, "aggregator.trim", self.trim, "at least 0 and below 0.5")
+    trim: Annotated[float, Range(0, below=0.5)]
 
     def check(self, clients: int) -> None:
         trims = self._cut(clients) or not self.trim

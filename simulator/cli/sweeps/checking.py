@@ -10,7 +10,6 @@ from simulator.config import schema
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, place, to_dict
 from simulator.config.keys import OPEN
-from simulator.data.purpose import REVISION
 from simulator.errors import ConfigError
 from simulator.job import resume
 from simulator.job.data import Population, build_population, load_data, resolve_defaults
@@ -22,6 +21,7 @@ from simulator.job.sources import Sources
 from simulator.notes import Notes
 from simulator.runs import folder
 from simulator.runs.checkpoints import Lost
+from simulator.runs.migrate import REVISION
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def check(
                 config, previous, stale = launcher.once(functools.partial(anew, config)), None, error.reason
                 job, ranks = launcher.prepare(config, functools.partial(prepare, sources=sources))
             verify(job)
-        if not (previous and launcher.once(functools.partial(resume.is_done, job.config, previous, with_new_defaults))):
+        if not (previous and launcher.once(functools.partial(resume.is_done, job.config, previous))):
             room = job.most_side_by_side() if launcher.spawns else ranks
             needs[name] = Needs(
                 ranks,
@@ -107,7 +107,7 @@ def naming(job: str) -> Iterator[None]:
 def _is_done_for_sure(config: Config, previous: PreviousRun, sources: Sources) -> bool:
     """Raises Stale. If its code or data is not to be had here, the node that gets the job will judge it."""
     resume.continued_identity(config, previous, Notes())
-    if not resume.is_done(config, previous, with_new_defaults) or len(users_objects(config)) < len(named_in(config)):
+    if not resume.is_done(config, previous) or len(users_objects(config)) < len(named_in(config)):
         return False
     try:
         config, source = load_data(config, str(previous.record.get("device", "cpu")), previous, Notes(), sources)
@@ -128,7 +128,7 @@ def _check_source(population: Population, previous: PreviousRun) -> None:
 def _previous(config: Config) -> PreviousRun | None:
     """A job that has lost files is checked against its config alone. If it is not done, it will fail in its turn."""
     try:
-        return resume.find_previous(config, with_new_defaults)
+        return resume.find_previous(config)
     except Lost:
         assert config.folder is not None
         saved = folder.saved_config(config.folder)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from simulator.choices import Reasons
 from simulator.data.lazy import Features, Lazy
 from simulator.data.partitions.partition import MOST_CLIENTS, Partition, check_clients, rows_by_label
 from simulator.errors import ConfigError, require
+from simulator.ranges import Count, Range, Share
 
 # What the clients may hold together, if that is more than the split has.
 MOST_SAMPLES, MOST_BYTES = 50_000_000, 2**34
@@ -23,26 +24,14 @@ class Dominant(Partition):
     Every client gets the same number of samples, so some samples may go unused, and others serve several clients.
     """
 
-    clients: int
-    groups: int
-    classes: int
-    uniform: float
-    samples: int | None
-    test_samples: int | None
+    clients: Count
+    groups: Annotated[int, Range(1, MOST_CLIENTS)]
+    classes: Count
+    uniform: Share
+    samples: Count | None
+    test_samples: Count | None
 
     by_label = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for key in ("clients", "groups", "classes", "samples", "test_samples"):
-            require(
-                getattr(self, key) is None or getattr(self, key) >= 1,
-                f"partition.{key}",
-                getattr(self, key),
-                "at least 1",
-            )
-        require(self.groups <= MOST_CLIENTS, "partition.groups", self.groups, f"at most {MOST_CLIENTS:,}")
-        require(0 <= self.uniform <= 1, "partition.uniform", self.uniform, "from 0 to 1")
 
     def size(self, split: str, val_fraction: float) -> int | None:
         """A client's samples in a split. Validation samples count among `samples`."""

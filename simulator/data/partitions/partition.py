@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from simulator.choices import Choice, Reasons
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest, require
+from simulator.ranges import Count, Range, Whole
 
 USUAL_CLIENTS = 100
 MOST_CLIENTS = 10_000_000
@@ -19,7 +20,7 @@ MOST_DRAWS, LEAST_CAPPED = 1000, 10
 
 @dataclass(frozen=True)
 class Partition(Choice):
-    seed: int | None
+    seed: Whole | None
     unseen: float | tuple[int | str, ...] = field(default=0.0, kw_only=True)
 
     shared = ("clients", "seed", "unseen")
@@ -27,7 +28,6 @@ class Partition(Choice):
     """Whether its point is to skew the labels."""
 
     def __post_init__(self) -> None:
-        require(self.seed is None or self.seed >= 0, "partition.seed", self.seed, "null or at least 0")
         sound = isinstance(self.unseen, tuple) or 0 <= self.unseen < 1
         require(sound, "partition.unseen", self.unseen, "a fraction from 0 to below 1, or ids in brackets")
 
@@ -62,27 +62,19 @@ class Natural(Partition):
 class Auto(Partition):
     """`natural` for data with clients of its own, unless a number of clients is given. Otherwise `iid`."""
 
-    clients: int | None
+    clients: Count | None
 
     def chosen(self, has_clients: bool) -> Partition:
         if has_clients and self.clients is None:
             return Natural(self.seed, unseen=self.unseen, name="natural")
         return Iid(self.seed, USUAL_CLIENTS if self.clients is None else self.clients, unseen=self.unseen, name="iid")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.clients is None or self.clients >= 1, "partition.clients", self.clients, "at least 1")
-
 
 @dataclass(frozen=True)
 class Counted(Partition, ABC):
     """A partition over a given number of clients."""
 
-    clients: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.clients >= 1, "partition.clients", self.clients, "at least 1")
+    clients: Count
 
     @abstractmethod
     def divide(self, train: Samples, rng: np.random.Generator) -> np.ndarray:
@@ -122,13 +114,9 @@ class Iid(Drawn):
 class PerClient(Drawn):
     """Each client gets `per_client` parts of the classes."""
 
-    per_client: int
+    per_client: Count
 
     by_label = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.per_client >= 1, "partition.per_client", self.per_client, "at least 1")
 
 
 @dataclass(frozen=True)
@@ -146,15 +134,8 @@ class Shards(PerClient):
 
 @dataclass(frozen=True)
 class _Skewed(Drawn):
-    alpha: float
-    min_size: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            0 < self.alpha <= LARGEST_ALPHA, "partition.alpha", self.alpha, f"above 0 and at most {LARGEST_ALPHA:g}"
-        )
-        require(self.min_size >= 0, "partition.min_size", self.min_size, "at least 0")
+    alpha: Annotated[float, Range(above=0, most=LARGEST_ALPHA)]
+    min_size: Whole
 
     def _divide(self, samples: int, rng: np.random.Generator) -> np.ndarray:
         """Sizes [clients] that add up to `samples`, in shares drawn from Dir(alpha)."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
 from simulator.errors import ConfigError, one_line
@@ -52,7 +53,7 @@ RELEASES = {
 
 @dataclass(frozen=True)
 class Cifar(Published):
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         release = RELEASES[self.name]
         try:
             files = self._files(release, [name for names in release.batches.values() for name in names])

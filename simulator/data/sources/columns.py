@@ -7,6 +7,7 @@ from simulator.data.files.tables.table import Decimal, Table, plain_name
 from simulator.data.sources.reader import Names, OwnData
 from simulator.errors import require
 from simulator.notes import typed
+from simulator.ranges import Fraction
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Columns(OwnData):
     split_by: str | None
     positive: str | None
     decimal: Literal["auto", "point", "comma"]
-    test_fraction: float
+    test_fraction: Fraction
 
     has_columns = True
 

@@ -11,10 +11,9 @@ import numpy as np
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.tables.formats import open_table
 from simulator.data.files.tables.stacked import stacked
-from simulator.data.files.tables.table import Table
 from simulator.data.samples import Source
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import SPLITS, Purpose
+from simulator.data.sources.reader import NEW_RUN, SPLITS, Purpose
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes, some
 
@@ -28,15 +27,12 @@ SPLIT_NAME = re.compile(rf"(?i)(?:^|/)({'|'.join(SPLITS)})(?:[/_.-]|$)|[_.-]({'|
 class Csv(Columns):
     header: Literal["auto"] | bool
 
-    def read(self) -> Source:
-        return self.read_for(Purpose())
-
-    def read_for(self, purpose: Purpose) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         from simulator.data.sources.encoding import tabulate
 
         require(self.label, "data.label", "null", "the name of a column")
         if not (root := Path(self.path).expanduser()).is_dir():
-            return tabulate(self._open(root, purpose), self, purpose=purpose)
+            return tabulate(open_table(root, str(self.label), "data.label", self.header), self, purpose=purpose)
         files, others = _tables_in(root)
         if not files:
             raise ConfigError(f"{root}: holds no .csv, .tsv or .parquet file")
@@ -47,7 +43,7 @@ class Csv(Columns):
             added[FILE], columns = clients, replace(columns, client=FILE)
         if all(splits) and self.split is None and self.split_by is None:
             added[SPLIT], columns = splits, replace(columns, split=SPLIT)
-        tables = [self._open(file, purpose) for file in files]
+        tables = [open_table(file, str(self.label), "data.label", self.header) for file in files]
         source = tabulate(stacked(tables, added, str(root)), columns, purpose=purpose)
         if FILE in added:
             found = {client for samples in source.splits.values() for client in np.unique(np.asarray(samples.client))}
@@ -58,10 +54,6 @@ class Csv(Columns):
                     raise ConfigError(f"{root}: {cause}. Rename or remove one")
                 notes.warn(f"there is no row in {some(empty)}")
         return replace(source, notes=(*notes, *source.notes))
-
-    def _open(self, file: Path, purpose: Purpose) -> Table:
-        # The first release took any row that names the label for the header.
-        return open_table(file, str(self.label), "data.label", True if purpose.revision == 1 else self.header)
 
 
 def _tables_in(root: Path) -> tuple[list[Path], list[Path]]:

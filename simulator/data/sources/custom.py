@@ -13,10 +13,11 @@ from simulator.data.inputs import name_of
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.items import DatasetReader, Keys, as_array, naming
-from simulator.data.sources.reader import SPLITS, Names, OwnData, Purpose
+from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
 from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
+from simulator.ranges import Fraction
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,9 @@ class CustomData(Custom, OwnData):
     ignore: Names
     """Keys of a Dataset's samples."""
     positive: str | None
-    test_fraction: float
+    test_fraction: Fraction
 
-    def read(self) -> Source:
-        return self.read_for(Purpose())
-
-    def read_for(self, purpose: Purpose) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         randomness.seed_globals(randomness.key(self.seed, "dataset"), torch.device("cpu"))
         given = self.instantiate("data")
         if self.test:

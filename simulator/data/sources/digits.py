@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import Reader
+from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
+from simulator.ranges import Fraction
 
 
 @dataclass(frozen=True)
 class Digits(Reader):
-    test_fraction: float
+    test_fraction: Fraction
 
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         pixels, labels = _table()
         images = (pixels.reshape(-1, 1, 8, 8) / 16).astype(np.float32)
         return Source({"train": Samples(images, labels)}, classes=10, test_fraction=self.test_fraction)

@@ -18,7 +18,7 @@ from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import naming
-from simulator.data.sources.reader import SPLITS, Names, Purpose
+from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, Purpose
 from simulator.data.sources.text_rows import LENGTH, as_counts, as_rows
 from simulator.data.sources.tokens import LONGEST, last_only, tokenized, windows
 from simulator.data.sources.trees import Column, Tree, packed
@@ -39,10 +39,7 @@ class HuggingFace(Columns):
     length: int | None
     tokenizer: str | None
 
-    def read(self) -> Source:
-        return self.read_for(Purpose())
-
-    def read_for(self, purpose: Purpose) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         from simulator.data.sources.encoding import tabulate
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")

@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from simulator.data.files.pictures import is_picture, opened
 from simulator.data.lazy import Lazy
 from simulator.data.samples import Samples, Source
 from simulator.data.sources import scenes
-from simulator.data.sources.reader import split_named_in
+from simulator.data.sources.reader import NEW_RUN, Purpose, split_named_in
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import ConfigError, require
+from simulator.ranges import Fraction, Range
 
 MOST_BYTES, MOST_BOXES = 2**22, 2000
 NUMBER = re.compile(r"\s*(-?\d+(?:\.\d*)?)(?:\s*,|\s+|$)", re.ASCII)
@@ -24,13 +26,12 @@ NUMBER = re.compile(r"\s*(-?\d+(?:\.\d*)?)(?:\s*,|\s+|$)", re.ASCII)
 @dataclass(frozen=True)
 class Icdar(SceneReader):
     path: str
-    test_fraction: float
-    short_side: int
+    test_fraction: Fraction
+    short_side: Annotated[int, Range(32)]
     long_side: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.short_side >= 32, "data.short_side", self.short_side, "at least 32")
         expectation = f"from data.short_side={self.short_side} to 8192"
         require(self.short_side <= self.long_side <= 8192, "data.long_side", self.long_side, expectation)
 
@@ -39,7 +40,7 @@ class Icdar(SceneReader):
         side = scenes.rounded_up(self.long_side)
         return Frame((width, height), (max(round(width * scale), 1), max(round(height * scale), 1)), (side, side))
 
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         pairs = _pairs(Path(self.path).expanduser())
         frames, boxes, digest = [], [], hashlib.sha256()
         for _, picture, truth in pairs:

@@ -14,8 +14,9 @@ from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.lazy import Features
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import SPLITS, OwnData
+from simulator.data.sources.reader import NEW_RUN, SPLITS, OwnData, Purpose
 from simulator.errors import ConfigError
+from simulator.ranges import Fraction
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class ImageFolder(OwnData):
     size: int | tuple[int, ...] | Literal["auto"]
     channels: Literal["auto", 1, 3]
     positive: str | None
-    test_fraction: float
+    test_fraction: Fraction
 
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         root = Path(self.path).expanduser()
         everything = files_under(root)
         files = list(filter(is_picture, everything))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.leaf_files import MOST_AXES, User, users_under
-from simulator.data.sources.reader import OwnData, Purpose
+from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room, last_only, tokenized, windows
 from simulator.data.sources.words import PADDING, Bags, Texts, padded, words_of
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
+from simulator.ranges import Fraction, Range
 
 FEMNIST = (1, 28, 28)
 # A post of Sent140 is an id, a date, a query, a user and the text; LEAF's script adds the file that it came from.
@@ -79,25 +80,18 @@ class Leaf(OwnData):
     path: str
     shape: tuple[int, ...] | Literal["auto"]
     size: int | tuple[int, ...]
-    length: int | None
-    vocabulary: int
+    length: Annotated[int, Range(1, LONGEST)] | None
+    vocabulary: Annotated[int, Range(3)]
     positive: str | None
-    test_fraction: float
+    test_fraction: Fraction
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
             self.shape == "auto" or min(self.shape, default=0) >= 1, "data.shape", self.shape, "auto or sizes from 1"
         )
-        require(
-            self.length is None or 1 <= self.length <= LONGEST, "data.length", self.length, f"null, or 1 to {LONGEST}"
-        )
-        require(self.vocabulary >= 3, "data.vocabulary", self.vocabulary, "at least 3")
 
-    def read(self) -> Source:
-        return self.read_for(Purpose())
-
-    def read_for(self, purpose: Purpose) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         users = _Users(self.path, purpose)
         x, y = users.first.x[0], users.first.y[0]
         if isinstance(y, dict):

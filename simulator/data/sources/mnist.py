@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
 from simulator.errors import ConfigError, one_line
@@ -49,7 +50,7 @@ RELEASES = {
 
 @dataclass(frozen=True)
 class Mnist(Published):
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         files = [self._find(name) for name in FILES]
         return Source({"train": _samples(*files[:2]), "test": _samples(*files[2:])}, classes=10)
 

@@ -13,9 +13,10 @@ from simulator.data.files import cache
 from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import OwnData
+from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.trees import with_trees_packed
 from simulator.errors import ConfigError, one_line
+from simulator.ranges import Fraction
 
 # As Keras and MedMNIST name their arrays.
 ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
@@ -37,9 +38,9 @@ MOST_BYTES = 2**31
 class Npz(OwnData):
     path: str
     positive: str | None
-    test_fraction: float
+    test_fraction: Fraction
 
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         try:
             found, inputs = with_trees_packed(_arrays(Path(self.path).expanduser()))
             splits = arrays.splits_of(found, inputs)

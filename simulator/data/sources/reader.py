@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from simulator.choices import Choice, Reasons
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.checks.spellings import look_alikes, shown
 from simulator.data.files.tables.table import plain_name
-from simulator.data.purpose import REVISION as REVISION, Purpose as Purpose
+from simulator.data.purpose import NEW_RUN as NEW_RUN, Purpose as Purpose
 from simulator.data.samples import Source
 from simulator.errors import require
 from simulator.notes import Notes, typed
+from simulator.ranges import Fraction, Range, Whole
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}
@@ -25,14 +26,14 @@ Names = tuple[str, ...] | str | None
 
 @dataclass(frozen=True)
 class Reader(Choice, ABC):
-    val_fraction: float
-    seed: int
+    val_fraction: Fraction
+    seed: Whole
     normalize: bool
     augment: Steps
-    crop_padding: int
-    crop_area: float
-    mixup_alpha: float
-    server_fraction: float = field(default=0.0, kw_only=True)
+    crop_padding: Whole
+    crop_area: Annotated[float, Range(above=0, most=1)]
+    mixup_alpha: Annotated[float, Range(above=0, most=1e9)]
+    server_fraction: Fraction = field(default=0.0, kw_only=True)
     public: bool = field(default=False, kw_only=True)
     unlabelled: str | int = field(default="auto", kw_only=True)
     """`auto`, `none`, or the label that stands for no label. It is compared as text."""
@@ -54,24 +55,12 @@ class Reader(Choice, ABC):
     has_official_split: ClassVar[bool] = False
     """Whether its test set is a benchmark's, which stays whole so that scores compare with published ones."""
 
-    def __post_init__(self) -> None:
-        for key in ("test_fraction", "val_fraction", "server_fraction"):
-            value = getattr(self, key, 0)
-            require(0 <= value < 1, f"data.{key}", value, "at least 0 and below 1")
-        require(self.seed >= 0, "data.seed", self.seed, "at least 0")
-        require(self.crop_padding >= 0, "data.crop_padding", self.crop_padding, "at least 0")
-        require(0 < self.crop_area <= 1, "data.crop_area", self.crop_area, "above 0 and at most 1")
-        require(0 < self.mixup_alpha <= 1e9, "data.mixup_alpha", self.mixup_alpha, "above 0 and at most 1e9")
-
     @property
     def augmentation(self) -> Augmentation:
         return Augmentation(listed(self.augment), self.crop_padding, self.mixup_alpha, self.crop_area)
 
     @abstractmethod
-    def read(self) -> Source: ...
-
-    def read_for(self, purpose: Purpose) -> Source:
-        return self.read()
+    def read(self, purpose: Purpose = NEW_RUN) -> Source: ...
 
     def without_effect(self, run: Any) -> Reasons:
         config, is_split = run.config, "test" in run.splits
@@ -101,7 +90,6 @@ class OwnData(Reader):
     has_columns: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         classes = list(map(str, self.classes or ()))
         require(len(set(classes)) == len(classes), "data.classes", classes, "a list of different labels")
         for key in () if self.has_columns else ("merge", "distinct"):

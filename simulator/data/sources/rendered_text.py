@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import require
 from simulator.randomness import generator
+from simulator.ranges import Count, Fraction
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,16 +26,15 @@ MOST_BYTES = 2**34
 
 @dataclass(frozen=True)
 class RenderedText(SceneReader):
-    scenes: int
+    scenes: Count
     height: int
     width: int
-    test_fraction: float
+    test_fraction: Fraction
 
     is_generated = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.scenes >= 1, "data.scenes", self.scenes, "at least 1")
         for key in ("height", "width"):
             side = getattr(self, key)
             require(64 <= side <= 2048 and side % 16 == 0, f"data.{key}", side, "a multiple of 16 from 64 to 2048")
@@ -45,7 +46,7 @@ class RenderedText(SceneReader):
         wide, high = (max(round(side * scale), 1) for side in (width, height))
         return Frame((width, height), (wide, high), (scenes.rounded_up(wide), scenes.rounded_up(high)))
 
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         """A scene's label, by which a partition can skew the clients, is its kind of background."""
         x, boxes = np.empty((self.scenes, 3, self.height, self.width), np.uint8), []
         for number, pixels in enumerate(x):

@@ -109,7 +109,6 @@ class SceneReader(Reader):
     task = "text_detection"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require(not self.normalize, "data.normalize", "true", "false for text detection, whose models take 0 to 1")
         for step in listed(self.augment):
             require(step in STEPS, "data.augment", step, f"among {', '.join(STEPS)} for text detection")

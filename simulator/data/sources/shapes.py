@@ -1,14 +1,15 @@
 """Made-up pictures of discs, squares and diamonds, with a mask for each. Outlines have the ignored label."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
 from simulator.data.masks import IGNORED
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import Reader
-from simulator.errors import require
+from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
+from simulator.ranges import Fraction, Range
 
 SIDE, RADII, NOISE = 24, (4.0, 7.0), 0.1
 MOST_PICTURES = 1_000_000
@@ -18,17 +19,13 @@ KINDS = ((2, 1.0, (0.8, 0.3, 0.3)), (np.inf, 0.89, (0.3, 0.8, 0.3)), (1, 1.25, (
 
 @dataclass(frozen=True)
 class Shapes(Reader):
-    pictures: int
-    test_fraction: float
+    pictures: Annotated[int, Range(1, MOST_PICTURES)]
+    test_fraction: Fraction
 
     task = "segmentation"
     is_generated = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(1 <= self.pictures <= MOST_PICTURES, "data.pictures", self.pictures, f"from 1 to {MOST_PICTURES:,}")
-
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         x, y = np.empty((self.pictures, 3, SIDE, SIDE), np.uint8), np.empty((self.pictures, SIDE, SIDE), np.uint8)
         for number in range(self.pictures):
             x[number], y[number] = _picture(generator(self.seed, "shapes", number))

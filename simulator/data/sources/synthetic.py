@@ -5,15 +5,15 @@ are standard deviations, and alpha shifts all ten logits alike, so that it chang
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from simulator.choices import Reasons
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import Reader
-from simulator.errors import require
+from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
+from simulator.ranges import Fraction, Range
 
 FEATURES, CLASSES = 60, 10
 # A client has 450 samples on average, or 110 kB.
@@ -22,21 +22,15 @@ MOST_CLIENTS, WIDEST = 100_000, 1e30
 
 @dataclass(frozen=True)
 class Synthetic(Reader):
-    alpha: float
-    beta: float
+    alpha: Annotated[float, Range(0, WIDEST)]
+    beta: Annotated[float, Range(0, WIDEST)]
     iid: bool
-    clients: int
-    test_fraction: float
+    clients: Annotated[int, Range(1, MOST_CLIENTS)]
+    test_fraction: Fraction
 
     is_generated = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.alpha <= WIDEST, "data.alpha", self.alpha, f"from 0 to {WIDEST:g}")
-        require(0 <= self.beta <= WIDEST, "data.beta", self.beta, f"from 0 to {WIDEST:g}")
-        require(1 <= self.clients <= MOST_CLIENTS, "data.clients", self.clients, f"from 1 to {MOST_CLIENTS:,}")
-
-    def read(self) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         features, labels = zip(*map(self._client, range(self.clients)), strict=True)
         sizes = [len(y) for y in labels]
         everything = Samples(np.concatenate(features), np.concatenate(labels), np.arange(self.clients).repeat(sizes))

@@ -4,17 +4,18 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.samples import Source
-from simulator.data.sources.reader import OwnData, Purpose
+from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, tokenized, windows
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError
 from simulator.notes import Notes
+from simulator.ranges import Fraction, Range
 
 MOST_BYTES = 2**30
 SUFFIXES = {".txt", ".text", ".md", ""}
@@ -28,20 +29,13 @@ SPEAKER = re.compile(
 class Text(OwnData):
     path: str
     by: Literal["auto", "file", "speaker"]
-    length: int
+    length: Annotated[int, Range(1, LONGEST)]
     tokenizer: str | None
-    test_fraction: float
+    test_fraction: Fraction
 
     task = "next_token"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(1 <= self.length <= LONGEST, "data.length", self.length, f"from 1 to {LONGEST}")
-
-    def read(self) -> Source:
-        return self.read_for(Purpose())
-
-    def read_for(self, purpose: Purpose) -> Source:
+    def read(self, purpose: Purpose = NEW_RUN) -> Source:
         root, notes = Path(self.path).expanduser(), Notes()
         files = [root]
         if root.is_dir():

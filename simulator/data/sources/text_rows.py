@@ -20,7 +20,7 @@ def as_rows(
     texts: list[str], tokenizer: str | None, length: int | None, purpose: Purpose, notes: Notes
 ) -> tuple[np.ndarray, dict[str, Any], int | None]:
     """Token ids [N, length], their encoding, and the id that fills them up, unless the run is too old to know it."""
-    width, is_masked = length or LENGTH, purpose.mends_data or bool(tokenizer and purpose.revision > 1)
+    width, is_masked = length or LENGTH, purpose.mends_data or bool(tokenizer)
     tokens = tokenized(texts, tokenizer, True, width if is_masked else None, purpose.encoding, notes)
     if cut := np.count_nonzero(np.greater(tokens.lengths, width)):
         if length:
@@ -34,8 +34,6 @@ def as_rows(
     is_real = tokenizer is None or any(len(own) and own[-1] == padding for own in tokens.ids)
     if purpose.encoding.get("padding") == NO_ID or (purpose.mends_data and is_real):
         padding, encoding = NO_ID, encoding | {"padding": NO_ID}
-    if tokenizer and not is_masked:
-        notes.warn("this run began without attention masks and closing tokens, and is scored so")
     return _filled(tokens.ids, width, padding), encoding, padding if is_masked else None
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import STRIDE
-from simulator.errors import ConfigError, require
+from simulator.errors import ConfigError
 from simulator.models.ctpn import HEIGHTS, OUTPUTS
+from simulator.ranges import NotNegative
 from simulator.tasks.task import Task
 from simulator.tasks.text import anchors, deteval
 from simulator.tasks.text.lines import Linking, text_lines
@@ -41,12 +42,9 @@ PRIME = 2**31 - 1
 @dataclass(frozen=True)
 class TextDetection(Task):
     recipe: Literal["paper", "ascend"]
-    side_weight: float
+    side_weight: NotNegative
 
     takes, headline, large_samples = "text_detection", "f1", True
-
-    def __post_init__(self) -> None:
-        require(self.side_weight >= 0, "task.side_weight", self.side_weight, "at least 0")
 
     def abridged(self, x: Tensor) -> Tensor:
         return x[..., : 4 * STRIDE, : 6 * STRIDE].contiguous()
