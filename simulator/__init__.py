@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from simulator.aggregation.server import ServerOptimizer as ServerOptimizer
     from simulator.algorithms.fedavg import FedAvg as FedAvg
     from simulator.api import Result as Result, run as run
-    from simulator.choices import Choice as Choice, derived as derived
+    from simulator.choices import (
+        Choice as Choice,
+        Count as Count,
+        NotNegative as NotNegative,
+        Positive as Positive,
+        Range as Range,
+        Whole as Whole,
+        derived as derived,
+        option as option,
+    )
     from simulator.components import Context as Context
     from simulator.data.partitions.custom import Partition as Partition
     from simulator.engine.batches import Batch as Batch
@@ -46,13 +55,6 @@ if TYPE_CHECKING:
     from simulator.population.graphs import Graph as Graph
     from simulator.population.selection import Selection as Selection
     from simulator.population.system import SystemConfig as SystemConfig
-    from simulator.ranges import (
-        Count as Count,
-        NotNegative as NotNegative,
-        Positive as Positive,
-        Range as Range,
-        Whole as Whole,
-    )
     from simulator.reports.frames import load_runs as load_runs, report as report
     from simulator.runs.callbacks import Callback as Callback
     from simulator.tasks.custom import Task as Task
@@ -65,7 +67,7 @@ _MODULES = {
     "aggregation.server": "ServerOptimizer",
     "algorithms.fedavg": "FedAvg",
     "api": "Result run",
-    "choices": "Choice derived",
+    "choices": "Choice Count NotNegative Positive Range Whole derived option",
     "components": "Context",
     "data.partitions.custom": "Partition",
     "engine.batches": "Batch",
@@ -88,7 +90,6 @@ _MODULES = {
     "population.graphs": "Graph",
     "population.selection": "Selection",
     "population.system": "SystemConfig",
-    "ranges": "Count NotNegative Positive Range Whole",
     "reports.frames": "load_runs report",
     "runs.callbacks": "Callback",
     "tasks.custom": "Task",

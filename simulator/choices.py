@@ -3,20 +3,66 @@
 import contextlib
 import functools
 import inspect
+import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+
+from typing_extensions import dataclass_transform
 
 from simulator.errors import ConfigError, one_line, without_secrets
 
+T = TypeVar("T")
+OPTIONS: dict[str, dict[str, Any]] = {}
+"""By group and name, those whose modules have been imported."""
 LIVE = "python:"
 """A name that begins so stands for an object that was given to `simulator.run`."""
 Reasons = dict[str, object]
 """Under some keys, with spaces between them: why they can't act, or something false if they can.
 
 A section stands for all its keys, and a group for its choice too."""
+
+
+class Range(NamedTuple):
+    """The limits of a number, as in `Annotated[int, Range(1, 100)]`. `config/schema.py` refuses any other."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    above: float = -math.inf
+    below: float = math.inf
+
+    def holds(self, value: float) -> bool:
+        return self.least <= value <= self.most and self.above < value < self.below
+
+    def __str__(self) -> str:
+        limits = {"at least": self.least, "above": self.above, "at most": self.most, "below": self.below}
+        given = {word: f"{limit:,}" for word, limit in limits.items() if math.isfinite(limit)}
+        if given.keys() == {"at least", "at most"}:
+            return "from {} to {}".format(*given.values())
+        return " and ".join(map(" ".join, given.items()))
+
+
+Count = Annotated[int, Range(1)]
+Whole = Annotated[int, Range(0)]
+Positive = Annotated[float, Range(above=0)]
+NotNegative = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+Fraction = Annotated[float, Range(0, below=1)]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def option(choice: str) -> Callable[[type[T]], type[T]]:
+    """Makes a class a frozen dataclass whose fields are its keys and, if it is ours, the choice `GROUP=NAME,...`."""
+
+    def register(kind: type[T]) -> type[T]:
+        group, names = choice.split("=")
+        if kind.__module__.startswith("simulator."):
+            OPTIONS.setdefault(group, {}).update(dict.fromkeys(names.split(","), kind))
+        return dataclass(frozen=True)(kind)
+
+    return register
 
 
 def derived() -> Any:

@@ -20,11 +20,11 @@ from hypothesis import settings
 from unsynced import UnsyncedRanks, skip_syncs
 
 from simulator.aggregation.updates import Updates
-from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
 from simulator.config import backend, catalog
+from simulator.config.config import GROUPS
 from simulator.data.federated import FederatedData
 from simulator.federation.update_store import UpdateStore
 from simulator.job.data import read_source, split
@@ -294,7 +294,9 @@ def some(algorithm):
         "ifca": "algorithm.clusters=2",
         "hierarchical": "algorithm.edges=3",
     }
-    takes_server = ALGORITHMS[algorithm].has_server_step and "server" not in ALGORITHMS[algorithm].refuses
+    takes_server = (
+        GROUPS["algorithm"][algorithm].has_server_step and "server" not in GROUPS["algorithm"][algorithm].refuses
+    )
     return f"algorithm={algorithm} {more.get(algorithm, '')}" + " server.momentum=0.5" * takes_server
 
 

@@ -37,7 +37,7 @@ API = {
         "algorithm-api.md#models": "Models",
         "algorithm-api.md#setupcontext": "SetupContext Graph LocalConfig SystemConfig",
         "algorithm-api.md#functions": "plus minus times norms input_of output_of batch_norms holding "
-        "require derived Choice Range Count Whole Positive NotNegative",
+        "require option derived Choice Range Count Whole Positive NotNegative",
     },
     "Your components": {
         "component-api.md#state-and-randomness": "Context",

@@ -4,7 +4,6 @@ Top-k with error feedback: Stich et al., arXiv 1809.07599. QSGD: Alistarh et al.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -13,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from simulator.aggregation.senders import Compressors
-from simulator.choices import Choice
+from simulator.choices import Choice, Count, Range, option
 from simulator.components import CustomComponent, overrides
 from simulator.errors import ConfigError
-from simulator.ranges import Count, Range
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
 
@@ -36,14 +34,14 @@ class Compression:
         return 4 * numbers
 
 
-@dataclass(frozen=True)
+@option("compression=none")
 class CompressionChoice(Choice, Compression):
     """None."""
 
     is_lossy: ClassVar[bool] = False
 
 
-@dataclass(frozen=True)
+@option("compression=topk")
 class TopK(CompressionChoice):
     """The ceil(fraction * d) largest entries, each as a float32 and an index of ceil(log2 d) bits."""
 
@@ -62,7 +60,7 @@ class TopK(CompressionChoice):
         return max(math.ceil(round(self.fraction * numbers, 6)), 1)
 
 
-@dataclass(frozen=True)
+@option("compression=qsgd")
 class Qsgd(CompressionChoice):
     """Each entry is rounded at random, without bias, to a multiple of its bucket's norm / levels.
 
@@ -89,7 +87,7 @@ class Qsgd(CompressionChoice):
         return 4 * -(-numbers // (self.bucket or numbers or 1)) + -(-numbers * (2 * self.levels).bit_length() // 8)
 
 
-@dataclass(frozen=True)
+@option("compression=custom")
 class CustomCompression(CustomComponent, CompressionChoice):
     group, base, required = "compression", Compression, ("compress",)
     is_lossy = True
@@ -120,6 +118,3 @@ class CustomCompression(CustomComponent, CompressionChoice):
         if sizes.dtype.kind not in "iuf" or sizes.shape != shape or not ((sizes >= 0) & (sizes < 2**53)).all():
             raise self.misfit(method, f"bytes of at least 0{f', of shape {list(shape)}' * bool(shape)}", value)
         return np.ceil(sizes).astype(np.int64)
-
-
-COMPRESSIONS = {"none": CompressionChoice, "topk": TopK, "qsgd": Qsgd, "custom": CustomCompression}

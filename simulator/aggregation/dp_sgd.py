@@ -7,20 +7,19 @@ and is divided by q * n. Each client composes all the steps that it has taken, a
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.aggregation.privacy import Gaussian, Privacy, check_noise, epsilon_of
-from simulator.ranges import Positive, Range
+from simulator.aggregation.privacy import Privacy, check_noise, epsilon_of
+from simulator.choices import Positive, Range, option
 
 EXPECTED = "expected batch"
 
 
-@dataclass(frozen=True)
+@option("privacy=dp_sgd")
 class DpSgd(Privacy):
     clip: Positive
     noise_multiplier: float
@@ -58,6 +57,3 @@ class DpSgd(Privacy):
             elif bound > known:
                 ranges += [rates[: len(rates) // 2], rates[len(rates) // 2 :]]
         return known
-
-
-PRIVACIES = {"none": Privacy, "gaussian": Gaussian, "dp_sgd": DpSgd}

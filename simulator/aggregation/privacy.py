@@ -14,16 +14,15 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.choices import Choice, Reasons, derived
+from simulator.choices import Choice, Positive, Range, Reasons, Share, derived, option
 from simulator.errors import ConfigError, require
-from simulator.ranges import Positive, Range, Share
 
 SMALLEST_CLIP, LARGEST_CLIP = 1e-30, 1e30  # An adaptive bound stays within float32.
 DECIMALS = 3  # A calibrated multiplier is rounded up to these, so that it can be quoted and typed.
@@ -37,7 +36,7 @@ class Accountant(NamedTuple):
     divergences: np.ndarray
 
 
-@dataclass(frozen=True)
+@option("privacy=none")
 class Privacy(Choice):
     """None."""
 
@@ -53,7 +52,7 @@ class Privacy(Choice):
         return self
 
 
-@dataclass(frozen=True)
+@option("privacy=gaussian")
 class Gaussian(Privacy):
     clip: Positive
     noise_multiplier: float | None

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from simulator.choices import Choice
+from simulator.choices import Choice, Fraction, NotNegative, Range, option
 from simulator.components import CustomComponent, on_every_rank
 from simulator.errors import ConfigError
-from simulator.ranges import Fraction, NotNegative, Range
 
 Tensors = dict[str, Tensor]
 
@@ -41,7 +40,7 @@ class Server(Choice, ServerOptimizer):
         return False
 
 
-@dataclass(frozen=True)
+@option("server=sgd")
 class Sgd(Server):
     """v <- momentum * v + update; w <- w + lr * v. With the defaults, w becomes the mean of the clients' weights."""
 
@@ -101,13 +100,13 @@ class Adaptive(Server, ABC):
         )
 
 
-@dataclass(frozen=True)
+@option("server=adagrad")
 class Adagrad(Adaptive):
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
         return v + square
 
 
-@dataclass(frozen=True)
+@option("server=adam")
 class Adam(Adaptive):
     beta2: Fraction
 
@@ -118,13 +117,13 @@ class Adam(Adaptive):
         return 1 - self.beta2**steps
 
 
-@dataclass(frozen=True)
+@option("server=yogi")
 class Yogi(Adam):
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
         return v - (1 - self.beta2) * square * (v - square).sign()
 
 
-@dataclass(frozen=True)
+@option("server=custom")
 class CustomServer(CustomComponent, Server):
     """The user's optimiser gets copies, which it may change. The steps are counted, to seed its random draws."""
 
@@ -149,6 +148,3 @@ class CustomServer(CustomComponent, Server):
             change = {name: self.tensor(f"step, for {name},", found[0][name], u.shape) for name, u in update.items()}
             change = {name: self.finite("step", each).to(device) for name, each in change.items()}
         return change, {"steps": steps, "own": found[1]}
-
-
-SERVERS = {"sgd": Sgd, "adam": Adam, "yogi": Yogi, "adagrad": Adagrad, "custom": CustomServer}

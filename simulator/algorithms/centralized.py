@@ -3,14 +3,14 @@
 A round is one epoch, at the schedule's learning rate. The optimiser's state carries over from one to the next.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import nn
 
-from simulator import Algorithm, Federation, LocalConfig, State, Weights
+from simulator import Algorithm, Federation, LocalConfig, State, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=centralized")
 class Centralized(Algorithm):
     has_clients = has_server_step = False
 

@@ -3,16 +3,14 @@
 The backbone, the projector and SimSiam's predictor are all averaged, by samples held.
 """
 
-from dataclasses import dataclass
-
-from simulator import FedAvg
+from simulator import FedAvg, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=simclr")
 class FedSimClr(FedAvg):
     task = "simclr"
 
 
-@dataclass(frozen=True)
+@option("algorithm=simsiam")
 class FedSimSiam(FedAvg):
     task = "simsiam"

@@ -5,13 +5,11 @@ The global model w is FedAvg's. Each drawn client also trains a model v of its o
 Departures: v starts as the global model of the client's first round; mu is the same for all clients.
 """
 
-from dataclasses import dataclass
-
-from simulator import Count, FedAvg, Federation, Models, NotNegative, Pack, State, Weights, Workload
+from simulator import Count, FedAvg, Federation, Models, NotNegative, Pack, State, Weights, Workload, option
 from simulator.algorithms.personalised import PERSONAL
 
 
-@dataclass(frozen=True)
+@option("algorithm=ditto")
 class Ditto(FedAvg):
     mu: NotNegative
     """The paper's lambda."""

@@ -6,12 +6,10 @@ Each client k of the cohort trains from the global w, reaching w_k. Then w <- w 
 If nobody reports, the model stays as it is.
 """
 
-from dataclasses import dataclass
-
-from simulator import Algorithm, Federation, Pack, State, Update, Weights, Workload
+from simulator import Algorithm, Federation, Pack, State, Update, Weights, Workload, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedavg")
 class FedAvg(Algorithm):
     """Federated averaging. A method that changes only local training extends it, and overrides `update`."""
 

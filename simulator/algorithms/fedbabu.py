@@ -5,12 +5,12 @@ FedAvg on the body alone. The head keeps the random start that all clients share
 fine-tunes the whole model, which is `eval.finetune`.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, Workload, derived
+from simulator import Algorithm, FedAvg, Pack, SetupContext, Weights, Workload, derived, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedbabu")
 class FedBabu(FedAvg):
     head: str | None
     body: list[str] = derived()

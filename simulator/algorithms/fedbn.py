@@ -5,13 +5,11 @@ FedAvg, but each client keeps its BatchNorm layers, with their scales, shifts an
 Departure: the mean is by samples held.
 """
 
-from dataclasses import dataclass
-
-from simulator import Algorithm, ConfigError, SetupContext, batch_norms
+from simulator import Algorithm, ConfigError, SetupContext, batch_norms, option
 from simulator.algorithms.personalised import Personalised
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedbn")
 class FedBn(Personalised):
     def fitted(self, context: SetupContext) -> Algorithm:
         if not (layers := batch_norms(context.module)):

@@ -10,7 +10,7 @@ sets out again only after the server's step.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -27,6 +27,7 @@ from simulator import (
     SystemConfig,
     Update,
     Weights,
+    option,
     require,
     times,
 )
@@ -35,7 +36,7 @@ USUAL_BUFFER = 10  # The paper's.
 MOST_TRIES = 100_000  # The clients that set out, on average, for one that reports.
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedbuff")
 class FedBuff(Algorithm):
     buffer: Count | Literal["auto"]
     staleness: NotNegative

@@ -14,7 +14,7 @@ round out; there is no AutoAugment.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -37,12 +37,13 @@ from simulator import (
     Update,
     Whole,
     derived,
+    option,
     require,
 )
 from simulator.algorithms.ensemble import Combination, Divided, Ensemble
 
 
-@dataclass(frozen=True)
+@option("algorithm=feddct")
 class FedDct(Algorithm):
     split: Count
     clusters: Literal["random", "fixed"]

@@ -10,7 +10,6 @@ Departures: the number of steps is fixed, since stopping early would need labels
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -31,11 +30,12 @@ from simulator import (
     Update,
     Weights,
     minus,
+    option,
     require,
 )
 
 
-@dataclass(frozen=True)
+@option("algorithm=feddf")
 class FedDf(Algorithm):
     server_steps: Annotated[int, Range(0, 10**7)]
     server_batch_size: Annotated[int, Range(2)]

@@ -9,13 +9,12 @@ server's h is the mean of all clients' g_k:
 Departure: means are by samples held, unless aggregator.weighting=uniform.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
-from simulator import Algorithm, Federation, Pack, Positive, State, Update, Weights
+from simulator import Algorithm, Federation, Pack, Positive, State, Update, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=feddyn")
 class FedDyn(Algorithm):
     alpha: Positive
 

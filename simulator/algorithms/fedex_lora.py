@@ -9,17 +9,17 @@ Departure: the mean is by samples held, unless aggregator.weighting=uniform.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update, derived, require
+from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update, derived, option, require
 from simulator.algorithms.adapters import Adapter, adapters_of
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedex_lora")
 class FedExLora(Algorithm):
     adapters: list[Adapter] = derived()
 

@@ -10,16 +10,15 @@ gradient that is computed here, and is what the bytes count.
 Departure: both views are anchors of the same formula, where FederatedScope pairs the second with other embeddings.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, Federation, Gather, NotNegative, Pack, State, Update, Weights
+from simulator import Algorithm, Batch, Federation, Gather, NotNegative, Pack, State, Update, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedgc")
 class FedGc(Algorithm):
     local_ratio: NotNegative
     global_ratio: NotNegative

@@ -9,7 +9,7 @@ Departures: logits are keyed by sample, and computed in evaluation mode on sampl
 distils by default; clients start untrained; the server's learning rate follows the schedule, not the test accuracy.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ from simulator import (
     Weights,
     batch_norms,
     derived,
+    option,
     output_of,
     require,
 )
@@ -53,7 +54,7 @@ class _Server(NamedTuple):
     """The rows of the data, and the classes."""
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedgkt")
 class FedGkt(Algorithm):
     temperature: Positive
     alpha: NotNegative

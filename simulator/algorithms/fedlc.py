@@ -4,15 +4,15 @@ FedAvg, but a client that holds n_c samples of class c trains on the logits less
 counts 1e-8. The logits that are scored are the model's own.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, FedAvg, NotNegative, Pack, SetupContext, Weights, derived, require
+from simulator import Algorithm, Batch, FedAvg, NotNegative, Pack, SetupContext, Weights, derived, option, require
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedlc")
 class FedLc(FedAvg):
     tau: NotNegative
     classes: int = derived()

@@ -7,15 +7,14 @@ which its gradients enter it: its steps, or more with momentum. With p_k its sha
     w <- w + (sum_k p_k a_k) * sum_k p_k update_k / a_k.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, times
+from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Workload, option, times
 
 
-@dataclass(frozen=True)
+@option("algorithm=fednova")
 class FedNova(Algorithm):
     has_own_loss = False
     refuses = dict.fromkeys(("privacy",), "sends step counts, which bypass it")

@@ -12,7 +12,7 @@ H_j has a row for each class: its share of client j's samples times its mean fea
 Departures: a class that no client of a round holds keeps its centroid; the mixture is renormalised after the cut-off.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from simulator import (
     Weights,
     derived,
     input_of,
+    option,
 )
 from simulator.algorithms.personalised import PERSONAL, PersonalHead
 from simulator.algorithms.simplex import minimise_on_simplex
@@ -40,7 +41,7 @@ CUT_OFF = 1e-3
 PROBLEM_NUMBERS = 2**23  # How much of the clients' matrices P is held at a time.
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedpac")
 class FedPac(PersonalHead):
     alignment: NotNegative
     """The paper's lambda."""

@@ -3,11 +3,10 @@
 Each client trains the shared body and its own head together. Only the bodies are averaged.
 """
 
-from dataclasses import dataclass
-
+from simulator import option
 from simulator.algorithms.personalised import PersonalHead
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedper")
 class FedPer(PersonalHead):
     pass

@@ -9,7 +9,7 @@ training; a class that a round lacks keeps its prototype; all classes' prototype
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,11 @@ from simulator import (
     Workload,
     derived,
     input_of,
+    option,
 )
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedproto")
 class FedProto(Algorithm):
     alignment: NotNegative
     """The paper's lambda."""

@@ -6,12 +6,10 @@ baseline drops the stragglers' work, which is system.partial_work=drop.
 Departures: with one local epoch, a straggler finishes a random number of steps rather than of epochs; mu is constant.
 """
 
-from dataclasses import dataclass
-
-from simulator import Algorithm, FedAvg, NotNegative, Pack, SetupContext, Weights
+from simulator import Algorithm, FedAvg, NotNegative, Pack, SetupContext, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedprox")
 class FedProx(FedAvg):
     mu: NotNegative
 

@@ -6,13 +6,11 @@ bodies are averaged.
 Departure: the mean is by samples held.
 """
 
-from dataclasses import dataclass
-
-from simulator import Count, Pack, Weights, Workload
+from simulator import Count, Pack, Weights, Workload, option
 from simulator.algorithms.personalised import PersonalHead
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedrep")
 class FedRep(PersonalHead):
     head_epochs: Count
 

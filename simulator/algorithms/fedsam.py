@@ -4,12 +4,10 @@
 FedAvg, but with g a batch's gradient at w, a step goes from w by the same batch's gradient at w + rho * g / |g|.
 """
 
-from dataclasses import dataclass
-
-from simulator import FedAvg, LocalStep, NotNegative, Pack, StepGradient, Weights
+from simulator import FedAvg, LocalStep, NotNegative, Pack, StepGradient, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=fedsam")
 class FedSam(FedAvg):
     rho: NotNegative
 

@@ -4,15 +4,13 @@ Each adapter's A stays at the random start that all clients share, and only B is
 the adapters is the mean of their products B A, also under noise. Whatever else is trainable is averaged as usual.
 """
 
-from dataclasses import dataclass
-
 from torch import nn
 
-from simulator import FedAvg
+from simulator import FedAvg, option
 from simulator.algorithms.adapters import adapters_of
 
 
-@dataclass(frozen=True)
+@option("algorithm=ffa_lora")
 class FfaLora(FedAvg):
     def change_module(self, module: nn.Module) -> None:
         for adapter in adapters_of(module, self.name):

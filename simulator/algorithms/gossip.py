@@ -5,7 +5,7 @@ M_ij = 1 / (1 + max(degree i, degree j)) on an edge and M_ii makes the row add u
 round loses its edges for it. Mixing leaves the plain mean of all x_i alone, and that is the global model.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,13 @@ from simulator import (
     derived,
     minus,
     norms,
+    option,
     plus,
     require,
 )
 
 
-@dataclass(frozen=True)
+@option("algorithm=gossip")
 class Gossip(Algorithm):
     """Clients keep x_i less the common `start`, as their `offset`."""
 

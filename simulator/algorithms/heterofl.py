@@ -11,7 +11,7 @@ Without a width of 1, the global model is the widest one: r is relative to that,
 
 import contextlib
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,13 @@ from simulator import (
     State,
     Update,
     derived,
+    option,
     require,
 )
 from simulator.algorithms.static_norm import with_statistics
 
 
-@dataclass(frozen=True)
+@option("algorithm=heterofl")
 class HeteroFl(Algorithm):
     widths: tuple[float, ...]
     redraw: bool

@@ -7,15 +7,27 @@ clients of the last turn in which it had any.
 """
 
 import functools
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 
-from simulator import Algorithm, Federation, Pack, Range, SetupContext, State, Update, Weights, minus, plus, require
+from simulator import (
+    Algorithm,
+    Federation,
+    Pack,
+    Range,
+    SetupContext,
+    State,
+    Update,
+    Weights,
+    minus,
+    option,
+    plus,
+    require,
+)
 
 
-@dataclass(frozen=True)
+@option("algorithm=hierarchical")
 class Hierarchical(Algorithm):
     edges: int
     turns: Annotated[int, Range(1, 10**6)]

@@ -7,16 +7,15 @@ loss on its training data. Each model becomes the plain mean of its clients', or
 Departure from the authors' code: a client is scored with the model that its training data picks, not its test data.
 """
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from simulator import Algorithm, Federation, Gather, Models, Pack, Range, State, Update, Weights, Workload
+from simulator import Algorithm, Federation, Gather, Models, Pack, Range, State, Update, Weights, Workload, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=ifca")
 class Ifca(Algorithm):
     clusters: Annotated[int, Range(1, 1000)]
 

@@ -1,12 +1,12 @@
 """The baseline without communication: each client trains a model of its own, in the rounds for which it is drawn."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from simulator import Algorithm, Federation, Models, SetupContext, State
+from simulator import Algorithm, Federation, Models, SetupContext, State, option
 from simulator.algorithms.personalised import Personalised
 
 
-@dataclass(frozen=True)
+@option("algorithm=local")
 class LocalOnly(Personalised):
     has_server_step = False
 

@@ -9,7 +9,7 @@ Departures: z is the input of the model's head, which is the paper's under model
 the global model stands for its previous one, so that the term is constant.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,10 +29,11 @@ from simulator import (
     Weights,
     holding,
     input_of,
+    option,
 )
 
 
-@dataclass(frozen=True)
+@option("algorithm=moon")
 class Moon(Algorithm):
     mu: NotNegative
     temperature: Positive

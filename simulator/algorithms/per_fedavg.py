@@ -7,12 +7,10 @@ w - alpha * g. A client's own model is the global one after one such step of alp
 Departure: the mean is by samples held.
 """
 
-from dataclasses import dataclass
-
-from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, State, StepGradient, Weights
+from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, State, StepGradient, Weights, option
 
 
-@dataclass(frozen=True)
+@option("algorithm=per_fedavg")
 class PerFedAvg(FedAvg):
     alpha: NotNegative
 

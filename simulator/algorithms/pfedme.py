@@ -7,13 +7,12 @@ beta is server.lr.
 Departures: only the drawn clients train; v has no weight decay.
 """
 
-from dataclasses import dataclass
 from typing import Annotated
 
-from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, Range, State, Weights, plus
+from simulator import FedAvg, Federation, LocalStep, Models, NotNegative, Pack, Range, State, Weights, option, plus
 
 
-@dataclass(frozen=True)
+@option("algorithm=pfedme")
 class PFedMe(FedAvg):
     mu: NotNegative
     """The paper's lambda."""

@@ -5,15 +5,14 @@ Candidates are drawn without replacement, with chances by samples held. Each rec
 loss. Those with the highest train, and their mean is plain.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from simulator import Choice, Context, Federation, Gather, Selection, require
+from simulator import Choice, Context, Federation, Gather, Selection, option, require
 
 
-@dataclass(frozen=True)
+@option("selection=power_of_choice")
 class PowerOfChoice(Choice, Selection):
     candidates: int | Literal["auto"]
     """The paper's d; `auto` is twice the cohort."""

@@ -7,7 +7,6 @@ With F_k a client's mean loss at w before it trains, u_k its update, and lr the 
 Departure: clients are drawn alike and the means are by samples held, where the authors draw by samples.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from simulator import (
@@ -21,11 +20,12 @@ from simulator import (
     Update,
     Workload,
     norms,
+    option,
     times,
 )
 
 
-@dataclass(frozen=True)
+@option("algorithm=qfedavg")
 class QFedAvg(Algorithm):
     q: NotNegative
 

@@ -9,15 +9,14 @@ Departures: means are by samples held, unless aggregator.weighting=uniform; with
 with which the gradients enter y.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Weights, Workload, times
+from simulator import Algorithm, Federation, Mean, Pack, SetupContext, State, Update, Weights, Workload, option, times
 
 
-@dataclass(frozen=True)
+@option("algorithm=scaffold")
 class Scaffold(Algorithm):
     has_own_loss = False
     refuses = dict.fromkeys(("aggregator", "privacy"), "sends control variates, which bypass it")

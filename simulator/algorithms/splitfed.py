@@ -8,13 +8,13 @@ weights are FedAvg's, and the bytes and the time are not.
 Departures from the authors' code: the mean is by samples held; the server's optimiser lasts a round, not a batch.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Workload, derived, require
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, Workload, derived, option, require
 
 
-@dataclass(frozen=True)
+@option("algorithm=splitfed")
 class SplitFed(Algorithm):
     cut: str | None
     lower: list[str] = derived()

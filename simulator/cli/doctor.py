@@ -14,7 +14,7 @@ import torch
 
 from simulator import __version__
 from simulator.cli.launchers import Launcher
-from simulator.config.config import Config
+from simulator.config.config import GROUPS, Config
 from simulator.errors import ConfigError, Interrupted, RunError
 from simulator.job.job import Job
 from simulator.job.prepare import prepare
@@ -23,7 +23,7 @@ from simulator.notes import Notes
 from simulator.runtime.devices import Devices, cores, describe
 from simulator.runtime.group import Group
 from simulator.runtime.platforms import PACKAGES, PLATFORMS
-from simulator.runtime.precision import PRECISIONS, Unsupported
+from simulator.runtime.precision import Unsupported
 from simulator.runtime.spawn import Work
 
 KEYS = ("device", "device_list", "nprocs", "threads", "timeout")
@@ -65,7 +65,7 @@ def examine(launcher: Launcher, words: list[str], configure: Callable[[list[str]
     def beside_the_cpu(overrides: str) -> tuple[str, float]:
         found = on_devices(config := config_of(f"{overrides} capture=false"), movement)
         plain: dict[str, Any] = {"device": "cpu", "device_list": None, "engine": "serial", "nprocs": 1}
-        plain |= {"precision": PRECISIONS["fp32"](name="fp32"), "local": replace(config.local, fused=False)}
+        plain |= {"precision": GROUPS["precision"]["fp32"](name="fp32"), "local": replace(config.local, fused=False)}
         reference = replace(config, **plain)
         error = launcher.once(lambda: relative_error(found, movement(prepare(reference), Group())))
         return "the CPU in fp32", error

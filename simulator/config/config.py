@@ -1,57 +1,54 @@
 """A run's whole config, checked. Each component's own settings are a dataclass beside it."""
 
+import importlib
+import pkgutil
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from simulator.aggregation.attacks import ATTACKS
 from simulator.aggregation.attacks.attack import AttackChoice
-from simulator.aggregation.compression import COMPRESSIONS, CompressionChoice
-from simulator.aggregation.dp_sgd import PRIVACIES
+from simulator.aggregation.compression import CompressionChoice
 from simulator.aggregation.privacy import Privacy
-from simulator.aggregation.rules import AGGREGATORS
 from simulator.aggregation.rules.aggregator import AggregatorChoice
-from simulator.aggregation.server import SERVERS, Server
-from simulator.algorithms import ALGORITHMS, SELECTIONS
-from simulator.choices import Choice, Custom, Live, Reasons, derived, settings_of
+from simulator.aggregation.server import Server
+from simulator.choices import (
+    OPTIONS,
+    Choice,
+    Count,
+    Custom,
+    Live,
+    NotNegative,
+    Range,
+    Reasons,
+    Whole,
+    derived,
+    settings_of,
+)
 from simulator.components import CustomComponent
-from simulator.data.partitions import PARTITIONS
 from simulator.data.partitions.partition import Partition
-from simulator.data.sources import READERS
 from simulator.data.sources.reader import Reader
 from simulator.engine.local import LocalConfig
-from simulator.engine.schedules import SCHEDULES, Cosine, Schedule
+from simulator.engine.schedules import Cosine, Schedule
 from simulator.errors import require
 from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
 from simulator.interface.algorithm import Algorithm
-from simulator.models import MODELS
 from simulator.models.architecture import Architecture
 from simulator.population.system import SystemConfig
-from simulator.ranges import Count, NotNegative, Range, Whole
 from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
-from simulator.runtime.precision import PRECISIONS, Precision
-from simulator.tasks import TASKS
+from simulator.runtime.precision import Precision
 from simulator.tasks.task import Task
 
 MOST_PROCESSES = 1024
-GROUPS: dict[str, Mapping[str, Any]] = {
-    "algorithm": ALGORITHMS,
-    "data": READERS,
-    "partition": PARTITIONS,
-    "model": MODELS,
-    "task": TASKS,
-    "schedule": SCHEDULES,
-    "selection": SELECTIONS,
-    "server": SERVERS,
-    "aggregator": AGGREGATORS,
-    "privacy": PRIVACIES,
-    "compression": COMPRESSIONS,
-    "attack": ATTACKS,
-    "precision": PRECISIONS,
-}
+WITH_OPTIONS = ("algorithms", "aggregation", "data.sources", "data.partitions", "models", "tasks")
+ORDER = "algorithm data partition model task schedule selection server aggregator privacy compression attack precision"
+# Each option names itself with `@option`, so a new one needs only its module in one of these, and its file in conf/.
+for _package in map(importlib.import_module, (f"simulator.{name}" for name in WITH_OPTIONS)):
+    for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
+        importlib.import_module(_module.name)
+GROUPS = {group: dict(sorted(OPTIONS[group].items())) for group in ORDER.split()}
 
 
 @dataclass(frozen=True)

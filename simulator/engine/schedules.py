@@ -1,14 +1,12 @@
 """The clients' learning rate, round by round."""
 
 import math
-from dataclasses import dataclass
 from typing import Annotated, Any
 
-from simulator.choices import Choice, Reasons
-from simulator.ranges import Count, NotNegative, Range, Whole
+from simulator.choices import Choice, Count, NotNegative, Range, Reasons, Whole, option
 
 
-@dataclass(frozen=True)
+@option("schedule=constant")
 class Schedule(Choice):
     """A constant learning rate, after a linear warm-up."""
 
@@ -31,7 +29,7 @@ class Schedule(Choice):
         return {"schedule.rounds": not is_used and "it is for schedule=cosine and privacy.epsilon"}
 
 
-@dataclass(frozen=True)
+@option("schedule=cosine")
 class Cosine(Schedule):
     floor: NotNegative
 
@@ -41,7 +39,7 @@ class Cosine(Schedule):
         return self.floor + (lr - self.floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
-@dataclass(frozen=True)
+@option("schedule=step")
 class Step(Schedule):
     every: Count
     gamma: Annotated[float, Range(above=0, most=1)]
@@ -52,6 +50,3 @@ class Step(Schedule):
     def without_effect(self, run: Any) -> Reasons:
         reason = self.every >= run.config.rounds and "the run ends before the learning rate first drops"
         return super().without_effect(run) | {"schedule=step schedule.every schedule.gamma": reason}
-
-
-SCHEDULES = {"constant": Schedule, "cosine": Cosine, "step": Step}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.choices import NotNegative, Whole
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.attack_success import attack_success
@@ -22,7 +23,6 @@ from simulator.federation.pack import Pack
 from simulator.federation.rounds import Widths
 from simulator.federation.surveys import survey_in_chunks
 from simulator.notes import Notes
-from simulator.ranges import NotNegative, Whole
 from simulator.runtime.memory import bounded_heap
 from simulator.tasks.classification import labelled_rows
 from simulator.tasks.pooled_scores import pooled_scores

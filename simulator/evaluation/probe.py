@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.choices import Count, Fraction, Positive, Whole
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.federated import FederatedData
 from simulator.engine.batches import Batch
@@ -20,7 +21,6 @@ from simulator.engine.weights import Layout, Weights
 from simulator.errors import Diverged
 from simulator.evaluation.pooled import measure_pooled
 from simulator.federation.federation import Federation
-from simulator.ranges import Count, Fraction, Positive, Whole
 from simulator.runtime.group import Group
 from simulator.runtime.precision import Precision
 from simulator.tasks.classification import Classification, labelled_rows

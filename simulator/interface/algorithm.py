@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from torch import nn
 
-from simulator.choices import Choice, Custom
+from simulator.choices import Choice, Custom, option
 from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
@@ -83,7 +83,7 @@ class Algorithm(Choice, ABC):
         return None
 
 
-@dataclass(frozen=True)
+@option("algorithm=custom")
 class CustomAlgorithm(Custom):
     def build(self) -> Algorithm:
         algorithm = self.instantiate("algorithm")

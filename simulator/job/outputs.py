@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulator.algorithms import ALGORITHMS
 from simulator.choices import Custom
-from simulator.config.config import Config
+from simulator.config.config import GROUPS, Config
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import Output, ending_of, first_of, hand_over
 from simulator.notes import Notes
@@ -16,7 +15,7 @@ from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import Task
 
 # These calculate with the logits before a loss sees them.
-ON_LOGITS = tuple(ALGORITHMS[name] for name in ("feddct", "feddf", "fedgkt", "fedlc", "heterofl"))
+ON_LOGITS = tuple(GROUPS["algorithm"][name] for name in ("feddct", "feddf", "fedgkt", "fedlc", "heterofl"))
 
 
 def with_whole_outputs(config: Config) -> Config:

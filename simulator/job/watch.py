@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from simulator.aggregation.attacks import ATTACKS
-from simulator.aggregation.rules import AGGREGATORS
+from simulator.config.config import GROUPS
 from simulator.engine.loss_scales import HALVINGS
 from simulator.errors import ConfigError, Diverged
 from simulator.federation.stats import Event, RoundStats
@@ -21,12 +20,12 @@ EVENTS: dict[Event, tuple[str, str]] = {
     "selection": ("selection", "the algorithm chooses its clients itself"),
     "weighting": ("aggregator.weighting", "the algorithm takes no mean by samples"),
     "updates": (
-        " ".join([*(f"attack={name}" for name in ATTACKS), "compression"]),
+        " ".join([*(f"attack={name}" for name in GROUPS["attack"]), "compression"]),
         "the algorithm doesn't read the Update's result. A Gather holds what honest clients would send; "
         "Update(..., each=True) gives each update as it arrives",
     ),
     "merged update": (
-        " ".join([*(f"aggregator={name}" for name in AGGREGATORS), "privacy=gaussian"]),
+        " ".join([*(f"aggregator={name}" for name in GROUPS["aggregator"]), "privacy=gaussian"]),
         "the algorithm doesn't read the Update's result",
     ),
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.choices import LIVE, Choice, Custom, Reasons, locate
+from simulator.choices import LIVE, Choice, Custom, Reasons, locate, option
 from simulator.data.inputs import Inputs, Leaf
 from simulator.errors import ConfigError, one_line
 from simulator.models.arguments import Signature, for_built_in, for_users
@@ -76,7 +76,7 @@ class Architecture(Choice, ABC):
         }
 
 
-@dataclass(frozen=True)
+@option("model=custom")
 class CustomModel(Custom, Architecture):
     takes_ids = True
 

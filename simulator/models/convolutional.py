@@ -1,16 +1,14 @@
 """Small networks of two convolutions, 2x2 max-pooling and then dense layers."""
 
-from dataclasses import dataclass
-
 from torch import nn
 
+from simulator.choices import Count, option
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.dense import classifier
-from simulator.ranges import Count
 
 
-@dataclass(frozen=True)
+@option("model=lenet5")
 class LeNet5(Architecture):
     """LeCun et al. (1998): 6 and 16 channels, then 400-120-84 on images of 28 or 32 pixels."""
 
@@ -28,7 +26,7 @@ class LeNet5(Architecture):
         return _network(image, (6, 16), paddings, [120, 84], classes, projection=self.projection)
 
 
-@dataclass(frozen=True)
+@option("model=cnn")
 class Cnn(Architecture):
     """McMahan et al. (arXiv 1602.05629): 32 and 64 channels, then 512 units; 1,663,370 parameters on MNIST."""
 
@@ -40,7 +38,7 @@ class Cnn(Architecture):
         return _network(self.image_shape(shape), (32, 64), (2, 2), [512], classes, projection=self.projection)
 
 
-@dataclass(frozen=True)
+@option("model=fedpac_cnn")
 class FedPacCnn(Architecture):
     """Xu et al. (arXiv 2306.11867): 16 and 32 channels, then 128 units, with LeakyReLU; 117,066 parameters on MNIST."""
 
@@ -51,7 +49,7 @@ class FedPacCnn(Architecture):
         return _network(image, (16, 32), (0, 1) if min(image[1:]) >= 16 else (2, 2), [128], classes, nn.LeakyReLU)
 
 
-@dataclass(frozen=True)
+@option("model=pfllib_cnn")
 class PflLibCnn(Architecture):
     """Zhang et al. (arXiv 2312.04992): McMahan's network without padding; 582,026 parameters on MNIST."""
 
@@ -62,7 +60,7 @@ class PflLibCnn(Architecture):
         return _network(image, (32, 64), (0, 0) if min(image[1:]) >= 16 else (2, 2), [512], classes)
 
 
-@dataclass(frozen=True)
+@option("model=emnist_cnn")
 class EmnistCnn(Architecture):
     """Reddi et al. (arXiv 2003.00295): 3x3 to 32 and 64 channels, then 128 units; 1,206,590 parameters on EMNIST."""
 

@@ -1,17 +1,16 @@
 """The Connectionist Text Proposal Network: Tian et al., arXiv 1609.03605."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from simulator.choices import Count, option
 from simulator.errors import ConfigError, require
 from simulator.models import backbones
 from simulator.models.architecture import Architecture
 from simulator.models.building import fill
 from simulator.models.weight_files import published_weights
-from simulator.ranges import Count
 
 HEIGHTS = (11, 16, 23, 33, 48, 68, 97, 139, 198, 283)
 # For each anchor: the logits of background and text, the offsets of its centre and height, and that of a side.
@@ -19,7 +18,7 @@ OUTPUTS = 5
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-@dataclass(frozen=True)
+@option("model=ctpn")
 class Ctpn(Architecture):
     backbone: Literal["vgg16", "resnet18", "resnet34"]
     max_pool: bool

@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import nn
 
+from simulator.choices import Count, Fraction, option
 from simulator.errors import require
 from simulator.models.architecture import Architecture
-from simulator.ranges import Count, Fraction
 
 
-@dataclass(frozen=True)
+@option("model=linear")
 class Linear(Architecture):
     """Multinomial logistic regression."""
 
@@ -20,7 +20,7 @@ class Linear(Architecture):
         return classifier([], [math.prod(shape)], classes)
 
 
-@dataclass(frozen=True)
+@option("model=mlp")
 class Mlp(Architecture):
     hidden: tuple[int, ...]
     dropout: Fraction

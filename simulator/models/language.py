@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from simulator.choices import Count, Fraction, option
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture
-from simulator.ranges import Count, Fraction
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _Language(Architecture):
             raise ConfigError(f"model={self.name}: predicts the next token, and the task is {task}")
 
 
-@dataclass(frozen=True)
+@option("model=char_lstm")
 class CharLstm(_Language):
     """McMahan et al. (arXiv 1602.05629): embeddings of 8, and two layers of 256."""
 
@@ -44,7 +44,7 @@ class _Recurrent(nn.Module):
         return self.head(self.lstm(self.tokens(x))[0])
 
 
-@dataclass(frozen=True)
+@option("model=transformer")
 class Transformer(_Language):
     """A decoder with learnt positions, and LayerNorm before each attention and MLP."""
 

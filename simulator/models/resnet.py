@@ -6,15 +6,15 @@ Shortcuts that change shape are 1x1 convolutions, the paper's option B.
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor, nn
 
+from simulator.choices import Count, option
 from simulator.errors import require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.dense import classifier
-from simulator.ranges import Count
 
 # The stages, each twice as wide as the one before, and the blocks in a stage.
 STAGES = {"resnet18": (4, 2), "resnet20": (3, 3), "resnet56": (3, 9), "resnet110": (3, 18)}
@@ -30,7 +30,7 @@ def norm_of(norm: str, groups: int) -> Norm:
     return nn.BatchNorm2d if norm == "batch" else functools.partial(nn.GroupNorm, groups)
 
 
-@dataclass(frozen=True)
+@option("model=resnet18,resnet20,resnet56,resnet110")
 class ResNet(Architecture):
     width: Count
     norm: Literal["batch", "group"]
@@ -56,7 +56,7 @@ class ResNet(Architecture):
         return classifier([*layers, nn.AdaptiveAvgPool2d(1)], [channels], classes)
 
 
-@dataclass(frozen=True)
+@option("model=resnet8")
 class ResNet8(Architecture):
     """FedGKT's client (arXiv 2007.14513): the stem and two bottlenecks."""
 

@@ -3,20 +3,19 @@
 Departures: convolutions are padded and normalised, and the way up repeats pixels rather than learning to.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from simulator.choices import Count, option
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.resnet import Norm, check_norm, norm_of
-from simulator.ranges import Count
 
 
-@dataclass(frozen=True)
+@option("model=unet")
 class UNet(Architecture):
     width: Count
     depth: Count

@@ -1,20 +1,20 @@
 """Wide residual networks (Zagoruyko and Komodakis, arXiv 1605.07146)."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor, nn
 
+from simulator.choices import Count, Fraction, option
 from simulator.errors import require
 from simulator.models.architecture import Architecture
 from simulator.models.dense import classifier
 from simulator.models.resnet import convolution, stem
-from simulator.ranges import Count, Fraction
 
 STEM = 16
 
 
-@dataclass(frozen=True)
+@option("model=wide_resnet")
 class WideResNet(Architecture):
     depth: int
     factor: Count

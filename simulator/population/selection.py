@@ -1,11 +1,10 @@
 """Who is asked to train in a round: clients drawn alike, or those that a rule selects."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from simulator.choices import Choice
+from simulator.choices import Choice, option
 from simulator.components import Context, CustomComponent, seed_from
 
 
@@ -25,12 +24,12 @@ class Selection:
         """After a round: the clients that trained, and the mean training loss of each."""
 
 
-@dataclass(frozen=True)
+@option("selection=uniform")
 class Uniform(Choice):
     """Every client that is online is as likely as any other. The sampler does that by itself."""
 
 
-@dataclass(frozen=True)
+@option("selection=custom")
 class CustomSelection(CustomComponent, Selection):
     group, base, required = "selection", Selection, ("select",)
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from simulator.choices import Reasons
+from simulator.choices import NotNegative, Positive, Range, Reasons, Share
 from simulator.errors import require
-from simulator.ranges import NotNegative, Positive, Range, Share
 
 WIDEST_SPREAD = 10
 

@@ -13,13 +13,13 @@ from typing import Any, Literal
 import safetensors.torch
 from torch import Tensor
 
+from simulator.choices import Count, Whole
 from simulator.components import HOST
 from simulator.errors import RunError
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
 from simulator.models.tying import named_aliases
-from simulator.ranges import Count, Whole
 from simulator.runs import checkpoints, migrate, trees
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals

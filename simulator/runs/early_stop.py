@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from simulator.choices import Count, NotNegative
 from simulator.errors import ConfigError, nearest, require
-from simulator.ranges import Count, NotNegative
 from simulator.tasks.task import lower_is_better
 
 # `personal/*` and `unseen/*` are otherwise scores on test data.

@@ -1,12 +1,11 @@
 """The precision of training's forward and backward passes. Weights, updates and evaluation stay in float32."""
 
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
 from torch import nn
 
-from simulator.choices import Choice
+from simulator.choices import Choice, option
 from simulator.errors import ConfigError, require
 from simulator.runtime.devices import Devices, describe
 from simulator.runtime.drivers import ApexDriver, Driver, OptimizerSpec, load_amp, native_setting
@@ -21,7 +20,7 @@ class Unsupported(ConfigError):
     """A device lacks what a precision needs."""
 
 
-@dataclass(frozen=True)
+@option("precision=fp32")
 class Precision(Choice):
     dtype: ClassVar[torch.dtype | None] = None
     """What autocast computes in."""
@@ -54,12 +53,12 @@ class Precision(Choice):
         return Driver(module, spec, device, self.dtype)
 
 
-@dataclass(frozen=True)
+@option("precision=bf16")
 class Bf16(Precision):
     dtype = torch.bfloat16
 
 
-@dataclass(frozen=True)
+@option("precision=fp16")
 class Fp16(Precision):
     loss_scale: float | Literal["dynamic"]
 
@@ -75,7 +74,7 @@ class Fp16(Precision):
         return self.loss_scale
 
 
-@dataclass(frozen=True)
+@option("precision=apex")
 class Apex(Fp16):
     opt_level: Literal["O0", "O1", "O2"]
 
@@ -97,6 +96,3 @@ class Apex(Fp16):
             return Driver(module, spec, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
         scale = FIRST_SCALE if self.scaling == "dynamic" else self.scaling or 1.0
         return ApexDriver(module, spec, device, self.opt_level, scale)
-
-
-PRECISIONS = {"fp32": Precision, "bf16": Bf16, "fp16": Fp16, "apex": Apex}

@@ -1,6 +1,6 @@
 """One class a sample: cross-entropy and accuracy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from simulator.choices import derived
+from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of
@@ -22,7 +22,7 @@ def labelled_rows(data: FederatedData) -> np.ndarray:
     return data.seen_rows[data.y[data.seen_rows] >= 0]
 
 
-@dataclass(frozen=True)
+@option("task=auto,classification")
 class Classification(Supervised):
     class_weights: tuple[float, ...] | Literal["none", "balanced"]
     weights: Tensor | None = derived()

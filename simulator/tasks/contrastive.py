@@ -15,12 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from simulator.choices import Count, Positive, option
 from simulator.data.augment.augmentation import Steps, listed
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.models.embedder import Embedder, Projected
-from simulator.ranges import Count, Positive
 from simulator.tasks.task import Measure, Survey, Task
 
 # The neighbours' votes are weighted by exp(cos / this), as in Wu et al., arXiv 1805.01978.
@@ -74,7 +74,7 @@ class SelfSupervised(Task):
         return measure, {"train/spread": spread}
 
 
-@dataclass(frozen=True)
+@option("task=simclr")
 class SimClr(SelfSupervised):
     temperature: Positive
 
@@ -93,7 +93,7 @@ class SimClr(SelfSupervised):
         return spreads - (z[:, 0] * z[:, 1]).sum(1) / self.temperature
 
 
-@dataclass(frozen=True)
+@option("task=simsiam")
 class SimSiam(SelfSupervised):
     predictor: Count
 

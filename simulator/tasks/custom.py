@@ -3,14 +3,14 @@
 import copy
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.choices import Custom
+from simulator.choices import Custom, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of
@@ -35,7 +35,7 @@ class Task:
         return {}
 
 
-@dataclass(frozen=True)
+@option("task=custom")
 class CustomTask(Custom, Supervised):
     takes, mixes_samples = "custom", True
 

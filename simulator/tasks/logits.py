@@ -1,13 +1,13 @@
 """Yes or no from a logit, by binary cross-entropy: for one of two classes, or for each of several labels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from simulator.choices import derived
+from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.models.outputs import widened
@@ -32,7 +32,7 @@ def _scores(output: Tensor, y: Tensor) -> dict[str, Tensor]:
     return {name: values.mean(1) for name, values in _by_logit(output, y).items()} | {OUTPUT: output}
 
 
-@dataclass(frozen=True)
+@option("task=binary")
 class Binary(Classification):
     """The logit is that of the second class."""
 
@@ -60,7 +60,7 @@ class Binary(Classification):
         return _scores(output, y)
 
 
-@dataclass(frozen=True)
+@option("task=multi_label")
 class MultiLabel(Supervised):
     has_unknown: bool = derived()
     """Whether some flags are negative, and so count in no loss and no score."""

@@ -1,13 +1,13 @@
 """Predicting the token after each of a window's: cross-entropy. Scores weigh every predicted token alike."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from simulator.choices import derived
+from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.data.sources.tokens import NO_TOKEN
 from simulator.data.sources.words import UNKNOWN
@@ -16,7 +16,7 @@ from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import Task
 
 
-@dataclass(frozen=True)
+@option("task=next_token")
 class NextToken(Supervised):
     last_only: bool = derived()
     """Whether only the token after a whole window is a target, as in LEAF."""

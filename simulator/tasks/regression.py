@@ -4,14 +4,14 @@ With `data.normalize`, the model predicts standardised targets, and the loss is 
 the user's. A loss of the user's gets the targets as they are, since they may be flags or counts.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.choices import derived
+from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.tasks.supervised import Supervised
@@ -20,7 +20,7 @@ from simulator.tasks.task import OUTPUT, Task, described
 LARGE = 10  # Standardised targets seldom reach this.
 
 
-@dataclass(frozen=True)
+@option("task=regression")
 class Regression(Supervised):
     shift: Tensor = derived()
     divisor: Tensor = derived()

@@ -3,14 +3,14 @@
 In training each picture weighs alike, with the mean over its pixels that count. Scores pool all such pixels.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.choices import derived
+from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.data.masks import IGNORED, OUTSIDE
 from simulator.errors import ConfigError, require
@@ -19,7 +19,7 @@ from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import OUTPUT, Task, described
 
 
-@dataclass(frozen=True)
+@option("task=segmentation")
 class Segmentation(Supervised):
     ignore_label: int | Literal["auto", "none"]
     shape: tuple[int, ...] = derived()

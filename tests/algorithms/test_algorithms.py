@@ -1,4 +1,4 @@
-"""What must hold for every algorithm. A new one is covered by being listed in ALGORITHMS."""
+"""What must hold for every algorithm. A new one is covered by being listed in GROUPS["algorithm"]."""
 
 import itertools
 
@@ -7,13 +7,17 @@ import torch
 from cases import DIGITS, UNDER_DDP, WITHOUT_GLOBAL_MODEL, WITHOUT_LABELS, on_both_engines, with_random_layers
 from conftest import clients_of, custom, some
 
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 
 FEW = ("fedavg", "fedpac", "fedgkt", "feddct", "pfedme", "heterofl", "custom")
-every = pytest.mark.parametrize("name", ALGORITHMS)
+every = pytest.mark.parametrize("name", GROUPS["algorithm"])
 without_ddp = pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name in FEW else pytest.mark.slow) for name in ALGORITHMS if name not in UNDER_DDP],
+    [
+        pytest.param(name, marks=() if name in FEW else pytest.mark.slow)
+        for name in GROUPS["algorithm"]
+        if name not in UNDER_DDP
+    ],
 )
 
 
@@ -65,7 +69,7 @@ def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, name
     assert run(*common).outcome == run(*common, nprocs=3).outcome
 
 
-@pytest.mark.parametrize(("name", "engine"), on_both_engines(ALGORITHMS, "stacked pack_size=3", "serial", FEW))
+@pytest.mark.parametrize(("name", "engine"), on_both_engines(GROUPS["algorithm"], "stacked pack_size=3", "serial", FEW))
 def test_resumed_on_other_ranks_equals_uninterrupted(run, few_digits, name, engine):
     """With random layers, whose draws must depend on neither."""
     common = few_digits, some(name), with_random_layers(name), f"engine={engine}"

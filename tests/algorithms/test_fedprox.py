@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import SLOPE, clients_of, config_of, custom, position, sampler_of, slopes
 
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 from simulator.job.runner import Runner
@@ -114,7 +114,7 @@ def test_mu_zero_is_fedavg(run, stragglers):
 
 
 def test_all_methods_have_one_rule_for_stragglers():
-    assert {kind.partial_work for name, kind in ALGORITHMS.items() if name != "custom"} == {"keep"}
+    assert {kind.partial_work for name, kind in GROUPS["algorithm"].items() if name != "custom"} == {"keep"}
 
 
 def test_a_run_keeps_the_rule_that_it_began_with(run):

@@ -8,9 +8,9 @@ import torch
 from cases import DIGITS, UNDER_DDP, on_both_engines, with_random_layers
 from conftest import COMPONENTS, clients_of, custom, some
 
-from simulator.algorithms import ALGORITHMS
 from simulator.cli import doctor
 from simulator.cli.main import main
+from simulator.config.config import GROUPS
 from simulator.engine.stacked import capturing
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.errors import ConfigError, Diverged, RunError
@@ -18,7 +18,7 @@ from simulator.federation import packing
 from simulator.job import execution
 from simulator.runtime.platforms import PLATFORMS
 
-WITH_CLIENTS = [name for name in ALGORITHMS if name != "centralized"]
+WITH_CLIENTS = [name for name in GROUPS["algorithm"] if name != "centralized"]
 ENGINES = ["stacked", "lanes"]
 # Between them: a proximal term, corrections, a loss with extras, personal layers and a server that trains.
 SOME = [

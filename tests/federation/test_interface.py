@@ -12,7 +12,7 @@ from conftest import BOWL, after, clients_of, custom, engines, position, slopes
 
 import simulator
 from simulator import Algorithm, ConfigError, FedAvg, Gather, Mean, Models, Selection, Update
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 
 ROOT = Path(__file__).parents[2]
 LINE = [[1, 0], [2, 0], [2, 0], [4, 0], [8, 0]], [0, 1, 1, 2, 3]
@@ -199,8 +199,8 @@ def test_an_example_is_short(name):
     assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < 30
 
 
-FIRST, LAST = list(ALGORITHMS).index("fedsam"), list(ALGORITHMS).index("qfedavg")
-OPEN_METHODS = [*list(ALGORITHMS)[FIRST : LAST + 1], "static_norm", "adapters", "power_of_choice"]
+FIRST, LAST = list(GROUPS["algorithm"]).index("fedsam"), list(GROUPS["algorithm"]).index("qfedavg")
+OPEN_METHODS = [*list(GROUPS["algorithm"])[FIRST : LAST + 1], "static_norm", "adapters", "power_of_choice"]
 # Of the usual names of the objects that a method is given.
 GIVEN = "fed", "pack", "step", "batch", "context", "cohort"
 

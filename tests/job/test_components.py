@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from conftest import clients_of, config_of, rounds_of, some
 
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 
@@ -50,7 +50,7 @@ def first_round(overrides):
     return fed.metrics["train/loss"], safetensors.torch.save({name: w.clone() for name, w in state["model"].items()})
 
 
-@pytest.mark.parametrize("name", [*(name for name in ALGORITHMS if name != "custom"), *COMPONENTS])
+@pytest.mark.parametrize("name", [*(name for name in GROUPS["algorithm"] if name != "custom"), *COMPONENTS])
 def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, name):
     first = f"{npz(**clients_of([4] * 18, (1, 8, 8), 10))} engine=serial clients_per_round=12 system.speed=4 "
     first += "system.speed_spread=1 " + (COMPONENTS.get(name) or some(name).replace("server.momentum=0.5", ""))

@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 from conftest import clients_of, config_of, custom
 
+from simulator.config.config import GROUPS
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
-from simulator.models import MODELS
 from simulator.models.parts import output_of
 
 
@@ -51,7 +51,7 @@ def test_a_network_is_cut_after_its_first_pooling_and_refuses_tiny_images(name, 
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MODELS if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer")]
+    "name", [name for name in GROUPS["model"] if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer")]
 )
 def test_models_size_themselves_from_the_data(name):
     architecture = config_of(f"model={name}").model

@@ -7,7 +7,7 @@ import pytest
 from conftest import SLOPE, clients_of, custom, data_of, position, rounds_of, sampler_of, slopes, some
 from hypothesis import given, strategies as st
 
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 from simulator.errors import ConfigError, RunError
 from simulator.notes import Notes
 from simulator.population.flights import run_until
@@ -59,7 +59,7 @@ def test_a_round_waits_for_its_slowest_client_or_its_deadline(three, overrides, 
     "name",
     [
         name
-        for name, kind in ALGORITHMS.items()
+        for name, kind in GROUPS["algorithm"].items()
         if name not in ("custom", "centralized") and "deadline" not in kind.refuses
     ],
 )

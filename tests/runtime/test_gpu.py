@@ -19,10 +19,10 @@ from recurrent_nets import LAYERS
 from sweeping import mishaps
 
 import simulator
-from simulator.algorithms import ALGORITHMS
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure, main
+from simulator.config.config import GROUPS
 from simulator.runs.writer import RunWriter
 from simulator.runtime.platforms import PLATFORMS
 from simulator.runtime.spawn import LocalRanks
@@ -164,7 +164,7 @@ def test_each_engine_and_precision_gives_the_cpus_result(run, gpu, npz, engine, 
     assert found.summary["capture"] == (engine != "serial"), found.log
 
 
-@pytest.mark.parametrize(("name", "engine"), thinned(ALGORITHMS, ENGINES, one_in=4))
+@pytest.mark.parametrize(("name", "engine"), thinned(GROUPS["algorithm"], ENGINES, one_in=4))
 def test_every_algorithm_gives_the_cpus_result(run, gpu, name, engine):
     common = (
         some(name),
@@ -235,7 +235,7 @@ def test_no_stacked_step_waits_for_the_gpu(gpu, npz, name, precision):
 
 @pytest.mark.parametrize(
     ("name", "deterministic"),
-    thinned([name for name in ALGORITHMS if name != "centralized"], ["true", "false"], one_in=8),
+    thinned([name for name in GROUPS["algorithm"] if name != "centralized"], ["true", "false"], one_in=8),
 )
 def test_every_algorithm_is_captured(gpu, name, deterministic):
     common = f"rounds=4 partition.clients=8 pack_size=8 schedule=cosine deterministic={deterministic} capture=true"

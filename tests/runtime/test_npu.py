@@ -12,7 +12,7 @@ from commands import LAUNCH, Command
 from conftest import COMPONENTS, STATEFUL, Run, clients_of, custom, some
 from pretend_npu import PATH, SIZES, SMALL, assert_close, machine, needs_python_devices
 
-from simulator.algorithms import ALGORITHMS
+from simulator.config.config import GROUPS
 from simulator.errors import RunError
 
 pytestmark = [needs_python_devices, pytest.mark.slow]
@@ -68,7 +68,7 @@ OTHER_MODELS = {
 
 def test_every_algorithm_is_run_on_the_device():
     with_other_models = re.findall(r"\balgorithm=(\w+)", " ".join(case for case, _ in OTHER_MODELS.values()))
-    assert {*ENGINES, *with_other_models, *WITHOUT_LABELS} == set(ALGORITHMS)
+    assert {*ENGINES, *with_other_models, *WITHOUT_LABELS} == set(GROUPS["algorithm"])
 
 
 @pytest.mark.parametrize(("name", "engine"), ENGINES.items())

@@ -4,18 +4,18 @@ All send mean - z * standard deviation, of the honest updates. With f attackers 
 - f honest clients on their side for a majority, so z is by default the normal quantile of (K - f - s) / (K - f).
 """
 
-from dataclasses import dataclass
 from statistics import NormalDist
 
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack, AttackSetup
 from simulator.aggregation.updates import Updates
+from simulator.choices import option
 from simulator.components import Context
 from simulator.errors import require
 
 
-@dataclass(frozen=True)
+@option("attack=alie")
 class Alie(ActiveAttack):
     z: float | None
 

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from simulator.aggregation.senders import Attackers
 from simulator.aggregation.updates import Updates
-from simulator.choices import Choice
+from simulator.choices import Choice, Share, option
 from simulator.components import Context, overrides
 from simulator.data.federated import FederatedData
 from simulator.errors import require
 from simulator.randomness import generator
-from simulator.ranges import Share
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Attack:
         return overrides(self, Attack, method)
 
 
-@dataclass(frozen=True)
+@option("attack=none")
 class AttackChoice(Choice, Attack):
     """None."""
 

@@ -4,7 +4,6 @@ In a share of each batch, an attacker stamps a white square on the lower right c
 With `scale`, the round's f attackers each send scale / f times their update.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +11,11 @@ from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack, AttackSetup
 from simulator.aggregation.senders import Attackers
-from simulator.choices import Reasons
+from simulator.choices import Positive, Reasons, Share, option
 from simulator.errors import require
-from simulator.ranges import Positive, Share
 
 
-@dataclass(frozen=True)
+@option("attack=backdoor")
 class Backdoor(ActiveAttack):
     target: int
     size: int

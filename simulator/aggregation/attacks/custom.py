@@ -1,17 +1,16 @@
 """The choice `attack=custom`, whose attackers follow the user's own class."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack, Attack, AttackSetup
 from simulator.aggregation.senders import Attackers
 from simulator.aggregation.updates import Updates
+from simulator.choices import option
 from simulator.components import Context, CustomComponent, described, on_every_rank, seed_from
 from simulator.errors import ConfigError, require
 
 
-@dataclass(frozen=True)
+@option("attack=custom")
 class CustomAttack(CustomComponent, ActiveAttack):
     group, base = "attack", Attack
 

@@ -1,17 +1,18 @@
 """The plainest attacks: false labels, and a multiple of the true update."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack
 from simulator.aggregation.senders import Attackers
+from simulator.choices import option
 from simulator.data.federated import FederatedData
 from simulator.errors import require
 
 
-@dataclass(frozen=True)
+@option("attack=label_flip")
 class LabelFlip(ActiveAttack):
     """They train on class C - 1 - y in place of y. Held-out labels stay true."""
 
@@ -24,7 +25,7 @@ class LabelFlip(ActiveAttack):
         return replace(data, y=y)
 
 
-@dataclass(frozen=True)
+@option("attack=scale")
 class Scale(ActiveAttack):
     scale: float
 
@@ -32,7 +33,7 @@ class Scale(ActiveAttack):
         return self.scale * updates
 
 
-@dataclass(frozen=True)
+@option("attack=sign_flip")
 class SignFlip(Scale):
     def __post_init__(self) -> None:
         require(self.scale > 0, "attack.scale", self.scale, "above 0, since sign_flip turns the sign itself")

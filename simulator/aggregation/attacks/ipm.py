@@ -1,15 +1,14 @@
 """Inner product manipulation: Xie et al., arXiv 1903.03936. All send -scale times the honest updates' mean."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack
 from simulator.aggregation.updates import Updates
+from simulator.choices import option
 from simulator.components import Context
 
 
-@dataclass(frozen=True)
+@option("attack=ipm")
 class Ipm(ActiveAttack):
     scale: float
 

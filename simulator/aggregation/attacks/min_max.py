@@ -6,17 +6,17 @@ furthest two of them are from each other.
 Departure: gamma is the least of K quadratics' roots, where the authors search for it.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
 from simulator.aggregation.attacks.attack import ActiveAttack
 from simulator.aggregation.updates import Updates
+from simulator.choices import option
 from simulator.components import Context
 
 
-@dataclass(frozen=True)
+@option("attack=min_max")
 class MinMax(ActiveAttack):
     direction: Literal["std", "mean", "sign"]
 

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from simulator.aggregation.rules.mixing import bucketed, nearest_mixed
 from simulator.aggregation.updates import Updates
-from simulator.choices import Choice
+from simulator.choices import Choice, Count, Whole, option
 from simulator.components import Context
 from simulator.errors import require
-from simulator.ranges import Count, Whole
 
 
 class Aggregator:
@@ -49,7 +48,7 @@ class AggregatorChoice(Choice):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@option("aggregator=mean")
 class Averaging(AggregatorChoice):
     weighting: Literal["samples", "uniform"]
 

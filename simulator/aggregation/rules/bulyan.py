@@ -6,20 +6,18 @@ result is each coordinate's mean over the K - 4f chosen values that are nearest 
 The paper leaves the last choices open. Among r updates, a score counts max(1, r - f - 2) others.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import Whole, option
 from simulator.components import Context
 from simulator.errors import require
-from simulator.ranges import Whole
 
 
-@dataclass(frozen=True)
+@option("aggregator=bulyan")
 class Bulyan(Robust):
     byzantine: Whole | None
     """f. By default the most that K >= 4f + 3 allows, which also bounds it in a round with fewer arrivals."""

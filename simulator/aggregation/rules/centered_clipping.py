@@ -6,7 +6,6 @@ cut to a length of at most `radius`.
 Departure: the radius `auto` is the median of their lengths, since no one number suits every model and learning rate.
 """
 
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import Positive, Range, option
 from simulator.components import Context
-from simulator.ranges import Positive, Range
 
 
-@dataclass(frozen=True)
+@option("aggregator=centered_clipping")
 class CenteredClipping(Robust):
     radius: Positive | Literal["auto"]
     iterations: Annotated[int, Range(1, 10_000)]

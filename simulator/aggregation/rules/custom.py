@@ -1,15 +1,14 @@
 """The choice `aggregator=custom`, which merges updates by the user's own rule."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Aggregator, Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import option
 from simulator.components import Context, CustomComponent, on_every_rank, seed_from
 
 
-@dataclass(frozen=True)
+@option("aggregator=custom")
 class CustomAggregator(CustomComponent, Robust):
     group, base, required = "aggregator", Aggregator, ("combine",)
     fewest = 1

@@ -6,7 +6,6 @@ with that, or 0 if the cosine is negative. If nobody is trusted, the model stays
 The server's length sets the pace, so by default it takes as many steps as the cohort's median client.
 """
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import Range, option
 from simulator.components import Context
-from simulator.ranges import Range
 
 
-@dataclass(frozen=True)
+@option("aggregator=fltrust")
 class FlTrust(Robust):
     steps: Annotated[int, Range(1, 10**7)] | None
 

@@ -8,7 +8,6 @@ times the median distance from there, so that no scale is special. Clients weigh
 any number of samples.
 """
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -17,14 +16,14 @@ from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import Range, option
 from simulator.components import Context
-from simulator.ranges import Range
 
 TOLERANCE = 1e-6  # For the length of the mean of the directions.
 ROUNDING = torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True)
+@option("aggregator=geometric_median")
 class GeometricMedian(Robust):
     iterations: Annotated[int, Range(1, 10_000)]
     """At most."""

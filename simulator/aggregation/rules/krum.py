@@ -1,18 +1,16 @@
 """Krum and multi-Krum: Blanchard et al., arXiv 1703.02757."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates
+from simulator.choices import Count, Whole, option
 from simulator.components import Context
 from simulator.errors import require
-from simulator.ranges import Count, Whole
 
 
-@dataclass(frozen=True)
+@option("aggregator=krum,multi_krum")
 class Krum(Robust):
     """A score is the sum of the squared distances to the K - f - 2 nearest others. The lowest `keep` are averaged."""
 

@@ -1,6 +1,5 @@
 """The median and the trimmed mean of each coordinate: Yin et al., arXiv 1803.01498."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from simulator.aggregation.rules.aggregator import Robust
 from simulator.aggregation.updates import Updates, mean_of
+from simulator.choices import Range, option
 from simulator.components import Context
 from simulator.errors import require
-from simulator.ranges import Range
 
 
-@dataclass(frozen=True)
+@option("aggregator=median")
 class Median(Robust):
     """The mean of the middle two for an even count."""
 
@@ -22,7 +21,7 @@ class Median(Robust):
         return _middle(updates, (len(updates) - 1) // 2)
 
 
-@dataclass(frozen=True)
+@option("aggregator=trimmed_mean")
 class TrimmedMean(Robust):
     """Without a coordinate's floor(trim * K) smallest values and as many of the largest."""
 

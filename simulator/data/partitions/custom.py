@@ -1,10 +1,9 @@
 """The user's own partition: the public class, and the choice `partition=custom` that divides the samples with it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from torch import Tensor
 
+from simulator.choices import option
 from simulator.components import CustomComponent, seed_from
 from simulator.data.lazy import Features
 from simulator.data.partitions.partition import Counted, check_clients
@@ -23,7 +22,7 @@ class Partition:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@option("partition=custom")
 class CustomPartition(CustomComponent, Counted):
     group, base, required = "partition", Partition, ("assign",)
 

@@ -1,22 +1,20 @@
 """The FedPAC paper's split (arXiv 2306.11867): groups of clients that share a few dominant classes."""
 
 import math
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 
-from simulator.choices import Reasons
+from simulator.choices import Count, Range, Reasons, Share, option
 from simulator.data.lazy import Features, Lazy
 from simulator.data.partitions.partition import MOST_CLIENTS, Partition, check_clients, rows_by_label
 from simulator.errors import ConfigError, require
-from simulator.ranges import Count, Range, Share
 
 # What the clients may hold together, if that is more than the split has.
 MOST_SAMPLES, MOST_BYTES = 50_000_000, 2**34
 
 
-@dataclass(frozen=True)
+@option("partition=dominant")
 class Dominant(Partition):
     """A share `uniform` of a client's samples is spread over all classes, and the rest over its dominant ones.
 

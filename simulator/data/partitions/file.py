@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from simulator.choices import option
 from simulator.data.federated import FederatedData, Split
 from simulator.data.files.decoding import read_text
 from simulator.data.partitions.partition import Partition
@@ -46,7 +47,7 @@ class Listed:
     unseen: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@option("partition=file")
 class FromFile(Partition):
     path: str
 

@@ -1,14 +1,13 @@
 """NIID-Bench's "C labels" (Li et al., arXiv 2102.02079)."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from simulator.choices import option
 from simulator.data.partitions.partition import MOST_DRAWS, PerClient, rows_by_label
 from simulator.errors import ConfigError, require
 
 
-@dataclass(frozen=True)
+@option("partition=labels")
 class Labels(PerClient):
     """Client i has class i mod K and `per_client` - 1 random others. A class is divided equally among its holders."""
 

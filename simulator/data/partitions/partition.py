@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from simulator.choices import Choice, Reasons
+from simulator.choices import Choice, Count, Range, Reasons, Whole, option
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest, require
-from simulator.ranges import Count, Range, Whole
 
 USUAL_CLIENTS = 100
 MOST_CLIENTS = 10_000_000
@@ -49,7 +48,7 @@ class Partition(Choice):
         return chosen
 
 
-@dataclass(frozen=True)
+@option("partition=natural")
 class Natural(Partition):
     """The data's own client ids."""
 
@@ -58,7 +57,7 @@ class Natural(Partition):
         return {"partition.seed": is_given and "nothing about the data's own clients is drawn"}
 
 
-@dataclass(frozen=True)
+@option("partition=auto")
 class Auto(Partition):
     """`natural` for data with clients of its own, unless a number of clients is given. Otherwise `iid`."""
 
@@ -101,7 +100,7 @@ class Drawn(Counted):
         check_clients(self.clients, samples)
 
 
-@dataclass(frozen=True)
+@option("partition=iid")
 class Iid(Drawn):
     """A uniform shuffle, in sizes that differ by at most one."""
 
@@ -119,7 +118,7 @@ class PerClient(Drawn):
     by_label = True
 
 
-@dataclass(frozen=True)
+@option("partition=shards")
 class Shards(PerClient):
     """McMahan et al.: sort by label, cut into equal shards, and deal `per_client` to each client."""
 
@@ -145,7 +144,7 @@ class _Skewed(Drawn):
         return np.diff(ends, prepend=0)
 
 
-@dataclass(frozen=True)
+@option("partition=quantity")
 class Quantity(_Skewed):
     """The same classes everywhere, in unequal amounts: `min_size` each, and the rest divided by Dir(alpha)."""
 
@@ -155,7 +154,7 @@ class Quantity(_Skewed):
         return rng.permutation(np.arange(self.clients).repeat(sizes))
 
 
-@dataclass(frozen=True)
+@option("partition=dirichlet")
 class Dirichlet(_Skewed):
     """Each class is divided over the clients by Dir(alpha).
 

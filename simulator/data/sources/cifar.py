@@ -4,12 +4,12 @@ import io
 import pickle
 import tarfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from simulator.choices import option
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
@@ -51,7 +51,7 @@ RELEASES = {
 }
 
 
-@dataclass(frozen=True)
+@option("data=cifar10,cifar100")
 class Cifar(Published):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         release = RELEASES[self.name]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from simulator.choices import Fraction
 from simulator.data.files.tables.table import Decimal, Table, plain_name
 from simulator.data.sources.reader import Names, OwnData
 from simulator.errors import require
 from simulator.notes import typed
-from simulator.ranges import Fraction
 
 
 @dataclass(frozen=True)

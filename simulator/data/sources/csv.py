@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from simulator.choices import option
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.tables.formats import open_table
 from simulator.data.files.tables.stacked import stacked
@@ -23,7 +24,7 @@ FILE, SPLIT = "(file)", "(split)"
 SPLIT_NAME = re.compile(rf"(?i)(?:^|/)({'|'.join(SPLITS)})(?:[/_.-]|$)|[_.-]({'|'.join(SPLITS)})$")
 
 
-@dataclass(frozen=True)
+@option("data=csv")
 class Csv(Columns):
     header: Literal["auto"] | bool
 

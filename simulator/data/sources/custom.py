@@ -1,14 +1,14 @@
 """The user's own map-style `Dataset`, such as torchvision's, or arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from simulator import randomness
-from simulator.choices import Custom
+from simulator.choices import Custom, Fraction, option
 from simulator.data.inputs import name_of
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
@@ -17,10 +17,9 @@ from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, OwnData, Purpo
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
 from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
-from simulator.ranges import Fraction
 
 
-@dataclass(frozen=True)
+@option("data=custom")
 class CustomData(Custom, OwnData):
     test: dict[str, Any]
     """Arguments that differ for the test split."""

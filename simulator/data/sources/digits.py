@@ -1,17 +1,16 @@
 """1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak, UCI), which scikit-learn ships."""
 
 import importlib.util
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from simulator.choices import Fraction, option
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
-from simulator.ranges import Fraction
 
 
-@dataclass(frozen=True)
+@option("data=digits")
 class Digits(Reader):
     test_fraction: Fraction
 

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from simulator.choices import Reasons
+from simulator.choices import Reasons, option
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, failures_named
 from simulator.data.files.tables.table import Table, of_arrow
@@ -30,7 +30,7 @@ SPLIT, BATCH = "(split)", 4096
 FILES = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".txt": "text"}
 
 
-@dataclass(frozen=True)
+@option("data=huggingface")
 class HuggingFace(Columns):
     subset: str | None
     size: int | tuple[int, ...] | Literal["auto"]

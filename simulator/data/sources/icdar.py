@@ -8,6 +8,7 @@ from typing import Annotated
 
 import numpy as np
 
+from simulator.choices import Fraction, Range, option
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under
 from simulator.data.files.pictures import is_picture, opened
@@ -17,13 +18,12 @@ from simulator.data.sources import scenes
 from simulator.data.sources.reader import NEW_RUN, Purpose, split_named_in
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import ConfigError, require
-from simulator.ranges import Fraction, Range
 
 MOST_BYTES, MOST_BOXES = 2**22, 2000
 NUMBER = re.compile(r"\s*(-?\d+(?:\.\d*)?)(?:\s*,|\s+|$)", re.ASCII)
 
 
-@dataclass(frozen=True)
+@option("data=icdar")
 class Icdar(SceneReader):
     path: str
     test_fraction: Fraction

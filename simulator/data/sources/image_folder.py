@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from simulator.choices import Fraction, option
 from simulator.data.files import cache
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.pictures import Decoding, is_picture, opened
@@ -16,10 +16,9 @@ from simulator.data.lazy import Features
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.reader import NEW_RUN, SPLITS, OwnData, Purpose
 from simulator.errors import ConfigError
-from simulator.ranges import Fraction
 
 
-@dataclass(frozen=True)
+@option("data=image_folder")
 class ImageFolder(OwnData):
     path: str
     size: int | tuple[int, ...] | Literal["auto"]

@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from simulator.choices import Reasons
+from simulator.choices import Fraction, Range, Reasons, option
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
@@ -20,7 +20,6 @@ from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room,
 from simulator.data.sources.words import PADDING, Bags, Texts, padded, words_of
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
-from simulator.ranges import Fraction, Range
 
 FEMNIST = (1, 28, 28)
 # A post of Sent140 is an id, a date, a query, a user and the text; LEAF's script adds the file that it came from.
@@ -75,7 +74,7 @@ class _Users:
         return Source(by_split, notes=tuple(self.notes), **facts)
 
 
-@dataclass(frozen=True)
+@option("data=leaf")
 class Leaf(OwnData):
     path: str
     shape: tuple[int, ...] | Literal["auto"]

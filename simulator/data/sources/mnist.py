@@ -3,12 +3,12 @@
 import gzip
 import math
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from simulator.choices import option
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
@@ -48,7 +48,7 @@ RELEASES = {
 }
 
 
-@dataclass(frozen=True)
+@option("data=mnist,fashion_mnist")
 class Mnist(Published):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         files = [self._find(name) for name in FILES]

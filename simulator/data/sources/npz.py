@@ -3,12 +3,12 @@
 import math
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from simulator.choices import Fraction, option
 from simulator.data.files import cache
 from simulator.data.lazy import Features
 from simulator.data.samples import Source
@@ -16,7 +16,6 @@ from simulator.data.sources import arrays
 from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.trees import with_trees_packed
 from simulator.errors import ConfigError, one_line
-from simulator.ranges import Fraction
 
 # As Keras and MedMNIST name their arrays.
 ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
@@ -34,7 +33,7 @@ MOST_BYTES = 2**31
 """Of what must be in memory whole: one sample, or an array of labels or ids."""
 
 
-@dataclass(frozen=True)
+@option("data=npz")
 class Npz(OwnData):
     path: str
     positive: str | None

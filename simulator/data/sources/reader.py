@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from simulator.choices import Choice, Reasons
+from simulator.choices import Choice, Fraction, Range, Reasons, Whole
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.checks.spellings import look_alikes, shown
 from simulator.data.files.tables.table import plain_name
@@ -17,7 +17,6 @@ from simulator.data.purpose import NEW_RUN as NEW_RUN, Purpose as Purpose
 from simulator.data.samples import Source
 from simulator.errors import require
 from simulator.notes import Notes, typed
-from simulator.ranges import Fraction, Range, Whole
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= {"val": "val", "valid": "val", "validation": "val", "dev": "val"}

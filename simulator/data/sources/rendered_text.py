@@ -1,18 +1,17 @@
 """Made-up words on varied backgrounds, for text detection without a download."""
 
 import functools
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.choices import Count, Fraction, option
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import require
 from simulator.randomness import generator
-from simulator.ranges import Count, Fraction
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,7 +23,7 @@ CONTRAST = 70
 MOST_BYTES = 2**34
 
 
-@dataclass(frozen=True)
+@option("data=rendered_text")
 class RenderedText(SceneReader):
     scenes: Count
     height: int

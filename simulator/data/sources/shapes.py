@@ -1,15 +1,14 @@
 """Made-up pictures of discs, squares and diamonds, with a mask for each. Outlines have the ignored label."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 
+from simulator.choices import Fraction, Range, option
 from simulator.data.masks import IGNORED
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
-from simulator.ranges import Fraction, Range
 
 SIDE, RADII, NOISE = 24, (4.0, 7.0), 0.1
 MOST_PICTURES = 1_000_000
@@ -17,7 +16,7 @@ MOST_PICTURES = 1_000_000
 KINDS = ((2, 1.0, (0.8, 0.3, 0.3)), (np.inf, 0.89, (0.3, 0.8, 0.3)), (1, 1.25, (0.3, 0.3, 0.8)))
 
 
-@dataclass(frozen=True)
+@option("data=shapes")
 class Shapes(Reader):
     pictures: Annotated[int, Range(1, MOST_PICTURES)]
     test_fraction: Fraction

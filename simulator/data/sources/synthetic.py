@@ -4,23 +4,21 @@ Each client labels its own Gaussian features with its own linear model. As in th
 are standard deviations, and alpha shifts all ten logits alike, so that it changes no label.
 """
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 
-from simulator.choices import Reasons
+from simulator.choices import Fraction, Range, Reasons, option
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
-from simulator.ranges import Fraction, Range
 
 FEATURES, CLASSES = 60, 10
 # A client has 450 samples on average, or 110 kB.
 MOST_CLIENTS, WIDEST = 100_000, 1e30
 
 
-@dataclass(frozen=True)
+@option("data=synthetic")
 class Synthetic(Reader):
     alpha: Annotated[float, Range(0, WIDEST)]
     beta: Annotated[float, Range(0, WIDEST)]

@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 
+from simulator.choices import Fraction, Range, option
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.samples import Source
@@ -15,7 +16,6 @@ from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, tokenized, windows
 from simulator.errors import ConfigError
 from simulator.notes import Notes
-from simulator.ranges import Fraction, Range
 
 MOST_BYTES = 2**30
 SUFFIXES = {".txt", ".text", ".md", ""}
@@ -25,7 +25,7 @@ SPEAKER = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@option("data=text")
 class Text(OwnData):
     path: str
     by: Literal["auto", "file", "speaker"]

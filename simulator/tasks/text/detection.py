@@ -4,18 +4,17 @@ A picture's loss is cross-entropy on a sample of its anchors, plus smooth-L1 on 
 side_weight times smooth-L1 on the ends of their words.
 """
 
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from simulator.choices import NotNegative, option
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import STRIDE
 from simulator.errors import ConfigError
 from simulator.models.ctpn import HEIGHTS, OUTPUTS
-from simulator.ranges import NotNegative
 from simulator.tasks.task import Task
 from simulator.tasks.text import anchors, deteval
 from simulator.tasks.text.lines import Linking, text_lines
@@ -39,7 +38,7 @@ RECIPES = {
 PRIME = 2**31 - 1
 
 
-@dataclass(frozen=True)
+@option("task=text_detection")
 class TextDetection(Task):
     recipe: Literal["paper", "ascend"]
     side_weight: NotNegative
