@@ -6,7 +6,9 @@ writing a method, `Task` for a loss with its metrics, and `Callback` for watchin
 `ConfigError`, and any other failure `RunError`.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -60,41 +62,13 @@ if TYPE_CHECKING:
     from simulator.tasks.custom import Task as Task
 
 __version__ = "0.3.0"
-_MODULES = {
-    "aggregation.attacks.attack": "Attack",
-    "aggregation.compression": "Compression",
-    "aggregation.rules.aggregator": "Aggregator",
-    "aggregation.server": "ServerOptimizer",
-    "algorithms.fedavg": "FedAvg",
-    "api": "Result run",
-    "choices": "Choice Count NotNegative Positive Range Whole derived option",
-    "components": "Context",
-    "data.partitions.custom": "Partition",
-    "engine.batches": "Batch",
-    "engine.gradients": "StepGradient",
-    "engine.local": "LocalConfig",
-    "engine.local_step": "LocalStep",
-    "engine.weights": "Weights holding minus norms plus times",
-    "errors": "ConfigError RunError require",
-    "evaluation.evaluator": "Models",
-    "federation.federation": "Federation",
-    "federation.messages": "Gather Mean Sum Update",
-    "federation.pack": "Pack",
-    "federation.server_step": "State",
-    "federation.workload": "Workload",
-    "interface.algorithm": "Algorithm",
-    "interface.context": "SetupContext",
-    "models.architecture": "Architecture",
-    "models.parts": "batch_norms input_of output_of",
-    "population.cohort": "Cohort",
-    "population.graphs": "Graph",
-    "population.selection": "Selection",
-    "population.system": "SystemConfig",
-    "reports.frames": "load_runs report",
-    "runs.callbacks": "Callback",
-    "tasks.custom": "Task",
+# The imports above are the one list of the public names.
+_HOMES = {
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and str(node.module).startswith("simulator.")
+    for alias in node.names
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
@@ -104,4 +78,4 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'simulator' has no attribute {name!r}")
         importlib.import_module("simulator.runtime.autoload").defer_plugins()
-        return getattr(importlib.import_module(f"simulator.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)

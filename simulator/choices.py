@@ -113,21 +113,6 @@ class Custom(Choice):
             return target
 
 
-def hooks_of(value: Any) -> list[tuple[str, str, Any]]:
-    """Those on a module's parameters, which torch's copies and pickles lose: the name, how to add it, and the hook."""
-    import torch
-
-    kinds = {"register_hook": "_backward_hooks", "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks"}
-    named = value.named_parameters() if isinstance(value, torch.nn.Module) else ()
-    return [(name, how, hook) for name, p in named for how in kinds for hook in (getattr(p, kinds[how]) or {}).values()]
-
-
-def with_hooks(module: Any, hooks: list[tuple[str, str, Any]]) -> Any:
-    for name, how, hook in hooks:
-        getattr(module.get_parameter(name), how)(hook)
-    return module
-
-
 @dataclass(frozen=True, eq=False)
 class Live:
     """An object of the caller's."""

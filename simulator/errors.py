@@ -104,6 +104,38 @@ def require(condition: object, key: str, value: object, expectation: str) -> Non
 
 
 @contextlib.contextmanager
+def refusing(fault: str, *kinds: type[Exception], advice: str = "") -> Iterator[None]:
+    """A library's error of these kinds, by default of any, becomes a refusal that gives it in brackets."""
+    caught = kinds or Exception
+    try:
+        yield
+    except ConfigError:
+        raise
+    except caught as error:
+        raise ConfigError(f"{fault} ({one_line(error)})" + (advice and f". {advice}")) from None
+
+
+@contextlib.contextmanager
+def system_errors(fault: str, advice: str = "", kind: type[RunError] = RunError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{fault}: {error.strerror or error}" + (advice and f". {advice}")) from None
+
+
+@contextlib.contextmanager
+def naming(source: object, *kinds: type[Exception]) -> Iterator[None]:
+    """A refusal in the block begins with its source. Errors of the other `kinds` become refusals."""
+    try:
+        yield
+    except ConfigError as error:
+        error.args = (f"{source}: {error}",)
+        raise
+    except kinds as error:
+        raise ConfigError(f"{source}: {one_line(error)}") from error
+
+
+@contextlib.contextmanager
 def needs_extra(extra: str, setting: str) -> Iterator[None]:
     """For a block that imports an optional dependency."""
     try:

@@ -17,6 +17,7 @@ from simulator.engine.local_step import FEATURES
 from simulator.engine.options import FitOptions
 from simulator.engine.weights import Layout, Weights
 from simulator.record.graph import memory_of
+from simulator.torch_internals import without_function_modes
 
 
 class BareModule:
@@ -30,7 +31,7 @@ class BareModule:
     def on(self, weights: Weights) -> Iterator[None]:
         """In this block the module has one client's weights, to which any change that it makes to them goes."""
         layout, held = self.layout, self.layout.held()
-        with torch._C.DisableTorchFunction():  # A recorder need not look at any of this.
+        with without_function_modes():  # A recorder need not look at any of this.
             own = {name: (held[name].data, held[name].grad) for name in layout.parameters}
             for name in layout.parameters:
                 held[name].data, held[name].grad = weights[name].to(held[name].dtype), None
@@ -39,7 +40,7 @@ class BareModule:
         try:
             yield
         finally:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 for name, tensor in layout.held().items():
                     if memory_of(tensor) != given[name]:
                         weights[name].copy_(tensor.detach())

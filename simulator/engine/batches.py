@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from simulator.engine.loader import SampleLoader
 from simulator.engine.plan import Plan
 from simulator.randomness import hashed
 from simulator.runtime.transfers import to_device
+from simulator.torch_internals import tree_map
 
 # A plan whose samples take less than this is gathered at once, since a call costs more than the copy.
 AT_ONCE = 2**20

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulator.engine.weights import Layout
 from simulator.record.graph import leaves
+from simulator.torch_internals import OperatorMode, schema_of
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,17 @@ class Cost:
         return 0 if self.is_compiled else (300 + 50 * self.calls) * 1e-6
 
 
-class Counter(TorchDispatchMode):
+class Counter(OperatorMode):
     """It counts torch's operators, which every layer comes down to, whoever has written it."""
 
     calls = activations = products = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes seconds. So does torch's own FlopCounterMode.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         output, name = result[0] if isinstance(result, tuple) else result, operator.overloadpacket.__name__
         if isinstance(output, Tensor) and not operator.is_view and name != "_unsafe_view":
             self.calls += 1
-            self.activations += 0 if operator._schema.is_mutable else output.numel()
+            self.activations += 0 if schema_of(operator).is_mutable else output.numel()
         self.products += _PRODUCTS[name](output, *args) if name in _PRODUCTS else 0
         return result
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from simulator.engine.cost import Counter, tensors_in
 from simulator.record.graph import memory_of
+from simulator.torch_internals import tree_leaves
 
 
 class Crossing(NamedTuple):

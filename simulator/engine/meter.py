@@ -5,7 +5,6 @@ cost, which is the same under every trainer. That trial changes nothing.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,11 +23,9 @@ from simulator.engine.local_step import Draws, LocalStep, StepBatch
 from simulator.engine.options import FitOptions
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights
-from simulator.record.graph import memory_of
+from simulator.record.graph import may_read_values, memory_of, written_arguments
 from simulator.record.python_state import PythonState
 from simulator.record.recorder import READERS
-
-BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Meter:
@@ -146,8 +143,8 @@ class _Trial(Counter):
         self._overwritten: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        may_read, places = _traits(operator)
-        if may_read:
+        places = written_arguments(operator)
+        if may_read_values(operator):
             is_index = operator.overloadpacket.__name__ == "index"
             self.reads_values |= not is_index or any(index.itemsize == 1 for index in tensors_in(args[1:]))
         written = [args[place] if place < len(args) else (kwargs or {}).get(name) for place, name in places]
@@ -163,14 +160,6 @@ class _Trial(Counter):
     def undo(self) -> None:
         for tensor, before in reversed(self._overwritten.values()):
             tensor.copy_(before)
-
-
-@functools.cache
-def _traits(operator: Any) -> tuple[bool, list[tuple[int, str]]]:
-    """Whether it may turn values into Python's numbers or into a shape, and the arguments that it writes to."""
-    may_read = operator.overloadpacket.__name__ == "_pack_padded_sequence" or not BY_VALUES.isdisjoint(operator.tags)
-    arguments = enumerate(operator._schema.arguments)
-    return may_read, [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 class _Reading(TorchFunctionMode):

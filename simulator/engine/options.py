@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from simulator.engine.batches import Batch, Extras, Loss, task_loss
 from simulator.engine.learner import OptimizerState
 from simulator.engine.loss_scales import LossScales
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
+from simulator.torch_internals import tree_map, without_function_modes
 
 GradientHook = Callable[[Any], Mapping[str, Tensor]]
 """Of a `LocalStep`: what the optimiser is to take for each parameter's gradient [K, ...]."""
@@ -46,7 +45,7 @@ class FitOptions:
     def losses(self, module: nn.Module, batch: Batch) -> Tensor:
         """Each sample's loss [B]. One number for the batch is taken for their mean."""
         found = self.loss(module, batch)
-        with torch._C.DisableTorchFunction():  # A record would take this for the loss asking for the batch's size.
+        with without_function_modes():  # A record would take this for the loss asking for the batch's size.
             fits = isinstance(found, Tensor) and found.shape[:1] in ((), batch.y.shape[:1])
         if not fits:
             what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"

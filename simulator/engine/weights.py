@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.runtime.transfers import to_device
+from simulator.torch_internals import buffer_table, parameter_table, relist_weights
 
 Weights = dict[str, Tensor]
 
@@ -32,7 +33,7 @@ class Layout:
         self._places: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in tensors}
         known = {id(tensor): name for name, tensor in tensors.items()}
         for layer in module.modules():
-            for table in (layer._parameters, layer._buffers):
+            for table in (parameter_table(layer), buffer_table(layer)):
                 for key, tensor in table.items():
                     if id(tensor) in known:
                         self._places[known[id(tensor)]].append((table, key))
@@ -47,9 +48,8 @@ class Layout:
         for name, tensor in tensors.items():
             for table, key in self._places[name]:
                 table[key] = tensor
-        # A recurrent layer lists its weights a second time. torch-npu's LSTM never checks that list.
         for layer in self._recurrent:
-            layer._flat_weights[:] = map(layer._parameters.get, layer._flat_weights_names, layer._flat_weights)
+            relist_weights(layer)
 
     @contextlib.contextmanager
     def holding(self, weights: Weights) -> Iterator[None]:

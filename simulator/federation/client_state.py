@@ -11,11 +11,11 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.errors import ConfigError, RunError
 from simulator.runtime.group import Group
 from simulator.runtime.transfers import Readback, to_device
+from simulator.torch_internals import tree_leaves, tree_map
 
 Value = TypeVar("Value", Tensor, dict[str, Tensor])
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.engine.batches import Extras
 from simulator.engine.local_step import LocalStep
@@ -16,6 +15,7 @@ from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, nearest, require
 from simulator.models.tying import owners
 from simulator.runtime.transfers import to_device
+from simulator.torch_internals import tree_leaves, tree_map
 
 BATCHES = "1, or more with gradient= and without poisson="
 

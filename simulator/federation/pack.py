@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves
 
 from simulator.engine.batches import Extras, Loss, task_loss
 from simulator.engine.learner import OptimizerState
@@ -17,6 +16,7 @@ from simulator.federation.fitting import Fitting
 from simulator.federation.ledger import Length
 from simulator.federation.measuring import Measuring
 from simulator.runtime.transfers import to_device
+from simulator.torch_internals import tree_leaves
 
 
 class Pack(Fitting, Measuring):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from simulator import randomness
 from simulator.errors import require
@@ -15,6 +14,7 @@ from simulator.federation.pack import Pack
 from simulator.federation.packing import ENOUGH_PACKS, Packer
 from simulator.federation.rounds import Rounds, Widths
 from simulator.population.cohort import Cohort
+from simulator.torch_internals import tree_map
 
 
 def survey(

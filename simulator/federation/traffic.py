@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from simulator.federation.ledger import Ledger
 from simulator.federation.resources import RoundInfo
+from simulator.torch_internals import base_of, tree_leaves
 
 
 class Traffic:
@@ -64,4 +64,4 @@ def _named(value: Any, name: object = None) -> Iterator[tuple[object, Tensor | n
 
 def _whole(tensor: Tensor | np.ndarray) -> int:
     """The id of the tensor that this one is a view of, or else its own."""
-    return id(tensor._base if isinstance(tensor, Tensor) and tensor._base is not None else tensor)
+    return id(base_of(tensor) if isinstance(tensor, Tensor) and base_of(tensor) is not None else tensor)

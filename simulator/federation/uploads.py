@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simulator.data.augment.augmentation import Augmentation
 from simulator.engine.poisoning import Poisoning
-from simulator.errors import RunError
+from simulator.errors import system_errors
 from simulator.runtime import signals
 from simulator.runtime.group import Group
 
@@ -42,15 +42,13 @@ class Uploads(contextlib.ExitStack):
         if not self.spilled:
             self._x = np.zeros((slots, *shape), np.float32)
             return
-        try:
+        with system_errors(
+            f"can't keep {size / 2**20:,.0f} MB of features in {tempfile.gettempdir()}",
+            "Set TMPDIR to a folder with room, or raise state_memory",
+        ):
             file = self.enter_context(tempfile.TemporaryFile(prefix="fedstack-"))  # noqa: SIM115
             # Claim the room now: a write to a mapped file on a full disk is a bus error.
             os.posix_fallocate(file.fileno(), 0, size) if hasattr(os, "posix_fallocate") else file.truncate(size)
-        except OSError as error:
-            raise RunError(
-                f"can't keep {size / 2**20:,.0f} MB of features in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with room, or raise state_memory"
-            ) from None
         self._x = np.memmap(file, np.float32, "r+", shape=(slots, *shape))
 
     def append(self, x: Tensor, y: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Other models than the run's own, and other settings: narrower copies, fresh weights, and training on the server."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Variants:
                 module = narrowed(whole.trainer.module, x, width, self.keeps_features)
             trainer = self.make_trainer(on_device(module, whole.device))
             trainer.route = whole.trainer.route
-            self._made[width] = _changed(whole, trainer=trainer)
+            self._made[width] = replace(whole, trainer=trainer)
         return self._made[width]
 
     def of_server(self, whole: Resources, width: float, settings: Mapping[str, Any] | None) -> Resources:
@@ -50,7 +50,7 @@ class Variants:
         if key not in self._made:
             data, usual = whole.data.server, self.at_width(whole, width).trainer
             local, loader = usual.local if settings is None else _local(settings), whole.splits.loaders[SERVER]
-            self._made[key] = _changed(
+            self._made[key] = replace(
                 whole,
                 planner=Planner(data, local, whole.planner.skips_single),
                 trainer=SerialTrainer(usual.module, usual.task, local, usual.precision, loader),
@@ -67,10 +67,6 @@ class Variants:
                 for layer in module.modules():
                     getattr(layer, "reset_parameters", lambda: None)()
         return {name: tensor.to(whole.device) for name, tensor in Layout(module, names).copy().items()}
-
-
-def _changed(whole: Resources, **changes: Any) -> Resources:
-    return Resources(**{each.name: getattr(whole, each.name) for each in fields(Resources)} | changes)
 
 
 def _local(settings: Mapping[str, Any]) -> LocalConfig:

@@ -9,11 +9,11 @@ from collections import Counter
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.runtime.group import Group
+from simulator.torch_internals import tree_flatten
 
 SAMPLED_VALUES = 4096
 

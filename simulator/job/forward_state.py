@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from simulator.components import seeded
 from simulator.errors import ConfigError
 from simulator.record.python_state import PythonState
+from simulator.torch_internals import buffer_table, tree_leaves
 
 # A count that has passed any warm-up, and is a multiple of the usual periods.
 LATE = 720_720_000
@@ -24,7 +24,7 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
     state, modes = PythonState(module), {layer: layer.training for layer in module.modules()}
     trainable = (each for each in module.parameters() if each.requires_grad)
     weights = [(each, each.detach().clone()) for each in (*trainable, *module.buffers())]
-    buffers = {layer: dict(layer._buffers) for layer in module.modules()}
+    buffers = {layer: dict(buffer_table(layer)) for layer in module.modules()}
     plain = {path: (tensor, _hashed([tensor])) for path, tensor in state.tensors.items()}
 
     def outcome(batch: Tensor, is_training: bool) -> str | None:
@@ -38,7 +38,7 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
             module.zero_grad()
             for layer, mode in modes.items():
                 layer.training = mode
-                layer._buffers.update({name: each for name, each in buffers[layer].items() if each is not None})
+                buffer_table(layer).update({name: each for name, each in buffers[layer].items() if each is not None})
             for tensor, saved in weights:
                 if tensor.shape == saved.shape and not torch.equal(tensor, saved):
                     tensor.data.copy_(saved)

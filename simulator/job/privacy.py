@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator import randomness
 from simulator.aggregation.dp_sgd import DpSgd
@@ -19,6 +18,7 @@ from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.tasks.classification import Classification
 from simulator.tasks.task import Task
+from simulator.torch_internals import tree_leaves, tree_map_only
 
 IF_PUBLIC = "If the data is a public benchmark, add data.public=true"
 # The trial of a loss takes a sample of each of so many classes, and so many more at random, in batches of this size.

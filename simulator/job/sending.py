@@ -19,10 +19,11 @@ from typing import Any
 import cloudpickle
 import torch
 
-from simulator.choices import Live, hooks_of, users_code, with_hooks
+from simulator.choices import Live, users_code
 from simulator.errors import ConfigError, one_line
 from simulator.job.states import State
 from simulator.record import reach
+from simulator.torch_internals import hooks_of, with_hooks
 
 FUNCTIONS_OWN = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__annotations__")
 

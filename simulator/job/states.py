@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.record import reach
+from simulator.torch_internals import layer_table
 
 PLAIN = (int, float, complex, str, bytes, type(None), types.EllipsisType, np.generic)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -166,7 +167,7 @@ def _settings_of(layer: nn.Module) -> dict[str, Any]:
     own = {name: list(each.values()) if _holds_hooks(name, each) else each for name, each in vars(layer).items()}
     if not (weights := list(layer.parameters(recurse=False))) or any(each.requires_grad for each in weights):
         own.pop("training", None)
-    own["_order"] = list(layer._modules)
+    own["_order"] = list(layer_table(layer))
     return {name: each for name, each in own.items() if not (isinstance(each, list | dict | set) and not each)}
 
 

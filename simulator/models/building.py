@@ -21,6 +21,7 @@ from simulator.models.tying import named_aliases, owners, tie, untie
 from simulator.models.unpacking import remove_unpacking
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes
+from simulator.torch_internals import hook_table
 
 COPIES = 4  # Of its weights, the fewest that the host holds at once when a run starts.
 
@@ -62,7 +63,7 @@ def try_out(module: nn.Module, x: Tensor) -> object:
         raise ConfigError(
             f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {one_line(error)}"
         ) from error
-    if not any(isinstance(hook, Output) for hook in module._forward_hooks.values()):
+    if not any(isinstance(hook, Output) for hook in hook_table(module).values()):
         hand_over(module, Output())
     return first_of(output)
 

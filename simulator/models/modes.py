@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
+
+from simulator.torch_internals import AnyDropout, AnyNormWithStatistics
 
 
 def hold_modes(module: nn.Module) -> nn.Module:
@@ -25,13 +25,17 @@ def release_modes(module: nn.Module) -> nn.Module:
 def held_layers(module: nn.Module) -> list[str]:
     """The names of those that would act differently in training, since they have statistics or dropout."""
     held = ((name, layer) for name, layer in module.named_modules() if _is_held(layer))
-    return [name for name, layer in held if any(isinstance(each, _NormBase | _DropoutNd) for each in layer.modules())]
+    return [
+        name
+        for name, layer in held
+        if any(isinstance(each, AnyNormWithStatistics | AnyDropout) for each in layer.modules())
+    ]
 
 
 def _meant_to_stay(parent: nn.Module, is_root: bool) -> Iterator[nn.Module]:
     """A whole model may be in evaluation mode by chance, as after `from_pretrained`. That alone holds no layer."""
     for layer in parent.children():
-        trains, is_norm = [p.requires_grad for p in layer.parameters()], isinstance(layer, _NormBase)
+        trains, is_norm = [p.requires_grad for p in layer.parameters()], isinstance(layer, AnyNormWithStatistics)
         is_singled_out = parent.training and (is_norm or not any(trains))
         is_frozen = bool(trains) and not any(trains) and (is_norm or is_root)
         if (is_singled_out or is_frozen) and not any(each.training for each in layer.modules()):

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulator.choices import hooks_of, with_hooks
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import first_of
 from simulator.models.tying import named_aliases
+from simulator.torch_internals import AnyNormWithStatistics, hooks_of, with_hooks
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 MIXING_NORMS = nn.GroupNorm, nn.LayerNorm
-NORMS = *MIXING_NORMS, nn.modules.batchnorm._NormBase
+NORMS = *MIXING_NORMS, AnyNormWithStatistics
 
 
 def corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -63,7 +63,7 @@ def _randomised(module: nn.Module) -> nn.Module:
     for parameter in (p for p in module.parameters() if p.requires_grad):
         parameter.normal_(0, parameter[0].numel() ** -0.5 if parameter.dim() > 1 else 1)
     for layer in module.modules():
-        if isinstance(layer, nn.modules.batchnorm._NormBase):
+        if isinstance(layer, AnyNormWithStatistics):
             layer.reset_running_stats()
     return module
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from simulator.torch_internals import hook_table
+
 Ending = Literal["softmax", "sigmoid"] | None
 # Steps of autograd that only move or convert numbers.
 MOVES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Select", "Slice", "Clone", "ToCopy")
@@ -55,8 +57,8 @@ class Output:
 
 def hand_over(module: nn.Module, output: Output | None) -> nn.Module:
     """Give the module this hook, in place of any such that it has."""
-    for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, Output)]:
-        del module._forward_hooks[key]
+    for key in [key for key, hook in hook_table(module).items() if isinstance(hook, Output)]:
+        del hook_table(module)[key]
     if output:
         module.register_forward_hook(output)
     return module

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from simulator.errors import ConfigError, nearest
 from simulator.models.outputs import first_of
 from simulator.models.unpacking import by_size_of
+from simulator.torch_internals import AnyBatchNorm
 
 
 def batch_norms(module: nn.Module) -> list[nn.Module]:
     """The module's BatchNorm layers."""
-    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+    return [layer for layer in module.modules() if isinstance(layer, AnyBatchNorm)]
 
 
 def input_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:

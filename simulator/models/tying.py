@@ -12,8 +12,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from simulator.choices import hooks_of, with_hooks
 from simulator.errors import ConfigError
+from simulator.torch_internals import (
+    buffer_table,
+    gradient_hooks,
+    hooks_of,
+    parameter_table,
+    unsaved_buffers,
+    with_hooks,
+)
 
 Kind = Literal["parameter", "buffer", "attribute"]
 Steps = list[tuple[str, tuple[Any, ...]]]
@@ -107,7 +114,7 @@ def copy_of(module: nn.Module) -> nn.Module:
         copies.setdefault(id(place.tensor), alias.as_it_was(copy.deepcopy(alias.owner, copies)))
     # torch copies neither a lazy buffer, nor the weight that pruning and weight_norm work out anew for each call.
     for layer in module.modules():
-        for tensor in (*layer._buffers.values(), *vars(layer).values()):
+        for tensor in (*buffer_table(layer).values(), *vars(layer).values()):
             if isinstance(tensor, nn.UninitializedBuffer):
                 copies[id(tensor)] = nn.UninitializedBuffer(dtype=tensor.dtype)  # type: ignore[call-arg]
             elif isinstance(tensor, Tensor) and not tensor.is_leaf:
@@ -161,9 +168,9 @@ def _alias(owner: _Place, place: _Place) -> Alias:
             f"{both}, but no one trainable parameter has all of it, in one block and of one type. "
             "Keep one parameter and take views of it in forward, or clone one of the two"
         )
-    if isinstance(place.layer, torch.jit.ScriptModule) or place.tensor._backward_hooks:
+    if isinstance(place.layer, torch.jit.ScriptModule) or gradient_hooks(place.tensor):
         raise ConfigError(f"{both}, so the second can't be scripted or have a gradient hook. Take the view in forward")
-    is_saved = place.kind != "attribute" and place.key not in place.layer._non_persistent_buffers_set
+    is_saved = place.kind != "attribute" and place.key not in unsaved_buffers(place.layer)
     return Alias(owner.layer, owner.key, steps, place.kind, place.tensor.requires_grad, is_saved)
 
 
@@ -171,7 +178,11 @@ def _neighbours(module: nn.Module) -> Iterator[list[_Place]]:
     """Groups of tensors whose ranges of addresses overlap, each in the module's order."""
     places: list[_Place] = []
     for name, layer in module.named_modules():
-        tables: dict[Kind, Any] = {"parameter": layer._parameters, "buffer": layer._buffers, "attribute": vars(layer)}
+        tables: dict[Kind, Any] = {
+            "parameter": parameter_table(layer),
+            "buffer": buffer_table(layer),
+            "attribute": vars(layer),
+        }
         for kind, table in tables.items():
             for key, t in table.items():
                 is_dense = isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.layout == torch.strided

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from simulator.data.inputs import Inputs, Leaf, TreePath
 from simulator.models.arguments import ATTENTION_MASK, Arguments, Signature, is_mask, marks_padding
+from simulator.torch_internals import pre_hook_table, tree_map
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Tensors = dict[TreePath, Tensor]
@@ -190,7 +190,7 @@ def unpack_with(module: nn.Module, unpacker: Unpacker, by_size: bool) -> None:
 
 def unpacker_of(module: nn.Module) -> Unpacker | None:
     """Of a module that gets padded batches."""
-    return next((hook for hook in module._forward_pre_hooks.values() if isinstance(hook, Unpacker)), None)
+    return next((hook for hook in pre_hook_table(module).values() if isinstance(hook, Unpacker)), None)
 
 
 def by_size_of(module: nn.Module) -> BySize | None:
@@ -207,5 +207,5 @@ def remove_unpacking(module: nn.Module) -> None:
 
 
 def _remove(layer: nn.Module, kinds: type | tuple[type, ...]) -> None:
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, kinds)]:
-        del layer._forward_pre_hooks[key]
+    for key in [key for key, hook in pre_hook_table(layer).items() if isinstance(hook, kinds)]:
+        del pre_hook_table(layer)[key]

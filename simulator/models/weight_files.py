@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, one_line, refusing
 
 
 def read_weights(path: str, source: str) -> dict[str, Tensor]:
@@ -15,10 +15,8 @@ def read_weights(path: str, source: str) -> dict[str, Tensor]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise ConfigError(f"{source}: {'is a folder, not a file' if file.is_dir() else 'no such file'}")
-    try:
+    with refusing(f"{source}: not a whole safetensors file", safetensors.SafetensorError, OSError):
         return safetensors.torch.load_file(file)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ConfigError(f"{source}: not a whole safetensors file ({one_line(error)})") from None
 
 
 def published_weights(name: str, source: str) -> dict[str, Tensor]:
@@ -38,8 +36,6 @@ def published_weights(name: str, source: str) -> dict[str, Tensor]:
     if is_hub_name and not file.exists():
         from huggingface_hub import hf_hub_download
 
-        try:
+        with refusing(f"{source}: no such file, and the hub doesn't give it"):
             name = hf_hub_download(name, "model.safetensors")
-        except Exception as error:  # The kinds differ between the client's versions.
-            raise ConfigError(f"{source}: no such file, and the hub doesn't give it ({one_line(error)})") from None
     return read_weights(name, source)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from simulator.record.graph import Call, Graph, Value, as_list, mapped, named
+from simulator.torch_internals import has_kernel
 
 aten = torch.ops.aten
 
@@ -125,7 +126,7 @@ def _as_recorded(tensor: Tensor, value: Value) -> Tensor:
 
 def _by_torch(given: _Stacked) -> Any:
     operator = given.operator
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "FuncTorchBatched") and operator not in _IN_TURN:
+    if has_kernel(operator.name(), "FuncTorchBatched") and operator not in _IN_TURN:
         tensors: list[Tensor] = []
         given.each(lambda tensor, value: tensors.append(given.expanded(tensor, value)))
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulator.record.graph import named
+from simulator.torch_internals import OperatorMode, without_function_modes
 
 HALF_A_STEP = 2.0**-25  # Uniform numbers are multiples of twice this, from 0 up to 1.
 
@@ -48,16 +48,12 @@ FROM_UNIFORM: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
 }
 
 
-class Drawing(TorchDispatchMode):
+class Drawing(OperatorMode):
     """In this block, every random operator takes its numbers from `uniform`."""
 
     def __init__(self, constant: float = 0.0) -> None:
         super().__init__()
         self._constant = constant
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes seconds.
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.full(shape, self._constant, device=device)
@@ -67,7 +63,7 @@ class Drawing(TorchDispatchMode):
         return operator(*args, **kwargs)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 given = named(operator, args, kwargs or {})
                 if given.get("dropout_p", 1) and given.get("train", given.get("training")) is not False:

@@ -14,6 +14,7 @@ import torch
 from simulator.record.draws import NotRecordable
 from simulator.record.graph import Call, Graph, Value
 from simulator.record.recorder import unrecorded
+from simulator.torch_internals import schema_of
 
 aten = torch.ops.aten
 
@@ -108,12 +109,16 @@ class _Rewriter:
 @functools.cache
 def _out_of_place(operator: Any) -> Any:
     def arguments(each: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in each._schema.arguments if argument.name != "out"]
+        return [(argument.name, str(argument.type)) for argument in schema_of(each).arguments if argument.name != "out"]
 
     name = operator.overloadpacket.__name__
     packet = getattr(aten, name.removesuffix("_"), None)
     for other in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-        if arguments(other) == arguments(operator) and not other._schema.is_mutable and len(other._schema.returns) == 1:
+        if (
+            arguments(other) == arguments(operator)
+            and not schema_of(other).is_mutable
+            and len(schema_of(other).returns) == 1
+        ):
             return other
     raise NotRecordable(f"it calls {name}, which has no form that leaves its arguments alone")
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from simulator.torch_internals import schema_of, storage_id
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -145,7 +147,7 @@ class Graph:
 
 def memory_of(tensor: Tensor) -> tuple[int, int, torch.Size, tuple[int, ...], torch.dtype]:
     """Equal for two tensors that are the same numbers in the same memory. The first stands for their storage."""
-    return tensor.untyped_storage()._cdata, int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_id(tensor), int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def as_list(result: Any) -> Sequence[Any]:
@@ -173,4 +175,18 @@ def named(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[st
 
 @functools.cache
 def _defaults(operator: Any) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return {argument.name: argument.default_value for argument in schema_of(operator).arguments}
+
+
+@functools.cache
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Their places and names."""
+    arguments = enumerate(schema_of(operator).arguments)
+    return [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+@functools.cache
+def may_read_values(operator: Any) -> bool:
+    """Whether it may turn values into Python's numbers or into a shape."""
+    by_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return operator is torch.ops.aten._pack_padded_sequence.default or not by_values.isdisjoint(operator.tags)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.record.reach import is_users, names_in
+from simulator.torch_internals import version_of
 
 PLAIN = (int, float, str, bytes, bool, type(None), np.generic)
 LONGEST = 1024
@@ -58,7 +59,7 @@ class PythonState:
 
     def is_as_it_was(self) -> bool:
         """Tensors included."""
-        return not any(self._changes()) and all(tensor._version == version for _, tensor, version in self._versions)
+        return not any(self._changes()) and all(version_of(tensor) == version for _, tensor, version in self._versions)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -68,7 +69,7 @@ class PythonState:
         """`only_values` leaves out what has become an object of another kind, such as an open file."""
         values = (*PLAIN, Tensor, np.ndarray, list, tuple, dict)
         names = [place.name(key) for place, key, new in self._changes() if isinstance(new, values) or not only_values]
-        names += [path for path, tensor, version in self._versions if tensor._version != version]
+        names += [path for path, tensor, version in self._versions if version_of(tensor) != version]
         reads_any = not self._names.isdisjoint(("getattr", "vars", "__dict__", "asdict"))
         unread = tuple(f"{path}." for path, name in self._doubtful.items() if not (reads_any or name in self._names))
         return [name for name in names if not f"{name}.".startswith(unread)]
@@ -130,7 +131,7 @@ class PythonState:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
-            self._versions += [] if value.is_inference() else [(path.strip("."), value, value._version)]
+            self._versions += [] if value.is_inference() else [(path.strip("."), value, version_of(value))]
         elif isinstance(value, dict):
             if not path.endswith(("_hooks", "_kwargs", "_called")) or value:
                 self._watch_attributes(path, value, names, None if len(value) <= LONGEST else list(value)[-LONGEST:])

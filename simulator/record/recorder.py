@@ -6,19 +6,36 @@ function, a random number from outside torch. A tensor is known by its memory, s
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, overrides
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _python_dispatch
 
 from simulator import randomness
 from simulator.record.draws import Drawing, NotRecordable
-from simulator.record.graph import Call, Graph, Value, as_list, leaves, mapped, memory_of
+from simulator.record.graph import (
+    Call,
+    Graph,
+    Value,
+    as_list,
+    leaves,
+    mapped,
+    may_read_values,
+    memory_of,
+    written_arguments,
+)
 from simulator.record.recurrent import CELLS, unrolled
+from simulator.torch_internals import (
+    as_if_compiling,
+    has_kernel,
+    is_in_backward_pass,
+    overload_of,
+    schema_of,
+    without_modes,
+)
 
 aten = torch.ops.aten
 
@@ -57,7 +74,7 @@ def record(
         for _ in range(2):
             recorder = _Recorder(inputs, device, set(storages))
             try:
-                with _as_if_compiling(), _Functions(recorder, keeps_lstm), recorder:
+                with as_if_compiling(), _Functions(recorder, keeps_lstm), recorder:
                     outputs = function(*inputs)
                 if randomness.global_states(with_torch=False)[:2] != before[0][:2]:
                     raise NotRecordable("it draws random numbers outside torch")
@@ -71,25 +88,9 @@ def record(
     return graph
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+def unrecorded() -> contextlib.AbstractContextManager[None]:
     """For a block that is no part of any record under way."""
-    with contextlib.ExitStack() as stack:
-        while isinstance(_python_dispatch._get_current_dispatch_mode(), Drawing):
-            stack.enter_context(_python_dispatch._pop_mode_temporarily())
-        while isinstance(overrides._get_current_function_mode(), _Functions):
-            stack.enter_context(overrides._pop_mode_temporarily())
-        yield
-
-
-@contextlib.contextmanager
-def _as_if_compiling() -> Iterator[None]:
-    """Libraries such as transformers ask `torch.compiler.is_compiling()`, and then take no short cut by a value."""
-    was, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = was
+    return without_modes(Drawing, _Functions)
 
 
 class _Recorder(Drawing):
@@ -182,18 +183,19 @@ class _Recorder(Drawing):
         operator = call.operator
         if operator.namespace not in ("aten", "fedstack") or call.name in ("set_", "resize_", "resize_as_"):
             raise NotRecordable(f"it calls {operator.name()}, which a record can't follow")
-        if _reads(operator) and (call.name != "index" or any(each.dtype.itemsize == 1 for each in call.inputs[1:])):
+        if may_read_values(operator) and (
+            call.name != "index" or any(each.dtype.itemsize == 1 for each in call.inputs[1:])
+        ):
             read = [each for each in leaves([*args, *kwargs.values()]) if isinstance(each, Tensor)]
             read = [each for each in read[1:] if each.itemsize == 1] if call.name == "index" else read
             self.check_reading(read, "item" if call.name == "_local_scalar_dense" else call.name)
-        if not operator._schema.is_mutable:
+        if not schema_of(operator).is_mutable:
             return []
         if torch.Tag.inplace_view in operator.tags:  # It changes only a shape, so its result is a new value.
-            call.operator = getattr(getattr(aten, call.name[:-1]), operator._overloadname)
+            call.operator = getattr(getattr(aten, call.name[:-1]), overload_of(operator))
             return []
         given, call.writes = call.named(), True
-        declared = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-        written = [each for each in leaves([given[name] for name in declared]) if each]
+        written = [each for each in leaves([given[name] for _, name in written_arguments(operator)]) if each]
         if any(value.storage not in self._own for value in written):
             raise NotRecordable(f"it changes a tensor that is not the model's, in {call.name}")
         return written
@@ -224,7 +226,7 @@ class _Functions(overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch._C._current_graph_task_id() >= 0:
+        if is_in_backward_pass():
             self._recorder.graph.has_own_backward = True
         if func in SIZES:
             self._recorder.graph.sizes_seen.append(args[0].shape if args else kwargs["input"].shape)
@@ -266,14 +268,8 @@ def _replacement(operator: Any) -> Any:
     """What to record in its place, if anything. Inside a replacement, a composite operator arrives whole."""
     if operator is aten.native_batch_norm.default:
         return _batch_norm
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    has = functools.partial(has_kernel, operator.name())
     return has("CompositeImplicitAutograd") and not has("CPU") and operator.decompose
-
-
-@functools.cache
-def _reads(operator: Any) -> bool:
-    by_tag = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-    return bool(by_tag) or operator is aten._pack_padded_sequence.default
 
 
 def _described(tensor: Tensor, constant: Tensor | None = None, identity: Hashable = None) -> Value:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from simulator.config.compose import with_new_defaults
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, naming
 from simulator.federation.stats import CLOCK
 from simulator.runs import folder
 from simulator.runs.faults import Fault, fault_of
@@ -66,10 +66,8 @@ class Run:
         if not isinstance(version := summary.get("format", FORMAT), int) or version > FORMAT:
             raise ConfigError(f"{path}: has format {version}, which needs a newer fedstack")
         config, fault = folder.config_and_fault(path)
-        try:
+        with naming(path):
             config = config and with_new_defaults(config)
-        except ConfigError as error:
-            raise ConfigError(f"{path}: {error}") from None
         # Objects that were given to `simulator.run` all have the same name in a config.
         objects = summary["objects"] if isinstance(summary.get("objects"), dict) else {}
         settings = {key: objects.get(v, v) if isinstance(v, str) else v for key, v in flattened(config or {})}

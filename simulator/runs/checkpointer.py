@@ -15,7 +15,7 @@ from torch import Tensor
 
 from simulator.choices import Count, Whole
 from simulator.components import HOST
-from simulator.errors import RunError
+from simulator.errors import RunError, system_errors
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
@@ -161,10 +161,8 @@ def restore(checkpoint: Checkpoint, fed: Federation) -> State:
 
 def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The global model's weights and frozen parameters, by their names in the module."""
-    try:
+    with system_errors(f"can't read {checkpoint.path}", "All nodes must share the run folder"):
         server = safetensors.torch.load_file(checkpoint.file(SERVER))
         frozen = safetensors.torch.load_file(checkpoint.file(FROZEN)) if FROZEN in checkpoint.manifest["files"] else {}
-    except OSError as error:
-        raise RunError(f"can't read {checkpoint.path}: {error}. All nodes must share the run folder") from None
     prefixes = "model/", f"{CHANGED_FROZEN}/"
     return frozen | {name.partition("/")[2]: t for name, t in server.items() if name.startswith(prefixes)}

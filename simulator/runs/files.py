@@ -6,22 +6,18 @@ import errno
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
-from simulator.errors import RunError
+from simulator.errors import system_errors
 
 LONGEST_NAME = 255  # Bytes, on the usual file systems.
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal into a message that names the file."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"can't write {path}: {error.strerror or error}") from None
+def writing(path: Path) -> Any:
+    return system_errors(f"can't write {path}")
 
 
 def fitting_name(stem: str, suffix: str = "") -> str:

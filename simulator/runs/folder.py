@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, system_errors
 from simulator.runs import checkpoints, migrate
 from simulator.runs.files import fitting_name
 from simulator.runs.yaml_files import checked_yaml
@@ -172,9 +172,5 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _refusing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"run_dir={path}: can't write there: {error.strerror}") from None
+def _refusing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return system_errors(f"run_dir={path}: can't write there", kind=ConfigError)

@@ -1,9 +1,10 @@
 """The rounds as the user watches them: a bar on a terminal, and plain lines in a log."""
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from simulator.errors import printable
@@ -56,27 +57,32 @@ def shown_scores(metrics: dict[str, Any], task: str) -> str:
     return printable("  ".join([*formatted(metrics, ["train/loss"]), *headline_scores(metrics, task)]))
 
 
-class Progress:
+@contextlib.contextmanager
+def bar(total: int, done: int, counts: str | None = None) -> Iterator[Callable[..., None]]:
+    """Gives a function of `completed` and `description`. One that `counts` shows the time left, and stays."""
+    from rich import progress
+
+    columns: list[Any] = [progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)]
+    if counts:
+        columns = [counts, progress.MofNCompleteColumn(), *columns, progress.TimeRemainingColumn(compact=True), "left"]
+    shown = progress.Progress(*columns, refresh_per_second=4, transient=not counts)
+    task = shown.add_task("", total=total, completed=done)
+    shown.start()
+    shown.console.show_cursor()  # A process that is killed could not show it again.
+    try:
+        yield functools.partial(shown.update, task)
+    finally:
+        with contextlib.suppress(OSError):
+            shown.stop()
+
+
+class Progress(contextlib.ExitStack):
     def __init__(self, rounds: int, done: int, task: str) -> None:
+        super().__init__()
         self._rounds, self._done, self._task_name = rounds, done, task
         self._latest: dict[str, Any] = {}
-        self._bar = None
-        if sys.stdout.isatty() and done < rounds and not _listeners:
-            from rich import progress
-
-            self._bar = progress.Progress(
-                "round",
-                progress.MofNCompleteColumn(),
-                progress.BarColumn(None),
-                progress.TextColumn("{task.description}", markup=False),
-                progress.TimeRemainingColumn(compact=True),
-                "left",
-                refresh_per_second=4,
-            )
-            self._task = self._bar.add_task("", total=rounds, completed=done)
-            self._bar.start()
-            # A rank that is killed could not show it again.
-            self._bar.console.show_cursor()
+        has_bar = sys.stdout.isatty() and done < rounds and not _listeners
+        self._bar = self.enter_context(bar(rounds, done, "round")) if has_bar else None
 
     def show(self, metrics: dict[str, Any]) -> None:
         if _listeners:
@@ -85,10 +91,4 @@ class Progress:
             say(round_line(metrics, self._rounds, self._task_name))
         else:
             self._latest |= metrics
-            scores = shown_scores(self._latest, self._task_name)
-            self._bar.update(self._task, completed=metrics["round"], description=scores)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            with contextlib.suppress(OSError):
-                self._bar.stop()
+            self._bar(completed=metrics["round"], description=shown_scores(self._latest, self._task_name))

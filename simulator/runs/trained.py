@@ -2,7 +2,6 @@
 
 import io
 import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from simulator.data.description import KEY, Description
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, one_line, refusing
 from simulator.runs import folder
 from simulator.runs.files import replace_file
 
@@ -43,15 +42,11 @@ class Trained:
         """None for a run of a version before 0.3."""
         if not (path := run / folder.TRAINED).exists():
             return None
-        try:
+        with refusing(f"{path}: is damaged", advice="Delete it to have it made from the data"):
             with np.load(path) as arrays:
                 earlier = tuple(arrays[name] for name in arrays if name.startswith("earlier"))
                 description = Description(**json.loads(arrays["description"].tobytes()))
                 return cls(description, arrays.get("keys"), earlier, arrays.get("clients"))
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise ConfigError(
-                f"{path}: is damaged ({one_line(error)}). Delete it to have it made from the data"
-            ) from None
 
     @classmethod
     def of_weights(cls, name: str) -> "Trained | None":

@@ -43,7 +43,7 @@ class RunWriter(contextlib.ExitStack):
         self._noted: set[str] = set()
         for line in introduction:
             self._note(line)
-        self._progress = self.enter_context(contextlib.closing(Progress(rounds, done, task)))
+        self._progress = self.enter_context(Progress(rounds, done, task))
 
     def round(self, metrics: Metrics) -> None:
         self._metrics.write(f"{json.dumps(metrics, allow_nan=False)}\n".encode())

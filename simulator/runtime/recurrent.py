@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from simulator.runtime.platforms import platform_of
+from simulator.torch_internals import tree_map_only
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 import joblib
 
-from simulator.errors import RunError
+from simulator.errors import system_errors
 
 
 @contextlib.contextmanager
@@ -26,13 +26,11 @@ def scratch_path() -> Iterator[str]:
 def share(value: object) -> Iterator[str]:
     """Gives a path for `attach`, which holds for this block."""
     with contextlib.ExitStack() as stack:
-        try:
+        with system_errors(
+            f"can't write the data that the processes share to {tempfile.gettempdir()}",
+            "Set TMPDIR to a folder with room",
+        ):
             joblib.dump(value, path := stack.enter_context(scratch_path()))
-        except OSError as error:
-            raise RunError(
-                f"can't write the data that the processes share to {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with room"
-            ) from None
         del value  # It may be the last reference to the private copy.
         yield path
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulator.runtime.platforms import platform_of
+from simulator.torch_internals import tree_leaves, tree_map
 
 # The host waits early rather than let queued callbacks hold more memory than this.
 HELD_BYTES = 2**30

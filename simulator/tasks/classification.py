@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
@@ -15,6 +14,7 @@ from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of
 from simulator.tasks.supervised import Supervised
 from simulator.tasks.task import OUTPUT, Task
+from simulator.torch_internals import tree_map_only
 
 
 def labelled_rows(data: FederatedData) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Checking all the jobs of a sweep before one starts, and finding which are done or stale and what the others need."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from simulator.cli.launchers import Launcher
@@ -10,7 +9,7 @@ from simulator.config import schema
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, place, to_dict
 from simulator.config.keys import OPEN
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, naming
 from simulator.job import resume
 from simulator.job.data import Population, build_population, load_data, resolve_defaults
 from simulator.job.identity import Identity, named_in, users_objects
@@ -44,7 +43,7 @@ def check(
     """The needs of each job that is not done. `verify` may refuse a job too."""
     needs = {}
     for name, config in jobs.items():
-        with naming(name):
+        with naming(f"job {name}"):
             previous, stale = launcher.once(functools.partial(_previous, config)), None
             try:
                 job, ranks = launcher.prepare(config, functools.partial(prepare, previous=previous, sources=sources))
@@ -70,7 +69,7 @@ def check_for_elsewhere(jobs: dict[str, Config], sources: Sources) -> dict[str, 
     """The jobs that are not done, each with why it is stale, if it is. This machine may lack their data and devices."""
     waiting: dict[str, str | None] = {}
     for name, config in jobs.items():
-        with naming(name):
+        with naming(f"job {name}"):
             Identity.of(config)  # This reads the code that all jobs will run.
             if previous := _previous(config):
                 device = previous.checkpoint.manifest["device"] if previous.checkpoint else "cpu"
@@ -93,15 +92,6 @@ def anew(config: Config) -> Config:
         if key in OPEN and section.get(last) == before.get(last):
             section[last] = OPEN[key]
     return schema.build(values)
-
-
-@contextlib.contextmanager
-def naming(job: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        error.args = (f"job {job}: {error}",)
-        raise
 
 
 def _is_done_for_sure(config: Config, previous: PreviousRun, sources: Sources) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from simulator.errors import RunError, warn
 from simulator.runs import folder
-from simulator.runs.progress import say, shown_scores
+from simulator.runs.progress import bar, say, shown_scores
 
 QUIET_SECONDS = 60  # A log gets a line at least so often.
 
@@ -58,7 +58,7 @@ class Display:
 
     def refresh(self) -> None:
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=self._done_before + self._work, description=self.tally())
+            self._bar(completed=self._done_before + self._work, description=self.tally())
         elif self._is_shown and time.monotonic() > self._last_line + QUIET_SECONDS:
             self._say(self.tally())
 
@@ -72,21 +72,11 @@ class Display:
 
     @contextlib.contextmanager
     def with_bar(self) -> Iterator[None]:
-        if self._is_shown and sys.stdout.isatty():
-            from rich import progress
-
-            columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
-            self._bar = progress.Progress(*columns, refresh_per_second=4, transient=True)
-            self._bar.add_task(self.tally(), total=self._jobs, completed=self._done)
-            self._bar.start()
-            self._bar.console.show_cursor()  # A command that is killed could not show it again.
-        try:
+        has_bar = self._is_shown and sys.stdout.isatty()
+        with bar(self._jobs, self._done) if has_bar else contextlib.nullcontext() as self._bar:
+            self.refresh()
             yield
-        finally:
-            if self._bar:
-                with contextlib.suppress(OSError):
-                    self._bar.stop()
-            self._bar = None
+        self._bar = None
 
     @property
     def _work(self) -> float:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from simulator.cli.launchers import Launcher
-from simulator.cli.sweeps.checking import naming
 from simulator.cli.sweeps.sweep import Sweep, sweeping
 from simulator.config import backend, plugins, schema
 from simulator.config.compose import Values, compose
@@ -14,7 +13,7 @@ from simulator.config.config import Config
 from simulator.config.keys import IGNORED_IN_REPORTS
 from simulator.config.study import Study, StudyJob, keys_of
 from simulator.config.study_file import read_study
-from simulator.errors import ConfigError, Diverged, RunError, nearest
+from simulator.errors import ConfigError, Diverged, RunError, naming, nearest
 from simulator.job.job import Job
 from simulator.notes import Notes, counted
 from simulator.reports.grouping import within
@@ -53,7 +52,7 @@ def values_of(study: Study) -> dict[str, Values]:
     values = {}
     with backend.at_one_time():
         for name, job in study.jobs().items():
-            with naming(name):
+            with naming(f"job {name}"):
                 values[name] = compose(job.overrides)
     return values
 
@@ -61,7 +60,7 @@ def values_of(study: Study) -> dict[str, Values]:
 def _configs_of(study: Study) -> dict[str, Config]:
     configs = {}
     for name, values in values_of(study).items():
-        with naming(name):
+        with naming(f"job {name}"):
             configs[name] = schema.build(values)
     if len(folders := {config.folder for config in configs.values()}) > 1 or None in folders:
         raise ConfigError(f"{study.name}: run_dir must be one folder, for all the jobs of a study")

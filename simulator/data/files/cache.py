@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from simulator.data.lazy import Features, Lazy
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, system_errors
 
 IN_MEMORY = 2**30
 
@@ -82,11 +82,5 @@ def cached(chunks: Iterable[np.ndarray]) -> Mapped:
             return Mapped(partial.replace(folder / digest.hexdigest()), chunk.shape[1:], chunk.dtype)
 
 
-@contextlib.contextmanager
-def _caching(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"can't write to {folder}: {error.strerror}. Set FEDSTACK_CACHE to a folder with room"
-        ) from None
+def _caching(folder: Path) -> contextlib.AbstractContextManager[None]:
+    return system_errors(f"can't write to {folder}", "Set FEDSTACK_CACHE to a folder with room", ConfigError)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, system_errors
 
 PACKED = (b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 
@@ -35,17 +35,14 @@ def encoding_of(path: Path, limit: int) -> str:
     if (size := path.stat().st_size) > limit:
         raise ConfigError(f"{path}: has {size / 2**20:,.0f} MB, and the limit is {limit / 2**20:,.0f} MB")
     letters = faults = 0
-    try:
-        with path.open("rb") as file:
-            if (marked := json.detect_encoding(file.peek(4))) != "utf-8":
-                return marked
-            while block := file.read(2**20) + file.readline(2**20):
-                if 0 in block or (file.tell() == len(block) and block.startswith(PACKED)):
-                    raise ConfigError(f"{path}: is not text. If it is an archive or a spreadsheet, unpack or export it")
-                if not block.isascii():
-                    valid = block.decode(errors="ignore")
-                    letters += len(valid) - len(valid.encode("ascii", "ignore"))
-                    faults += len(block) - len(valid.encode())
-    except OSError as error:
-        raise ConfigError(f"{path}: can't be read: {error.strerror}") from None
+    with system_errors(f"{path}: can't be read", kind=ConfigError), path.open("rb") as file:
+        if (marked := json.detect_encoding(file.peek(4))) != "utf-8":
+            return marked
+        while block := file.read(2**20) + file.readline(2**20):
+            if 0 in block or (file.tell() == len(block) and block.startswith(PACKED)):
+                raise ConfigError(f"{path}: is not text. If it is an archive or a spreadsheet, unpack or export it")
+            if not block.isascii():
+                valid = block.decode(errors="ignore")
+                letters += len(valid) - len(valid.encode("ascii", "ignore"))
+                faults += len(block) - len(valid.encode())
     return "windows-1252" if faults > letters else "utf-8"

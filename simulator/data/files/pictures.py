@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from simulator.errors import ConfigError, one_line, require
+from simulator.errors import ConfigError, refusing, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,22 +29,12 @@ def is_picture(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def failures_named(source: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:  # A damaged picture can raise nearly anything.
-        raise ConfigError(f"{source}: not a whole picture ({one_line(error)})") from None
-
-
-@contextlib.contextmanager
 def opened(path: Path | str) -> Iterator["Image"]:
     """The picture, of which only the header has been read. Any failure in the block names the file."""
     from PIL import Image
 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # We have a limit of our own.
-    with failures_named(path), Image.open(path, formats=FORMATS) as picture:
+    with refusing(f"{path}: not a whole picture"), Image.open(path, formats=FORMATS) as picture:
         if picture.width * picture.height > MOST_PIXELS:
             raise ConfigError(f"{path}: has {picture.width}x{picture.height} pixels; the limit is {MOST_PIXELS:,}")
         yield picture

@@ -13,7 +13,7 @@ from simulator.choices import option
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 
 PIXELS = 3 * 32 * 32
 
@@ -55,10 +55,8 @@ RELEASES = {
 class Cifar(Published):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         release = RELEASES[self.name]
-        try:
+        with refusing(f"data.path={self.path}: can't be read", OSError, EOFError, tarfile.TarError, zlib.error):
             files = self._files(release, [name for names in release.batches.values() for name in names])
-        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-            raise ConfigError(f"data.path={self.path}: can't be read ({one_line(error)})") from None
         splits = {}
         for split, names in release.batches.items():
             x, y = zip(*(_batch(release, *files[name]) for name in names), strict=True)
@@ -95,7 +93,7 @@ def _unpack(archive: Path, names: list[str]) -> dict[str, tuple[Path, bytes]]:
 
 
 def _batch(release: Release, file: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    try:
+    with refusing(f"{file}: not a whole CIFAR-{release.classes} batch"):
         if file.suffix == ".bin":
             records = np.frombuffer(content, np.uint8).reshape(-1, release.label_bytes + PIXELS)
             x, y = records[:, release.label_bytes :], records[:, release.label_bytes - 1]
@@ -106,8 +104,6 @@ def _batch(release: Release, file: Path, content: bytes) -> tuple[np.ndarray, np
         x = x.reshape(len(y), 3, 32, 32)
         if x.dtype != np.uint8 or y.dtype.kind not in "iu" or y.min() < 0 or y.max() >= release.classes:
             raise ValueError(f"expected bytes for pixels, and labels from 0 to {release.classes - 1}")
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise ConfigError(f"{file}: not a whole CIFAR-{release.classes} batch ({one_line(error)})") from None
     return x, y.astype(np.int64)
 
 

@@ -12,10 +12,10 @@ from simulator.choices import Custom, Fraction, option
 from simulator.data.inputs import name_of
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.items import DatasetReader, Keys, as_array, naming
+from simulator.data.sources.items import DatasetReader, Keys, as_array
 from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
-from simulator.errors import ConfigError, nearest
+from simulator.errors import ConfigError, naming, nearest
 from simulator.notes import Notes
 
 
@@ -34,7 +34,7 @@ class CustomData(Custom, OwnData):
         if self.test:
             given = {"train": given, "test": replace(self, arguments=self.arguments | self.test).instantiate("data")}
         notes, keys = Notes(), Keys(set(self.named("ignore")))
-        with naming(f"data._target_={self._target_}"):
+        with naming(f"data._target_={self._target_}", Exception):
             parts = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
             if all(map(_is_arrays, parts.values())):
                 given = {key: each for name, part in parts.items() for key, each in _named(part, SPLITS[name]).items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from simulator.data.files.cache import cache_folder
 from simulator.data.sources.reader import Reader
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,7 @@ class Published(Reader):
         cache = cache_folder() / self.name
         name = url.rsplit("/", 1)[1]
         pooch.get_logger().setLevel("WARNING")
-        try:
+        advice = "If you have the files, name their folder with data.path"
+        with refusing(f"data={self.name}: can't download {url} into {cache}", OSError, ValueError, advice=advice):
             downloader = pooch.HTTPDownloader(progressbar=True, timeout=30)
             return Path(pooch.retrieve(url, f"md5:{md5}", name, cache, downloader=downloader))
-        except (OSError, ValueError) as error:
-            raise ConfigError(
-                f"data={self.name}: can't download {url} into {cache} ({one_line(error)}). "
-                "If you have the files, name their folder with data.path"
-            ) from None

@@ -10,19 +10,18 @@ import numpy as np
 
 from simulator.choices import Reasons, option
 from simulator.data.files.cache import joined
-from simulator.data.files.pictures import Decoding, failures_named
+from simulator.data.files.pictures import Decoding
 from simulator.data.files.tables.table import Table, of_arrow
 from simulator.data.inputs import INPUT_IDS
 from simulator.data.lazy import Features
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
-from simulator.data.sources.items import naming
 from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, Purpose
 from simulator.data.sources.text_rows import LENGTH, as_counts, as_rows
 from simulator.data.sources.tokens import LONGEST, last_only, tokenized, windows
 from simulator.data.sources.trees import Column, Tree, packed
-from simulator.errors import ConfigError, needs_extra, one_line, require
+from simulator.errors import ConfigError, naming, needs_extra, refusing, require
 from simulator.notes import Notes
 
 SPLIT, BATCH = "(split)", 4096
@@ -54,7 +53,7 @@ class HuggingFace(Columns):
             source = self._of_text(dataset, table, columns, purpose, notes)
         else:
             tensors = self._tensors(dataset, table, notes)
-            with naming(f"data.path={self.path}"):
+            with naming(f"data.path={self.path}", Exception):
                 features, inputs = packed({"x": tensors}) if tensors else ({}, None)
             source = replace(tabulate(table, columns, features.get("x"), purpose), inputs=inputs)
         # A pretrained classifier's outputs are in the order of the ClassLabel.
@@ -71,7 +70,7 @@ class HuggingFace(Columns):
             raise ConfigError(f"data.path={self.path}: no such file or folder")
         if path.is_file() and path.suffix.lower() not in FILES:
             raise ConfigError(f"data.path={self.path}: a single file's name must end in one of {', '.join(FILES)}")
-        try:
+        with refusing(f"data.path={self.path}: can't be loaded as a data set"):
             if path.is_file():
                 more = {"delimiter": "\t"} if path.suffix.lower() == ".tsv" else {}
                 loaded = getattr(datasets.Dataset, f"from_{FILES[path.suffix.lower()]}")(str(path), **more)
@@ -90,8 +89,6 @@ class HuggingFace(Columns):
                 elif not (self.split or self.split_by):
                     parts[name] = part.add_column(SPLIT, [name] * len(part))
             dataset = datasets.concatenate_datasets(list(parts.values()))
-        except Exception as error:  # The kinds differ between versions.
-            raise ConfigError(f"data.path={self.path}: can't be loaded as a data set ({one_line(error)})") from None
         if self.split_by and len(parts) > 1:
             notes.info(f"data.split_by takes the place of the splits {', '.join(parts)}, whose rows are pooled")
         return dataset
@@ -118,7 +115,7 @@ class HuggingFace(Columns):
     def _pictures(self, own: Any, name: str, notes: Notes) -> Features:
         @contextlib.contextmanager
         def picture(row: int) -> Iterator[Any]:
-            with failures_named(f"{self.path}, row {row + 1}"):
+            with refusing(f"{self.path}, row {row + 1}: not a whole picture"):
                 yield own[row][name]
 
         decoding, more = Decoding.choose(self.size, self.channels, len(own), picture)
@@ -220,10 +217,8 @@ def _rows(dataset: Any, name: str, source: str) -> Iterator[np.ndarray]:
     first = None
     for number, batch in enumerate(dataset.with_format("numpy").iter(BATCH)):
         where = f"{source}, column {name}, rows from {number * BATCH + 1}"
-        try:
+        with naming(where):
             x = arrays.features(np.asarray(batch[name]), name)
-        except ConfigError as error:
-            raise ConfigError(f"{where}: {error}") from None
         if arrays.describe(x) != (first := first or arrays.describe(x)):
             raise ConfigError(f"{where}: holds {arrays.describe(x)}, and those before {first}")
         yield x

@@ -14,7 +14,7 @@ from simulator.data.inputs import INPUT_IDS, TreePath, name_of
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import Purpose
 from simulator.data.sources.trees import Tree, leaves_of
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, naming
 from simulator.notes import Notes
 
 CHUNK_BYTES = 2**25
@@ -41,16 +41,6 @@ class Keys:
 
 class _Uneven(Exception):
     """The samples are not one tensor each, of one shape."""
-
-
-@contextlib.contextmanager
-def naming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from None
-    except Exception as error:
-        raise ConfigError(f"{source}: {one_line(error)}") from error
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -199,7 +189,7 @@ class DatasetReader:
         return tensors
 
     def _naming(self, number: int) -> contextlib.AbstractContextManager[None]:
-        return naming(f"sample {number} of the {self._split} data")
+        return naming(f"sample {number} of the {self._split} data", Exception)
 
     def _say(self, text: str) -> None:
         if text not in self._said and text not in self._notes:

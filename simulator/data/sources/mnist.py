@@ -12,7 +12,7 @@ from simulator.choices import option
 from simulator.data.purpose import NEW_RUN, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.download import Published
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 
 FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
 
@@ -76,12 +76,10 @@ def _samples(images: Path, labels: Path) -> Samples:
 
 
 def _idx(file: Path, dimensions: int) -> np.ndarray:
-    try:
+    with refusing(f"{file}: can't be read", OSError, EOFError, zlib.error):
         content = file.read_bytes()
         if content[:2] == b"\x1f\x8b":
             content = gzip.decompress(content)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ConfigError(f"{file}: can't be read ({one_line(error)})") from None
     start = 4 + 4 * dimensions
     if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
         raise ConfigError(f"{file}: not an IDX file of bytes in {dimensions} dimensions")

@@ -15,7 +15,7 @@ from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.trees import with_trees_packed
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, naming, one_line
 
 # As Keras and MedMNIST name their arrays.
 ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
@@ -40,11 +40,9 @@ class Npz(OwnData):
     test_fraction: Fraction
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
-        try:
+        with naming(f"data.path={self.path}"):
             found, inputs = with_trees_packed(_arrays(Path(self.path).expanduser()))
             splits = arrays.splits_of(found, inputs)
-        except ConfigError as error:
-            raise ConfigError(f"data.path={self.path}: {error}") from None
         return Source(splits, test_fraction=self.test_fraction, positive=self.positive, inputs=inputs)
 
 

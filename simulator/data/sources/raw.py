@@ -22,7 +22,7 @@ from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import as_array
 from simulator.data.sources.reader import Reader
 from simulator.data.sources.text_rows import encode_texts
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 from simulator.notes import Notes, some
 
 MOST_TEXT_BYTES = 2**30
@@ -87,11 +87,9 @@ def _cells(rows: Any, names: list[str]) -> Any:
     import pyarrow as pa
 
     rows = rows.to_dict() if isinstance(rows, pd.Series) and not isinstance(rows.index, pd.RangeIndex) else rows
-    try:
+    with refusing("the rows are no table", TypeError, ValueError):
         is_one_row = isinstance(rows, Mapping) and not any(map(np.ndim, rows.values()))
         frame = pd.DataFrame([rows] if is_one_row else rows)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"the rows are no table ({one_line(error)})") from None
     if isinstance(frame.columns, pd.RangeIndex):
         if frame.shape[1] != len(names):
             raise ConfigError(f"the rows have {frame.shape[1]} cells, and the model takes {len(names)}: {some(names)}")
@@ -146,10 +144,8 @@ def _loaded(path: Path) -> np.ndarray:
 
 
 def _of_array(rows: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    try:
+    with refusing("the samples are no array", ValueError):
         x = arrays.features(as_array(rows), "x")
-    except ValueError as error:
-        raise ConfigError(f"the samples are no array ({one_line(error)})") from None
     if x.shape[1:] != shape and channels.are_last(x):
         x = np.asarray(channels.moved_first(x))
     if not len(x) or [n for n in x.shape[1:] if n != 1] != [n for n in shape if n != 1]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simulator.data.samples import Samples
-from simulator.errors import ConfigError, needs_extra, one_line
+from simulator.errors import ConfigError, needs_extra, refusing
 from simulator.notes import Notes, some
 
 NO_TOKEN = -100
@@ -43,10 +43,8 @@ def tokenized(
         return _characters(texts, (known or {}).get("characters"), notes)
     with needs_extra("huggingface", f"data.tokenizer={tokenizer}"):
         from transformers import AutoTokenizer
-    try:
+    with refusing(f"data.tokenizer={tokenizer}: can't be loaded"):
         loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-    except Exception as error:  # The kinds differ between versions.
-        raise ConfigError(f"data.tokenizer={tokenizer}: can't be loaded ({one_line(error)})") from None
     found = loaded(list(texts), add_special_tokens=special or ends, verbose=False)["input_ids"]
     padding, lengths = loaded.pad_token_id, list(map(len, found))
     too_long = [row for row, own in enumerate(found) if longest and len(own) > longest]

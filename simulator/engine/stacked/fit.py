@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from simulator.engine.batches import Batches
 from simulator.engine.loss_scales import LossScales
@@ -18,6 +17,7 @@ from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of, put, take, to_device
+from simulator.torch_internals import tree_flatten, tree_unflatten
 
 Tensors = dict[tuple[str, str], Tensor]
 """What a step has of each client [K, ...], or of all, by group and name."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from simulator.engine.batches import Batch
 from simulator.engine.gradients import Gradient, Gradients
@@ -20,6 +19,7 @@ from simulator.record.functional import functional
 from simulator.record.graph import Call, Graph, Value, memory_of
 from simulator.record.padding import pads_alike
 from simulator.record.recorder import unrecorded
+from simulator.torch_internals import tree_flatten, tree_unflatten
 
 Term = tuple[Value] | tuple[Value, Value, bool]
 """Of a gradient: a tensor; or two factors, and whether their product is to be transposed."""

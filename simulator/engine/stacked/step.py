@@ -24,6 +24,7 @@ from simulator.kernels.mixing import mixed
 from simulator.kernels.program import Program, fill_uniform, run_steps
 from simulator.kernels.rewrites import with_products
 from simulator.record.graph import Graph
+from simulator.torch_internals import without_view_tracking
 
 
 class Step:
@@ -143,6 +144,6 @@ class RecordedStep(Step):
         elif self.launch:
             self.launch()
         else:
-            with torch._C._AutoDispatchBelowADInplaceOrView(), torch.enable_grad():  # See RecordedPasses.backward.
+            with without_view_tracking(), torch.enable_grad():  # See RecordedPasses.backward.
                 for part in self._parts or ():
                     part()

@@ -1,5 +1,6 @@
 """CSV, TSV and Parquet files as tables. A file's content says which it is."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from simulator.data.files.tables.delimited import open_delimited
 from simulator.data.files.tables.header import HasHeader
 from simulator.data.files.tables.table import CELLS_A_CHUNK, MOST_COLUMNS, Chunk, Table, of_arrow, trimmed
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 from simulator.notes import Notes, some
 
 
@@ -78,17 +79,13 @@ def _parquet(path: Path) -> Table:
     import pyarrow.parquet as pq
 
     def batches(columns: list[str]) -> Iterator[Any]:
-        try:
-            with pq.ParquetFile(path) as file:
-                for batch in file.iter_batches(CELLS_A_CHUNK // len(columns) + 1, columns=columns):
-                    batch.validate(full=True)
-                    yield batch
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise ConfigError(f"{path}: not a whole Parquet file ({one_line(error)})") from None
+        with reading(), pq.ParquetFile(path) as file:
+            for batch in file.iter_batches(CELLS_A_CHUNK // len(columns) + 1, columns=columns):
+                batch.validate(full=True)
+                yield batch
 
-    try:
+    reading = functools.partial(refusing, f"{path}: not a whole Parquet file", pa.ArrowException, OSError, UnicodeError)
+    with reading():
         names = pq.read_schema(path).names
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise ConfigError(f"{path}: not a whole Parquet file ({one_line(error)})") from None
     # That is pandas's own numbering of the rows.
     return of_arrow([name for name in names if not name.startswith("__index_level_")], batches, str(path))
