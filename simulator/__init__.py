@@ -49,14 +49,13 @@ if TYPE_CHECKING:
     from simulator.federation.pack import Pack as Pack
     from simulator.federation.server_step import State as State
     from simulator.federation.workload import Workload as Workload
-    from simulator.interface.algorithm import Algorithm as Algorithm
-    from simulator.interface.context import SetupContext as SetupContext
+    from simulator.interface.algorithm import Algorithm as Algorithm, SetupContext as SetupContext
     from simulator.models.architecture import Architecture as Architecture
     from simulator.models.parts import batch_norms as batch_norms, input_of as input_of, output_of as output_of
+    from simulator.population.clock import SystemConfig as SystemConfig
     from simulator.population.cohort import Cohort as Cohort
     from simulator.population.graphs import Graph as Graph
     from simulator.population.selection import Selection as Selection
-    from simulator.population.system import SystemConfig as SystemConfig
     from simulator.reports.frames import load_runs as load_runs, report as report
     from simulator.runs.callbacks import Callback as Callback
     from simulator.tasks.custom import Task as Task

@@ -21,10 +21,9 @@ from simulator.job.data import read_source, split
 from simulator.job.identity import keeping_identity
 from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint, try_early_stop
-from simulator.job.prepare import prepare
+from simulator.job.prepare import prepare, prepare_scoring
 from simulator.job.resume import PreviousRun, find_previous
 from simulator.job.reuse import record_of
-from simulator.job.scoring import prepare_scoring
 from simulator.job.secret import choose_secret
 from simulator.job.sources import Sources
 from simulator.notes import Notes

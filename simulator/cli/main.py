@@ -96,9 +96,8 @@ def _command(arguments: list[str]) -> int:
     # These take seconds, which --help and a typo don't wait for. A program that calls `main` keeps its collector.
     with contextlib.nullcontext() if "torch" in sys.modules else importing():
         from simulator.cli import commands, doctor
-        from simulator.cli.detect import detect
         from simulator.cli.launchers import Launcher, launch
-        from simulator.cli.predict import predict_file
+        from simulator.cli.predict import detect, predict_file
         from simulator.cli.sweeps.study import run_study
         from simulator.cli.sweeps.sweep import run_sweep, sweeping
         from simulator.config import plugins, saved

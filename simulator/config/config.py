@@ -35,7 +35,7 @@ from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
 from simulator.interface.algorithm import Algorithm
 from simulator.models.architecture import Architecture
-from simulator.population.system import SystemConfig
+from simulator.population.clock import SystemConfig
 from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import Precision

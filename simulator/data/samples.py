@@ -1,6 +1,7 @@
-"""Samples as a source gives them, before any partition."""
+"""What a source is told of its run, and the samples that it gives, before any partition."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,31 @@ import numpy as np
 
 from simulator.data.inputs import Inputs
 from simulator.data.lazy import Features
-from simulator.data.purpose import NEW_RUN, Purpose
+from simulator.notes import FAULT, Notes
+
+
+@dataclass(frozen=True)
+class Purpose:
+    count_inputs: Callable[[], int] = field(default=functools.partial(int, 1), compare=False)
+    """How many arguments the model needs. Finding out builds it."""
+    mends_data: bool = True
+    """False for an old run that is resumed or scored, whose data must stay as it was read then."""
+    task: str = "auto"
+    """The task that the config asks for."""
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """What a trained model's features stand for, if the data is read for one."""
+    is_private: bool = False
+    """Whether the model's form must tell nothing of the clients' data."""
+    takes_ids: bool = True
+    """Whether the model may look tokens up. Any other needs them counted."""
+
+    def mends(self, fault: str, remedy: str, notes: Notes) -> bool:
+        """Whether to mend a fault in the data, which is noted either way. An older run has trained with it."""
+        notes.append(f"{fault}, so {remedy}" if self.mends_data else FAULT + fault)
+        return self.mends_data
+
+
+NEW_RUN = Purpose()
 
 
 @dataclass(frozen=True)

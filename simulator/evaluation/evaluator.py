@@ -14,9 +14,8 @@ from simulator import randomness
 from simulator.choices import NotNegative, Whole
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, needs_memory, require
-from simulator.evaluation.attack_success import attack_success
 from simulator.evaluation.dissimilarity import dissimilarity
-from simulator.evaluation.pooled import measure_pooled
+from simulator.evaluation.pooled import attack_success, measure_pooled
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack

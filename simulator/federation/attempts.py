@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from simulator.federation.asking import Asking
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import State
+from simulator.federation.workload import Asking
 
 GROUP, REHEARSES, CHANGING = "system", "rehearses", "changing buffers"
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from simulator.aggregation.dp_sgd import EXPECTED, DpSgd
-from simulator.engine.chunks import MaskedMeasure, Measured
+from simulator.engine.chunks import SERVER, MaskedMeasure, Measured
 from simulator.engine.options import FitOptions
 from simulator.engine.plan import Plan
-from simulator.engine.splits import SERVER
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.federation.exchange import Work

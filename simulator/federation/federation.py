@@ -13,7 +13,6 @@ from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, require
 from simulator.federation import surveys
-from simulator.federation.asking import Asking
 from simulator.federation.central import Central
 from simulator.federation.exchange import Exchange, Work
 from simulator.federation.messages import Gather, Message
@@ -21,7 +20,7 @@ from simulator.federation.pack import Pack
 from simulator.federation.rounds import Rounds, Widths
 from simulator.federation.server_step import State, server_step, with_frozen_moved
 from simulator.federation.stats import WatchedResult
-from simulator.federation.workload import Workload
+from simulator.federation.workload import Asking, Workload
 from simulator.models.narrowing import corner
 from simulator.population.cohort import Cohort
 from simulator.population.flights import Arrivals, Flight, run_until

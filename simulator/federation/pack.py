@@ -11,8 +11,7 @@ from simulator.engine.learner import OptimizerState
 from simulator.engine.options import FitOptions, GradientHook
 from simulator.engine.plan import Plan
 from simulator.engine.weights import Weights
-from simulator.federation.fit_arguments import named_weights, with_extras, with_hook
-from simulator.federation.fitting import Fitting
+from simulator.federation.fitting import Fitting, named_weights, with_extras, with_hook
 from simulator.federation.ledger import Length
 from simulator.federation.measuring import Measuring
 from simulator.runtime.transfers import to_device

@@ -9,10 +9,10 @@ import torch
 
 from simulator.components import ComponentContexts
 from simulator.data.federated import FederatedData
+from simulator.engine.chunks import Splits
 from simulator.engine.meter import Meter
 from simulator.engine.plan import Planner
 from simulator.engine.route import News
-from simulator.engine.splits import Splits
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights
 from simulator.federation.client_state import ClientStore

@@ -15,13 +15,12 @@ from simulator.engine.route import LeftRoute, News
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, require
-from simulator.federation.asking import Asking, forecast_of
 from simulator.federation.exchange import Exchange, Work
 from simulator.federation.pipeline import UpdatePipeline, UpdateReducer
 from simulator.federation.resources import Resources, RoundInfo
 from simulator.federation.stats import CLOCK, RoundStats
 from simulator.federation.variants import Variants
-from simulator.federation.workload import Workload
+from simulator.federation.workload import Asking, Workload, forecast_of
 from simulator.population.cohort import Cohort
 from simulator.population.sampling import Forecast
 from simulator.population.selection import Selection

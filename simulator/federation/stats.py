@@ -10,9 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from simulator.errors import RunError
-from simulator.federation.asking import Asking
 from simulator.federation.ledger import Ledger
-from simulator.federation.workload import Workload
+from simulator.federation.workload import Asking, Workload
 
 CLOCK = "clock/seconds"
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from simulator import randomness
 from simulator.components import seeded
+from simulator.engine.chunks import SERVER, Splits
 from simulator.engine.local import LocalConfig
 from simulator.engine.plan import Planner
 from simulator.engine.serial import SerialTrainer
-from simulator.engine.splits import SERVER, Splits
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device
 from simulator.errors import ConfigError, nearest

@@ -1,6 +1,5 @@
 """What combines with what. What makes no sense is refused with its reason, and never ignored."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -155,50 +154,3 @@ def check_command(command: Literal["probe", "detect"], config: Config, run: Path
         raise ConfigError(f"{chosen} has a detector for each client, not one for all")
     if command == "probe" and (algorithm.is_personal or algorithm.architecture(config.model) is not config.model):
         raise ConfigError(f"{chosen} has no single backbone to probe").by_all()
-
-
-def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes) -> Config:
-    """Work out the noise, and refuse to spend past a budget."""
-    planned = config.schedule.rounds or 1
-    if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
-        return config
-    if (multiplier := privacy.update_multiplier(drawn)) != privacy.accountant.multiplier:
-        notes.info(f"privacy: beside the count for adaptive clipping, the updates get noise multiplier {multiplier:g}")
-    if (epsilon := privacy.spent(config.rounds)) is None:
-        notes.warn("without noise there is no privacy, so epsilon is null")
-    else:
-        notes.info(
-            f"privacy: noise multiplier {privacy.accountant.multiplier:g} at sampling rate {drawn / population:.4g} "
-            f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
-        )
-    if epsilon is not None and privacy.delta >= 1 / population:
-        notes.warn(
-            f"privacy.delta={privacy.delta:g} is at least 1 / {population:,} clients, which allows a client's data "
-            f"to be given away whole, whatever epsilon is. Set it well below {1 / population:.2g}"
-        )
-    if privacy.epsilon and config.rounds > planned and (epsilon is None or epsilon > privacy.epsilon):
-        raise ConfigError(
-            f"rounds={config.rounds}: would spend more than privacy.epsilon={privacy.epsilon:g}, since the noise is "
-            f"set to last for schedule.rounds={planned}. Keep to rounds={planned}, or start a new run with "
-            f"rounds={config.rounds} schedule.rounds={config.rounds}"
-        )
-    return replace(config, privacy=privacy)
-
-
-def check_dp_sgd(config: Config, privacy: DpSgd, data: FederatedData, keeps_statistics: bool, notes: Notes) -> None:
-    """Refuse whatever lets a sample act beyond its own clipped gradient."""
-    obstacles = {
-        "a model with BatchNorm or other buffers that training changes. Try model.norm=group": keeps_statistics,
-        f"task={config.task.name}, whose loss mixes samples": config.task.mixes_samples or config.task.views,
-        "data.augment=mixup, which puts a sample into two gradients": "mixup" in data.augmentation.names,
-        "a dynamic loss scale, whose skipped steps tell of the samples": config.precision.scaling == "dynamic",
-    }
-    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
-        raise ConfigError(f"privacy=dp_sgd: can't be combined with {found[0]}")
-    if not privacy.noise_multiplier:
-        notes.warn("without noise there is no privacy, so epsilon is null")
-    elif privacy.delta >= 1 / (most := int(np.diff(data.offsets).max())):
-        notes.warn(
-            f"privacy.delta={privacy.delta:g} is at least 1 / {most:,} samples of the largest client, which allows a "
-            "sample to be given away whole, whatever epsilon is"
-        )

@@ -17,8 +17,7 @@ from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.partitions.partition import Auto
-from simulator.data.purpose import Purpose
-from simulator.data.samples import Source
+from simulator.data.samples import Purpose, Source
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.csv import Csv
 from simulator.data.sources.reader import OwnData

@@ -20,14 +20,14 @@ from simulator.engine.stacked import trial
 from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
-from simulator.interface.algorithm import Algorithm
-from simulator.interface.context import SetupContext
+from simulator.interface.algorithm import Algorithm, SetupContext
 from simulator.job import compatibility, resume
 from simulator.job.data import Population, fit_channels, settle
 from simulator.job.forward_state import check_stateless
 from simulator.job.inputs import fitted_to_inputs
 from simulator.job.labels import with_old_positive
 from simulator.job.outputs import fitted_to_outputs, output_of_trained, with_whole_outputs
+from simulator.job.privacy import calibrate_privacy, check_dp_sgd
 from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.models.architecture import CustomModel, WithArguments, takes_integers
@@ -37,9 +37,8 @@ from simulator.models.tying import tie, untie
 from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
-from simulator.tasks.classification import Classification
+from simulator.tasks.classification import Binary, Classification
 from simulator.tasks.implied import check_implied
-from simulator.tasks.logits import Binary
 from simulator.tasks.task import Task
 
 
@@ -101,8 +100,8 @@ def set_up_model(
     if population.sampler.poisson and changed_buffers:
         raise unprotected(changed_buffers[0])
     if isinstance(config.privacy, DpSgd):
-        compatibility.check_dp_sgd(config, config.privacy, data, bool(changed_buffers or planner.skips_single), notes)
-    config = compatibility.calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
+        check_dp_sgd(config, config.privacy, data, bool(changed_buffers or planner.skips_single), notes)
+    config = calibrate_privacy(config, population.sampler.clients_per_round, data.population, notes)
     return config, population.with_data(data), TrialModel(module, first, algorithm, idle, planner, cost, x, y)
 
 

@@ -11,8 +11,7 @@ from simulator.config.config import GROUPS, Config
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import Output, ending_of, first_of, hand_over
 from simulator.notes import Notes
-from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import Task
+from simulator.tasks.task import Supervised, Task
 
 # These calculate with the logits before a loss sees them.
 ON_LOGITS = tuple(GROUPS["algorithm"][name] for name in ("feddct", "feddf", "fedgkt", "fedlc", "heterofl"))

@@ -17,8 +17,8 @@ from simulator.data.sources.raw import features_of
 from simulator.engine.loader import Loader
 from simulator.errors import ConfigError
 from simulator.job.model import model_to_predict
+from simulator.job.prepare import trained_of
 from simulator.job.resume import PreviousRun, continued_identity
-from simulator.job.scoring import trained_of
 from simulator.models import building
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes

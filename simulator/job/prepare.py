@@ -1,11 +1,14 @@
-"""From a config to a job: all that can be loaded, checked and decided before any rank starts."""
+"""From a config to a job that trains or scores: all that can be loaded, checked and decided before any rank starts."""
 
 from dataclasses import replace
 
 import torch
 
 from simulator.choices import import_from
+from simulator.config import saved, schema
 from simulator.config.config import Config
+from simulator.data.checks.copies import trained_keys
+from simulator.data.sources.columns import Columns
 from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
 from simulator.job.attacks import check_attack
@@ -17,10 +20,12 @@ from simulator.job.job import Job
 from simulator.job.model import load_first_weights, set_up_model
 from simulator.job.privacy import keep_private
 from simulator.job.resume import PreviousRun, check_same_model, continued_identity, hinting_at_moves
+from simulator.job.reuse import record_of
 from simulator.job.sending import Parcel
 from simulator.job.sources import Sources
 from simulator.models.building import within_memory
 from simulator.notes import Notes
+from simulator.runs.trained import Trained
 from simulator.runtime.devices import Devices
 from simulator.runtime.memory import host_memory
 from simulator.tasks.implied import OtherTask
@@ -69,3 +74,29 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
         named = [*named_in(config), *(own["_target_"] for own in config.callbacks.values())]
         config = replace(config, live=Parcel(config.live, named, config.world_size is None))
     return Job(config, devices, population, first, execution, settings, notes, checkpoint, made_by, accepts_changes)
+
+
+def prepare_scoring(config: Config, run: PreviousRun) -> Job:
+    try:
+        return prepare(config, run)
+    except ConfigError as error:
+        own_error = error
+    try:
+        trained = trained_of(run, with_keys=True)
+    except ConfigError as error:
+        if str(error) == str(own_error):
+            raise
+        raise ConfigError(
+            f"{run.path} has no record of its training samples, so scoring other data takes its own too: {error}"
+        ) from None
+    reader = replace(config.data, split_by=None) if isinstance(config.data, Columns) else config.data
+    return prepare(replace(config, data=reader), replace(run, trained=trained))
+
+
+def trained_of(run: PreviousRun, with_keys: bool = False) -> Trained:
+    """What the run's folder doesn't record is found by reading the run's data again."""
+    trained = Trained.of_run(run.path)
+    if trained and (trained.keys is not None or not with_keys):
+        return trained
+    job = prepare(schema.build(saved.for_scoring([], run.path)), run)
+    return replace(trained or record_of(job.config, job.data, ()), keys=trained_keys(job.data))

@@ -12,10 +12,10 @@ from torch import nn
 from simulator.aggregation.dp_sgd import DpSgd
 from simulator.choices import import_from
 from simulator.components import ComponentContexts, CustomComponent
+from simulator.engine.chunks import Splits
 from simulator.engine.loader import Loader
 from simulator.engine.route import Route
 from simulator.engine.serial import SerialTrainer
-from simulator.engine.splits import Splits
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device
@@ -31,9 +31,9 @@ from simulator.federation.variants import Variants
 from simulator.job.attacks import training_loader
 from simulator.job.attributes import AttributeWatch
 from simulator.job.compatibility import note_shared_batches
+from simulator.job.effects import Watch
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
-from simulator.job.watch import Watch
 from simulator.models.building import try_out
 from simulator.notes import Notes
 from simulator.population.selection import Selection

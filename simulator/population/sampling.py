@@ -9,9 +9,8 @@ import numpy as np
 
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, NoClientsOnline
-from simulator.population.clock import Clock
+from simulator.population.clock import Clock, SystemConfig
 from simulator.population.cohort import Cohort
-from simulator.population.system import SystemConfig
 from simulator.randomness import generator
 from simulator.runtime import signals
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from simulator.reports.axes import Axes
 from simulator.reports.grouping import PARTIAL, RunGroup, Warn, differing, short_labels
+from simulator.reports.layout import Axes
 from simulator.reports.names import METHOD
 from simulator.reports.versions import DATA
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from simulator.errors import ConfigError, require, warn
 from simulator.notes import Notes
-from simulator.reports.axes import Axes
+from simulator.reports.layout import Axes
 from simulator.reports.names import METHOD, heading_of, name_of
 from simulator.reports.options import ReportOptions
 from simulator.reports.reading import BYTES, Run

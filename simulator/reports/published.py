@@ -8,9 +8,8 @@ from pathlib import Path
 from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.reports.comparison import metrics_to_show, moments
-from simulator.reports.conditions import conditions_in
 from simulator.reports.grouping import RunGroup, differing
-from simulator.reports.options import ReportOptions
+from simulator.reports.options import ReportOptions, conditions_in
 from simulator.reports.pivot import Scale
 from simulator.reports.reading import Run
 from simulator.reports.report import groups_of, read_runs

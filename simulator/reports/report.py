@@ -5,19 +5,17 @@ from pathlib import Path
 
 from simulator.errors import ConfigError, warn
 from simulator.notes import Notes
-from simulator.reports import files, saving, scoring
-from simulator.reports.axes import Axes
+from simulator.reports import files
 from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
-from simulator.reports.conditions import filtered
 from simulator.reports.fairness import check_comparable
 from simulator.reports.grouping import RunGroup, differing, grouped
-from simulator.reports.layout import Layout
+from simulator.reports.layout import Axes, Layout
 from simulator.reports.names import METHOD, name_of
-from simulator.reports.options import ReportOptions
+from simulator.reports.options import ReportOptions, filtered
 from simulator.reports.panels import Panels
 from simulator.reports.pivot import Scale, means_table, paired_table
 from simulator.reports.reading import Run, find_runs
-from simulator.reports.selection import Winner, selected
+from simulator.reports.selection import Winner, described, extreme, scored, selected
 from simulator.reports.tables import Table
 from simulator.reports.text import aligned
 from simulator.runs import folder
@@ -30,7 +28,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 def groups_of(runs: Sequence[Run], options: ReportOptions, notes: Notes) -> list[RunGroup]:
     """The runs that pass the filters, scored as asked, in groups that differ only in their seeds."""
-    return grouped(scoring.scored(filtered(runs, options.where), options, notes), notes.warn)
+    return grouped(scored(filtered(runs, options.where), options, notes), notes.warn)
 
 
 def choose_settings(folders: Sequence[Path], options: ReportOptions, notes: Notes) -> list[Winner]:
@@ -54,11 +52,11 @@ def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | No
     groups = groups_of(runs, options, notes)
     axes = Axes.of(groups, options)
     keys, metrics, chosen = differing(groups), metrics_to_show(groups, options.metric), []
-    method = f"Mean ± sample standard deviation over the finished runs, {scoring.described(options)}."
+    method = f"Mean ± sample standard deviation over the finished runs, {described(options)}."
     if options.select:
         selection = selected(groups, axes, options, notes)
         groups, chosen = selection.kept, selection.keys
-        method += f" {', '.join(chosen)}: that of the {scoring.extreme(options, options.select)}." if chosen else ""
+        method += f" {', '.join(chosen)}: that of the {extreme(options, options.select)}." if chosen else ""
     check_comparable(groups, axes, notes.warn)
     comparison = _comparison(groups, keys, metrics, options)
     if comparison.target is not None and len(comparison.metrics) > 1:
@@ -85,7 +83,7 @@ def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | No
     for line in notes.warnings:
         warn(line)
     if out:
-        saving.write(out, written)
+        files.write(out, written)
         say(files.listing(written, out))
     return tables
 

@@ -42,11 +42,10 @@ class Trained:
         """None for a run of a version before 0.3."""
         if not (path := run / folder.TRAINED).exists():
             return None
-        with refusing(f"{path}: is damaged", advice="Delete it to have it made from the data"):
-            with np.load(path) as arrays:
-                earlier = tuple(arrays[name] for name in arrays if name.startswith("earlier"))
-                description = Description(**json.loads(arrays["description"].tobytes()))
-                return cls(description, arrays.get("keys"), earlier, arrays.get("clients"))
+        with refusing(f"{path}: is damaged", advice="Delete it to have it made anew"), np.load(path) as arrays:
+            earlier = tuple(arrays[name] for name in arrays if name.startswith("earlier"))
+            description = Description(**json.loads(arrays["description"].tobytes()))
+            return cls(description, arrays.get("keys"), earlier, arrays.get("clients"))
 
     @classmethod
     def of_weights(cls, name: str) -> "Trained | None":

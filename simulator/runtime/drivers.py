@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from simulator.errors import ConfigError, one_line
+from simulator.errors import refusing
 from simulator.runtime.platforms import OPTIMIZERS, platform_of
-from simulator.runtime.recurrent import supported_rnns
+from simulator.torch_internals import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -149,14 +150,45 @@ class ApexDriver(Driver):
 
 
 def load_amp(opt_level: str) -> Any:
-    try:
+    advice = "Only Ascend's fork has it, and NVIDIA's Apex up to 25.05. "
+    advice += f"For {opt_level}, the native setting is {native_setting(opt_level)}"
+    with refusing("precision=apex: apex.amp doesn't load", ImportError, OSError, RuntimeError, advice=advice):
         return importlib.import_module("apex.amp")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ConfigError(
-            f"precision=apex: apex.amp doesn't load ({one_line(error)}). Only Ascend's fork has it, and NVIDIA's Apex "
-            f"up to 25.05. For {opt_level}, the native setting is {native_setting(opt_level)}"
-        ) from None
 
 
 def native_setting(opt_level: str) -> str:
     return "precision=fp32" if opt_level == "O0" else "precision=fp16"
+
+
+@contextlib.contextmanager
+def supported_rnns(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """For a forward pass of `module` that is otherwise in `dtype`."""
+    with contextlib.ExitStack() as stack:
+        if modes := platform_of(device).float32_rnns(dtype):
+            layers = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase) and layer.mode in modes]
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(_like_its_weights))
+            if layers:
+                stack.enter_context(_InFloat32(modes))
+        yield
+
+
+def _like_its_weights(layer: nn.Module, inputs: Any) -> Any:
+    """Outside autocast, as under Apex O1, the layer refuses any other input."""
+    return _cast(inputs, next(layer.parameters()).dtype)
+
+
+class _InFloat32(TorchFunctionMode):
+    def __init__(self, modes: tuple[str, ...]) -> None:
+        super().__init__()
+        self._functions = [getattr(torch, mode.lower()) for mode in modes]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self._functions:
+            return func(*args, **(kwargs or {}))
+        with torch.autocast(args[0].device.type, enabled=False):
+            return _cast(func(*_cast(args, torch.float32)), args[0].dtype)
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values)

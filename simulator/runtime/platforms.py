@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from simulator.errors import ConfigError, one_line
+from simulator.errors import ConfigError, refusing
 from simulator.runtime.streams import DeviceStream, Stream
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
@@ -330,13 +330,10 @@ def keeping_determinism() -> Iterator[None]:
 
 @functools.cache
 def _torch_npu() -> Any:
-    try:
+    advice = "It needs the CPU build of torch, and CANN: source /usr/local/Ascend/ascend-toolkit/set_env.sh. "
+    advice += "To run without it, set device=cpu"
+    with refusing("torch-npu is installed but doesn't load", ImportError, OSError, RuntimeError, advice=advice):
         return importlib.import_module("torch_npu")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ConfigError(
-            f"torch-npu is installed but doesn't load ({one_line(error)}). It needs the CPU build of torch, and CANN: "
-            "source /usr/local/Ascend/ascend-toolkit/set_env.sh. To run without it, set device=cpu"
-        ) from None
 
 
 def _places(columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

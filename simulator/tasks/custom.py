@@ -14,8 +14,7 @@ from simulator.choices import Custom, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of
-from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import OUTPUT, Measure, Survey, described
+from simulator.tasks.task import OUTPUT, Measure, Supervised, Survey, described
 
 BARE = "simulator.Task"
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from simulator.data.federated import FederatedData
 from simulator.errors import require
-from simulator.tasks.classification import Classification
+from simulator.tasks.classification import Binary, Classification, MultiLabel
 from simulator.tasks.custom import BARE, CustomTask
-from simulator.tasks.logits import Binary, MultiLabel
 from simulator.tasks.next_token import NextToken
 from simulator.tasks.regression import Regression
 from simulator.tasks.segmentation import Segmentation

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
+from simulator.data.sources.text_rows import UNKNOWN
 from simulator.data.sources.tokens import NO_TOKEN
-from simulator.data.sources.words import UNKNOWN
 from simulator.errors import ConfigError
-from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import Task
+from simulator.tasks.task import Supervised, Task
 
 
 @option("task=next_token")

@@ -14,8 +14,7 @@ from torch import Tensor
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
-from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import OUTPUT, Task, described
+from simulator.tasks.task import OUTPUT, Supervised, Task, described
 
 LARGE = 10  # Standardised targets seldom reach this.
 

@@ -15,8 +15,7 @@ from simulator.data.federated import FederatedData
 from simulator.data.masks import IGNORED, OUTSIDE
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import widened
-from simulator.tasks.supervised import Supervised
-from simulator.tasks.task import OUTPUT, Task, described
+from simulator.tasks.task import OUTPUT, Supervised, Task, described
 
 
 @option("task=segmentation")

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from conftest import clients_of, config_of, custom, rounds_of
 from hypothesis import given, strategies as st
 
-from simulator.algorithms.fedpac import combination
-from simulator.algorithms.simplex import minimise_on_simplex
+from simulator.algorithms.fedpac import combination, minimise_on_simplex
 from simulator.federation.messages import Gather
 from simulator.federation.surveys import survey
 

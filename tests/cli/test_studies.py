@@ -12,7 +12,7 @@ from simulator.cli.main import configure, main
 from simulator.cli.sweeps import study
 from simulator.config.config import to_dict
 from simulator.config.study_file import read_study
-from simulator.reports.conditions import conditions_in
+from simulator.reports.options import conditions_in
 from simulator.reports.reading import flattened
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from conftest import data_of
 
-from simulator.data.checks import columns as judge
+from simulator.data.checks import leaks as judge
 from simulator.data.files.tables import delimited
 from simulator.data.files.tables.totals import subtotals
 from simulator.data.sources import survey

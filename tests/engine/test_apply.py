@@ -5,7 +5,7 @@ import pytest
 import torch
 from conftest import clients_of, custom, rounds_of
 
-from simulator.engine import splits
+from simulator.engine import chunks
 from simulator.engine.stacked import scoring
 from simulator.federation.messages import Gather
 from simulator.federation.surveys import survey
@@ -56,7 +56,7 @@ def of_real_samples(module, x, y, real):
 @pytest.mark.parametrize(("split", "chunk"), [("train", 1024), ("test", 16)])
 @pytest.mark.parametrize(("measure", "masked"), [(of_chunk, False), (of_real_samples, True)])
 def test_stacked_equals_one_at_a_time(data, monkeypatch, stacked_passes, model, split, chunk, measure, masked):
-    monkeypatch.setattr(splits, "LARGEST_CHUNK", chunk)
+    monkeypatch.setattr(chunks, "LARGEST_CHUNK", chunk)
     found, expected = (
         applied(f"{data} {custom(model)} engine={engine}", measure, split=split, masked=masked)
         for engine in ("stacked", "serial")

@@ -19,8 +19,7 @@ from simulator.engine.stacked.trainer import Stacking
 from simulator.engine.weights import Layout
 from simulator.errors import ConfigError, Diverged
 from simulator.kernels import convolution, library
-from simulator.kernels.compiling import compiled
-from simulator.kernels.mixing import mixed
+from simulator.kernels.compiling import compiled, mixed
 from simulator.kernels.operators import multiply
 from simulator.kernels.program import fill_uniform, run_steps
 from simulator.kernels.rewrites import with_pooled_convolutions

@@ -11,7 +11,7 @@ from conftest import SLOPE, clients_of, config_of, path_of, position, rounds_of,
 from hypothesis import given, settings, strategies as st
 
 from simulator.aggregation.rules import Bulyan, CenteredClipping, FlTrust, GeometricMedian, Median
-from simulator.aggregation.rules.mixing import bucketed, nearest_mixed
+from simulator.aggregation.rules.aggregator import bucketed, nearest_mixed
 from simulator.errors import ConfigError
 from simulator.federation import update_store
 from simulator.job.prepare import prepare

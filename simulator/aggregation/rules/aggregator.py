@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from simulator.aggregation.rules.mixing import bucketed, nearest_mixed
 from simulator.aggregation.updates import Updates
 from simulator.choices import Choice, Count, Whole, option
 from simulator.components import Context
@@ -92,3 +93,17 @@ class Robust(AggregatorChoice, Aggregator):
         if self.bucketing is not None:
             updates = bucketed(updates, self.bucketing, context.rng)
         return self.combine(updates, context)
+
+
+def nearest_mixed(updates: Updates, faulty: int) -> Updates:
+    """arXiv 2302.01772: each becomes the mean of its K - f nearest, itself included. Ties go to the lower id."""
+    distances, kept = updates.squared_distances().fill_diagonal_(-1), max(len(updates) - faulty, 1)
+    nearest = distances.argsort(dim=1, stable=True)[:, :kept]
+    return updates.mixed(torch.zeros_like(distances).scatter_(1, nearest, 1 / kept))
+
+
+def bucketed(updates: Updates, size: int, rng: np.random.Generator) -> Updates:
+    """arXiv 2006.09365. The means of random groups of `size`. The last may be smaller."""
+    buckets = np.arange(len(updates)) // size
+    members = np.unique(buckets)[:, None] == buckets
+    return updates[rng.permutation(len(updates))].mixed(members / members.sum(1, keepdims=True))

@@ -14,8 +14,7 @@ import numpy as np
 from simulator.data import channels
 from simulator.data.federated import FederatedData, Split
 from simulator.data.lazy import Features
-from simulator.data.purpose import Purpose
-from simulator.data.samples import Samples
+from simulator.data.samples import Purpose, Samples
 from simulator.errors import ConfigError
 from simulator.notes import Notes
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simulator.choices import option
-from simulator.data.purpose import NEW_RUN, Purpose
-from simulator.data.samples import Samples, Source
+from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.sources.download import Published
 from simulator.errors import ConfigError, refusing
 

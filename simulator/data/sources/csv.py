@@ -10,8 +10,7 @@ import numpy as np
 
 from simulator.choices import option
 from simulator.data.files.folders import files_under, left_out
-from simulator.data.files.tables.formats import open_table
-from simulator.data.files.tables.stacked import stacked
+from simulator.data.files.tables.formats import open_table, stacked
 from simulator.data.samples import Source
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.reader import NEW_RUN, SPLITS, Purpose

@@ -14,8 +14,7 @@ from simulator.data.files.tables.numbers import MISSING
 from simulator.data.files.tables.profile import OTHER, Profile
 from simulator.data.files.tables.table import Decimal, Table, trimmed
 from simulator.data.lazy import Features
-from simulator.data.purpose import NEW_RUN, Purpose
-from simulator.data.samples import Samples, Source
+from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.features import Feature, Known, described, encoded, finite, gaps_of, known_columns
 from simulator.data.sources.latest import TIME_NAME, splits_by_time

@@ -16,8 +16,8 @@ from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.leaf_files import MOST_AXES, User, users_under
 from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
+from simulator.data.sources.text_rows import PADDING, Bags, Texts, padded, words_of
 from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room, last_only, tokenized, windows
-from simulator.data.sources.words import PADDING, Bags, Texts, padded, words_of
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes
 

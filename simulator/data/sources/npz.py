@@ -15,7 +15,7 @@ from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.trees import with_trees_packed
-from simulator.errors import ConfigError, naming, one_line
+from simulator.errors import ConfigError, naming, refusing
 
 # As Keras and MedMNIST name their arrays.
 ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
@@ -65,18 +65,13 @@ def _arrays(path: Path) -> dict[str, Features]:
     if not zipfile.is_zipfile(path):
         raise ConfigError("not a whole npz archive; write one with numpy.savez(path, x=..., y=...)")
     found: dict[str, Features] = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for key, (member, header) in _members(archive).items():
-                with archive.open(member) as file:
-                    if key[0] == "x" and member.file_size > cache.IN_MEMORY:
-                        found[key] = cache.joined(_chunks(file, header.name))
-                    else:
-                        found[key] = np.lib.format.read_array(file, allow_pickle=False)
-    except ConfigError:
-        raise
-    except Exception as error:  # A damaged archive can raise nearly anything.
-        raise ConfigError(f"can't be read ({one_line(error)})") from None
+    with refusing("can't be read"), zipfile.ZipFile(path) as archive:
+        for key, (member, header) in _members(archive).items():
+            with archive.open(member) as file:
+                if key[0] == "x" and member.file_size > cache.IN_MEMORY:
+                    found[key] = cache.joined(_chunks(file, header.name))
+                else:
+                    found[key] = np.lib.format.read_array(file, allow_pickle=False)
     return found
 
 

@@ -16,7 +16,7 @@ from simulator.data.files.folders import files_under
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.files.tables.table import of_arrow
 from simulator.data.lazy import Features
-from simulator.data.purpose import Purpose
+from simulator.data.samples import Purpose
 from simulator.data.sources import arrays
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import as_array

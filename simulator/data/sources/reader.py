@@ -13,8 +13,7 @@ from simulator.choices import Choice, Fraction, Range, Reasons, Whole
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.checks.spellings import look_alikes, shown
 from simulator.data.files.tables.table import plain_name
-from simulator.data.purpose import NEW_RUN as NEW_RUN, Purpose as Purpose
-from simulator.data.samples import Source
+from simulator.data.samples import NEW_RUN as NEW_RUN, Purpose as Purpose, Source
 from simulator.errors import require
 from simulator.notes import Notes, typed
 

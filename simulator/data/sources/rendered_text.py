@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from simulator.choices import Count, Fraction, option
-from simulator.data.purpose import NEW_RUN, Purpose
-from simulator.data.samples import Samples, Source
+from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import require

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from simulator.data.checks import columns as judge
-from simulator.data.checks.columns import ROWS_TO_TELL
+from simulator.data.checks import leaks
+from simulator.data.checks.leaks import ROWS_TO_TELL
 from simulator.data.files.tables import dates, numbers
 from simulator.data.files.tables.profile import MOST_CATEGORIES, Profile
 from simulator.data.files.tables.table import LINES_A_FILE, Decimal
-from simulator.data.purpose import Purpose
+from simulator.data.samples import Purpose
 from simulator.data.sources.columns import Columns
 from simulator.data.sources.latest import holds_dates
 from simulator.data.sources.survey import Survey
@@ -83,7 +83,7 @@ class Screen:
             )
         elif is_dropped or len(profile.values) < ROWS_TO_TELL or (decimal and self._has_fractions(profile)):
             return False
-        elif decimal and judge.may_be_id(self._numbers(profile, decimal)[0]) and not self._counts(profile, decimal):
+        elif decimal and leaks.may_be_id(self._numbers(profile, decimal)[0]) and not self._counts(profile, decimal):
             self.notes.ask(
                 f"column {name} has another whole number in each row, as an id has, and an id can give the label "
                 f"away. If it is one, say {self.columns.adding('ignore', name)}. {feature}"
@@ -117,12 +117,12 @@ class Screen:
             return False
         values, rows = self._numbers(profile, decimal)
         parts = [self.survey.places // LINES_A_FILE, *(self.roles[key] for key in ("client",) if key in self.roles)]
-        if any(judge.is_counter(values, rows, part[rows]) for part in parts):
+        if any(leaks.is_counter(values, rows, part[rows]) for part in parts):
             return True
         if "client" not in self.roles:
             return False
         order = np.argsort(places := self._rows_by_client[rows])  # The clients' rows may stand among each other's.
-        return judge.is_counter(values[order], places[order], self.roles["client"][rows[order]])
+        return leaks.is_counter(values[order], places[order], self.roles["client"][rows[order]])
 
     @functools.cached_property
     def _rows_by_client(self) -> np.ndarray:
@@ -137,13 +137,13 @@ class Screen:
             known = ~numbers.missing(cells)
             values, rows = np.asarray(pc.dictionary_encode(cells).indices)[known], self.survey.sampled_rows[known]
         labels = self.roles["label"][rows]
-        if not judge.may_be_group(values, labels, bool(decimal)):
+        if not leaks.may_be_group(values, labels, bool(decimal)):
             return False
         # Copies, and the rows of one data.group, stay in one split, so they count once.
         for together in (self._copies(rows), *([self.roles["group"][rows]] if "group" in self.roles else ())):
             pairs = np.stack([np.unique(each, return_inverse=True)[1] for each in (together, values)], 1)
             firsts = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
-            if not judge.may_be_group(values[firsts], labels[firsts], bool(decimal)):
+            if not leaks.may_be_group(values[firsts], labels[firsts], bool(decimal)):
                 return False
         return True
 
@@ -161,4 +161,4 @@ class Screen:
         cells = self.survey.sample[profile.column]
         known = ~numbers.missing(cells)
         labels = self.roles["label"][self.survey.sampled_rows[known]]
-        return bool(known.any()) and any(judge.drifts(times, labels) for times in dates.readings(cells.filter(known)))
+        return bool(known.any()) and any(leaks.drifts(times, labels) for times in dates.readings(cells.filter(known)))

@@ -19,8 +19,7 @@ from simulator.engine.stacked.fit import SHARES, Cells, Fit
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.tracing import Tracer
-from simulator.kernels.compiling import compiled
-from simulator.kernels.mixing import mixed
+from simulator.kernels.compiling import compiled, mixed
 from simulator.kernels.program import Program, fill_uniform, run_steps
 from simulator.kernels.rewrites import with_products
 from simulator.record.graph import Graph
