@@ -4,16 +4,16 @@ BIN := $(VENV)/bin
 STUDIES ?= fedprox fedpac niid_bench
 PEER := $(VENV)-pfl
 
-.PHONY: run test test-slow test-all test-gpu test-gpu-standin lint docs bench reproduce
+.PHONY: run test test-slow test-gpu test-gpu-standin lint docs bench reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m launch +experiment=fedprox $(ARGS)
 
-test: KIND = not slow and not exhaustive
+test: KIND = not slow
 test-slow: KIND = slow
 
 # The tests start hundreds of processes, which must not each compile the package.
-test test-slow test-all: $(VENV)/.installed-dev
+test test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q simulator
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "$(KIND)" $(ARGS)
 

@@ -12,10 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simulator.aggregation.attacks.attack import Attack as Attack
-    from simulator.aggregation.compression import Compression as Compression
-    from simulator.aggregation.rules.aggregator import Aggregator as Aggregator
-    from simulator.aggregation.server import ServerOptimizer as ServerOptimizer
     from simulator.algorithms.fedavg import FedAvg as FedAvg
     from simulator.api import Result as Result, run as run
     from simulator.choices import (
@@ -28,12 +24,16 @@ if TYPE_CHECKING:
         derived as derived,
         option as option,
     )
-    from simulator.components import Context as Context
+    from simulator.components.attacks.attack import Attack as Attack
+    from simulator.components.compression import Compression as Compression
+    from simulator.components.rules.aggregator import Aggregator as Aggregator
+    from simulator.components.server import ServerOptimizer as ServerOptimizer
+    from simulator.custom import Context as Context
     from simulator.data.partitions.custom import Partition as Partition
-    from simulator.engine.batches import Batch as Batch
-    from simulator.engine.gradients import StepGradient as StepGradient
+    from simulator.engine.batches.batch import Batch as Batch
     from simulator.engine.local import LocalConfig as LocalConfig
-    from simulator.engine.local_step import LocalStep as LocalStep
+    from simulator.engine.step.gradients import StepGradient as StepGradient
+    from simulator.engine.step.hook import LocalStep as LocalStep
     from simulator.engine.weights import (
         Weights as Weights,
         holding as holding,
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from simulator.federation.pack import Pack as Pack
     from simulator.federation.server_step import State as State
     from simulator.federation.workload import Workload as Workload
-    from simulator.interface.algorithm import Algorithm as Algorithm, SetupContext as SetupContext
+    from simulator.interface import Algorithm as Algorithm, SetupContext as SetupContext
     from simulator.models.architecture import Architecture as Architecture
     from simulator.models.parts import batch_norms as batch_norms, input_of as input_of, output_of as output_of
     from simulator.population.clock import SystemConfig as SystemConfig

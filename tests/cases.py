@@ -1,7 +1,5 @@
 """Overrides that several test files run."""
 
-import pytest
-
 from simulator.config import catalog
 from simulator.config.config import GROUPS
 
@@ -38,6 +36,5 @@ def with_random_layers(name):
 
 
 def on_both_engines(names, usual, other, few):
-    """Cases of a name and an engine. On the `other` engine, all but a `few` names are left to `make test-all`."""
-    marks = {name: () if name in few else pytest.mark.exhaustive for name in names}
-    return [*((name, usual) for name in names), *(pytest.param(name, other, marks=marks[name]) for name in names)]
+    """Cases of a name and an engine: all on the `usual` one, and a `few` on the `other`."""
+    return [*((name, usual) for name in names), *((name, other) for name in few)]

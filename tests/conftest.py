@@ -19,10 +19,10 @@ import yaml
 from hypothesis import settings
 from unsynced import UnsyncedRanks, skip_syncs
 
-from simulator.aggregation.updates import Updates
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
 from simulator.cli.main import configure
+from simulator.components.updates import Updates
 from simulator.config import backend, catalog
 from simulator.config.config import GROUPS
 from simulator.data.federated import FederatedData

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from torch import nn
 
-from simulator.aggregation.privacy import Gaussian
 from simulator.choices import LIVE, import_from
 from simulator.cli.launchers import Launcher
+from simulator.components.privacy import Gaussian
 from simulator.config import saved
 from simulator.config.config import Config, to_dict
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
@@ -27,9 +27,8 @@ from simulator.job.reuse import record_of
 from simulator.job.secret import choose_secret
 from simulator.job.sources import Sources
 from simulator.notes import Notes
-from simulator.reports.counts import Counts
+from simulator.reports.counts import Counts, show_split
 from simulator.reports.run_page import write_page
-from simulator.reports.split import show_split
 from simulator.runs import checkpoints, folder
 from simulator.runs.migrate import REVISION
 from simulator.runs.progress import say

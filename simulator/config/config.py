@@ -7,11 +7,6 @@ from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from simulator.aggregation.attacks.attack import AttackChoice
-from simulator.aggregation.compression import CompressionChoice
-from simulator.aggregation.privacy import Privacy
-from simulator.aggregation.rules.aggregator import AggregatorChoice
-from simulator.aggregation.server import Server
 from simulator.choices import (
     OPTIONS,
     Choice,
@@ -25,24 +20,29 @@ from simulator.choices import (
     derived,
     settings_of,
 )
-from simulator.components import CustomComponent
-from simulator.data.partitions.partition import Partition
-from simulator.data.sources.reader import Reader
+from simulator.components.attacks.attack import AttackChoice
+from simulator.components.compression import CompressionChoice
+from simulator.components.privacy import Privacy
+from simulator.components.rules.aggregator import AggregatorChoice
+from simulator.components.server import Server
+from simulator.custom import CustomComponent
+from simulator.data.partitions.partition import PartitionChoice
+from simulator.data.reader import Reader
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Cosine, Schedule
 from simulator.errors import require
 from simulator.evaluation.evaluator import EvalConfig
 from simulator.evaluation.probe import Probe
-from simulator.interface.algorithm import Algorithm
+from simulator.interface import Algorithm
 from simulator.models.architecture import Architecture
 from simulator.population.clock import SystemConfig
 from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import Precision
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 MOST_PROCESSES = 1024
-WITH_OPTIONS = ("algorithms", "aggregation", "data.sources", "data.partitions", "models", "tasks")
+WITH_OPTIONS = ("algorithms", "components", "data.sources", "data.partitions", "models.networks", "tasks")
 ORDER = "algorithm data partition model task schedule selection server aggregator privacy compression attack precision"
 # Each option names itself with `@option`, so a new one needs only its module in one of these, and its file in conf/.
 for _package in map(importlib.import_module, (f"simulator.{name}" for name in WITH_OPTIONS)):
@@ -68,10 +68,10 @@ class Config:
     clients_per_round: Count | None
     algorithm: Algorithm
     data: Reader
-    partition: Partition
+    partition: PartitionChoice
     model: Architecture
     init_weights: str | None
-    task: Task
+    task: TaskChoice
     local: LocalConfig
     schedule: Schedule
     selection: Choice

@@ -10,11 +10,11 @@ import numpy as np
 from simulator.data.federated import FederatedData
 from simulator.data.files.cache import joined
 from simulator.data.lazy import Features
+from simulator.data.reader import Reader
 from simulator.data.samples import Source
 from simulator.data.scaling import Scaling
-from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import Reader
 from simulator.data.splitting import scaled
+from simulator.data.tables.columns import Columns
 from simulator.notes import Notes, some, typed
 
 ELSE = "To simulate on data that is public anyway, say data.public=true"

@@ -11,11 +11,11 @@ from simulator.data.checks.spellings import check_held_out_labels
 from simulator.data.federated import FederatedData, Split
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
-from simulator.data.partitions.partition import Counted, Natural, Partition, rows_by_label, shuffled_by
+from simulator.data.partitions.partition import Counted, Natural, PartitionChoice, rows_by_label, shuffled_by
+from simulator.data.reader import Reader
 from simulator.data.samples import Samples, Source
 from simulator.data.scaling import scaling_of
-from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import Reader
+from simulator.data.tables.columns import Columns
 from simulator.errors import ConfigError
 from simulator.notes import Notes, some
 from simulator.randomness import generator
@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
 
 
 def federate(
-    source: Source, reader: Reader, partition: Partition, seed: int, notes: Notes, mends: bool = True
+    source: Source, reader: Reader, partition: PartitionChoice, seed: int, notes: Notes, mends: bool = True
 ) -> FederatedData:
     """`seed` draws the partition; `reader.seed` draws the rows that are held out. It `mends` copies of samples."""
     mends = mends and not reader.has_official_split
@@ -148,7 +148,12 @@ def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Not
 
 
 def _unseen(
-    names: np.ndarray, sizes: np.ndarray, held_out: dict[str, Split], partition: Partition, seed: int, notes: Notes
+    names: np.ndarray,
+    sizes: np.ndarray,
+    held_out: dict[str, Split],
+    partition: PartitionChoice,
+    seed: int,
+    notes: Notes,
 ) -> tuple[np.ndarray, np.ndarray]:
     """All clients that never train, and those that the partition chose. The others have held-out samples only."""
     only_held_out = np.zeros(len(names), bool)
@@ -170,7 +175,7 @@ def _drawn(
     splits: dict[str, Samples],
     classes: int,
     reader: Reader,
-    partition: Partition,
+    partition: PartitionChoice,
     rng: np.random.Generator,
     notes: Notes,
 ) -> _Layout:
@@ -204,7 +209,7 @@ def _drawn(
 
 def _listed(
     splits: dict[str, Samples], partition: FromFile, rng: np.random.Generator, notes: Notes
-) -> tuple[_Layout, Partition]:
+) -> tuple[_Layout, PartitionChoice]:
     found, size = partition.read(splits), len(splits["train"].y)
     from_train = [found.train.index, *(each.index for name, each in found.held_out.items() if name not in splits)]
     if spare := size - len(np.unique(np.concatenate(list(map(np.asarray, from_train))))):

@@ -8,7 +8,7 @@ import numpy as np
 
 from simulator.choices import Reasons
 from simulator.errors import require
-from simulator.runtime.drivers import OptimizerSpec
+from simulator.runtime.amp import OptimizerSpec
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Cosine(Schedule):
 
 
 @option("schedule=step")
-class Step(Schedule):
+class StepDecay(Schedule):
     every: Count
     gamma: Annotated[float, Range(above=0, most=1)]
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.bare import BareModule
-from simulator.engine.batches import Batches
-from simulator.engine.learner import Learner
-from simulator.engine.local_step import Draws, LocalStep, StepBatch
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Plan
+from simulator.engine.batches.batch import Batches
+from simulator.engine.batches.plan import Plan
+from simulator.engine.step.hook import Draws, LocalStep, StepBatch
+from simulator.engine.step.learner import Learner
+from simulator.engine.step.options import FitOptions
+from simulator.engine.step.passes import EagerPasses
 from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.randomness import seed_globals
@@ -80,11 +80,9 @@ def _hooked(
     for part in columns:
         first, *others = (each.batch(entries, part) for each in batches)
         parts.append(StepBatch(first, shares[:, part], losses[:, part], tuple(others)))
-    bare, trained = (
-        BareModule(learner.module, learner.layout, learner.casting),
-        options.only or learner.layout.parameters,
-    )
-    gradients = LocalStep(bare, options, weights, trained, parts, Draws(plan.step_seeds(entries), device)).run()
+    eager = EagerPasses(learner.module, learner.layout, learner.casting)
+    trained = options.only or learner.layout.parameters
+    gradients = LocalStep(eager, options, weights, trained, parts, Draws(plan.step_seeds(entries), device)).run()
     return losses.mean(), {name: gradient.tensor()[0] for name, gradient in gradients.items()}
 
 

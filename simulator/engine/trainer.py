@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.batches import Batches
-from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.loader import Loader
+from simulator.engine.batches.batch import Batches
+from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.batches.loader import Loader
+from simulator.engine.batches.plan import Plan
 from simulator.engine.local import LocalConfig
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Plan
 from simulator.engine.route import Route
+from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Layout, Weights
 from simulator.models.parts import batch_norms
 from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
-from simulator.tasks.task import Measure, Task
+from simulator.tasks.task import Measure, TaskChoice
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def summed(losses: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 class Trainer(ABC):
-    def __init__(self, module: nn.Module, task: Task, local: LocalConfig, precision: Precision, loader: Loader) -> None:
+    def __init__(
+        self, module: nn.Module, task: TaskChoice, local: LocalConfig, precision: Precision, loader: Loader
+    ) -> None:
         self.module, self.task, self.local, self.precision, self.loader = module, task, local, precision, loader
         self.layout = Layout(module)
         self.criterion = functools.partial(task.losses, label_smoothing=local.label_smoothing)
@@ -93,7 +95,7 @@ class Trainer(ABC):
         return found
 
 
-def smallest_batch(module: nn.Module, task: Task) -> int:
+def smallest_batch(module: nn.Module, task: TaskChoice) -> int:
     """2 where BatchNorm needs several samples, and otherwise 1."""
     module.train()
     return 1 + (not task.large_samples and any(layer.training for layer in batch_norms(module)))

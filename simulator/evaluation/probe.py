@@ -12,9 +12,9 @@ from simulator import randomness
 from simulator.choices import Count, Fraction, Positive, Whole
 from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.federated import FederatedData
-from simulator.engine.batches import Batch
-from simulator.engine.central import CentralTrainer, Pool
-from simulator.engine.loader import Loader
+from simulator.engine.batches.batch import Batch
+from simulator.engine.batches.loader import Loader
+from simulator.engine.ddp import CentralTrainer, Pool
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Cosine
 from simulator.engine.weights import Layout, Weights

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.engine.batches import Loss, task_loss
-from simulator.engine.central import CentralTrainer, Pool
+from simulator.engine.batches.batch import Loss, task_loss
+from simulator.engine.ddp import CentralTrainer, Pool
 from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Layout, Weights, on_device
 from simulator.federation.rounds import Rounds

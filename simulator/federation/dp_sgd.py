@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from simulator.aggregation.dp_sgd import EXPECTED, DpSgd
-from simulator.engine.chunks import SERVER, MaskedMeasure, Measured
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Plan
+from simulator.components.dp_sgd import EXPECTED, DpSgd
+from simulator.engine.batches.chunks import SERVER, MaskedMeasure, Measured
+from simulator.engine.batches.plan import Plan
+from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.federation.exchange import Work

@@ -27,7 +27,7 @@ from simulator.population.flights import Arrivals, Flight, run_until
 from simulator.population.selection import Selection
 from simulator.runtime.sums import peaks_of
 from simulator.runtime.transfers import to_device
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Federation(Rounds):
         return self.trainer.layout.parameters
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskChoice:
         return self.trainer.task
 
     @property

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Extras
-from simulator.engine.learner import OptimizerState
-from simulator.engine.local_step import LocalStep
-from simulator.engine.loss_scales import SMALLEST, LossScales
-from simulator.engine.options import FitOptions, GradientHook
-from simulator.engine.plan import Plan
+from simulator.engine.batches.batch import Extras
+from simulator.engine.batches.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
+from simulator.engine.step.hook import LocalStep
+from simulator.engine.step.learner import OptimizerState
+from simulator.engine.step.loss_scales import SMALLEST, LossScales
+from simulator.engine.step.options import FitOptions, GradientHook
 from simulator.engine.trainer import Trainer, summed
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, nearest, require
@@ -56,10 +56,8 @@ class Fitting(Members):
             if reported:
                 self.losses = plan.mean_by_member(sums)
             steps[:] -= np.bincount(plan.member[skipped], minlength=clients)
-            self.taken_steps, self.skipped_steps = (
-                self.taken_steps + int(steps.sum()),
-                self.skipped_steps + int(skipped.sum()),
-            )
+            self.taken_steps += int(steps.sum())
+            self.skipped_steps += int(skipped.sum())
 
         self.readback.later(functools.partial(note_steps, result.counts), result.losses, result.taken)
         if checked:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simulator.engine.plan import Planner
+from simulator.engine.batches.plan import Planner
 from simulator.population.clock import Clock
 from simulator.population.cohort import Cohort
 
@@ -21,7 +21,7 @@ class Length(NamedTuple):
 
 @dataclass
 class Ledger:
-    """Each array is [K]. Arithmetic is in the units of `engine/meter.py`."""
+    """Each array is [K]. Arithmetic is in the units of `engine/counting/meter.py`."""
 
     clients: np.ndarray
     fits: dict[Length, np.ndarray] = field(default_factory=dict)

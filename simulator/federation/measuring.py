@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.engine.chunks import SERVER, ClientChunks, MaskedMeasure, Measured, summed_by_member
-from simulator.engine.plan import Plan
+from simulator.engine.batches.chunks import SERVER, ClientChunks, MaskedMeasure, Measured, summed_by_member
+from simulator.engine.batches.plan import Plan
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.federation.members import Members

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from simulator.engine.batches import Extras, Loss, task_loss
-from simulator.engine.learner import OptimizerState
-from simulator.engine.options import FitOptions, GradientHook
-from simulator.engine.plan import Plan
+from simulator.engine.batches.batch import Extras, Loss, task_loss
+from simulator.engine.batches.plan import Plan
+from simulator.engine.step.learner import OptimizerState
+from simulator.engine.step.options import FitOptions, GradientHook
 from simulator.engine.weights import Weights
 from simulator.federation.fitting import Fitting, named_weights, with_extras, with_hook
 from simulator.federation.ledger import Length

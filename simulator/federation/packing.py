@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simulator.engine.cost import Cost
+from simulator.engine.batches.plan import Planner
+from simulator.engine.counting.cost import Cost
 from simulator.engine.local import LocalConfig
-from simulator.engine.plan import Planner
 from simulator.population.cohort import Cohort
 
 # What one pack's weights and activations may take. On the CPU they should stay in the cache.

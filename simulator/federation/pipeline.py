@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
-from simulator.aggregation.attacks.attack import AttackChoice
-from simulator.aggregation.compression import CompressionChoice
-from simulator.aggregation.privacy import Gaussian, Privacy
-from simulator.aggregation.rules.aggregator import AggregatorChoice
-from simulator.aggregation.senders import Attackers, Compressors, OwnState
-from simulator.aggregation.updates import Updates
+from simulator.components.attacks.attack import AttackChoice
+from simulator.components.compression import CompressionChoice
+from simulator.components.privacy import Gaussian, Privacy
+from simulator.components.rules.aggregator import AggregatorChoice
+from simulator.components.senders import Attackers, Compressors, OwnState
+from simulator.components.updates import Updates
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, RunError
 from simulator.federation.messages import Gather, Mean, Message, Sum, Update, refuse_infinite

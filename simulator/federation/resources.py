@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from simulator.components import ComponentContexts
+from simulator.custom import ComponentContexts
 from simulator.data.federated import FederatedData
-from simulator.engine.chunks import Splits
-from simulator.engine.meter import Meter
-from simulator.engine.plan import Planner
+from simulator.engine.batches.chunks import Splits
+from simulator.engine.batches.plan import Planner
+from simulator.engine.counting.meter import Meter
 from simulator.engine.route import News
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Weights

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from simulator import randomness
-from simulator.aggregation.privacy import Gaussian
-from simulator.aggregation.server import Server
-from simulator.engine.meter import Meter
+from simulator.components.privacy import Gaussian
+from simulator.components.server import Server
+from simulator.engine.counting.meter import Meter
 from simulator.engine.route import LeftRoute, News
 from simulator.engine.schedules import Schedule
 from simulator.engine.weights import Weights

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from simulator.aggregation.server import Server
+from simulator.components.server import Server
 from simulator.engine.weights import Layout, Weights, plus
 from simulator.errors import require
 

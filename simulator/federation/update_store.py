@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.aggregation.updates import Blocks, OfBlock
+from simulator.components.updates import Blocks, OfBlock
 from simulator.runtime.group import Group
 
 BLOCK = 2**14  # Coordinates. It never depends on the ranks, so neither does any sum over the blocks.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from simulator.data.augment.augmentation import Augmentation
-from simulator.engine.poisoning import Poisoning
+from simulator.engine.batches.poisoning import Poisoning
 from simulator.errors import system_errors
 from simulator.runtime import signals
 from simulator.runtime.group import Group

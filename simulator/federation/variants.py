@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from simulator import randomness
-from simulator.components import seeded
-from simulator.engine.chunks import SERVER, Splits
+from simulator.custom import seeded
+from simulator.engine.batches.chunks import SERVER, Splits
+from simulator.engine.batches.plan import Planner
 from simulator.engine.local import LocalConfig
-from simulator.engine.plan import Planner
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.trainer import Trainer
 from simulator.engine.weights import Layout, Weights, on_device

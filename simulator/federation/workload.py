@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from simulator.aggregation.compression import Compression
+from simulator.components.compression import Compression
 from simulator.engine.weights import Layout
 from simulator.federation.ledger import Ledger, Length
 from simulator.federation.resources import Resources

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from simulator.aggregation.attacks.attack import AttackSetup
-from simulator.components import HOST, seeded
+from simulator.components.attacks.attack import AttackSetup
 from simulator.config.config import Config
+from simulator.custom import HOST, seeded
 from simulator.data import channels
 from simulator.data.federated import FederatedData
 from simulator.data.lazy import Lazy
-from simulator.engine.loader import Loader
-from simulator.engine.poisoning import Poisoning
+from simulator.engine.batches.loader import Loader
+from simulator.engine.batches.poisoning import Poisoning
 from simulator.errors import ConfigError
 from simulator.job.data import Population
 from simulator.notes import Notes

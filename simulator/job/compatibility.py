@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from simulator.aggregation.dp_sgd import DpSgd
-from simulator.aggregation.privacy import Gaussian
+from simulator.components.dp_sgd import DpSgd
+from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
-from simulator.interface.algorithm import Algorithm, Component
+from simulator.interface import Algorithm, Component
 from simulator.notes import Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from simulator.aggregation.dp_sgd import DpSgd
-from simulator.aggregation.privacy import Gaussian
+from simulator.components.dp_sgd import DpSgd
+from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
 from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.partitions.partition import Auto
+from simulator.data.reader import OwnData
 from simulator.data.samples import Purpose, Source
-from simulator.data.sources.columns import Columns
 from simulator.data.sources.csv import Csv
-from simulator.data.sources.reader import OwnData
 from simulator.data.splitting import federate
+from simulator.data.tables.columns import Columns
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume, reuse

@@ -11,7 +11,7 @@ from simulator.config.config import GROUPS, Config, differences, to_dict
 from simulator.config.keys import OPEN
 from simulator.data.federated import FederatedData
 from simulator.engine.local import LocalConfig
-from simulator.engine.loss_scales import HALVINGS
+from simulator.engine.step.loss_scales import HALVINGS
 from simulator.errors import ConfigError, Diverged
 from simulator.federation.stats import Event, RoundStats
 from simulator.job.model import TrialModel
@@ -100,7 +100,7 @@ def check_effects(
 
 
 @dataclass
-class Watch:
+class Activity:
     """What has happened in the rounds since this start of a run. Every rank has one, and they agree."""
 
     settings: list[str]

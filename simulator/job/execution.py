@@ -9,8 +9,8 @@ from torch import nn
 
 from simulator.choices import Custom
 from simulator.config.config import Config
-from simulator.engine.central import most_ranks
-from simulator.engine.plan import Planner
+from simulator.engine.batches.plan import Planner
+from simulator.engine.ddp import most_ranks
 from simulator.engine.stacked.trainer import Stacking, tracer_of
 from simulator.engine.stacked.trial import Findings, try_recording
 from simulator.errors import ConfigError
@@ -92,6 +92,8 @@ def plan_execution(
         raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
     if no_kernels and checkpoint and checkpoint.used_kernels and config.kernels == "auto":
         notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
+    elif stacking and no_kernels and no_kernels == library.missing_because():
+        notes.info(f"running more slowly, without compiled kernels, since {no_kernels}")
     return config, Execution(
         model.planner,
         packing.Packer(int(config.pack_size), cost, stacking is not None and stacking.width > 1),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from simulator.components import seeded
+from simulator.custom import seeded
 from simulator.errors import ConfigError
 from simulator.record.python_state import PythonState
 from simulator.torch_internals import buffer_table, tree_leaves

@@ -17,7 +17,7 @@ from simulator import randomness
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
 from simulator.data.inputs import INPUT_IDS, name_of
-from simulator.engine.loader import Loader
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError, one_line
 from simulator.models.architecture import Architecture, CustomModel
 from simulator.models.arguments import Signature, is_mask, marks_padding, untaken

@@ -15,10 +15,10 @@ from simulator.notes import Notes, counted
 from simulator.tasks.implied import implied_task
 from simulator.tasks.pooled_scores import ONE_SIDED, usual_positive
 from simulator.tasks.segmentation import Segmentation
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 
-def with_labels_read(config: Config, source: Source, wanted: str) -> tuple[Task, Source]:
+def with_labels_read(config: Config, source: Source, wanted: str) -> tuple[TaskChoice, Source]:
     """The task that the labels imply, and the source with its targets for that. What is `wanted` may be `auto`."""
     task, notes, typed = config.task, Notes(source.notes), str(config.data.unlabelled)
     are_pictures = any(samples.y.ndim > 2 for samples in source.splits.values())

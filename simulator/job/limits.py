@@ -6,7 +6,7 @@ import numpy as np
 
 from simulator.choices import Custom
 from simulator.config.config import MOST_PROCESSES, Config
-from simulator.data.sources.reader import Reader
+from simulator.data.reader import Reader
 from simulator.errors import require
 from simulator.job.data import Population
 from simulator.job.execution import Execution

@@ -186,7 +186,7 @@ class _Training:
                 scores = self._scores_now()
                 self._metrics = {**self._metrics, **scores.metrics}
             if remaining and self._job.population.has_clients:
-                self._runner.watch.judge(fed.notes)
+                self._runner.activity.judge(fed.notes)
             if self._writer:
                 self._writer.notes(fed.notes)
         except (Interrupted, Diverged, NoClientsOnline, CallbackFailed):

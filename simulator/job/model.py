@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.aggregation.dp_sgd import DpSgd
+from simulator.components.dp_sgd import DpSgd
 from simulator.config.config import Config
 from simulator.data import channels
 from simulator.data.federated import FederatedData
-from simulator.engine.cost import Cost
-from simulator.engine.loader import Loader
-from simulator.engine.plan import Planner
+from simulator.engine.batches.loader import Loader
+from simulator.engine.batches.plan import Planner
+from simulator.engine.counting.cost import Cost
 from simulator.engine.stacked import trial
 from simulator.engine.trainer import smallest_batch
 from simulator.errors import ConfigError, one_line, require
 from simulator.federation.pipeline import unprotected
-from simulator.interface.algorithm import Algorithm, SetupContext
+from simulator.interface import Algorithm, SetupContext
 from simulator.job import compatibility, resume
 from simulator.job.data import Population, fit_channels, settle
 from simulator.job.forward_state import check_stateless
@@ -39,7 +39,7 @@ from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
 from simulator.tasks.classification import Binary, Classification
 from simulator.tasks.implied import check_implied
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def restore_model(config: Config, data: FederatedData, first: FirstModel) -> nn.
     return module
 
 
-def some_samples(data: FederatedData, task: Task, count: int) -> tuple[Tensor, Tensor]:
+def some_samples(data: FederatedData, task: TaskChoice, count: int) -> tuple[Tensor, Tensor]:
     """Training samples from all over the data, to try a model on."""
     loader = Loader(data, torch.device("cpu"))
     places = randomness.generator(0, "trial").choice(len(data.rows), count, replace=len(data.rows) < count)

@@ -11,7 +11,7 @@ from simulator.config.config import GROUPS, Config
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import Output, ending_of, first_of, hand_over
 from simulator.notes import Notes
-from simulator.tasks.task import Supervised, Task
+from simulator.tasks.task import Supervised, TaskChoice
 
 # These calculate with the logits before a loss sees them.
 ON_LOGITS = tuple(GROUPS["algorithm"][name] for name in ("feddct", "feddf", "fedgkt", "fedlc", "heterofl"))
@@ -54,7 +54,7 @@ def fitted_to_outputs(config: Config, module: nn.Module, x: Tensor, y: Tensor, o
     return replace(config, task=task)
 
 
-def output_of_trained(task: Task, module: nn.Module, x: Tensor) -> Output:
+def output_of_trained(task: TaskChoice, module: nn.Module, x: Tensor) -> Output:
     """For a module that only predicts."""
     if not (isinstance(task, Supervised) and task.needs_logits):
         return Output()

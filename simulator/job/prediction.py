@@ -14,7 +14,7 @@ from simulator.data.description import Description
 from simulator.data.federated import FederatedData
 from simulator.data.inputs import Inputs, Leaf
 from simulator.data.sources.raw import features_of
-from simulator.engine.loader import Loader
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 from simulator.job.model import model_to_predict
 from simulator.job.prepare import trained_of

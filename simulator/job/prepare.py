@@ -8,7 +8,7 @@ from simulator.choices import import_from
 from simulator.config import saved, schema
 from simulator.config.config import Config
 from simulator.data.checks.copies import trained_keys
-from simulator.data.sources.columns import Columns
+from simulator.data.tables.columns import Columns
 from simulator.errors import ConfigError, needs_memory
 from simulator.job import limits
 from simulator.job.attacks import check_attack

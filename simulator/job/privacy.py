@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.aggregation.dp_sgd import DpSgd
-from simulator.aggregation.privacy import Gaussian
-from simulator.components import HOST, seeded
+from simulator.components.dp_sgd import DpSgd
+from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
+from simulator.custom import HOST, seeded
 from simulator.data.federated import FederatedData
-from simulator.engine.loader import Loader
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 from simulator.notes import Notes
 from simulator.tasks.classification import Classification
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 from simulator.torch_internals import tree_leaves, tree_map_only
 
 IF_PUBLIC = "If the data is a public benchmark, add data.public=true"
@@ -73,7 +73,7 @@ def _check_attack(config: Config) -> None:
         )
 
 
-def _check_each_sample_counts_alone(task: Task, data: FederatedData, module: nn.Module) -> None:
+def _check_each_sample_counts_alone(task: TaskChoice, data: FederatedData, module: nn.Module) -> None:
     """DP-SGD shows the model and the loss one sample at a time. A batch's gradient must be their mean or their sum."""
     rows, loader, was_training = data.seen_rows, Loader(data, HOST), module.training
     of_classes = np.unique(data.y[rows], return_index=True)[1][:CLASSES]
@@ -100,7 +100,7 @@ def _check_each_sample_counts_alone(task: Task, data: FederatedData, module: nn.
     module.train(was_training)
 
 
-def _loss_reads_others(task: Task, output: Any, y: Tensor) -> bool:
+def _loss_reads_others(task: TaskChoice, output: Any, y: Tensor) -> bool:
     """Whether the first sample's gradient changes with the others. It shows a term too small for the whole gradient."""
 
     def of_first(rows: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def _loss_reads_others(task: Task, output: Any, y: Tensor) -> bool:
     return bool((among_others - among_copies).norm() > LOSS_TOLERANCE * among_others.norm())
 
 
-def _gradient(task: Task, module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+def _gradient(task: TaskChoice, module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     if (loss := task.losses(module(x.clone()), y).mean()).requires_grad:
         loss.backward()
     trained = [p for p in module.parameters() if p.requires_grad]

@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from simulator.aggregation.dp_sgd import DpSgd
 from simulator.choices import import_from
-from simulator.components import ComponentContexts, CustomComponent
-from simulator.engine.chunks import Splits
-from simulator.engine.loader import Loader
+from simulator.components.dp_sgd import DpSgd
+from simulator.custom import ComponentContexts, CustomComponent
+from simulator.engine.batches.chunks import Splits
+from simulator.engine.batches.loader import Loader
 from simulator.engine.route import Route
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked.trainer import StackedTrainer
@@ -31,7 +31,7 @@ from simulator.federation.variants import Variants
 from simulator.job.attacks import training_loader
 from simulator.job.attributes import AttributeWatch
 from simulator.job.compatibility import note_shared_batches
-from simulator.job.effects import Watch
+from simulator.job.effects import Activity
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
 from simulator.models.building import try_out
@@ -97,13 +97,13 @@ class Runner:
         )
         if central := self.algorithm.central(config.local, trainer.module):
             fed.central = Central(fed, *central)
-        self.watch = Watch(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
+        self.activity = Activity(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
         if not config.attack.falsifies:
-            self.watch.settings = [each for each in job.settings if not each.startswith("attack=")]
+            self.activity.settings = [each for each in job.settings if not each.startswith("attack=")]
         if config.eval.finetune.epochs:
-            self.watch.events.add("momentum")  # Those steps are no part of a round.
+            self.activity.events.add("momentum")  # Those steps are no part of a round.
         if config.privacy.adds_noise and not config.data.public:
-            self.watch.events.add("server data")  # Scaling, categories and class weights come from it.
+            self.activity.events.add("server data")  # Scaling, categories and class weights come from it.
         self.close = fed.clients.close
         weights = {} if job.checkpoint else trainer.layout.copy()
         self.state = (
@@ -130,7 +130,7 @@ class Runner:
 
         state = run_round(self.fed, self.state, train)
         self.fed.end()
-        self.watch.add(number, self.fed.stats, self.state, state)
+        self.activity.add(number, self.fed.stats, self.state, state)
         load_frozen(self.fed.trainer.module, state, self.state)
         yield state
         self.attributes.check(self.fed.group, self.fed.notes)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from simulator.choices import Custom, locate
+from simulator.data.reader import Purpose, Reader
 from simulator.data.samples import Source
-from simulator.data.sources.reader import Purpose, Reader
 from simulator.runtime.memory import host_memory
 from simulator.runtime.sharing import attach, share
 

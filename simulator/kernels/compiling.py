@@ -16,7 +16,7 @@ from torch import Tensor
 
 from simulator.kernels.operators import RULES
 from simulator.kernels.program import NoKernel, Operand, Program, run_steps
-from simulator.record.graph import Call, Graph, Value, as_list
+from simulator.record.graph import Call, Record, Value, as_list
 
 MEMORY, LINE = 2**26, 64
 BYTES_A_CALL = 2**16
@@ -25,12 +25,12 @@ BYTES_A_CALL = 2**16
 FASTER_IN_TORCH = {"exp", "expm1", "log", "tanh", "sigmoid"}
 
 
-def has_kernels(graph: Graph) -> bool:
+def has_kernels(graph: Record) -> bool:
     """Judged by the operators' names alone."""
     return all(call.operator.is_view or call.name.removesuffix("_") in (*RULES, "rand") for call in graph.calls)
 
 
-def compiled(graph: Graph, places: dict[int, tuple[int, int]]) -> Program | None:
+def compiled(graph: Record, places: dict[int, tuple[int, int]]) -> Program | None:
     """`places` has the slot and the offset in bytes of each storage that the record doesn't make itself."""
     program, places = Program(), dict(places)
     calls = with_addends([call for call in graph.calls if not call.operator.is_view])
@@ -109,7 +109,7 @@ def has_types(call: Call, name: str) -> bool:
     )
 
 
-def mixed(graph: Graph) -> list[Callable[[], object]] | None:
+def mixed(graph: Record) -> list[Callable[[], object]] | None:
     """What to call in turn, in place of a bound record. None if its values are too large for that to pay."""
     calls = with_addends([call for call in graph.calls if _computes(call)])
     if (tensor := _placed(graph, calls)) is None:
@@ -154,7 +154,7 @@ def _has_kernel(call: Call, operand: Callable[[Value], Operand]) -> bool:
     return True
 
 
-def _placed(graph: Graph, calls: list[Call]) -> Callable[[Value], Tensor] | None:
+def _placed(graph: Record, calls: list[Call]) -> Callable[[Value], Tensor] | None:
     """The tensor for each value, unless they don't fit. Memory that was freed last is taken first."""
     homes = {
         value.storage: (tensor.untyped_storage(), (int(tensor.storage_offset()) - value.offset) * tensor.itemsize)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simulator.kernels import convolution
 from simulator.kernels.operators import multiply
-from simulator.record.graph import Call, Graph, Value
+from simulator.record.graph import Call, Record, Value
 
 # These never decrease, so they give the same after a max-pooling as before it, on a quarter of the numbers.
 RISING = {"relu": "threshold_backward", "leaky_relu": "leaky_relu_backward", "tanh": "tanh_backward"}
@@ -19,7 +19,7 @@ RISING = {"relu": "threshold_backward", "leaky_relu": "leaky_relu_backward", "ta
 SMALLEST_PRODUCT = 2**17
 
 
-def with_pooled_convolutions(graph: Graph) -> Graph:
+def with_pooled_convolutions(graph: Record) -> Record:
     """In a functional record: a convolution, perhaps an activation, and 2x2 max-pooling as one, in both passes."""
     users = collections.defaultdict[Value | None, list[Call | None]](list)
     for call in graph.calls:
@@ -100,7 +100,7 @@ def _fused(forward: list[Call], backward: list[Call]) -> dict[Call, list[Call]]:
     return swaps
 
 
-def with_products(graph: Graph) -> Graph:
+def with_products(graph: Record) -> Record:
     """The last rewrite: its products are no longer operators of torch."""
     return replace(graph, calls=[_product(call) for call in graph.calls])
 

@@ -1,1 +1,1 @@
-"""The built-in models, which size themselves from the data, and the user's own."""
+"""Making a run's module: a built-in network, or the user's own, fitted to the data."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simulator.choices import Choice, option
-from simulator.components import Context, CustomComponent, seed_from
+from simulator.custom import Context, CustomComponent, seed_from
 
 
 class Selection:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from simulator.data.federated import FederatedData, hash_of
-from simulator.data.files.tables.formats import open_table
-from simulator.data.files.tables.table import Table, plain_name, trimmed
+from simulator.data.files.decoding import plain_name
+from simulator.data.tables.formats import open_table
+from simulator.data.tables.table import Table, trimmed
 from simulator.errors import ConfigError, nearest
 from simulator.notes import Notes
 
@@ -83,8 +84,8 @@ def _columns(table: Table, names: list[str]) -> tuple[list[int], list[str], dict
     """Each row's line and client, and the named columns."""
     import pyarrow as pa
 
-    from simulator.data.files.tables import numbers
-    from simulator.data.files.tables.profile import OTHER, Profile, add_rows
+    from simulator.data.tables import numbers
+    from simulator.data.tables.profile import OTHER, Profile, add_rows
 
     wanted = [table.find(name, KEY) for name in ("client", *names)]
     if not (chunks := list(table.chunks(wanted))):

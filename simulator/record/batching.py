@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulator.record.graph import Call, Graph, Value, as_list, mapped, named
+from simulator.record.graph import Call, Record, Value, as_list, mapped, named
 from simulator.torch_internals import has_kernel
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ class OfStacks:
         self.__name__, self.function = name, function
 
 
-def run_stacked(graph: Graph, own: dict[Value, Tensor], shared: dict[Value, Tensor]) -> list[Tensor]:
+def run_stacked(graph: Record, own: dict[Value, Tensor], shared: dict[Value, Tensor]) -> list[Tensor]:
     """The outputs [K, ...], for inputs of the clients' `own` [K, ...] and `shared` ones."""
     clients = len(next(iter(own.values())))
     stacks = _Stacks(clients, set(own if clients > 1 else ()))
@@ -38,7 +38,7 @@ def run_stacked(graph: Graph, own: dict[Value, Tensor], shared: dict[Value, Tens
     ]
 
 
-def is_dense(graph: Graph) -> bool:
+def is_dense(graph: Record) -> bool:
     """Whether stacking it takes only matrix products and the plainest operators."""
     return all(_rule(call.operator) not in (_by_torch, *_OF_IMAGES) for call in graph.calls if call.inputs)
 

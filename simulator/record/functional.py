@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from simulator.record.draws import NotRecordable
-from simulator.record.graph import Call, Graph, Value
+from simulator.record.graph import Call, Record, Value
 from simulator.record.recorder import unrecorded
 from simulator.torch_internals import schema_of
 
 aten = torch.ops.aten
 
 
-def functional(graph: Graph) -> tuple[Graph, dict[Value, Value]]:
+def functional(graph: Record) -> tuple[Record, dict[Value, Value]]:
     """Also gives the new value of each input that the record changes. No call is dropped yet."""
     rewriter = _Rewriter()
     for call in graph.calls:

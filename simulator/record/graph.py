@@ -71,7 +71,7 @@ Perform = Callable[[Call, list[Any], dict[str, Any]], Any]
 
 
 @dataclass(eq=False)
-class Graph:
+class Record:
     inputs: list[Value]
     calls: list[Call]
     outputs: list[Value]
@@ -109,7 +109,7 @@ class Graph:
                 del tensors[value]
         return [tensors[value] for value in self.outputs]
 
-    def bound(self, given: Mapping[Value, Tensor]) -> "Graph":
+    def bound(self, given: Mapping[Value, Tensor]) -> "Record":
         """The same, always on these tensors. Their views are made now, and not in each run."""
         tensors, calls = {**self.constants, **given}, []
         for call in self.calls:
@@ -120,7 +120,7 @@ class Graph:
                 calls.append(call)
         return replace(self, inputs=[], calls=calls, _bound=tensors)
 
-    def giving(self, outputs: Sequence[Value]) -> "Graph":
+    def giving(self, outputs: Sequence[Value]) -> "Record":
         """Only the calls that these outputs need, and those that write."""
         needed, kept = set(outputs), []
         for call in reversed(self.calls):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from simulator.record.graph import Call, Graph, Value, as_list, mapped
+from simulator.record.graph import Call, Record, Value, as_list, mapped
 
 RESHAPES = {"view", "unsqueeze", "squeeze"}
 # These only move or repeat numbers, or take no more than a shape from their input.
@@ -71,7 +71,7 @@ class Padding:
         return known[size]
 
 
-def pads_alike(one: Graph, other: Graph, sizes: tuple[int, int], trusted: Collection[Value] = ()) -> bool:
+def pads_alike(one: Record, other: Record, sizes: tuple[int, int], trusted: Collection[Value] = ()) -> bool:
     """For two functional records of batches of these sizes. What `one` computes from `trusted` inputs is not judged."""
     if len(one.calls) != len(other.calls):
         return False

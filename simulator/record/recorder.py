@@ -18,7 +18,7 @@ from simulator import randomness
 from simulator.record.draws import Drawing, NotRecordable
 from simulator.record.graph import (
     Call,
-    Graph,
+    Record,
     Value,
     as_list,
     leaves,
@@ -60,7 +60,7 @@ def record(
     *,
     hidden: Iterable[Tensor] = (),
     keeps_lstm: bool = False,
-) -> Graph:
+) -> Record:
     """Of `function(*inputs)`, which may write to the inputs. No generator has moved afterwards.
 
     If it fills a cache, it is called again, so that the record doesn't depend on whether the cache was full.
@@ -105,7 +105,7 @@ class _Recorder(Drawing):
         self._values: dict[Hashable, Value] = {}
         self._own: dict[int, StorageWeakRef] = {}
         """The storages of the inputs and the results. A weak reference keeps each one's number from being reused."""
-        self.graph = Graph(list(map(self._new_value, inputs)), [], [])
+        self.graph = Record(list(map(self._new_value, inputs)), [], [])
         self._varying = {*self._own, *hidden}
         """Those that depend on an input or a draw."""
         self._draws: dict[bytes, Tensor | None] = {self._generator_state(): None}

@@ -14,7 +14,7 @@ from simulator.reports.comparison import UNITS, Comparison
 from simulator.reports.figures import MOST_LINES, MOST_PANELS, drawn, drawn_panels, fits
 from simulator.reports.latex import fitted_tabular, plain_tabular
 from simulator.reports.panels import Panels
-from simulator.reports.tables import Table
+from simulator.reports.tables import PaperTable
 from simulator.runs.files import as_csv, replace_file, writing
 
 # The hashes of a report's files, by which a later report knows that the user hasn't changed them.
@@ -39,7 +39,7 @@ def overview_files(comparison: Comparison) -> dict[str, bytes | str]:
 
 
 def paper_files(
-    tables: Mapping[str, Table], figures: Mapping[str, Panels], width: float, notes: Notes
+    tables: Mapping[str, PaperTable], figures: Mapping[str, Panels], width: float, notes: Notes
 ) -> dict[str, bytes | str]:
     """The tables and the figures are given by their files' names, without an ending."""
     files: dict[str, bytes | str] = {}
@@ -71,7 +71,11 @@ def listing(names: Iterable[str], out: Path) -> str:
 
 
 def report_page(
-    comparison: Comparison, method: str, tables: Sequence[Table], figures: Sequence[Panels], warnings: Sequence[str]
+    comparison: Comparison,
+    method: str,
+    tables: Sequence[PaperTable],
+    figures: Sequence[Panels],
+    warnings: Sequence[str],
 ) -> bytes:
     runs = [run for group in comparison.groups for run in group.runs]
     listed = [[str(run.path), run.status, run.settings.get("note") or "", str(run.rounds_done)] for run in runs]

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from simulator.errors import printable
-from simulator.reports.tables import Cell, Table
+from simulator.reports.tables import Cell, PaperTable
 from simulator.reports.text import wrapped
 
 SIGNS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -55,7 +55,7 @@ def plain_tabular(rows: Sequence[Sequence[str]], labels: int) -> str:
     return "\n".join([r"% Needs \usepackage{booktabs}. The table that fits a column is paper/table.tex.", *lines, ""])
 
 
-def fitted_tabular(table: Table, width: float) -> str:
+def fitted_tabular(table: PaperTable, width: float) -> str:
     """Laid out for a column of `width` points, by an estimate. LaTeX then scales it down if it is still too large."""
     cell = max(
         _width(text) * (1.15 if c.is_bold else 1) for own in table.cells for c in own for text in (c.text, c.interval)

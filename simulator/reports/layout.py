@@ -118,7 +118,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Grid:
     axes: Axes
     corner: str
     """The heading of the rows' headings."""
@@ -128,7 +128,7 @@ class Layout:
     """By row and column."""
 
     @classmethod
-    def of(cls, groups: Sequence[RunGroup], axes: Axes, options: ReportOptions, notes: Notes) -> "Layout":
+    def of(cls, groups: Sequence[RunGroup], axes: Axes, options: ReportOptions, notes: Notes) -> "Grid":
         """No two groups share a cell: whatever else tells them apart is added to the heading of what is compared."""
         keys = sorted(differing(groups), key=lambda key: within(key, options.over))
         compared, others = (axes.columns, axes.rows) if axes.is_transposed else (axes.rows, axes.columns)

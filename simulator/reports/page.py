@@ -7,7 +7,7 @@ from html import escape
 from simulator.reports.charts import Chart
 from simulator.reports.figures import drawn, drawn_panels, fits
 from simulator.reports.panels import Panels
-from simulator.reports.tables import Table
+from simulator.reports.tables import PaperTable
 
 PANELS_WIDTH = 520  # In points, before the page stretches them.
 STYLE = """
@@ -60,7 +60,7 @@ def table(rows: Sequence[Sequence[str]], labels: int) -> str:
     return _scrolling(lines)
 
 
-def paper_table(given: Table) -> str:
+def paper_table(given: PaperTable) -> str:
     header = "".join(element("th", text, "" if place else "label") for place, text in enumerate(given.header))
     rows = (
         element("td", heading, "label") + "".join(element("td", str(c), "best" if c.is_bold else "") for c in cells)

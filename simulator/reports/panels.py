@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from simulator.reports.charts import AXES, Chart, Series, mean_curve
 from simulator.reports.comparison import UNITS, endings
-from simulator.reports.layout import Layout
+from simulator.reports.layout import Grid
 from simulator.reports.names import METHOD
 from simulator.reports.pivot import Scale
 
@@ -18,7 +18,7 @@ class Panels:
     shares_y: bool
 
     @classmethod
-    def of(cls, layout: Layout, scale: Scale, against: str, methods: Sequence[str]) -> "Panels":
+    def of(cls, layout: Grid, scale: Scale, against: str, methods: Sequence[str]) -> "Panels":
         """`methods` are all those that were found, so that a filter changes no method's style."""
         is_transposed, lines = layout.axes.is_transposed, layout.compared
         names = [{group.name(METHOD) for group in line.groups} for line in lines]

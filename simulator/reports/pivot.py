@@ -10,10 +10,10 @@ from simulator.errors import ConfigError
 from simulator.notes import Notes, counted, some
 from simulator.reports.comparison import endings, endings_of, moments
 from simulator.reports.grouping import RunGroup
-from simulator.reports.layout import Layout, nearest_heading
+from simulator.reports.layout import Grid, nearest_heading
 from simulator.reports.names import is_fraction, title_of
 from simulator.reports.options import ReportOptions
-from simulator.reports.tables import DAGGER, Cell, Table
+from simulator.reports.tables import DAGGER, Cell, PaperTable
 
 CONFIDENCE = 0.95
 Place = tuple[int, int]
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
     """For the CSV file."""
 
 
-def means_table(layout: Layout, scales: Sequence[Scale], chosen: Sequence[str], options: ReportOptions) -> Table:
+def means_table(layout: Grid, scales: Sequence[Scale], chosen: Sequence[str], options: ReportOptions) -> PaperTable:
     """`chosen` are the keys that were tuned."""
     most = max(len(group.runs) for group in layout.cells.values())
 
@@ -82,7 +82,7 @@ def means_table(layout: Layout, scales: Sequence[Scale], chosen: Sequence[str], 
     return _table(layout, scales, entries, fields, caption, "the best", f"Fewer than {most} finished runs.")
 
 
-def paired_table(layout: Layout, scales: Sequence[Scale], options: ReportOptions, notes: Notes) -> Table:
+def paired_table(layout: Grid, scales: Sequence[Scale], options: ReportOptions, notes: Notes) -> PaperTable:
     """Runs with the same seeds had the same split, cohorts and batches, so their differences vary less than they do."""
     name, axis = str(options.baseline), int(layout.axes.is_transposed)
     called = {place for place, line in enumerate(layout.compared) if line.answers_to(name)}
@@ -132,7 +132,7 @@ def _difference(differences: list[float], scale: Scale, most: int) -> Entry:
 
 
 def _table(
-    layout: Layout,
+    layout: Grid,
     scales: Sequence[Scale],
     entries: Callable[[Scale, dict[Place, RunGroup]], dict[Place, Entry]],
     fields: Sequence[str],
@@ -140,7 +140,7 @@ def _table(
     bold: str,
     footnote: str,
     left_out: set[int] | None = None,
-) -> Table:
+) -> PaperTable:
     """`entries` fills the cells of one contest. `left_out` are places among the compared lines."""
     rows, columns = (
         {
@@ -159,7 +159,9 @@ def _table(
     cells = [[entry.cell for entry in own] for own in body]
     caption += f" Bold: {bold}." if any(cell.is_bold for own in cells for cell in own) else ""
     footnote = f"{DAGGER} {footnote}" if any(cell.is_marked for own in cells for cell in own) else ""
-    return Table(layout.corner, [line.heading for line in rows.values()], headings, cells, caption, footnote, records)
+    return PaperTable(
+        layout.corner, [line.heading for line in rows.values()], headings, cells, caption, footnote, records
+    )
 
 
 def _losses(group: RunGroup, count: int) -> str:

@@ -6,17 +6,16 @@ from pathlib import Path
 from simulator.errors import ConfigError, warn
 from simulator.notes import Notes
 from simulator.reports import files
-from simulator.reports.comparison import Comparison, metrics_to_show, usual_target
-from simulator.reports.fairness import check_comparable
+from simulator.reports.comparison import Comparison, check_comparable, metrics_to_show, usual_target
 from simulator.reports.grouping import RunGroup, differing, grouped
-from simulator.reports.layout import Axes, Layout
+from simulator.reports.layout import Axes, Grid
 from simulator.reports.names import METHOD, name_of
 from simulator.reports.options import ReportOptions, filtered
 from simulator.reports.panels import Panels
 from simulator.reports.pivot import Scale, means_table, paired_table
 from simulator.reports.reading import Run, find_runs
 from simulator.reports.selection import Winner, described, extreme, scored, selected
-from simulator.reports.tables import Table
+from simulator.reports.tables import PaperTable
 from simulator.reports.text import aligned
 from simulator.runs import folder
 from simulator.runs.progress import say
@@ -43,7 +42,7 @@ def choose_settings(folders: Sequence[Path], options: ReportOptions, notes: Note
     return selected(groups, Axes.of(groups, options), options, notes).winners
 
 
-def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | None = None) -> dict[str, Table]:
+def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | None = None) -> dict[str, PaperTable]:
     """Print the tables and the warnings for the runs under these folders, and write the files to `out`.
 
     Returns the paper's tables by their files' names.
@@ -62,7 +61,7 @@ def write_report(folders: Sequence[Path], options: ReportOptions, out: Path | No
     if comparison.target is not None and len(comparison.metrics) > 1:
         method += f" The target is for {metrics[0]}."
 
-    layout = Layout.of(groups, axes, options, notes)
+    layout = Grid.of(groups, axes, options, notes)
     scales = {metric: Scale.of(metric, groups, options) for metric in comparison.metrics}
     shown = [scales[metric] for metric in (metrics if options.metric else metrics[:1])]
     tables = {"table": means_table(layout, shown, chosen, options)}
@@ -97,7 +96,7 @@ def _comparison(groups: list[RunGroup], keys: list[str], metrics: list[str], opt
 
 
 def _figures(
-    layout: Layout, scales: dict[str, Scale], costs: Sequence[str], runs: Sequence[Run]
+    layout: Grid, scales: dict[str, Scale], costs: Sequence[str], runs: Sequence[Run]
 ) -> dict[tuple[str, str], Panels]:
     """Those that have anything to show, by their metric and their file's name."""
     methods = sorted({name_of(run.settings, METHOD) for run in runs if run.settings}, key=str.casefold)

@@ -106,7 +106,7 @@ class Winner:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Tuning:
     winners: list[Winner]
     kept: list[RunGroup]
     """The winners' groups, and all those of a method that has no finished run."""
@@ -114,7 +114,7 @@ class Selection:
     """Those that were chosen."""
 
 
-def selected(groups: list[RunGroup], axes: Axes, options: ReportOptions, notes: Notes) -> Selection:
+def selected(groups: list[RunGroup], axes: Axes, options: ReportOptions, notes: Notes) -> Tuning:
     """Of the groups that differ only in the keys to choose, the one with the best mean of `options.select`."""
     metric, keys = str(options.select), differing(groups)
     _check(groups, metric, options.over)
@@ -145,7 +145,7 @@ def selected(groups: list[RunGroup], axes: Axes, options: ReportOptions, notes: 
     for edge, where in edges.items():
         notes.warn(f"{edge}, so a better one may lie beyond" + (f" (for {some(where)})" if any(where) else ""))
     chosen = options.over or dict.fromkeys(key for winner in winners for key in winner.settings)
-    return Selection(winners, kept, list(chosen))
+    return Tuning(winners, kept, list(chosen))
 
 
 def _check(groups: Sequence[RunGroup], metric: str, over: Sequence[str]) -> None:

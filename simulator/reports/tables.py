@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     corner: str
     rows: list[str]
     columns: list[tuple[str, ...]]

@@ -4,23 +4,26 @@ Client state is saved in generations. Each holds the clients that changed since 
 that are not much larger. So a checkpoint's average cost follows what changed, and the generations stay few.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from simulator.choices import Count, Whole
-from simulator.components import HOST
+from simulator.custom import HOST
 from simulator.errors import RunError, system_errors
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
 from simulator.models.tying import named_aliases
-from simulator.runs import checkpoints, migrate, trees
+from simulator.runs import checkpoints, migrate
 from simulator.runs.checkpoints import SERVER, Checkpoint
 from simulator.runtime import signals
 
@@ -116,9 +119,9 @@ class Checkpointer:
                 raise RunError(f"rank 0 can't see {name} in {self._root}: all nodes must share the run folder")
         tensors: dict[str, Tensor] = {}
         manifest = {**progress, **self._identity(), "files": self._checksums}
-        manifest |= {"clients": self._generations, "state": trees.encode(state, tensors, trainer.loader.device)}
+        manifest |= {"clients": self._generations, "state": encode(state, tensors, trainer.loader.device)}
         if self._fed.components.states:
-            manifest["parts"] = trees.encode(self._fed.components.states, tensors, HOST, "parts")
+            manifest["parts"] = encode(self._fed.components.states, tensors, HOST, "parts")
         checkpoints.commit(self._root, manifest, safetensors.torch.save(tensors))
         checkpoints.prune(self._root, self._settings.keep)
 
@@ -153,8 +156,8 @@ def restore(checkpoint: Checkpoint, fed: Federation) -> State:
             )
     tensors = safetensors.torch.load_file(checkpoint.file(SERVER))
     if "parts" in checkpoint.manifest:
-        fed.components.states = trees.decode(checkpoint.manifest["parts"], tensors, HOST)
-    state = dict(trees.decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
+        fed.components.states = decode(checkpoint.manifest["parts"], tensors, HOST)
+    state = dict(decode(checkpoint.manifest["state"], tensors, fed.trainer.loader.device))
     stale = named_aliases(fed.trainer.module).keys() & state["model"].keys()
     return migrate.without_aliases(state, stale) if stale else state
 
@@ -166,3 +169,50 @@ def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         frozen = safetensors.torch.load_file(checkpoint.file(FROZEN)) if FROZEN in checkpoint.manifest["files"] else {}
     prefixes = "model/", f"{CHANGED_FROZEN}/"
     return frozen | {name.partition("/")[2]: t for name, t in server.items() if name.startswith(prefixes)}
+
+
+def encode(value: Any, tensors: dict[str, Tensor], device: torch.device, path: str = "") -> Any:
+    """Adds the tensors to `tensors`, named by their paths, such as `model/head.weight`."""
+
+    def below(key: object, item: Any) -> Any:
+        return encode(item, tensors, device, f"{path}/{key}" if path else str(key))
+
+    if isinstance(value, Tensor):
+        while path in tensors:
+            path += "'"
+        tensors[path] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        on_host = value.dtype == torch.float64 or value.device.type != device.type
+        return {"host_tensor" if on_host else "tensor": path}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        (name,) = encode(torch.from_numpy(np.array(value)), tensors, device, path).values()
+        return {"array" if isinstance(value, np.ndarray) else "scalar": name}
+    if type(value) is float and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [below(place, item) for place, item in enumerate(value)]}
+    if isinstance(value, dict) and all(type(key) in (str, int) or isinstance(key, np.integer) for key in value):
+        return {"dict": [[key if type(key) is str else int(key), below(key, item)] for key, item in value.items()]}
+    raise RunError(
+        f"the server state holds a {type(value).__name__} at '{path}', which a checkpoint can't keep: "
+        "use tensors, arrays, numbers, text, lists and dictionaries"
+    )
+
+
+def decode(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind in ("tensor", "host_tensor"):
+        # A copy is aligned as every other tensor is, and kernels may round by alignment.
+        return tensors[content].to(device if kind == "tensor" else "cpu", copy=True)
+    if kind in ("array", "scalar"):
+        array = tensors[content].numpy().copy()
+        return array if kind == "array" else array[()]
+    if kind == "float":
+        return float(content)
+    if kind == "dict":
+        return {key: decode(item, tensors, device) for key, item in content}
+    items = [decode(item, tensors, device) for item in content]
+    return tuple(items) if kind == "tuple" else items

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simulator.data.files.tables.delimited import NUMBER
+from simulator.data.tables.delimited import NUMBER
 from simulator.runs import checkpoints, folder
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from simulator.choices import Choice, option
 from simulator.errors import ConfigError, require
+from simulator.runtime.amp import ApexTraining, NativeTraining, OptimizerSpec, load_amp, native_setting
 from simulator.runtime.devices import Devices, describe
-from simulator.runtime.drivers import ApexDriver, Driver, OptimizerSpec, load_amp, native_setting
 from simulator.runtime.platforms import platform_of
 
 # Where a dynamic scale starts. The usual 2**16 overflows at once with small batches, and a client that takes a few
@@ -49,8 +49,8 @@ class Precision(Choice):
         """Why clients can't be stacked in this precision, if they can't."""
         return None
 
-    def driver(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> Driver:
-        return Driver(module, spec, device, self.dtype)
+    def training(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> NativeTraining:
+        return NativeTraining(module, spec, device, self.dtype)
 
 
 @option("precision=bf16")
@@ -91,8 +91,8 @@ class Apex(Fp16):
     def serial_because(self) -> str | None:
         return "Apex drives one model with one optimiser"
 
-    def driver(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> Driver:
+    def training(self, module: nn.Module, spec: OptimizerSpec, device: torch.device) -> NativeTraining:
         if self.opt_level == "O0" and spec.fused:
-            return Driver(module, spec, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
+            return NativeTraining(module, spec, device, None)  # The same maths. Apex's fused optimisers need O1 or O2.
         scale = FIRST_SCALE if self.scaling == "dynamic" else self.scaling or 1.0
-        return ApexDriver(module, spec, device, self.opt_level, scale)
+        return ApexTraining(module, spec, device, self.opt_level, scale)

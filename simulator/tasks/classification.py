@@ -12,7 +12,7 @@ from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of, widened
-from simulator.tasks.task import OUTPUT, Supervised, Task, described
+from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
 from simulator.torch_internals import tree_map_only
 
 
@@ -39,7 +39,7 @@ class Classification(Supervised):
     def smooths_labels(self) -> bool:
         return self.loss is None
 
-    def fitted(self, data: FederatedData) -> Task:
+    def fitted(self, data: FederatedData) -> TaskChoice:
         """Balanced weights give each class that the training rows hold the same total, and average 1."""
         task = replace(self, has_unlabelled=bool(data.y.min(initial=0) < 0))
         if self.class_weights == "none":
@@ -137,7 +137,7 @@ class MultiLabel(Supervised):
 
     takes, pooled, needs_logits = "multi_label", ("f1", "auroc"), True
 
-    def fitted(self, data: FederatedData) -> Task:
+    def fitted(self, data: FederatedData) -> TaskChoice:
         targets = (data.target, *(split.target for split in data.held_out.values()))
         has_unknown = any(bool((target < 0).any()) for target in targets if target is not None)
         if has_unknown and self.loss and self.loss_takes_logits:

@@ -21,7 +21,7 @@ from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.models.embedder import Embedder, Projected
-from simulator.tasks.task import Measure, Survey, Task
+from simulator.tasks.task import Measure, Survey, TaskChoice
 
 # The neighbours' votes are weighted by exp(cos / this), as in Wu et al., arXiv 1805.01978.
 VOTE_TEMPERATURE = 0.07
@@ -30,7 +30,7 @@ NEVER = -1e30
 
 
 @dataclass(frozen=True)
-class SelfSupervised(Task):
+class SelfSupervised(TaskChoice):
     head: str | None
     width: Count
     layers: Count

@@ -15,7 +15,7 @@ from simulator.tasks.custom import BARE, CustomTask
 from simulator.tasks.next_token import NextToken
 from simulator.tasks.regression import Regression
 from simulator.tasks.segmentation import Segmentation
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 TRIED = 256
 
@@ -23,12 +23,12 @@ TRIED = 256
 class OtherTask(Exception):
     """The model shows that `task=auto` means another task than the data alone implied."""
 
-    def __init__(self, task: Task, reason: str) -> None:
+    def __init__(self, task: TaskChoice, reason: str) -> None:
         super().__init__(f"the task is {task.name}, since {reason}")
         self.task = task
 
 
-def implied_task(task: Task, name: str) -> Task:
+def implied_task(task: TaskChoice, name: str) -> TaskChoice:
     """The task `name` with the settings of `task`, if that is `auto`."""
     if task.name != "auto":
         return task
@@ -46,7 +46,7 @@ def implied_task(task: Task, name: str) -> Task:
     return kinds[name](task.loss, name=name, is_implied=True) if name in kinds else task
 
 
-def check_implied(task: Task, data: FederatedData, output: Any, metrics: Sequence[str]) -> None:
+def check_implied(task: TaskChoice, data: FederatedData, output: Any, metrics: Sequence[str]) -> None:
     """Raise OtherTask if a model with this output for a batch is for another task. `metrics` are the extra ones."""
     if not task.is_implied or not isinstance(output, Tensor) or not output.dim():
         return
@@ -60,11 +60,11 @@ def check_implied(task: Task, data: FederatedData, output: Any, metrics: Sequenc
             raise OtherTask(_bare_custom(task.loss), reason)
 
 
-def _bare_custom(loss: str | None) -> Task:
+def _bare_custom(loss: str | None) -> TaskChoice:
     return CustomTask(loss=loss, _target_=BARE, arguments={}, name="custom")
 
 
-def _has_spare_output(task: Task, y: np.ndarray) -> bool:
+def _has_spare_output(task: TaskChoice, y: np.ndarray) -> bool:
     """Whether the user's loss passes over some of the outputs, and uses others."""
     output = torch.rand(y.shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
     try:

@@ -12,7 +12,7 @@ from simulator.data.federated import FederatedData
 from simulator.data.sources.text_rows import UNKNOWN
 from simulator.data.sources.tokens import NO_TOKEN
 from simulator.errors import ConfigError
-from simulator.tasks.task import Supervised, Task
+from simulator.tasks.task import Supervised, TaskChoice
 
 
 @option("task=next_token")
@@ -33,7 +33,7 @@ class NextToken(Supervised):
             raise ConfigError("task=next_token: token ids take neither data.augment nor data.normalize")
         return replace(data, keep_integers=True)
 
-    def fitted(self, data: FederatedData) -> Task:
+    def fitted(self, data: FederatedData) -> TaskChoice:
         assert data.target is not None
         unknown = data.encoding["words"].index(UNKNOWN) if "words" in data.encoding else None
         return replace(self, last_only=bool((data.target[:, :-1] == NO_TOKEN).all()), unknown=unknown)

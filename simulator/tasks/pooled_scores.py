@@ -11,7 +11,7 @@ from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, nearest
 from simulator.models.outputs import Output
 from simulator.notes import Notes, typed
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 """Of the outputs [N, ...] and the targets. None where it is not defined."""
@@ -26,7 +26,7 @@ ONE_SIDED = {"auprc", "f1"}
 PAIRS = "0 1,-1 1,no yes,n y,false true,f t,negative positive,neg pos,- +,absent present,normal abnormal"
 
 
-def pooled_scores(names: Sequence[str], task: Task, data: FederatedData, notes: Notes) -> dict[str, Score]:
+def pooled_scores(names: Sequence[str], task: TaskChoice, data: FederatedData, notes: Notes) -> dict[str, Score]:
     """Those that the task always has, and those asked for, by the names under which they are reported."""
     found: dict[str, Score] = {}
     shorts = {name: name.removeprefix(LIVE).rpartition(".")[2] for name in names}

@@ -14,7 +14,7 @@ from torch import Tensor
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
-from simulator.tasks.task import OUTPUT, Supervised, Task, described
+from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
 
 LARGE = 10  # Standardised targets seldom reach this.
 
@@ -29,7 +29,7 @@ class Regression(Supervised):
     def fitted_data(self, data: FederatedData) -> FederatedData:
         return data if self.loss is None else replace(data, target_scaling=None)
 
-    def fitted(self, data: FederatedData) -> Task:
+    def fitted(self, data: FederatedData) -> TaskChoice:
         shift, divisor = data.target_scaling or (np.zeros(1, np.float32), np.ones(1, np.float32))
         return replace(self, shift=torch.tensor(shift), divisor=torch.tensor(divisor))
 

@@ -15,7 +15,7 @@ from simulator.data.federated import FederatedData
 from simulator.data.masks import IGNORED, OUTSIDE
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import widened
-from simulator.tasks.task import OUTPUT, Supervised, Task, described
+from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
 
 
 @option("task=segmentation")
@@ -45,7 +45,7 @@ class Segmentation(Supervised):
             raise ConfigError(f"data.augment: can't move masks of shape {shape} with pictures of {sides} pixels")
         return replace(data, augmentation=replace(augmentation, ignore_label=self._ignored))
 
-    def fitted(self, data: FederatedData) -> Task:
+    def fitted(self, data: FederatedData) -> TaskChoice:
         assert data.target is not None
         return replace(self, shape=data.target.shape[1:])
 

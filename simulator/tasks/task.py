@@ -39,7 +39,7 @@ def described(output: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Task(Choice, ABC):
+class TaskChoice(Choice, ABC):
     """Written for one client's batch of B samples; the stacked trainer maps it over a pack."""
 
     is_implied: bool = field(default=False, kw_only=True, compare=False, metadata={"derived": True})
@@ -88,7 +88,7 @@ class Task(Choice, ABC):
         """The data as it trains on them, or a ConfigError."""
         return data
 
-    def fitted(self, data: FederatedData) -> "Task":
+    def fitted(self, data: FederatedData) -> "TaskChoice":
         """The task with whatever it must look up in the data."""
         return self
 
@@ -134,7 +134,7 @@ class Task(Choice, ABC):
 
 
 @dataclass(frozen=True)
-class Supervised(Task):
+class Supervised(TaskChoice):
     loss: str | None
     """The name of the user's function of a batch's output and targets. It serves in training only."""
     loss_gets_all: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})

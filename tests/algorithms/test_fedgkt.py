@@ -12,7 +12,7 @@ from conftest import clients_of, config_of, custom, rounds_of
 
 from simulator.algorithms import fedgkt
 from simulator.algorithms.fedgkt import distillation
-from simulator.models.servers import server_model
+from simulator.models.networks.servers import server_model
 
 GKT = f"algorithm=fedgkt {custom('Plain')} algorithm.cut=a algorithm.server_target=nets.Behind local.batch_size=4"
 

@@ -142,6 +142,6 @@ def test_processes_follow_the_cores_and_the_work(monkeypatch):
     def processes(overrides):
         return prepare(config_of(f"+experiment=fedprox device=cpu {overrides}")).processes()
 
-    heavy = "local.epochs=100"
+    heavy = "local.epochs=300"
     assert [processes(f"{heavy} {more}") for more in ("", "rounds=1", "threads=2", "pack_size=20")] == [2, 1, 1, 1]
     assert processes("rounds=99999") == 1, "a round is too short to share"

@@ -85,7 +85,7 @@ def test_a_signal_to_one_job_stops_the_sweep_and_says_how_to_carry_on(shared_run
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("sweep.parallel=0", "must be auto, or from 1 to 1,024"),
+        ("sweep.parallel=0", "must be auto or from 1 to 1,024"),
         ("sweep.parallel=1,2", "must be the same for all jobs"),
         ("clients_per_round=2,99", "job clients_per_round=99: "),
     ],

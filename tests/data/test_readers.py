@@ -19,7 +19,7 @@ from hypothesis import given, strategies as st
 from sklearn.datasets import load_digits
 
 from simulator.data.sources import cifar, mnist
-from simulator.engine.loader import Loader
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 

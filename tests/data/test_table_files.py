@@ -10,8 +10,8 @@ from conftest import config_of, data_of
 from hypothesis import given, strategies as st
 
 from simulator.data.files import cache
-from simulator.data.files.tables import delimited, profile
-from simulator.data.files.tables.table import Chunk
+from simulator.data.tables import delimited, profile
+from simulator.data.tables.table import Chunk
 from simulator.errors import ConfigError
 
 
@@ -185,7 +185,7 @@ def test_the_quick_ways_give_what_reading_cell_by_cell_does(tmp_path_factory, fo
         patch.setattr(profile, "LEAST_SKIMMED", 5)
         patch.setattr(profile, "FIRST_ROWS", 3)
         patch.setattr(cache, "IN_MEMORY", 2**30 if is_kept else 0)
-        patch.setattr("simulator.data.sources.encoding.joined", lambda chunks: np.concatenate(list(chunks)))
+        patch.setattr("simulator.data.tables.encoding.joined", lambda chunks: np.concatenate(list(chunks)))
         assert outcome(reader) == expected
 
 

@@ -7,9 +7,8 @@ import pytest
 from conftest import data_of
 
 from simulator.data.checks import leaks as judge
-from simulator.data.files.tables import delimited
-from simulator.data.files.tables.totals import subtotals
-from simulator.data.sources import survey
+from simulator.data.tables import delimited, scan as survey
+from simulator.data.tables.totals import subtotals
 from simulator.errors import ConfigError
 from simulator.notes import typed
 

@@ -13,9 +13,9 @@ from hypothesis import given, strategies as st
 
 from simulator.cli.main import configure, main
 from simulator.data.files import cache
-from simulator.data.files.tables import delimited
 from simulator.data.lazy import Lazy
-from simulator.engine.loader import Loader
+from simulator.data.tables import delimited
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 
 NAN = float("nan")

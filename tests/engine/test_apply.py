@@ -5,7 +5,7 @@ import pytest
 import torch
 from conftest import clients_of, custom, rounds_of
 
-from simulator.engine import chunks
+from simulator.engine.batches import chunks
 from simulator.engine.stacked import scoring
 from simulator.federation.messages import Gather
 from simulator.federation.surveys import survey

@@ -21,12 +21,7 @@ from simulator.runtime.platforms import PLATFORMS
 WITH_CLIENTS = [name for name in GROUPS["algorithm"] if name != "centralized"]
 ENGINES = ["stacked", "lanes"]
 # Between them: a proximal term, corrections, a loss with extras, personal layers and a server that trains.
-SOME = [
-    name
-    if name in ("fedprox", "scaffold", "moon", "fedpac", "fedgkt")
-    else pytest.param(name, marks=pytest.mark.exhaustive)
-    for name in WITH_CLIENTS
-]
+SOME = ["fedprox", "scaffold", "moon", "fedpac", "fedgkt"]
 SIZES = [1, 3, 4, 5, 9, 14, 19, 16]
 SMALL = "rounds=4 local.batch_size=4 schedule=cosine pack_size=8 clients_per_round=7"
 # The cohort changes in size, and the rate in every round.

@@ -5,7 +5,7 @@ import torch
 from conftest import config_of
 from torch import nn
 
-from simulator.engine.cost import Cost, Counter
+from simulator.engine.counting.cost import Cost, Counter
 from simulator.engine.stacked.trial import try_recording
 from simulator.federation import packing
 from simulator.job import execution

@@ -13,9 +13,9 @@ from test_stacked import CONFIG, CPU, assert_engines_agree, mus, sizes
 from torch import nn
 
 from simulator import Attack
-from simulator.engine.options import FitOptions
 from simulator.engine.stacked import programs
 from simulator.engine.stacked.trainer import Stacking
+from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Layout
 from simulator.errors import ConfigError, Diverged
 from simulator.kernels import convolution, library

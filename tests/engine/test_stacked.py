@@ -14,11 +14,11 @@ from odd_parts import PARTS
 from torch import nn
 
 from simulator.data.federated import FederatedData
-from simulator.engine.loader import Loader
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Planner
+from simulator.engine.batches.loader import Loader
+from simulator.engine.batches.plan import Planner
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked.trainer import StackedTrainer, Stacking
+from simulator.engine.step.options import FitOptions
 from simulator.engine.trainer import smallest_batch, summed
 from simulator.engine.weights import Layout
 from simulator.kernels import library

@@ -7,9 +7,9 @@ from conftest import SLOPE, clients_of, config_of, path_of, rounds_of, slopes, u
 from hypothesis import given, settings, strategies as st
 
 import simulator
-from simulator.aggregation.attacks import Alie, MinMax
-from simulator.aggregation.attacks.alie import usual_z
-from simulator.engine.batches import Batches
+from simulator.components.attacks.alie import Alie, usual_z
+from simulator.components.attacks.min_max import MinMax
+from simulator.engine.batches.batch import Batches
 from simulator.errors import ConfigError
 from simulator.job.prepare import prepare
 from simulator.population.cohort import Cohort

@@ -10,8 +10,12 @@ import torch
 from conftest import SLOPE, clients_of, config_of, path_of, position, rounds_of, slopes, updates_of
 from hypothesis import given, settings, strategies as st
 
-from simulator.aggregation.rules import Bulyan, CenteredClipping, FlTrust, GeometricMedian, Median
-from simulator.aggregation.rules.aggregator import bucketed, nearest_mixed
+from simulator.components.rules.aggregator import bucketed, nearest_mixed
+from simulator.components.rules.bulyan import Bulyan
+from simulator.components.rules.centered_clipping import CenteredClipping
+from simulator.components.rules.fltrust import FlTrust
+from simulator.components.rules.geometric_median import GeometricMedian
+from simulator.components.rules.median import Median
 from simulator.errors import ConfigError
 from simulator.federation import update_store
 from simulator.job.prepare import prepare

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from conftest import SLOPE, after, clients_of, custom, engines, position, slopes
 
 from simulator import Mean
-from simulator.aggregation.dp_sgd import DpSgd
-from simulator.aggregation.privacy import epsilon_of
+from simulator.components.dp_sgd import DpSgd
+from simulator.components.privacy import epsilon_of
 from simulator.errors import ConfigError
 
 NOISELESS = "privacy=dp_sgd privacy.noise_multiplier=0"

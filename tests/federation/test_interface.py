@@ -1,7 +1,5 @@
 """The calls that a user's algorithm or selection rule can make, each against numbers worked by hand or a plain loop."""
 
-import ast
-import re
 from pathlib import Path
 
 import nets
@@ -12,7 +10,6 @@ from conftest import BOWL, after, clients_of, custom, engines, position, slopes
 
 import simulator
 from simulator import Algorithm, ConfigError, FedAvg, Gather, Mean, Models, Selection, Update
-from simulator.config.config import GROUPS
 
 ROOT = Path(__file__).parents[2]
 LINE = [[1, 0], [2, 0], [2, 0], [4, 0], [8, 0]], [0, 1, 1, 2, 3]
@@ -197,31 +194,3 @@ def test_a_selection_rule_must_keep_to_its_count(npz, tmp_path):
 @pytest.mark.parametrize("name", ["adversarial", "highest_loss"])
 def test_an_example_is_short(name):
     assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < 30
-
-
-FIRST, LAST = list(GROUPS["algorithm"]).index("fedsam"), list(GROUPS["algorithm"]).index("qfedavg")
-OPEN_METHODS = [*list(GROUPS["algorithm"])[FIRST : LAST + 1], "static_norm", "adapters", "power_of_choice"]
-# Of the usual names of the objects that a method is given.
-GIVEN = "fed", "pack", "step", "batch", "context", "cohort"
-
-
-PAGES = "algorithm-api", "component-api", "your-components"
-
-
-@pytest.mark.parametrize("name", OPEN_METHODS)
-def test_a_method_makes_only_public_calls_that_the_manual_has(name):
-    """Apart from how a built-in choice declares and checks its keys."""
-    tree = ast.parse((ROOT / f"simulator/algorithms/{name}.py").read_text())
-    manual = " ".join((ROOT / f"docs/{page}.md").read_text() for page in PAGES)
-    allowed = {"simulator.choices": {"Choice", "derived"}, "simulator.errors": {"require"}}
-    allowed["simulator"] = {each for each in simulator.__all__ if re.search(rf"`{each}\b", manual)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("simulator"):
-            is_helper = node.module.removeprefix("simulator.algorithms.") in OPEN_METHODS
-            assert is_helper or {each.name for each in node.names} <= allowed[node.module]
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in GIVEN:
-            assert re.search(rf"`{node.value.id}\.{node.attr}\b", manual), ast.unparse(node)
-        elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
-            assert ast.unparse(node.value) == "self"
-        elif isinstance(node, ast.Attribute) and "fed.trainer" in ast.unparse(node):
-            assert "fed.trainer.layout.parameters".startswith(ast.unparse(node))

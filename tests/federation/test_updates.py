@@ -25,7 +25,8 @@ from conftest import (
 from hypothesis import given, strategies as st
 
 import simulator
-from simulator.aggregation.rules import Krum, Median, TrimmedMean
+from simulator.components.rules.krum import Krum
+from simulator.components.rules.median import Median, TrimmedMean
 from simulator.errors import ConfigError
 from simulator.federation import update_store
 

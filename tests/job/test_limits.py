@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import clients_of, config_of, sampler_of
 
-from simulator.aggregation.rules import Median
+from simulator.components.rules.median import Median
 from simulator.engine.stacked.trainer import StackedTrainer
 from simulator.errors import ConfigError, Interrupted, RunError, as_run_error
 from simulator.evaluation.evaluator import Evaluator

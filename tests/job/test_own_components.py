@@ -14,10 +14,10 @@ from conftest import SLOPE, Run, clients_of, config_of, position, slopes
 
 import simulator
 from simulator import Aggregator, Attack, Compression, ConfigError, Partition, RunError, Selection, ServerOptimizer
-from simulator.aggregation.attacks.attack import AttackSetup
-from simulator.aggregation.senders import Attackers, Compressors
-from simulator.aggregation.updates import Updates
-from simulator.components import Context
+from simulator.components.attacks.attack import AttackSetup
+from simulator.components.senders import Attackers, Compressors
+from simulator.components.updates import Updates
+from simulator.custom import Context
 from simulator.job.prepare import prepare
 from simulator.job.runner import Runner
 from simulator.runtime.group import Group
@@ -286,10 +286,12 @@ NEW += "attacks/alie attacks/backdoor attacks/ipm attacks/min_max"
 @pytest.mark.parametrize("name", NEW.split())
 def test_the_built_in_methods_use_only_what_a_users_class_has(name):
     """Besides the types of their arguments, they import their group's config keys and the check for those."""
-    tree = ast.parse((ROOT / f"simulator/aggregation/{name}.py").read_text())
+    tree = ast.parse((ROOT / f"simulator/components/{name}.py").read_text())
     nodes, allowed = list(ast.walk(tree)), {kind.__name__ for kinds in OBJECTS.values() for kind in kinds}
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("simulator")]
-    assert {each.name for node in imports for each in node.names} <= allowed | {"Robust", "ActiveAttack", "require"}
+    for_keys = {each.name for node in imports if node.module == "simulator.choices" for each in node.names}
+    allowed |= for_keys | {"Robust", "ActiveAttack", "require"}
+    assert {each.name for node in imports for each in node.names} <= allowed
     assert all("simulator" not in each.name for node in nodes if isinstance(node, ast.Import) for each in node.names)
     known = {name: set().union(*map(public, kinds)) for name, kinds in OBJECTS.items()}
     known |= dict.fromkeys(("honest", "own"), known["updates"])

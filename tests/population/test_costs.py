@@ -9,7 +9,7 @@ from torch import nn
 
 import simulator
 from simulator import Algorithm, FedAvg, Update
-from simulator.engine.cut import crossing
+from simulator.engine.counting.cut import crossing
 from simulator.models.modes import held_layers, hold_modes
 
 # Of nets.Plain, 6 -> 8 -> 3, for one sample. The first layer's input needs no gradient, and a pass counts one more.

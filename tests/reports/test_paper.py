@@ -12,7 +12,7 @@ from saved_runs import save
 from simulator.cli.main import main
 from simulator.reports import figures
 from simulator.reports.latex import fitted_tabular, for_latex
-from simulator.reports.tables import Cell, Table
+from simulator.reports.tables import Cell, PaperTable
 
 AWKWARD = [r"Ours_v2 (50% & more) #1 $x^2$ {a}~\input{x}", '[a] *b* <i>|"q"` --x', "Größe μ=0.1 联邦 ą", "=1+1"]
 AWKWARD += ["_a name that goes on and on and on and never seems to come to an end at all", "W" * 60]
@@ -20,7 +20,7 @@ AWKWARD += ["_a name that goes on and on and on and never seems to come to an en
 
 def table_of(rows, columns, interval=""):
     cells = [[Cell("-10.25 ± 3.50", k == 0, k == 1, interval) for _ in columns] for k in range(len(rows))]
-    return Table("Method", rows, columns, cells, " ".join(rows[:2]), "† Fewer than 3 finished runs.", [])
+    return PaperTable("Method", rows, columns, cells, " ".join(rows[:2]), "† Fewer than 3 finished runs.", [])
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -18,7 +18,7 @@ from simulator.cli.main import main
 from simulator.errors import ConfigError, RunError
 from simulator.federation.client_state import ClientStore
 from simulator.job import execution
-from simulator.runs import checkpointer, checkpoints, folder, trees
+from simulator.runs import checkpointer, checkpoints, folder
 from simulator.runtime.group import Group
 
 SMALL = "partition.clients=20 clients_per_round=6 checkpoint.every=1"
@@ -265,15 +265,15 @@ keys = st.sampled_from(["a", "a/a", "0", 0, 1])
 )
 def test_any_server_state_survives_a_checkpoint(state):
     tensors, cpu = {}, torch.device("cpu")
-    text = json.dumps(trees.encode({"a": state}, tensors, cpu), allow_nan=False)
-    assert repr(trees.decode(json.loads(text), safetensors.torch.load(safetensors.torch.save(tensors)), cpu)) == repr(
-        {"a": state}
-    )
+    text = json.dumps(checkpointer.encode({"a": state}, tensors, cpu), allow_nan=False)
+    assert repr(
+        checkpointer.decode(json.loads(text), safetensors.torch.load(safetensors.torch.save(tensors)), cpu)
+    ) == repr({"a": state})
 
 
 def test_server_state_that_cannot_be_kept_is_named():
     with pytest.raises(RunError, match="holds a set at 'seen/0'"):
-        trees.encode({"seen": [{1}]}, {}, torch.device("cpu"))
+        checkpointer.encode({"seen": [{1}]}, {}, torch.device("cpu"))
 
 
 def test_a_run_folder_of_format_1_resumes(run, tmp_path):
@@ -292,7 +292,7 @@ def test_the_trial_of_stacking_never_sees_trained_weights(run, monkeypatch):
     seen, examine = [], execution.try_recording
 
     def watched(tracer, *others):
-        seen.append(tracer.bare.layout.copy())
+        seen.append(tracer.eager.layout.copy())
         return examine(tracer, *others)
 
     monkeypatch.setattr(execution, "try_recording", watched)

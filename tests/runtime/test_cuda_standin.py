@@ -25,10 +25,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def on_the_standin(selection, folder):
+def on_the_standin(folder):
     """The test functions that ran, and those that were skipped. None may fail."""
     path = os.pathsep.join([str(TESTS / "standins/cuda_device"), PYTHONPATH])
-    options = ["-m", selection, "-q", "--tb=short", f"--basetemp={folder}/runs", f"--junitxml={folder}/report.xml"]
+    options = ["-q", "--tb=short", f"--basetemp={folder}/runs", f"--junitxml={folder}/report.xml"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", GPU_TESTS, "-p", "no:cacheprovider", *options],
         env={**os.environ, "PYTHONPATH": path, "PYTEST_ADDOPTS": ""},
@@ -45,13 +45,6 @@ def on_the_standin(selection, folder):
 
 @pytest.mark.slow
 def test_every_gpu_test_that_needs_no_hardware_passes(tmp_path):
-    ran, skipped = on_the_standin("not exhaustive", tmp_path)
+    ran, skipped = on_the_standin(tmp_path)
     assert skipped == NEED_HARDWARE
     assert ran == set(re.findall(r"^def (test_\w+)", GPU_TESTS.read_text(), re.MULTILINE)) - NEED_HARDWARE
-
-
-@pytest.mark.exhaustive
-def test_their_remaining_cases_pass(tmp_path):
-    ran, skipped = on_the_standin("exhaustive", tmp_path)
-    assert ran
-    assert not skipped

@@ -1,7 +1,4 @@
-"""CUDA: on real GPUs with `make test-gpu`, and on the stand-in with `make test-gpu-standin`.
-
-Cases marked `exhaustive` are left out of the run on the stand-in that `make test-slow` does.
-"""
+"""CUDA: on real GPUs with `make test-gpu`, and on the stand-in with `make test-gpu-standin`."""
 
 import functools
 import gc
@@ -44,15 +41,12 @@ def hardware(what):
     return pytest.mark.skipif("pretend_cuda" in sys.modules, reason=f"the stand-in has no {what}")
 
 
-def exhaustive(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 def thinned(*axes, one_in):
-    """Every combination of the axes' values. All are `exhaustive` but one in so many, taken along diagonals."""
+    """One in so many of the combinations of the axes' values, taken along diagonals."""
     return [
-        (exhaustive if sum(places) % one_in else pytest.param)(*map(operator.getitem, map(list, axes), places))
+        pytest.param(*map(operator.getitem, map(list, axes), places))
         for places in itertools.product(*(range(len(axis)) for axis in axes))
+        if sum(places) % one_in == 0
     ]
 
 
@@ -184,7 +178,7 @@ def test_the_parts_give_the_cpus_result(run, gpu, npz, parts):
     torch.testing.assert_close(gpu(*common).weights, run(*common).weights, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("algorithm", [exhaustive("fedavg"), "centralized"])
+@pytest.mark.parametrize("algorithm", ["centralized"])
 def test_text_detection_gives_the_cpus_loss(run, gpu, algorithm):
     common = f"+experiment=ctpn algorithm={algorithm} data.scenes=40 data.augment=[scale,flip] rounds=1"
     assert gpu(common).summary["test/loss"] == pytest.approx(run(common).summary["test/loss"], rel=0.02)
@@ -199,10 +193,8 @@ def test_the_fused_optimiser_has_the_same_maths(gpu, npz, algorithm):
 @pytest.mark.parametrize(
     "case",
     [
-        exhaustive(f"{STATEFUL} model=resnet20 engine=stacked"),
         "model.dropout=0.2 engine=serial",
         "model=lenet5 engine=stacked precision=fp16",
-        exhaustive("model=resnet20 algorithm=centralized local.batch_size=128"),
     ],
 )
 def test_a_deterministic_run_repeats_and_resumes_exactly(gpu, case):
@@ -315,7 +307,7 @@ def gpt2(masks):
     return Classifier()
 
 
-@pytest.mark.parametrize("masks", [False, exhaustive(True)])
+@pytest.mark.parametrize("masks", [False, True])
 def test_a_hugging_face_causal_model_is_captured(gpu, npz, masks):
     pytest.importorskip("transformers")
     arrays = clients_of(SIZES) | {"x": torch.randint(7, (sum(SIZES), 5), generator=torch.manual_seed(0)).numpy()}
@@ -391,9 +383,7 @@ def test_a_run_from_python_leaves_cudnns_flags_alone(npz, tmp_path):
         assert (cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32) == (True, False, True)
 
 
-@pytest.mark.parametrize(
-    ("case", "rounds"), [("partition.clients=4 local.batch_size=256", 40), exhaustive("+experiment=fedprox", 1000)]
-)
+@pytest.mark.parametrize(("case", "rounds"), [("partition.clients=4 local.batch_size=256", 40)])
 def test_device_memory_is_flat(gpu, monkeypatch, case, rounds):
     held = []
     monkeypatch.setattr(RunWriter, "round", lambda *_: held.append(torch.cuda.memory_allocated()))

@@ -5,8 +5,8 @@ import pytest
 import torch
 from conftest import clients_of, config_of, custom
 
-from simulator.engine import loss_scales
-from simulator.engine.loss_scales import LossScales
+from simulator.engine.step import loss_scales
+from simulator.engine.step.loss_scales import LossScales
 from simulator.errors import Diverged
 from simulator.federation.messages import Gather
 from simulator.job.prepare import prepare

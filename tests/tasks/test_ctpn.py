@@ -8,7 +8,7 @@ import torch
 from conftest import config_of
 from hypothesis import given, strategies as st
 
-from simulator.models.ctpn import HEIGHTS
+from simulator.models.networks.ctpn import HEIGHTS
 from simulator.tasks.text import anchors, deteval, lines
 from simulator.tasks.text.detection import RECIPES, smooth_l1
 

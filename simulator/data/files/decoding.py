@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -46,3 +47,9 @@ def encoding_of(path: Path, limit: int) -> str:
                 letters += len(valid) - len(valid.encode("ascii", "ignore"))
                 faults += len(block) - len(valid.encode())
     return "windows-1252" if faults > letters else "utf-8"
+
+
+def plain_name(name: str) -> str:
+    if name.isascii():
+        return " ".join(name.lower().split())
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "").casefold().split())

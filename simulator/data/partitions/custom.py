@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from simulator.choices import option
-from simulator.components import CustomComponent, seed_from
+from simulator.custom import CustomComponent, seed_from
 from simulator.data.lazy import Features
 from simulator.data.partitions.partition import Counted, check_clients
 from simulator.data.samples import Samples

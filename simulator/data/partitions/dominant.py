@@ -7,7 +7,7 @@ import numpy as np
 
 from simulator.choices import Count, Range, Reasons, Share, option
 from simulator.data.lazy import Features, Lazy
-from simulator.data.partitions.partition import MOST_CLIENTS, Partition, check_clients, rows_by_label
+from simulator.data.partitions.partition import MOST_CLIENTS, PartitionChoice, check_clients, rows_by_label
 from simulator.errors import ConfigError, require
 
 # What the clients may hold together, if that is more than the split has.
@@ -15,7 +15,7 @@ MOST_SAMPLES, MOST_BYTES = 50_000_000, 2**34
 
 
 @option("partition=dominant")
-class Dominant(Partition):
+class Dominant(PartitionChoice):
     """A share `uniform` of a client's samples is spread over all classes, and the rest over its dominant ones.
 
     Client i is in group g = i mod `groups`, whose `classes` dominant classes start at g * (all classes / groups).

@@ -10,7 +10,7 @@ import numpy as np
 from simulator.choices import option
 from simulator.data.federated import FederatedData, Split
 from simulator.data.files.decoding import read_text
-from simulator.data.partitions.partition import Partition
+from simulator.data.partitions.partition import PartitionChoice
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest
 
@@ -48,7 +48,7 @@ class Listed:
 
 
 @option("partition=file")
-class FromFile(Partition):
+class FromFile(PartitionChoice):
     path: str
 
     def read(self, splits: dict[str, Samples]) -> Listed:

@@ -18,7 +18,7 @@ MOST_DRAWS, LEAST_CAPPED = 1000, 10
 
 
 @dataclass(frozen=True)
-class Partition(Choice):
+class PartitionChoice(Choice):
     seed: Whole | None
     unseen: float | tuple[int | str, ...] = field(default=0.0, kw_only=True)
 
@@ -49,7 +49,7 @@ class Partition(Choice):
 
 
 @option("partition=natural")
-class Natural(Partition):
+class Natural(PartitionChoice):
     """The data's own client ids."""
 
     def without_effect(self, run: Any) -> Reasons:
@@ -58,19 +58,19 @@ class Natural(Partition):
 
 
 @option("partition=auto")
-class Auto(Partition):
+class Auto(PartitionChoice):
     """`natural` for data with clients of its own, unless a number of clients is given. Otherwise `iid`."""
 
     clients: Count | None
 
-    def chosen(self, has_clients: bool) -> Partition:
+    def chosen(self, has_clients: bool) -> PartitionChoice:
         if has_clients and self.clients is None:
             return Natural(self.seed, unseen=self.unseen, name="natural")
         return Iid(self.seed, USUAL_CLIENTS if self.clients is None else self.clients, unseen=self.unseen, name="iid")
 
 
 @dataclass(frozen=True)
-class Counted(Partition, ABC):
+class Counted(PartitionChoice, ABC):
     """A partition over a given number of clients."""
 
     clients: Count

@@ -11,7 +11,7 @@ import numpy as np
 
 from simulator.choices import option
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
-from simulator.data.sources.download import Published
+from simulator.data.sources.download import PublicData
 from simulator.errors import ConfigError, refusing
 
 PIXELS = 3 * 32 * 32
@@ -51,7 +51,7 @@ RELEASES = {
 
 
 @option("data=cifar10,cifar100")
-class Cifar(Published):
+class Cifar(PublicData):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         release = RELEASES[self.name]
         with refusing(f"data.path={self.path}: can't be read", OSError, EOFError, tarfile.TarError, zlib.error):

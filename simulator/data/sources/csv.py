@@ -10,10 +10,10 @@ import numpy as np
 
 from simulator.choices import option
 from simulator.data.files.folders import files_under, left_out
-from simulator.data.files.tables.formats import open_table, stacked
+from simulator.data.reader import NEW_RUN, SPLITS, Purpose
 from simulator.data.samples import Source
-from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import NEW_RUN, SPLITS, Purpose
+from simulator.data.tables.columns import Columns
+from simulator.data.tables.formats import open_table, stacked
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes, some
 
@@ -28,7 +28,7 @@ class Csv(Columns):
     header: Literal["auto"] | bool
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
-        from simulator.data.sources.encoding import tabulate
+        from simulator.data.tables.encoding import tabulate
 
         require(self.label, "data.label", "null", "the name of a column")
         if not (root := Path(self.path).expanduser()).is_dir():

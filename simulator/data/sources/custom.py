@@ -10,10 +10,10 @@ import torch
 from simulator import randomness
 from simulator.choices import Custom, Fraction, option
 from simulator.data.inputs import name_of
+from simulator.data.reader import NEW_RUN, SPLITS, Names, OwnData, Purpose
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
 from simulator.data.sources.items import DatasetReader, Keys, as_array
-from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, OwnData, Purpose
 from simulator.data.sources.trees import Column, Tree, leaves_of, packed, with_trees_packed
 from simulator.errors import ConfigError, naming, nearest
 from simulator.notes import Notes

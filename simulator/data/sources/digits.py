@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from simulator.choices import Fraction, option
+from simulator.data.reader import NEW_RUN, Purpose, Reader
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 
 
 @option("data=digits")

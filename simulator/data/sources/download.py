@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simulator.data.files.cache import cache_folder
-from simulator.data.sources.reader import Reader
+from simulator.data.reader import Reader
 from simulator.errors import ConfigError, refusing
 
 
 @dataclass(frozen=True)
-class Published(Reader):
+class PublicData(Reader):
     has_official_split = True
     path: str | None
 

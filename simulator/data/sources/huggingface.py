@@ -11,16 +11,16 @@ import numpy as np
 from simulator.choices import Reasons, option
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding
-from simulator.data.files.tables.table import Table, of_arrow
 from simulator.data.inputs import INPUT_IDS
 from simulator.data.lazy import Features
+from simulator.data.reader import NEW_RUN, SPLITS, Names, Purpose
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.columns import Columns
-from simulator.data.sources.reader import NEW_RUN, SPLITS, Names, Purpose
 from simulator.data.sources.text_rows import LENGTH, as_counts, as_rows
 from simulator.data.sources.tokens import LONGEST, last_only, tokenized, windows
 from simulator.data.sources.trees import Column, Tree, packed
+from simulator.data.tables.columns import Columns
+from simulator.data.tables.table import Table, of_arrow
 from simulator.errors import ConfigError, naming, needs_extra, refusing, require
 from simulator.notes import Notes
 
@@ -39,7 +39,7 @@ class HuggingFace(Columns):
     tokenizer: str | None
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
-        from simulator.data.sources.encoding import tabulate
+        from simulator.data.tables.encoding import tabulate
 
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
         fits = self.length is None or 1 <= self.length <= LONGEST
@@ -124,7 +124,7 @@ class HuggingFace(Columns):
 
     def _of_windows(self, dataset: Any, table: Table, columns: Columns, purpose: Purpose) -> Source:
         """Texts of one length, each with the character after it, as LEAF's Shakespeare has them."""
-        from simulator.data.sources.encoding import tabulate
+        from simulator.data.tables.encoding import tabulate
 
         require(self.tokenizer is None, "data.tokenizer", self.tokenizer, "null where data.label is the next character")
         require(isinstance(self.text, str), "data.text", self.text, "one column where data.label is the next character")
@@ -155,7 +155,7 @@ class HuggingFace(Columns):
         return ["\n".join(filter(None, own)) for own in zip(*parts, strict=True)]
 
     def _of_text(self, dataset: Any, table: Table, columns: Columns, purpose: Purpose, notes: Notes) -> Source:
-        from simulator.data.sources.encoding import tabulate
+        from simulator.data.tables.encoding import tabulate
 
         texts = self._texts(dataset, table)
         if self.label and not purpose.takes_ids and purpose.mends_data:

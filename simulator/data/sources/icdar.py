@@ -13,9 +13,9 @@ from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under
 from simulator.data.files.pictures import is_picture, opened
 from simulator.data.lazy import Lazy
+from simulator.data.reader import NEW_RUN, Purpose, split_named_in
 from simulator.data.samples import Samples, Source
 from simulator.data.sources import scenes
-from simulator.data.sources.reader import NEW_RUN, Purpose, split_named_in
 from simulator.data.sources.scenes import Frame, SceneReader
 from simulator.errors import ConfigError, require
 

@@ -13,8 +13,8 @@ from simulator.data.files import cache
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.files.pictures import Decoding, is_picture, opened
 from simulator.data.lazy import Features
+from simulator.data.reader import NEW_RUN, SPLITS, OwnData, Purpose
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import NEW_RUN, SPLITS, OwnData, Purpose
 from simulator.errors import ConfigError
 
 

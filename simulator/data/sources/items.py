@@ -11,8 +11,8 @@ import torch
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import converted
 from simulator.data.inputs import INPUT_IDS, TreePath, name_of
+from simulator.data.reader import Purpose
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import Purpose
 from simulator.data.sources.trees import Tree, leaves_of
 from simulator.errors import ConfigError, naming
 from simulator.notes import Notes

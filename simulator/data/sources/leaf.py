@@ -13,9 +13,9 @@ import numpy as np
 from simulator.choices import Fraction, Range, Reasons, option
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import Decoding, is_picture, opened
+from simulator.data.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.samples import Samples, Source
 from simulator.data.sources.leaf_files import MOST_AXES, User, users_under
-from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.text_rows import PADDING, Bags, Texts, padded, words_of
 from simulator.data.sources.tokens import LONGEST, NO_TOKEN, Tokens, check_room, last_only, tokenized, windows
 from simulator.errors import ConfigError, require
@@ -75,7 +75,7 @@ class _Users:
 
 
 @option("data=leaf")
-class Leaf(OwnData):
+class LeafData(OwnData):
     path: str
     shape: tuple[int, ...] | Literal["auto"]
     size: int | tuple[int, ...]

@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under
-from simulator.data.sources.reader import SPLITS, split_named_in
+from simulator.data.reader import SPLITS, split_named_in
 from simulator.errors import ConfigError
 from simulator.notes import Notes, counted
 

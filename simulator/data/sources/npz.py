@@ -11,9 +11,9 @@ import numpy as np
 from simulator.choices import Fraction, option
 from simulator.data.files import cache
 from simulator.data.lazy import Features
+from simulator.data.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.trees import with_trees_packed
 from simulator.errors import ConfigError, naming, refusing
 

@@ -14,14 +14,14 @@ from simulator.data.files.cache import joined
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under
 from simulator.data.files.pictures import Decoding, is_picture, opened
-from simulator.data.files.tables.table import of_arrow
 from simulator.data.lazy import Features
+from simulator.data.reader import Reader
 from simulator.data.samples import Purpose
 from simulator.data.sources import arrays
-from simulator.data.sources.columns import Columns
 from simulator.data.sources.items import as_array
-from simulator.data.sources.reader import Reader
 from simulator.data.sources.text_rows import encode_texts
+from simulator.data.tables.columns import Columns
+from simulator.data.tables.table import of_arrow
 from simulator.errors import ConfigError, refusing
 from simulator.notes import Notes, some
 
@@ -63,9 +63,9 @@ def features_of(rows: Any, reader: Reader, encoding: dict[str, Any], sample: dic
 
 
 def _of_table(rows: Any, reader: Columns, encoding: dict[str, Any], notes: Notes) -> Features:
-    from simulator.data.files.tables.formats import open_table
-    from simulator.data.sources.encoding import ROLES, tabulate
-    from simulator.data.sources.features import FLAG
+    from simulator.data.tables.encoding import ROLES, tabulate
+    from simulator.data.tables.features import FLAG
+    from simulator.data.tables.formats import open_table
 
     names = list(dict.fromkeys(name.partition("=")[0].removesuffix(FLAG) for name in encoding["features"]))
     if isinstance(rows, Path):
@@ -99,7 +99,7 @@ def _cells(rows: Any, names: list[str]) -> Any:
 
 def _texts(rows: Any, columns: str | tuple[str, ...] | None) -> list[str]:
     """A file's lines, or a table's `columns`, joined as in training."""
-    from simulator.data.files.tables.formats import open_table
+    from simulator.data.tables.formats import open_table
 
     if isinstance(rows, Path) and columns and rows.suffix.lower() in (".csv", ".tsv", ".parquet"):
         names = [columns] if isinstance(columns, str) else columns

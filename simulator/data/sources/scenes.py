@@ -17,7 +17,7 @@ from torch import Tensor
 from simulator.data.augment.augmentation import Augmentation, listed
 from simulator.data.augment.resampling import resampled
 from simulator.data.files.pictures import converted
-from simulator.data.sources.reader import Reader
+from simulator.data.reader import Reader
 from simulator.errors import require
 from simulator.randomness import uniform
 

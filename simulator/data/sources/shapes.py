@@ -6,8 +6,8 @@ import numpy as np
 
 from simulator.choices import Fraction, Range, option
 from simulator.data.masks import IGNORED
+from simulator.data.reader import NEW_RUN, Purpose, Reader
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
 
 SIDE, RADII, NOISE = 24, (4.0, 7.0), 0.1

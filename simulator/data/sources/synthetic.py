@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from simulator.choices import Fraction, Range, Reasons, option
+from simulator.data.reader import NEW_RUN, Purpose, Reader
 from simulator.data.samples import Samples, Source
-from simulator.data.sources.reader import NEW_RUN, Purpose, Reader
 from simulator.randomness import generator
 
 FEATURES, CLASSES = 60, 10

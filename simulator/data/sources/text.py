@@ -11,8 +11,8 @@ import numpy as np
 from simulator.choices import Fraction, Range, option
 from simulator.data.files.decoding import read_text
 from simulator.data.files.folders import files_under, left_out
+from simulator.data.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.samples import Source
-from simulator.data.sources.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.sources.tokens import LONGEST, tokenized, windows
 from simulator.errors import ConfigError
 from simulator.notes import Notes

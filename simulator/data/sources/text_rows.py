@@ -13,8 +13,8 @@ import numpy as np
 from simulator.data.federated import hash_of
 from simulator.data.files import cache
 from simulator.data.lazy import Features, Lazy
+from simulator.data.reader import Reader
 from simulator.data.samples import Purpose
-from simulator.data.sources.reader import Reader
 from simulator.data.sources.tokens import Tokens, check_room, tokenized
 from simulator.notes import Notes
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.engine.local_step import Passes
 from simulator.engine.stacked.fit import Fit
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.step import RecordedStep, Step
 from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.step.hook import Passes
 from simulator.record.draws import Drawing
 
 NO_DRAW = 0.05
@@ -35,8 +35,8 @@ def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np
     count, is_recorded = int(fit.plan.count[entries[place]]), isinstance(step, RecordedStep)
     # An accelerator's float32 convolutions keep only as many bits as float16.
     dtype = fit.trainer.precision.dtype or (torch.float32 if fit.device.type == "cpu" else torch.float16)
-    bare = tracer.bare
-    has_rnn = any(isinstance(layer, nn.RNNBase) for layer in bare.module.modules())  # cuDNN's draws are its own.
+    eager = tracer.eager
+    has_rnn = any(isinstance(layer, nn.RNNBase) for layer in eager.module.modules())  # cuDNN's draws are its own.
     draws = not isinstance(step, RecordedStep) or step.uniform.numel()
 
     def results(each: Step, row: int, take: Callable[[], object], nudge: float) -> Results:
@@ -73,12 +73,12 @@ def difference(step: Step, fit: Fit, passes: Passes, tracer: Tracer, entries: np
         shares["weights"] = 2 * TOLERANCES[dtype] ** 0.5
     for nudge in NUDGES:
         found = results(step, place, replay if is_recorded else lambda: call(step, passes), nudge)
-        expected = results(alone, 0, lambda: call(alone, bare), nudge)
+        expected = results(alone, 0, lambda: call(alone, eager), nudge)
         if any(each["taken"].any() for each in (found, expected)) or not expected["weights"].isfinite().all():
             return None  # It has overflowed or diverged, which the run sees for itself.
         allowed = {group: shares[group] * values.norm() + floors[group] for group, values in expected.items()}
         if _beyond(found, expected, allowed):
-            other = results(alone, 0, lambda: call(alone, bare), nudge + max(torch.finfo(dtype).eps, LEAST_ROUNDING))
+            other = results(alone, 0, lambda: call(alone, eager), nudge + max(torch.finfo(dtype).eps, LEAST_ROUNDING))
             allowed = {
                 group: most + ROUNDINGS * (other[group] - expected[group]).norm() for group, most in allowed.items()
             }

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Batches
-from simulator.engine.loss_scales import LossScales
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Plan
+from simulator.engine.batches.batch import Batches
+from simulator.engine.batches.plan import Plan
 from simulator.engine.stacked.optimizers import fresh_moments
+from simulator.engine.step.loss_scales import LossScales
+from simulator.engine.step.options import FitOptions
 from simulator.engine.trainer import FitResult, Trainer
 from simulator.engine.weights import Weights
 from simulator.runtime.transfers import index_of, put, take, to_device

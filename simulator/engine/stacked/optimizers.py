@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from simulator.engine.gradients import Gradient, Gradients, Scaled
-from simulator.engine.learner import OptimizerState
 from simulator.engine.local import LocalConfig
-from simulator.engine.loss_scales import LossScales
-from simulator.engine.options import FitOptions
+from simulator.engine.step.gradients import Gradient, Gradients, Scaled
+from simulator.engine.step.learner import OptimizerState
+from simulator.engine.step.loss_scales import LossScales
+from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights, each, norms
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Batch
-from simulator.engine.gradients import Gradient, Gradients
-from simulator.engine.options import FitOptions
+from simulator.engine.batches.batch import Batch
 from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.step.gradients import Gradient, Gradients
+from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights
 from simulator.kernels.rewrites import with_pooled_convolutions
 from simulator.record.batching import run_stacked
 from simulator.record.functional import functional
-from simulator.record.graph import Call, Graph, Value, memory_of
+from simulator.record.graph import Call, Record, Value, memory_of
 from simulator.record.padding import pads_alike
 from simulator.record.recorder import unrecorded
 from simulator.torch_internals import tree_flatten, tree_unflatten
@@ -27,11 +27,11 @@ Term = tuple[Value] | tuple[Value, Value, bool]
 
 @dataclass(frozen=True)
 class ClientRecord:
-    graph: Graph
+    graph: Record
     """Its outputs are the losses, the weights that the pass changes, and the values of the `terms`."""
     changed: list[str]
     terms: dict[str, list[Term]]
-    forward: Graph
+    forward: Record
     """Of the losses and those weights alone, before any rewrite."""
     operators: collections.Counter[object]
     """Those of both passes that compute something."""
@@ -45,7 +45,7 @@ class RecordedPasses:
     """For one loss. It keeps a record for each shape of the batch's tensors."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self.layout, self._tracer = tracer.bare.layout, tracer
+        self.layout, self._tracer = tracer.eager.layout, tracer
         self._records: dict[Hashable, ClientRecord] = {}
 
     def backward(
@@ -87,7 +87,7 @@ class RecordedPasses:
 
     def traced(
         self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str]
-    ) -> tuple[Graph, list[str]]:
+    ) -> tuple[Record, list[str]]:
         """The first client's passes as they ran, and which `names` have a gradient."""
         own, shared = self._inputs(weights, batch, shares)
         inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in (*(t[0] for t in own), *shared)]
@@ -100,7 +100,7 @@ class RecordedPasses:
             its_shares, x, y, rows, member, *partner = (next(stacks) for _ in range(5 + len(batch.partner)))
             client_extras, shared_extras = tree_unflatten(list(stacks), trees)
             one = Batch(x, y, rows, member, batch.criterion, tuple(partner), shared_extras, client_extras)
-            losses = self._tracer.bare.backward(at, one, options, its_shares, names, gradients)
+            losses = self._tracer.eager.backward(at, one, options, its_shares, names, gradients)
             return [losses, *(gradient.tensor()[0] for gradient in gradients.values())]
 
         return self._tracer.record(passes, inputs), list(gradients)
@@ -111,7 +111,7 @@ class RecordedPasses:
         samples = shares, batch.x, batch.y, batch.rows, batch.member, *batch.partner
         return [*(weights[name] for name in self.layout.shapes), *samples, *own], shared
 
-    def rewritten(self, graph: Graph, names: list[str]) -> ClientRecord:
+    def rewritten(self, graph: Record, names: list[str]) -> ClientRecord:
         graph, after = functional(graph)
         losses, *gradients = graph.outputs
         changed = {

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.loader import Loader
+from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.batches.loader import Loader
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.weights import Weights
 from simulator.kernels.rewrites import with_pooled_convolutions, with_products
 from simulator.record.batching import run_stacked
 from simulator.record.draws import NotRecordable
 from simulator.record.functional import functional
-from simulator.record.graph import Graph
+from simulator.record.graph import Record
 from simulator.record.padding import Padding, pads_alike
 from simulator.runtime import signals
 from simulator.runtime.transfers import index_of, to_device
@@ -27,13 +27,13 @@ MOST_MEASURES = 6
 
 
 class _Record(NamedTuple):
-    plain: Graph
-    stacked: Graph
-    alone: Graph
+    plain: Record
+    stacked: Record
+    alone: Record
     names: list[str]
 
 
-def _are_alike(one: Graph, other: Graph, sizes: tuple[int, int]) -> bool:
+def _are_alike(one: Record, other: Record, sizes: tuple[int, int]) -> bool:
     """What a measure makes of its mask is its own affair."""
     return pads_alike(one, other, sizes, trusted=one.inputs[2:3])
 
@@ -79,7 +79,7 @@ class RecordedMeasure:
 
     def of_stacks(self, weights: Weights, chunks: ClientChunks, may_pad: bool) -> Iterator[Measured]:
         """A layer whose weights the clients share takes all their samples as one batch."""
-        device, shapes = self.loader.device, self.tracer.bare.layout.shapes
+        device, shapes = self.loader.device, self.tracer.eager.layout.shapes
         for members, counts, rows in chunks.stacks(
             lambda size: may_pad and self.padding.allows(size, lambda n: self._record(n).plain)
         ):
@@ -105,21 +105,21 @@ class RecordedMeasure:
             self.records[size] = _Record(graph, fast, with_products(fast) if self.tracer.kernels else fast, names)
         return self.records[size]
 
-    def _traced(self, size: int) -> tuple[Graph, list[str]]:
-        bare, names = self.tracer.bare, list[str]()
+    def _traced(self, size: int) -> tuple[Record, list[str]]:
+        eager, names = self.tracer.eager, list[str]()
         x, y = self.loader.fetch(self.loader.index(np.zeros(size, int)))
-        weights = [self.weights[name].clone(memory_format=torch.contiguous_format) for name in bare.layout.shapes]
+        weights = [self.weights[name].clone(memory_format=torch.contiguous_format) for name in eager.layout.shapes]
 
         @torch.no_grad()
         def measured(x: Tensor, y: Tensor, real: Tensor, *own: Tensor) -> list[Tensor]:
-            with bare.on(dict(zip(bare.layout.shapes, own, strict=True))):
-                found = self.measure(bare.module, x, y, real)
+            with eager.on(dict(zip(eager.layout.shapes, own, strict=True))):
+                found = self.measure(eager.module, x, y, real)
                 names[:] = found
                 return [tensor.detach() for tensor in found.values()]
 
         graph = self.tracer.record(measured, [x, y, torch.ones(size, device=x.device), *weights])
         if any(call.name == "rand" for call in graph.calls):
             raise NotRecordable("it draws random numbers")
-        if bare.module.training:
+        if eager.module.training:
             raise NotRecordable("it takes the module out of evaluation mode")
         return graph, names

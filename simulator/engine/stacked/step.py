@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
-from simulator.engine.gradients import Gradients
-from simulator.engine.local_step import Draws, LocalStep, Passes, StepBatch
-from simulator.engine.plan import Plan
+from simulator.engine.batches.plan import Plan
 from simulator.engine.stacked.fit import SHARES, Cells, Fit
 from simulator.engine.stacked.optimizers import StackedOptimizer
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.step.gradients import Gradients
+from simulator.engine.step.hook import Draws, LocalStep, Passes, StepBatch
 from simulator.kernels.compiling import compiled, mixed
 from simulator.kernels.program import Program, fill_uniform, run_steps
 from simulator.kernels.rewrites import with_products
-from simulator.record.graph import Graph
+from simulator.record.graph import Record
 from simulator.torch_internals import without_view_tracking
 
 
@@ -75,7 +75,7 @@ class Step:
             )
             yield StepBatch(first, self.cells[SHARES][:, columns], self.losses[:, columns], tuple(others))
 
-    def record(self, fit: Fit, tracer: Tracer, passes: Passes, with_hook: bool = True) -> Graph:
+    def record(self, fit: Fit, tracer: Tracer, passes: Passes, with_hook: bool = True) -> Record:
         with self.undone():
             return tracer.record(lambda *_: self.call(fit, passes, None, with_hook), self.inputs)
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from simulator.engine.bare import BareModule
+from simulator.engine.step.passes import EagerPasses
 from simulator.record.draws import NotRecordable
-from simulator.record.graph import Graph
+from simulator.record.graph import Record
 from simulator.record.python_state import PythonState
 from simulator.record.recorder import record
 
 
 @dataclass(frozen=True)
 class Tracer:
-    bare: BareModule
+    eager: EagerPasses
     device: torch.device
     keeps_lstm: bool
     kernels: bool
@@ -25,12 +25,12 @@ class Tracer:
     """The user's objects that every pass may call, besides the module."""
 
     def python_state(self, *functions: object) -> PythonState:
-        return PythonState(self.bare.module, *self.others, *functions)
+        return PythonState(self.eager.module, *self.others, *functions)
 
-    def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
+    def record(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Record:
         with self.plain_layers():
             return record(
-                function, inputs, self.device, hidden=self.bare.layout.held().values(), keeps_lstm=self.keeps_lstm
+                function, inputs, self.device, hidden=self.eager.layout.held().values(), keeps_lstm=self.keeps_lstm
             )
 
     def signature(self, trace: Callable[[], str], functions: Sequence[object], known: Container[str] = ()) -> str:
@@ -63,7 +63,7 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             if self.device.type != "cpu":
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                for layer in self.bare.module.modules():
+                for layer in self.eager.module.modules():
                     if isinstance(layer, nn.RNNBase) and "flatten_parameters" not in vars(layer):
                         vars(layer)["flatten_parameters"] = lambda: None
                         stack.callback(vars(layer).pop, "flatten_parameters")

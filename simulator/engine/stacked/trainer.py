@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from simulator import __version__
-from simulator.engine.bare import BareModule
-from simulator.engine.batches import task_loss
-from simulator.engine.chunks import ClientChunks, MaskedMeasure, Measured
-from simulator.engine.loader import Loader
+from simulator.engine.batches.batch import task_loss
+from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
+from simulator.engine.batches.loader import Loader
+from simulator.engine.batches.plan import Plan
 from simulator.engine.local import LocalConfig
-from simulator.engine.options import FitOptions
-from simulator.engine.plan import Plan
 from simulator.engine.route import LeftRoute
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import audit
@@ -27,18 +25,20 @@ from simulator.engine.stacked.scoring import Measures
 from simulator.engine.stacked.step import RecordedStep, Step
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.stacked.workspace import Workspace, Workspaces
+from simulator.engine.step.options import FitOptions
+from simulator.engine.step.passes import EagerPasses
 from simulator.engine.trainer import FitResult
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError
 from simulator.randomness import seed_globals
 from simulator.record.draws import NotRecordable
 from simulator.runtime import signals
-from simulator.runtime.drivers import forward_pass
+from simulator.runtime.amp import forward_pass
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.precision import Precision
 from simulator.runtime.streams import side_by_side
 from simulator.runtime.transfers import index_of, put
-from simulator.tasks.task import Measure, Task
+from simulator.tasks.task import Measure, TaskChoice
 
 MOST_LANES = 16
 # A batch that is longer than this, not padded, and alone of its size in a fit would hardly be replayed.
@@ -70,7 +70,7 @@ class StackedTrainer(SerialTrainer):
     def __init__(
         self,
         module: nn.Module,
-        task: Task,
+        task: TaskChoice,
         local: LocalConfig,
         precision: Precision,
         loader: Loader,
@@ -130,8 +130,8 @@ class StackedTrainer(SerialTrainer):
             if workspace.called_because or is_rare:
                 slots.hold(fit, members, len(members))
                 step = Step(slots, fit.cells(entries, int(plan.count[entries].max())))
-                passes = self._tracer.bare if is_rare else workspace.passes
-                if passes is not self._tracer.bare:
+                passes = self._tracer.eager if is_rare else workspace.passes
+                if passes is not self._tracer.eager:
                     self._audit(
                         step, fit, workspace, entries, (rounded_up(len(members), slots.capacity), columns), audits
                     )
@@ -242,10 +242,10 @@ class _Audits:
 
 
 def tracer_of(
-    module: nn.Module, task: Task, device: torch.device, dtype: torch.dtype | None, width: int, kernels: bool
+    module: nn.Module, task: TaskChoice, device: torch.device, dtype: torch.dtype | None, width: int, kernels: bool
 ) -> Tracer:
-    bare = BareModule(module, Layout(module), functools.partial(forward_pass, module, device, dtype))
-    return Tracer(bare, device, width == 1 and device.type == "cpu", kernels, (vars(task),))
+    eager = EagerPasses(module, Layout(module), functools.partial(forward_pass, module, device, dtype))
+    return Tracer(eager, device, width == 1 and device.type == "cpu", kernels, (vars(task),))
 
 
 def _hashed(text: str) -> str:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from simulator.engine.batches import Batch
-from simulator.engine.gradients import Gradients
-from simulator.engine.options import FitOptions
+from simulator.engine.batches.batch import Batch
 from simulator.engine.stacked.passes import RecordedPasses
 from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.step.gradients import Gradients
+from simulator.engine.step.options import FitOptions
 from simulator.errors import ConfigError, is_out_of_memory, one_line
 from simulator.kernels.compiling import has_kernels
 from simulator.record.batching import is_dense
-from simulator.tasks.task import Task
+from simulator.tasks.task import TaskChoice
 
 SAMPLES = 4
 
@@ -27,15 +27,15 @@ class Findings:
     pools_in_kernel: bool = False
 
 
-def try_recording(tracer: Tracer, task: Task, x: Tensor, y: Tensor) -> Findings:
+def try_recording(tracer: Tracer, task: TaskChoice, x: Tensor, y: Tensor) -> Findings:
     """Raises NotRecordable, or ConfigError for a model that can't train at all."""
-    layout, passes, places = tracer.bare.layout, RecordedPasses(tracer), torch.zeros(1, len(x), dtype=torch.long)
+    layout, passes, places = tracer.eager.layout, RecordedPasses(tracer), torch.zeros(1, len(x), dtype=torch.long)
     batch, shares = Batch(x[None].clone(), y[None], places, places, task.losses), torch.full((1, len(x)), 1 / len(x))
     arguments = layout.stacked(layout.copy(), 1), batch, FitOptions(0.0), shares, layout.parameters
-    tracer.bare.module.train()
+    tracer.eager.module.train()
     before, records = tracer.python_state(), []
     try:
-        tracer.bare.backward(*arguments, Gradients())
+        tracer.eager.backward(*arguments, Gradients())
     except Exception as error:
         if isinstance(error, ConfigError) or is_out_of_memory(error):
             raise

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from simulator.engine.local_step import Passes
 from simulator.engine.stacked.fit import SHARED, Fit
 from simulator.engine.stacked.passes import ClientRecord, RecordedPasses, are_alike
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.step import RecordedStep, Step
 from simulator.engine.stacked.tracing import Tracer
+from simulator.engine.step.hook import Passes
 from simulator.kernels.compiling import has_kernels
 from simulator.record.draws import NotRecordable
 from simulator.record.padding import Padding
@@ -85,7 +85,7 @@ class Workspaces:
         if may_have_changed or key not in self._kept:
             signature, called_because = self._signature(fit, may_be_called)
             if (key := (fit.kind, f"{signature}{called_because}")) not in self._kept:
-                passes = RecordedPasses(self._tracer) if signature else self._tracer.bare
+                passes = RecordedPasses(self._tracer) if signature else self._tracer.eager
                 self._kept[key] = Workspace(self._tracer, fit, passes, called_because)
             self._signatures[fit.kind], self._python = key[1], self._tracer.python_state()
         self._kept[key] = self._kept.pop(key)
@@ -102,7 +102,7 @@ class Workspaces:
             known = [signature.removesuffix(str(reason)) for kind, signature in self._kept if kind == fit.kind]
             try:
                 return tracer.signature(
-                    lambda: step.record(fit, tracer, tracer.bare, with_hook).signature(),  # noqa: B023 (called at once)
+                    lambda: step.record(fit, tracer, tracer.eager, with_hook).signature(),  # noqa: B023 (called at once)
                     [options.loss, with_hook and options.gradient],
                     known,
                 ), reason

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from simulator.data.sources.scenes import IGNORED, STRIDE, TEXT
-from simulator.models.ctpn import HEIGHTS
+from simulator.models.networks.ctpn import HEIGHTS
 
 POSITIVE_IOU, SIDE_REACH = 0.7, 32
 

@@ -14,8 +14,8 @@ from simulator.choices import NotNegative, option
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import STRIDE
 from simulator.errors import ConfigError
-from simulator.models.ctpn import HEIGHTS, OUTPUTS
-from simulator.tasks.task import Task
+from simulator.models.networks.ctpn import HEIGHTS, OUTPUTS
+from simulator.tasks.task import TaskChoice
 from simulator.tasks.text import anchors, deteval
 from simulator.tasks.text.lines import Linking, text_lines
 
@@ -39,7 +39,7 @@ PRIME = 2**31 - 1
 
 
 @option("task=text_detection")
-class TextDetection(Task):
+class TextDetection(TaskChoice):
     recipe: Literal["paper", "ascend"]
     side_weight: NotNegative
 

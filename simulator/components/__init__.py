@@ -1,0 +1,1 @@
+"""What changes the clients' updates: attacks, privacy, compression, the rules that combine them, and the server."""

@@ -1,1 +1,0 @@
-"""The cells of a CSV, TSV or Parquet file, column by column."""

@@ -1,0 +1,1 @@
+"""From a client's samples to its batches, in the same way for every trainer."""

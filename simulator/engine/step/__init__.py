@@ -1,0 +1,1 @@
+"""The parts of a local step that the trainers share."""

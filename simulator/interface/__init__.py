@@ -1,1 +1,0 @@
-"""What an algorithm extends, and what it is told at start-up."""

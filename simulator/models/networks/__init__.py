@@ -1,0 +1,1 @@
+"""The built-in networks, which size themselves from the data."""
