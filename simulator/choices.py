@@ -26,7 +26,7 @@ A section stands for all its keys, and a group for its choice too."""
 
 
 class Range(NamedTuple):
-    """The limits of a number, as in `Annotated[int, Range(1, 100)]`. `config/schema.py` refuses any other."""
+    """The limits of a number, as in `Annotated[int, Range(1, 100)]`."""
 
     least: float = -math.inf
     most: float = math.inf

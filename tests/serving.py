@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 
-from unsynced import UnsyncedRanks, skip_syncs
+from unsynced import UnsyncedRanks, skip_syncs_and_charts
 
 from simulator.cli.commands import train
 from simulator.cli.launchers import Spawning
@@ -12,7 +12,7 @@ from simulator.cli.main import configure
 from simulator.errors import RunError
 
 if __name__ == "__main__":
-    skip_syncs()
+    skip_syncs_and_charts()
     with UnsyncedRanks() as ranks:
         for line in sys.stdin:
             error = None

@@ -63,6 +63,9 @@ def test_both_commands_run_the_preset(tmp_path, source):
     assert Run(work / "a").outcome == Run(work / "b").outcome
     assert (packages / "simulator/py.typed").exists()
     assert Run(work / "a").summary["kernels"] == (source == "wheel")
+    assert Run(work / "a").log.count("without compiled kernels, since they were not built. Install") == (
+        source == "git"
+    )
     if source == "wheel":
         follow_the_tutorial(home, tmp_path / "tutorial")
 

@@ -76,6 +76,7 @@ def test_what_an_algorithm_may_override():
     assert_still_takes(algorithm.round, lambda self, fed, state: 0)
     assert_still_takes(algorithm.init, lambda self, fed, model: 0)
     assert_still_takes(algorithm.models, lambda self, fed, state: 0)
+    assert_still_takes(algorithm.fitted, lambda self, context: 0)
     assert_has(algorithm, "partial_work has_server_step refuses has_own_loss is_personal task")
 
 

@@ -1,4 +1,4 @@
-"""What must hold for every algorithm. A new one is covered by being listed in GROUPS["algorithm"]."""
+"""What must hold for every algorithm. A new one is covered by its `@option`."""
 
 import itertools
 

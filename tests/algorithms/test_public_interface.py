@@ -11,7 +11,7 @@ import simulator
 ROOT = Path(simulator.__file__).parent
 MANUAL = "".join((ROOT.parent / f"docs/{page}-api.md").read_text() for page in ("algorithm", "component"))
 # The names under which the algorithms hold our objects, and those that the manual uses.
-OBJECTS = {name: name for name in ("fed", "pack", "context", "batch", "step", "uploads")} | {"main": "pack"}
+OBJECTS = {name: name for name in ("fed", "pack", "context", "batch", "step", "cohort", "uploads")} | {"main": "pack"}
 FILES = sorted(set(ROOT.glob("algorithms/*.py")) - {ROOT / "algorithms/__init__.py"})
 
 
@@ -21,6 +21,8 @@ def undocumented(source):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "simulator":
             is_public = node.module == "simulator" and {each.name for each in node.names} <= set(simulator.__all__)
             found |= set() if is_public or node.module.startswith("simulator.algorithms.") else {node.module}
+        elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+            found |= set() if ast.unparse(node.value) == "self" else {ast.unparse(node)}
         elif isinstance(node, ast.Attribute):
             first, *rest = ast.unparse(node).split(".")
             # Below these, a name is a setting or belongs to a module, a tensor or a dictionary.

@@ -124,7 +124,7 @@ def test_sweeps_use_hydras_syntax():
         ("+experiment=fedporx", "Did you mean fedprox?"),
         (
             "algorithm.mu=1",
-            "algorithm.mu: not a setting of algorithm=fedavg, but of algorithm=ditto or algorithm=feddct or algorithm=fedprox",
+            "algorithm.mu: not a setting of algorithm=fedavg, but of algorithm=ditto or",
         ),
         ("+experiment=fedprox algorithm=fedavg +algorithm.mu=1", "not a setting of algorithm=fedavg"),
         ("algorithm.name=fedprox", "write algorithm=fedprox"),

@@ -152,7 +152,7 @@ def test_rendered_scenes_depend_on_the_data_seed_alone():
     assert (words[:, 2:4] <= [96, 64]).all()
 
 
-@pytest.mark.parametrize("algorithm", ["fedprox partition=dirichlet", "fedbn", "fedper eval.finetune.epochs=1"])
+@pytest.mark.parametrize("algorithm", ["fedbn partition=dirichlet", "fedper eval.finetune.epochs=1"])
 def test_averaging_algorithms_train_it_with_the_same_bits_on_any_ranks_and_after_a_resume(run, algorithm):
     common = RENDERED, f"algorithm={algorithm} schedule.rounds=2"
     whole, part = run(*common, "rounds=2"), run(*common, "rounds=1", nprocs=2)

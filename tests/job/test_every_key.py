@@ -72,6 +72,7 @@ CONTEXTS = {
     "aggregator=geometric_median": "aggregator.iterations=1",
     "aggregator=custom": "aggregator._target_=own_components.Remembering",
     "attack": "attack.fraction=0.25",
+    "attack=alie": "attack.z=1.5",
     "attack=backdoor": PICTURES,
     "attack=custom": "attack._target_=own_components.Everything",
     "compression=custom": "compression._target_=own_components.Threshold",

@@ -279,7 +279,7 @@ def test_the_manual_lists_every_public_call():
     assert calls == {re.sub(r"(state)\..et", r"\1", call) for call in re.findall(r"`([\w.]+)[(`]", cells)} - {"len"}
 
 
-NEW = "rules/bulyan rules/centered_clipping rules/fltrust rules/geometric_median rules/mixing "
+NEW = "rules/bulyan rules/centered_clipping rules/fltrust rules/geometric_median "
 NEW += "attacks/alie attacks/backdoor attacks/ipm attacks/min_max"
 
 
@@ -302,4 +302,4 @@ def test_the_built_in_methods_use_only_what_a_users_class_has(name):
     methods = {
         each.name for node in nodes if isinstance(node, ast.ClassDef) for each in node.body if hasattr(each, "name")
     }
-    assert methods <= public(Aggregator) | public(Attack) | {"__post_init__"}
+    assert methods <= public(Aggregator) | public(Attack) | {"__post_init__", "without_effect"}

@@ -62,9 +62,9 @@ def test_a_preset_runs_without_a_warning(warnings_of, preset):
 @pytest.mark.parametrize(
     "commands",
     [
-        ["study study.yaml seed=0 device=cpu"],
-        ["study drift seed=0 device=cpu"],
-        ["study fedprox rounds=50 local.epochs=2 seed=0 device=cpu"],
+        ["study study.yaml seed=0 device=cpu nprocs=1 sweep.parallel=1"],
+        ["study drift seed=0 device=cpu nprocs=1 sweep.parallel=1"],
+        ["study fedprox rounds=50 local.epochs=2 seed=0 device=cpu nprocs=1 sweep.parallel=1"],
         ["sites.py", "--config-dir conf +experiment=sites device=cpu nprocs=1"],
         ["from_python.py"],
     ],

@@ -178,9 +178,8 @@ def test_the_parts_give_the_cpus_result(run, gpu, npz, parts):
     torch.testing.assert_close(gpu(*common).weights, run(*common).weights, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("algorithm", ["centralized"])
-def test_text_detection_gives_the_cpus_loss(run, gpu, algorithm):
-    common = f"+experiment=ctpn algorithm={algorithm} data.scenes=40 data.augment=[scale,flip] rounds=1"
+def test_text_detection_gives_the_cpus_loss(run, gpu):
+    common = "+experiment=ctpn algorithm=centralized data.scenes=40 data.augment=[scale,flip] rounds=1"
     assert gpu(common).summary["test/loss"] == pytest.approx(run(common).summary["test/loss"], rel=0.02)
 
 
@@ -383,11 +382,10 @@ def test_a_run_from_python_leaves_cudnns_flags_alone(npz, tmp_path):
         assert (cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32) == (True, False, True)
 
 
-@pytest.mark.parametrize(("case", "rounds"), [("partition.clients=4 local.batch_size=256", 40)])
-def test_device_memory_is_flat(gpu, monkeypatch, case, rounds):
-    held = []
+def test_device_memory_is_flat(gpu, monkeypatch):
+    held, rounds = [], 40
     monkeypatch.setattr(RunWriter, "round", lambda *_: held.append(torch.cuda.memory_allocated()))
-    gpu(case, f"rounds={rounds} eval.every=0 deterministic=false")
+    gpu(f"partition.clients=4 local.batch_size=256 rounds={rounds} eval.every=0 deterministic=false")
     assert max(held[rounds // 2 :]) <= max(held[: rounds // 2]) + 2**20 * rounds / 1000
 
 
