@@ -20,7 +20,7 @@ from simulator.models.parts import find_head
 from simulator.models.tying import named_aliases, owners, tie, untie
 from simulator.models.unpacking import remove_unpacking
 from simulator.models.weight_files import read_weights
-from simulator.notes import Notes
+from simulator.notes import Notes, some
 from simulator.torch_internals import hook_table
 
 COPIES = 4  # Of its weights, the fewest that the host holds at once when a run starts.
@@ -149,7 +149,7 @@ def _fill_tied(module: nn.Module, wanted: dict[str, Tensor], found: dict[str, Te
     spare = {name for name in tied if name not in found and (name in aliases or id(owner[name]) in whole)}
     fill({name: tensor for name, tensor in wanted.items() if name not in spare}, found, source)
     if unequal := [name for name in given if not torch.equal(tied[name], found[name].to(tied[name].dtype))]:
-        raise ConfigError(f"{source} doesn't fit the model. tied but unequal: {_some(unequal)}")
+        raise ConfigError(f"{source} doesn't fit the model. tied but unequal: {some(unequal, '; ', 5)}")
 
 
 def load_checkpoint(module: nn.Module, found: dict[str, Tensor], source: str) -> list[str]:
@@ -181,11 +181,7 @@ def fill(wanted: dict[str, Tensor], found: dict[str, Tensor], source: str) -> No
         ],
         "not finite": [name for name, t in known.items() if wanted[name].requires_grad and not t.isfinite().all()],
     }
-    if listed := [f"{fault}: {_some(names)}" for fault, names in faults.items() if names]:
+    if listed := [f"{fault}: {some(names, '; ', 5)}" for fault, names in faults.items() if names]:
         raise ConfigError(f"{source} doesn't fit the model. " + ". ".join(listed))
     for tensor in wanted.values():
         tensor.copy_(given[id(tensor)])
-
-
-def _some(names: list[str]) -> str:
-    return "; ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from simulator.data import channels
-from simulator.data.augment import colours
-from simulator.data.augment.resampling import resampled
+from simulator.data.augment.images import grey, jittered, resampled
 from simulator.errors import ConfigError, require
 from simulator.randomness import uniform
 
@@ -216,9 +215,9 @@ STEPS = {
     "resized_crop": _Step(range(16, 18 + 2 * CROP_TRIES), _draw_window, 4, _resized_crop, _resized_mask),
     "crop": _Step(range(2), lambda settings, u, *_: list(np.floor(u * (2 * settings.padding + 1))), 2, _crop, _crop),
     "flip": _Step(range(2, 3), lambda _, u, *size: [u[0] < 0.5], 1, _flip, _flip),
-    "jitter": _Step(range(8, 13), _draw_jitter, 4, _in_colours(colours.jittered)),
+    "jitter": _Step(range(8, 13), _draw_jitter, 4, _in_colours(jittered)),
     "grey": _Step(
-        range(13, 14), lambda _, u, *size: [u[0] < GREYING], 1, _in_colours(lambda x, on: x.lerp(colours.grey(x), on))
+        range(13, 14), lambda _, u, *size: [u[0] < GREYING], 1, _in_colours(lambda x, on: x.lerp(grey(x), on))
     ),
     "blur": _Step(range(14, 16), _draw_blur, 1, _blur),
     "erase": _Step(range(3, 8), _draw_erasure, 4, _erase),

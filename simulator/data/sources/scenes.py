@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from simulator.data.augment.augmentation import Augmentation, listed
-from simulator.data.augment.resampling import resampled
+from simulator.data.augment.images import resampled
 from simulator.data.files.pictures import converted
 from simulator.data.reader import Reader
 from simulator.errors import require
