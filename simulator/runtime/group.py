@@ -155,20 +155,20 @@ class Group:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        payload = pickle.dumps(value)
+        payload = pickle.dumps(value, 5)
         # `all_gather_object` takes two collectives, one for the lengths. A usual value needs only one this way.
         payload = len(payload).to_bytes(8, "little") + payload
         heads = self._gather_bytes(payload[:_HEAD], _HEAD)
         rest = max(int.from_bytes(head[:8], "little") for head in heads) + 8 - _HEAD
         tails = self._gather_bytes(payload[_HEAD:], rest) if rest > 0 else [b""] * self.size
-        return [pickle.loads(head[8:] + tail) for head, tail in zip(heads, tails, strict=True)]
+        return [value if k == self.rank else pickle.loads(heads[k][8:] + tails[k]) for k in range(self.size)]
 
     def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(mine.ljust(size)), dtype=torch.uint8)
-        parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self.size)]
+        parts = torch.empty(self.size, size, dtype=torch.uint8)
         with self._watched():
-            _wait(dist.all_gather(parts, own, self._host, async_op=True))
-        return [part.numpy().tobytes() for part in parts]
+            _wait(dist.all_gather(list(parts), own, self._host, async_op=True))
+        return [part.tobytes() for part in parts.numpy()]
 
     def swap(self, values: list[T]) -> list[T]:
         """Send the i-th value to rank i, and return what each rank has sent here."""
