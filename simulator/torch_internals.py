@@ -1,4 +1,4 @@
-"""Every private name of torch that fedstack uses. Check this file first on a new version of torch."""
+"""Every private call of torch that fedstack makes. Check this file first on a new version of torch."""
 
 import contextlib
 import operator

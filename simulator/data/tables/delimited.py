@@ -156,10 +156,11 @@ class _File:
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(chosen, pa.string()), include_columns=chosen),
         )
         with opened_text(self.path, self.encoding) as file:
-            rows = self._rows(itertools.islice(self._lines(file), self.skipped, None))
-            while some := list(itertools.islice(rows, CELLS_A_CHUNK // self.width + 1)):
-                cells = pyarrow.csv.read_csv(pa.py_buffer("".join([row for _, row in some]).encode()), *how)
-                yield Chunk(np.array([number for number, _ in some]), [each.combine_chunks() for each in cells.columns])
+            lines = itertools.islice(self._lines(file), self.skipped, None)
+            while some := dict(itertools.islice(lines, CELLS_A_CHUNK // self.width + 1)):
+                if rows := self._whole_rows(some, lines):
+                    cells = pyarrow.csv.read_csv(pa.py_buffer("".join(rows.values()).encode()), *how)
+                    yield Chunk(np.array(list(rows)), [each.combine_chunks() for each in cells.columns])
 
     def _lines(self, file: TextIO) -> Lines:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
@@ -168,18 +169,27 @@ class _File:
             # Old programs end a file with Ctrl-Z, and macOS may write an accent apart from its letter.
             yield number, unicodedata.normalize("NFC", line.removesuffix("\x1a"))
 
-    def _rows(self, lines: Lines) -> Lines:
-        """Those that are not blank, each with a cell for every column."""
+    def _whole_rows(self, rows: dict[int, str], later: Lines) -> dict[int, str]:
+        """Lines by their numbers become rows that aren't blank, with a cell for each column. One may go on `later`."""
+        end = max(rows) + 1
+        for number in filter(rows.__contains__, np.array(list(rows))[~self._are_plain(list(rows.values()))].tolist()):
+            rest = itertools.chain(map(rows.pop, range(number + 1, end)), (line for _, line in later))
+            cells = self._cells(number, itertools.chain([rows[number]], rest))
+            rows[number] = self.delimiter.join(['"' + cell.replace('"', '""') + '"' for cell in cells]) + "\n"
+        return {number: row for number, row in rows.items() if row != "\n"}
+
+    def _are_plain(self, lines: list[str]) -> np.ndarray:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
         mark, names = re.escape(self.delimiter), [name.strip()[:100] for name in self.header if name.strip()][:3]
-        gap, aligned = rf'[\s"{mark}]*', r"| |.*(?:  |\t| $)" * (self.delimiter == SPACES)
-        is_doubtful = re.compile(f"{gap}(?:$|{gap.join(map(re.escape, names)) or '$'}){aligned}").match
-        is_well_quoted = re.compile(f'[^"]*(?:(?<![^{mark}])"[^"{mark}]*"(?![^{mark}\n])[^"]*)*').fullmatch
-        for number, line in lines:
-            is_full = line.count(self.delimiter) == self.width - 1
-            if is_full and not is_doubtful(line) and ('"' not in line or is_well_quoted(line)):
-                yield number, line
-            elif cells := self._cells(number, itertools.chain([line], (text for _, text in lines))):
-                yield number, self.delimiter.join(['"' + cell.replace('"', '""') + '"' for cell in cells]) + "\n"
+        gap, aligned = rf'[\s\v\pZ"{mark}]*', r"| |.*(?:  |\t| \n?$)" * (self.delimiter == SPACES)
+        doubtful = f"^(?:{gap}(?:$|{gap.join(map(re.escape, names)) or '$'}){aligned})"
+        cell, text = f'(?:(?:"[^"]*")+|[^"{mark}]*)', pa.array(lines, pa.large_string())
+        is_sound = pc.match_substring_regex(text, rf"^{cell}(?:{mark}{cell})*\n?$")
+        marks = [line.count(self.delimiter) for line in pc.replace_substring_regex(text, '"[^"]*"', "").to_pylist()]
+        is_full = np.array(marks) == self.width - 1
+        return is_full & np.asarray(pc.and_not(is_sound, pc.match_substring_regex(text, doubtful)))
 
     def _cells(self, number: int, lines: Iterator[str]) -> list[str]:
         """Of the row that begins here; none if it is blank."""

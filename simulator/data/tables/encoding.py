@@ -14,8 +14,8 @@ from simulator.data.lazy import Features
 from simulator.data.reader import SPLITS
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.tables.columns import Columns
+from simulator.data.tables.dates import TIME_NAME, splits_by_time
 from simulator.data.tables.features import Feature, Known, described, encoded, finite, gaps_of, known_columns
-from simulator.data.tables.latest import TIME_NAME, splits_by_time
 from simulator.data.tables.numbers import MISSING
 from simulator.data.tables.profile import OTHER, Profile
 from simulator.data.tables.scan import scan

@@ -12,7 +12,7 @@ from simulator.data.checks.leaks import ROWS_TO_TELL
 from simulator.data.samples import Purpose
 from simulator.data.tables import dates, numbers
 from simulator.data.tables.columns import Columns
-from simulator.data.tables.latest import holds_dates
+from simulator.data.tables.dates import holds_dates
 from simulator.data.tables.profile import MOST_CATEGORIES, Profile
 from simulator.data.tables.scan import Scan
 from simulator.data.tables.table import LINES_A_FILE, Decimal
