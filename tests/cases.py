@@ -35,6 +35,8 @@ def with_random_layers(name):
     return f"{NORMED_WITH_DROPOUT} algorithm.cut=a" if name in ("fedgkt", "splitfed") else NORMED_WITH_DROPOUT
 
 
-def on_both_engines(names, usual, other, few):
-    """Cases of a name and an engine: all on the `usual` one, and a `few` on the `other`."""
-    return [*((name, usual) for name in names), *((name, other) for name in few)]
+def on_both_engines(names, usual, other, few, marks=()):
+    """Cases of a name and an engine: all on the `usual` one, and a `few` on the `other`. The rest get the `marks`."""
+    return [pytest.param(name, usual, marks=() if name in few else marks) for name in names] + [
+        (name, other) for name in few
+    ]

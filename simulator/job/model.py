@@ -18,7 +18,7 @@ from simulator.engine.batches.plan import Planner
 from simulator.engine.counting.cost import Cost
 from simulator.engine.stacked import trial
 from simulator.engine.trainer import smallest_batch
-from simulator.errors import ConfigError, one_line, require
+from simulator.errors import naming, require
 from simulator.federation.pipeline import unprotected
 from simulator.interface import Algorithm, SetupContext
 from simulator.job import compatibility, resume
@@ -91,10 +91,8 @@ def set_up_model(
     with building.watching_state(module) as changed_buffers:
         if config.rounds and isinstance(config.model, CustomModel):
             check_stateless(module, x)
-        try:
+        with naming("model: fails in training mode", Exception):
             cost = Cost.count(module, x[:2].clone(), scale)
-        except Exception as error:
-            raise ConfigError(f"model: fails in training mode: {one_line(error)}") from error
     config = fitted_to_outputs(config, module, x, y, len(data.labels) if data.target is None else classes, notes)
     settle(notes, previous)
     if population.sampler.poisson and changed_buffers:

@@ -69,7 +69,9 @@ def test_a_module_that_uses_global_generators_gives_the_same_bits(run, npz, name
     assert run(*common).outcome == run(*common, nprocs=3).outcome
 
 
-@pytest.mark.parametrize(("name", "engine"), on_both_engines(GROUPS["algorithm"], "stacked pack_size=3", "serial", FEW))
+@pytest.mark.parametrize(
+    ("name", "engine"), on_both_engines(GROUPS["algorithm"], "stacked pack_size=3", "serial", FEW, pytest.mark.slow)
+)
 def test_resumed_on_other_ranks_equals_uninterrupted(run, few_digits, name, engine):
     """With random layers, whose draws must depend on neither."""
     common = few_digits, some(name), with_random_layers(name), f"engine={engine}"

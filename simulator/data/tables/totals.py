@@ -72,6 +72,7 @@ def numbers_in(profile: Profile, cells: Any) -> np.ndarray | None:
         return None
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def subtotals(values: np.ndarray) -> list[int]:
     """Of numbers [rows, columns]: the rows that each hold a block's sums, if such blocks make up the whole table.
 
