@@ -1,5 +1,7 @@
 """Overrides that several test files run."""
 
+import pytest
+
 from simulator.config import catalog
 from simulator.config.config import GROUPS
 

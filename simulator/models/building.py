@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from simulator import randomness
-from simulator.errors import ConfigError, needs_memory, one_line
+from simulator.errors import ConfigError, naming, needs_memory
 from simulator.models.architecture import Architecture
 from simulator.models.modes import release_modes
 from simulator.models.outputs import Output, first_of, hand_over
@@ -56,13 +56,8 @@ def try_out(module: nn.Module, x: Tensor) -> object:
     A module that has no `Output` yet returns just that from now on.
     """
     module.eval()
-    try:
-        with torch.no_grad():
-            output = module(x.clone())
-    except Exception as error:
-        raise ConfigError(
-            f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}: {one_line(error)}"
-        ) from error
+    with naming(f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}", Exception), torch.no_grad():
+        output = module(x.clone())
     if not any(isinstance(hook, Output) for hook in hook_table(module).values()):
         hand_over(module, Output())
     return first_of(output)
