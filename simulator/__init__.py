@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from simulator.components.server import ServerOptimizer as ServerOptimizer
     from simulator.custom import Context as Context
     from simulator.data.partitions.custom import Partition as Partition
+    from simulator.data.tensors import Padded as Padded, map_tensors as map_tensors
     from simulator.engine.batches.batch import Batch as Batch
     from simulator.engine.local import LocalConfig as LocalConfig
     from simulator.engine.step.gradients import StepGradient as StepGradient

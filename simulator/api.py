@@ -74,6 +74,7 @@ def run(
     attack: Any = None,
     compression: Any = None,
     loss: Callable[..., torch.Tensor] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Callable[[np.ndarray, np.ndarray], float]] | None = None,
     callbacks: Sequence[Any] = (),
     config_dir: str | Path | None = None,
@@ -91,7 +92,7 @@ def run(
     chosen = {"model": model, "data": data, "algorithm": algorithm, "task": task}
     chosen |= {"partition": partition, "selection": selection, "server": server}
     chosen |= {"aggregator": aggregator, "attack": attack, "compression": compression}
-    given = chosen | {"loss": loss}
+    given = chosen | {"loss": loss, "collate": collate}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}
     given |= {f"metrics.{name}": function for name, function in (metrics or {}).items()}
     live = {LIVE + name: Live(name, value, name != "data") for name, value in given.items() if value is not None}
@@ -104,6 +105,7 @@ def run(
                 raise ConfigError(f"{name}: is given both as an object and in the overrides")
             words += [f"{name}=custom", f"{name}._target_={LIVE}{name}"]
     words += [f"task.loss={LIVE}loss"] if loss is not None else []
+    words += [f"data.collate={LIVE}collate"] if collate is not None else []
     words += [f"callbacks.python{number}._target_={LIVE}callback{number}" for number in range(len(callbacks))]
 
     prepared: list[tuple[Config, nn.Module]] = []

@@ -11,6 +11,7 @@ from simulator.choices import Choice, Custom, option
 from simulator.components.rules.aggregator import AggregatorChoice
 from simulator.custom import seeded
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors, tensors_of
 from simulator.engine.batches.plan import Planner
 from simulator.engine.counting.cut import Crossing, crossing
 from simulator.engine.local import LocalConfig
@@ -41,7 +42,7 @@ class SetupContext:
 
     module: nn.Module
     """The clients' model, on the CPU."""
-    x: Tensor
+    x: Tensors
     """A few samples for it."""
     architecture: Architecture
     task: TaskChoice
@@ -58,7 +59,7 @@ class SetupContext:
     """These add a line to the log, or a warning."""
     no_effect: Callable[[str, str], None]
     """Takes a key and the reason why it can't act. If the user has set that key, they are warned."""
-    y: Tensor
+    y: Tensors
     """The targets of `x`."""
 
     @property
@@ -78,6 +79,11 @@ class SetupContext:
     @property
     def classes(self) -> int:
         return len(self.data.labels)
+
+    @property
+    def target_bytes(self) -> int:
+        """Of one sample."""
+        return sum(tensor[0].nbytes for tensor in tensors_of(self.y))
 
     @property
     def most_steps(self) -> int:

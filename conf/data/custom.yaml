@@ -3,6 +3,7 @@ name: custom
 _target_: ???
 test: {}
 ignore: null
+collate: null
 positive: null
 test_fraction: 0.2
 val_fraction: 0.0

@@ -15,6 +15,7 @@ round out; there is no AutoAugment.
 
 import math
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +38,7 @@ from simulator import (
     Update,
     Whole,
     derived,
+    map_tensors,
     option,
     output_of,
     require,
@@ -74,10 +76,13 @@ class Ensemble(nn.Module):
         self.cut_bytes = (len(members) - 1) * (2 * features.nbytes + 2 * logits.nbytes + 8)
         """What a sample costs between the main client and the others: activations, logits, their gradients, a label."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == self._axes + 1:
+    def forward(self, x: Any) -> Tensor:
+        """Samples of unequal size are `Padded`."""
+        if (x if isinstance(x, Tensor) else x.values).dim() == self._axes + 1:
             return self.combined(self.each(x))
-        return torch.stack([member(x[:, view]) for view, member in enumerate(self.members)], 1)
+        return torch.stack(
+            [member(map_tensors(itemgetter((slice(None), view)), x)) for view, member in enumerate(self.members)], 1
+        )
 
     def each(self, x: Tensor) -> Tensor:
         """Every sub-model's logits [B, S, C] for the same samples."""

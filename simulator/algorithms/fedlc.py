@@ -9,7 +9,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from simulator import Algorithm, Batch, FedAvg, NotNegative, Pack, SetupContext, Weights, derived, option, require
+from simulator import (
+    Algorithm,
+    Batch,
+    FedAvg,
+    NotNegative,
+    Pack,
+    SetupContext,
+    Weights,
+    derived,
+    map_tensors,
+    option,
+    require,
+)
 
 
 @option("algorithm=fedlc")
@@ -23,7 +35,7 @@ class FedLc(FedAvg):
     def fitted(self, context: SetupContext) -> Algorithm:
         smoothing, reason = context.local.label_smoothing, "0 for fedlc, or absent classes would be trained to win"
         require(not (smoothing and self.tau), "local.label_smoothing", smoothing, reason)
-        return replace(self, classes=context.module(context.x.clone()).shape[1])
+        return replace(self, classes=context.module(map_tensors(Tensor.clone, context.x)).shape[1])
 
     def update(self, pack: Pack, model: Weights) -> Weights:
         margins = self.tau * pack.apply(self._count, model, masked=True).clamp(min=1e-8) ** -0.25

@@ -29,6 +29,7 @@ from simulator import (
     Weights,
     holding,
     input_of,
+    map_tensors,
     option,
 )
 
@@ -66,6 +67,6 @@ class Moon(Algorithm):
     @torch.no_grad()
     def _features(self, module: nn.Module, weights: Weights, x: Tensor) -> Tensor:
         with holding(module, weights):
-            features = input_of(module.eval(), str(self.head), x.clone())[0]
+            features = input_of(module.eval(), str(self.head), map_tensors(Tensor.clone, x))[0]
         module.train()
         return features

@@ -34,7 +34,7 @@ class SplitFed(Algorithm):
         clip = context.local.clip
         require(clip is None, "local.clip", clip, "null for splitfed, where no party has the whole gradient")
         (lower, _), crossing = context.cut(self.cut), context.crossing(self.cut)
-        sample_bytes = crossing.up + context.y[0].nbytes, crossing.down
+        sample_bytes = crossing.up + context.target_bytes, crossing.down
         return replace(self, lower=lower, sample_bytes=sample_bytes, share=crossing.share)
 
     def round(self, fed: Federation, state: State) -> State:

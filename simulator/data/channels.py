@@ -1,6 +1,7 @@
 """Pictures whose channels come last, as Keras and MedMNIST save them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from simulator.data.lazy import Features, Lazy, Store
 MOST_CHANNELS, WIDEST = 4, 16
 
 
-def are_last(x: Features) -> bool:
+def are_last(x: Any) -> bool:
     """Whether samples [N, ...] are (height, width, channels)."""
     return come_last(x.shape[1:])
 
@@ -22,7 +23,7 @@ def come_last(shape: tuple[int, ...]) -> bool:
     return shape[2] <= MOST_CHANNELS < shorter and longer <= WIDEST * shorter
 
 
-def moved_first(x: Features) -> Features:
+def moved_first(x: Any) -> Features:
     return Lazy(_Moved(x.store), x.numbers) if isinstance(x, Lazy) else np.ascontiguousarray(np.moveaxis(x, 3, 1))
 
 

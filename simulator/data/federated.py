@@ -4,27 +4,31 @@ import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from simulator.data import channels
+from simulator.data import channels, packed_rows
 from simulator.data.augment.augmentation import Augmentation
+from simulator.data.columns import Ragged, Stored, Tree, columns_of, name_of
+from simulator.data.files.cache import IN_MEMORY
 from simulator.data.inputs import Inputs
-from simulator.data.lazy import Features, Lazy
+from simulator.data.lazy import Lazy
 from simulator.data.samples import Samples
 from simulator.data.scaling import Scaling
 from simulator.errors import ConfigError
+
+PadsTo = Literal["largest", "bucket", "longest"]
 
 
 @dataclass(frozen=True)
 class Split:
     """Features [N, ...], class numbers [N], and each sample's client [N], which is -1 where it has none."""
 
-    x: Features
+    x: Stored
     y: np.ndarray
     owner: np.ndarray
-    target: np.ndarray | None = None
+    target: np.ndarray | Tree | None = None
     index: np.ndarray | None = None
 
     @classmethod
@@ -34,7 +38,7 @@ class Split:
 
 @dataclass(frozen=True)
 class FederatedData:
-    x: Features
+    x: Stored
     y: np.ndarray
     rows: np.ndarray
     """Client k trains on `rows[offsets[k] : offsets[k + 1]]` of `x` and `y`, in the source's order."""
@@ -48,7 +52,7 @@ class FederatedData:
     scaling: Scaling | None
     """Applying it to each batch lets images stay bytes."""
     keep_integers: bool = False
-    """Whether integer features reach the model as integers, to be looked up in an embedding."""
+    """Whether integer features reach the model as integers."""
     augmentation: Augmentation = field(default_factory=Augmentation)
     unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The clients that never train, in ascending order."""
@@ -56,7 +60,7 @@ class FederatedData:
     """Those of them that `partition.unseen` chose. The others have held-out samples only."""
     server_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The rows that the server holds, and no client."""
-    target: np.ndarray | None = None
+    target: np.ndarray | Tree | None = None
     """What to predict [N, ...], if that is not the class."""
     target_scaling: Scaling | None = None
     outputs: int = 0
@@ -69,6 +73,14 @@ class FederatedData:
     positive: str | None = None
     inputs: Inputs | None = None
     padding: int | None = None
+    tree_scaling: dict[str, Scaling] = field(default_factory=dict)
+    """If `x` is a tree, it takes the place of `scaling`, by each tensor's name."""
+    pads_to: PadsTo = "largest"
+    """How far a batch is padded: to the data's largest sample, to a bucket of its own longest, or to just that."""
+    is_joined: bool = False
+    """Whether a model gets a sample's tensors as one, flattened and side by side."""
+    weights: np.ndarray | None = None
+    """How much each training sample counts in the loss of its step [N], if they don't count alike."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A rank gets its arrays as `np.memmap`, which is several times slower to index."""
@@ -77,6 +89,24 @@ class FederatedData:
     @property
     def clients(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """What a built-in model is built for."""
+        if not isinstance(self.x, Tree):
+            return tuple(self.x.shape[1:])
+        leaves = Inputs.of(self.x).leaves
+        return (sum(leaf.size for leaf in leaves),) if len(leaves) > 1 else leaves[0].shape
+
+    @property
+    def has_ragged_targets(self) -> bool:
+        return isinstance(self.target, Tree) and self.target.is_ragged
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the shapes of its batches differ."""
+        has_ragged_features = self.padding is not None or (isinstance(self.x, Tree) and self.x.is_ragged)
+        return self.pads_to != "largest" and (has_ragged_features or self.has_ragged_targets)
 
     @property
     def class_names(self) -> list[Any]:
@@ -122,6 +152,7 @@ class FederatedData:
             y=self.y[rows],
             target=None if self.target is None else self.target[rows],
             index=None,
+            weights=None if self.weights is None else self.weights[rows],
             rows=np.arange(len(rows)),
             offsets=np.array([0, len(rows)]),
             held_out={},
@@ -157,25 +188,32 @@ class FederatedData:
         )
 
     def plain_scaling(self) -> dict[str, Any] | None:
-        if self.scaling is None:
-            return None
-        parts = {"": self.scaling, "target_": self.target_scaling}
-        return {prefix + key: a.tolist() for prefix, part in parts.items() if part for key, a in part._asdict().items()}
+        """The shift and the divisor of a tree are dictionaries, by each tensor's name."""
+        parts, tree = {"": self.scaling, "target_": self.target_scaling}, self.tree_scaling
+        saved = {start + key: a.tolist() for start, part in parts.items() if part for key, a in part._asdict().items()}
+        for key in Scaling._fields if tree else ():
+            saved[key] = {name: getattr(own, key).tolist() for name, own in tree.items()}
+        return saved or None
 
     def with_scaling(self, saved: dict[str, Any] | None, source: str) -> "FederatedData":
         """The same data as a trained model expects it, given that run's `plain_scaling`."""
-        if saved is None:
-            return replace(self, scaling=None, target_scaling=None)
-        shift, divisor = (np.array(saved[key], np.float32) for key in ("shift", "divisor"))
-        shape = self.x.shape[1:]
-        if channels.are_last(self.x) and shift.shape == (shape[2], 1, 1):  # The model will get its channels first.
-            shift, divisor = shift.reshape(1, 1, -1), divisor.reshape(1, 1, -1)
-        if shift.ndim and (
-            shift.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shift.shape, shape, strict=True))
-        ):
-            raise ConfigError(f"{source}: its scaling, of shape {shift.shape}, doesn't fit samples of shape {shape}")
+        saved = saved or {}
         of_target = [np.array(saved[key], np.float32) for key in ("target_shift", "target_divisor") if key in saved]
-        return replace(self, scaling=Scaling(shift, divisor), target_scaling=Scaling(*of_target) if of_target else None)
+        data = replace(self, scaling=None, tree_scaling={}, target_scaling=Scaling(*of_target) if of_target else None)
+        if "shift" not in saved:
+            return data
+        if isinstance(self.x, Tree) and isinstance(saved["shift"], list):
+            saved = packed_rows.scaling_by_tensor(saved, self.x, source)
+        if not isinstance(saved["shift"], dict):
+            shape = self.x.shape[1:]
+            return replace(data, scaling=_fitting(saved["shift"], saved["divisor"], shape, source))
+        shapes = {name_of(leaf.path): leaf.shape for leaf in self.inputs.leaves} if self.inputs else {}
+        if lacking := sorted(saved["shift"].keys() - shapes.keys()):
+            raise ConfigError(f"{source}: its scaling is for {lacking[0]}, which the samples don't have")
+        found = {
+            name: _fitting(own, saved["divisor"][name], shapes[name], source) for name, own in saved["shift"].items()
+        }
+        return replace(data, tree_scaling=found)
 
     @cached_property
     def split_hash(self) -> str:
@@ -203,10 +241,38 @@ class FederatedData:
             **({"hash of the targets": hash_of(*targets)} if targets else {}),
         }
 
+    def fingerprint_as_packed_rows(self) -> dict[str, Any]:
+        """The entries that differ in the fingerprint of a run which kept each of these trees as one row."""
+        trees = [split.x for split in (self, *self.held_out.values()) if isinstance(split.x, Tree)]  # type: ignore[attr-defined]
+        encoding, width = self.encoding | {"inputs": packed_rows.layout_of(trees[0])}, packed_rows.width_of(trees[0])
+        # Larger rows were a file, and its name stood for them.
+        was_in_memory = 4 * width * sum(map(len, trees)) <= IN_MEMORY
+        return {
+            "sample shape": [width],
+            "hash of the encoding": hash_of(np.array(json.dumps(encoding).encode())),
+            "hash of the features": packed_rows.hash_of_rows(*trees) if was_in_memory else None,
+        }
 
-def hash_of(*arrays: Features | None) -> str:
+
+def _fitting(shifts: Any, divisors: Any, shape: tuple[int, ...], source: str) -> Scaling:
+    """A saved scaling, for samples of this shape."""
+    shift, divisor = np.array(shifts, np.float32), np.array(divisors, np.float32)
+    if channels.come_last(shape) and shift.shape == (shape[2], 1, 1):  # The model will get its channels first.
+        shift, divisor = shift.reshape(1, 1, -1), divisor.reshape(1, 1, -1)
+    if shift.ndim and (
+        shift.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shift.shape, shape, strict=True))
+    ):
+        raise ConfigError(f"{source}: its scaling, of shape {shift.shape}, doesn't fit samples of shape {shape}")
+    return Scaling(shift, divisor)
+
+
+def hash_of(*arrays: Stored | None) -> str:
     digest = hashlib.sha256()
-    for array in (each for each in arrays if each is not None):
+    for array in (column for each in arrays if each is not None for column in columns_of(each).values()):
+        if isinstance(array, Ragged):
+            for part in array.chunks():
+                digest.update(part.flat().data)
+            array = array.sizes
         if isinstance(array, Lazy):
             digest.update(array.store.digest.encode())
             array = array.numbers

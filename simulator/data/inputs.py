@@ -1,7 +1,4 @@
-"""Samples that are trees of tensors, or of unequal size. Each travels as one row of float32, which the model unpacks.
-
-So batches, stacks and captured steps need know of nothing but one tensor `x`.
-"""
+"""What a model must know of samples that are trees of tensors, or of unequal size: each tensor's name and kind."""
 
 import math
 from dataclasses import dataclass
@@ -10,23 +7,16 @@ from typing import Any
 import numpy as np
 
 from simulator.data.channels import come_last
-from simulator.data.lazy import Features
+from simulator.data.columns import Column, Ragged, Tree, TreePath, name_of
 from simulator.data.scaling import Scaling
 
-TreePath = tuple[int | str, ...]
-"""The places in tuples and the keys in dictionaries that lead to a tensor."""
-
-
-INPUT_IDS = "input_ids"
-
-
-def name_of(path: TreePath) -> str:
-    return ".".join(["x", *map(str, path)])
+INPUT_IDS, ATTENTION_MASK, DECODER_IDS = "input_ids", "attention_mask", "decoder_input_ids"
+CHUNK_VALUES = 2**22
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """One tensor of a sample. In a row it is flat, padded with NaN, and followed by its size on each ragged axis."""
+    """One tensor of a sample."""
 
     path: TreePath
     shape: tuple[int, ...]
@@ -36,13 +26,15 @@ class Leaf:
     ragged: tuple[int, ...] = ()
     """The axes whose size differs between samples."""
 
+    @classmethod
+    def of(cls, path: TreePath, column: Column) -> "Leaf":
+        shape, ragged = (column.largest, column.axes) if isinstance(column, Ragged) else (column.shape[1:], ())
+        kind = {"f": "float", "b": "bool"}.get(column.dtype.kind, "integer")
+        return cls(path, shape, "pixels" if column.dtype == np.uint8 and len(shape) > 1 else kind, ragged)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def width(self) -> int:
-        return self.size + len(self.ragged)
 
     @property
     def pooled_axes(self) -> tuple[int, ...]:
@@ -53,12 +45,32 @@ class Leaf:
         channels = (2 if come_last(self.shape) else 0) if len(axes) == 3 else None
         return tuple(axis for axis in axes if axis != channels or axis in self.ragged)
 
+    def standardised(self, column: Column, rows: np.ndarray) -> Scaling:
+        """Padding doesn't count."""
+        axes, moments = (0, *(axis + 1 for axis in self.pooled_axes)), np.zeros(())
+        for chunk in np.array_split(rows, min(len(rows), 1 + len(rows) * self.size // CHUNK_VALUES)):
+            part = column[chunk]
+            values = np.asarray(part.padded(np.nan) if isinstance(part, Ragged) else part, np.float64)
+            terms = ~np.isnan(values), values, values**2
+            moments = moments + [np.nansum(term, axes, keepdims=True)[0] for term in terms]
+        mean, squares = moments[1:] / np.maximum(moments[0], 1)
+        deviation = np.sqrt(np.maximum(squares - mean**2, 0))
+        return Scaling(np.array(mean, np.float32), np.where(deviation > 1e-6 * abs(mean), deviation, 1).astype("f"))
+
 
 @dataclass(frozen=True)
 class Inputs:
     leaves: tuple[Leaf, ...]
     main: str | None = None
     """A key such as `image`, which stands for the model's first argument, whatever that is called."""
+    collate: str | None = None
+    """The name of the function that makes the model's input of a list of samples, if they aren't just stacked."""
+    are_pairs: bool = False
+    """Whether each tensor holds two texts [2, T], the shorter filled up with -1. A model gets them as two rows."""
+
+    @classmethod
+    def of(cls, tree: Tree) -> "Inputs":
+        return cls(tuple(Leaf.of(path, column) for path, column in tree.columns.items()))
 
     @property
     def token_ids(self) -> TreePath | None:
@@ -67,41 +79,31 @@ class Inputs:
         return min(found, key=lambda path: path[-1:] != (INPUT_IDS,), default=None)
 
     @property
-    def is_packed(self) -> bool:
-        """If not, `x` is the one tensor as it is, and only has a name."""
-        return len(self.leaves) > 1 or bool(self.leaves[0].ragged)
+    def is_ragged(self) -> bool:
+        return any(leaf.ragged for leaf in self.leaves)
 
     @property
-    def starts(self) -> list[int]:
-        """Where each leaf begins in a row, and where the row ends."""
-        return np.cumsum([0, *(leaf.width for leaf in self.leaves)]).tolist()
+    def is_tree(self) -> bool:
+        """If not, `x` is the one tensor as it is, and only has a name."""
+        return len(self.leaves) > 1 or self.is_ragged
 
     def plain(self) -> list[dict[str, Any]]:
-        return [vars(leaf) | {"start": start} for leaf, start in zip(self.leaves, self.starts, strict=False)]
+        """It leaves out how large the largest sample is, which may be private."""
+        return [
+            {
+                "name": name_of(leaf.path),
+                "kind": leaf.kind,
+                "shape": [None if axis in leaf.ragged else size for axis, size in enumerate(leaf.shape)],
+            }
+            for leaf in self.leaves
+        ]
 
-    def scaling(self, x: Features, rows: np.ndarray, normalize: bool) -> Scaling:
-        """For packed rows. Padding doesn't count, and integers stay as they are."""
-        shift, divisor = np.zeros(x.shape[1], np.float32), np.ones(x.shape[1], np.float32)
-        moments = _moments(x, rows) if normalize else None
-        for leaf, start in zip(self.leaves, self.starts, strict=False):
-            own = slice(start, start + leaf.size)
-            if moments is not None and leaf.kind in ("float", "pixels"):
-                count, total, squares = (
-                    np.broadcast_to(each[own].reshape(leaf.shape).sum(leaf.pooled_axes, keepdims=True), leaf.shape)
-                    for each in moments
-                )
-                mean = total / np.maximum(count, 1)
-                deviation = np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
-                shift[own], divisor[own] = mean.ravel(), np.where(deviation > 1e-6 * abs(mean), deviation, 1).ravel()
+    def scalings(self, x: Tree, rows: np.ndarray, normalize: bool) -> dict[str, Scaling]:
+        """By each tensor's name. Whole numbers stay as they are."""
+        found = {}
+        for leaf in self.leaves:
+            if normalize and leaf.kind in ("float", "pixels"):
+                found[name_of(leaf.path)] = leaf.standardised(x.columns[leaf.path], rows)
             elif leaf.kind == "pixels":
-                divisor[own] = 255
-        return Scaling(shift, divisor)
-
-
-def _moments(x: Features, rows: np.ndarray) -> np.ndarray:
-    """Each column's count of numbers, their sum, and the sum of their squares."""
-    moments = np.zeros((3, x.shape[1]))
-    for chunk in np.array_split(rows, min(len(rows), 1 + len(rows) * x.shape[1] // 2**22)):
-        values = np.asarray(x[chunk], np.float64)
-        moments += [(~np.isnan(values)).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)]
-    return moments
+                found[name_of(leaf.path)] = Scaling(np.array(0, np.float32), np.array(255, np.float32))
+        return found

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from simulator.data.columns import Stored
 from simulator.data.federated import FederatedData
 from simulator.data.files.cache import joined
 from simulator.data.lazy import Features
@@ -15,6 +16,7 @@ from simulator.data.samples import Source
 from simulator.data.scaling import Scaling
 from simulator.data.splitting import scaled
 from simulator.data.tables.columns import Columns
+from simulator.errors import ConfigError
 from simulator.notes import Notes, some, typed
 
 ELSE = "To simulate on data that is public anyway, say data.public=true"
@@ -30,8 +32,6 @@ def without_clients_facts(
     is_new = not source.purpose.encoding
     if is_new and data.encoding.keys() & {"characters", "words"}:
         notes.ask(f"under privacy, the vocabulary can't come from the clients' texts. Name a data.tokenizer. {ELSE}")
-    if data.inputs and any(leaf.ragged for leaf in data.inputs.leaves):
-        notes.ask(f"under privacy, the longest sample can't be saved. Pad the samples to a length of your own. {ELSE}")
     if table and is_new:
         data, source = _with_servers_categories(data, source, table, notes)
     if not (reader.normalize and has_own_scaling):
@@ -46,6 +46,14 @@ def without_clients_facts(
             f"Say {example + ' or ' if table else ''}data.normalize=false, {BY_SERVER}. {ELSE}"
         )
     return data
+
+
+def check_sizes(data: FederatedData, is_built_to_fit: bool) -> None:
+    if is_built_to_fit and data.inputs and data.inputs.is_ragged:
+        raise ConfigError(
+            f"under privacy, the model can't be built for the longest sample. Pad the samples to a length of your own, "
+            f"or use a model that takes any length. {ELSE}"
+        )
 
 
 def check_classes(data: FederatedData, source: Source, by_sample: bool, notes: Notes) -> None:
@@ -75,12 +83,12 @@ def with_given_scaling(data: FederatedData, source: Source, table: Columns) -> F
 
     numbers = set(_numbers(source))
     pairs = [table.given("scaling", name) if name in numbers else None for name in data.encoding["features"]]
-    of_target = changed(data.target_scaling, [table.given("scaling", str(table.label))])
+    of_target = changed(data.target_scaling, [table.given("scaling", name) for name in table.labels])
     return replace(data, scaling=changed(data.scaling, pairs), target_scaling=of_target)
 
 
 def _scaled_columns(data: FederatedData, source: Source, table: Columns | None) -> list[str]:
-    return ["x"] if table is None else _numbers(source) + [str(table.label)] * (data.target_scaling is not None)
+    return ["x"] if table is None else _numbers(source) + list(table.labels) * (data.target_scaling is not None)
 
 
 def _numbers(source: Source) -> list[str]:
@@ -107,7 +115,7 @@ def _with_servers_categories(
         return data, source
     kept = np.flatnonzero(~is_open | np.asarray(data.x[data.server_rows]).any(0))
 
-    def narrowed(x: Features) -> Features:
+    def narrowed(x: Stored) -> Features:
         size = CHUNK_VALUES // x.shape[1] + 1
         return joined(np.asarray(x[start : start + size]).take(kept, 1) for start in range(0, len(x), size))
 

@@ -2,14 +2,25 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from simulator.data.columns import Stored, Tree
 from simulator.data.inputs import Inputs
-from simulator.data.lazy import Features
 from simulator.notes import FAULT, Notes
+
+
+@dataclass(frozen=True)
+class Language:
+    """How a pretrained model reads."""
+
+    tokenizer: str
+    longest: int | None
+    """The most tokens that it takes."""
+    start: int | None
+    """If it has an encoder and a decoder, the token with which the decoder begins."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,8 @@ class Purpose:
     """Whether the model's form must tell nothing of the clients' data."""
     takes_ids: bool = True
     """Whether the model may look tokens up. Any other needs them counted."""
+    language: Language | None = None
+    """Of a pretrained model."""
 
     def mends(self, fault: str, remedy: str, notes: Notes) -> bool:
         """Whether to mend a fault in the data, which is noted either way. An older run has trained with it."""
@@ -40,10 +53,10 @@ NEW_RUN = Purpose()
 class Samples:
     """Features [N, ...], labels [N] and, if the source has them, client ids [N]."""
 
-    x: Features
+    x: Stored
     y: np.ndarray
     client: np.ndarray | None = None
-    target: np.ndarray | None = None
+    target: np.ndarray | Tree | None = None
     """What to predict [N, ...], if that is not the label. The label then serves only to partition and to stratify."""
     group: np.ndarray | None = None
     """Samples with the same value [N] stay in one split."""
@@ -51,8 +64,7 @@ class Samples:
     """Each one's row in the source's split [N]."""
 
     def __getitem__(self, rows: np.ndarray) -> "Samples":
-        others = (None if each is None else each[rows] for each in (self.client, self.target, self.group, self.index))
-        return Samples(self.x[rows], self.y[rows], *others)
+        return replace(self, **{name: own[rows] for name, own in vars(self).items() if own is not None})
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class Source:
     has_cut_val: bool = False
     """Whether its validation split is what `data.val_fraction` asks for."""
     inputs: Inputs | None = None
-    """What a row of features holds, if it is not simply the model's one argument."""
+    """What a sample holds, if it is not simply the model's one argument."""
     padding: int | None = None
     """The token id that fills up short texts, and that an attention mask should hide."""
     labels: np.ndarray | None = None
@@ -99,3 +111,16 @@ class Source:
         if self.classes:
             return np.arange(self.classes)
         return np.unique(np.concatenate([samples.y for samples in self.splits.values() if len(samples.y)]))
+
+
+def with_samples(source: Source, samples: Samples, rows: np.ndarray | None = None) -> Source:
+    """For a source whose features are the numbers of a table's rows: the samples that those have given, in their place.
+
+    `rows` has each sample's, in ascending order, unless each row has given one.
+    """
+    rows, splits = np.arange(len(samples.y)) if rows is None else rows, {}
+    for name, of_rows in source.splits.items():
+        inside = np.isin(rows, numbers := np.asarray(of_rows.x))
+        owners = of_rows[np.searchsorted(numbers, rows[inside])]
+        splits[name] = replace(samples[inside], client=owners.client, group=owners.group)
+    return replace(source, splits=splits)

@@ -8,7 +8,9 @@ import numpy as np
 from simulator.data.checks.copies import with_copies_grouped, without_copies
 from simulator.data.checks.leaks import repeating_label
 from simulator.data.checks.spellings import check_held_out_labels
+from simulator.data.columns import Tree
 from simulator.data.federated import FederatedData, Split
+from simulator.data.inputs import Inputs
 from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Counted, Natural, PartitionChoice, rows_by_label, shuffled_by
@@ -42,8 +44,7 @@ def federate(
     labels = source.class_labels()
     splits = {name: replace(s, y=np.searchsorted(labels, s.y), index=np.arange(len(s.y))) for name, s in splits.items()}
     first, rng = splits["train"], generator(seed, "partition")
-    packed = source.inputs if source.inputs and source.inputs.is_packed else None
-    if packed and reader.augmentation.names:
+    if reader.augmentation.names and any(isinstance(each, Tree) for each in (first.x, first.target)):
         raise ConfigError("data.augment: needs samples that are one tensor each, and all of one size")
     if first.target is None:
         check_held_out_labels(splits, labels, notes)
@@ -97,8 +98,9 @@ def federate(
         target=train.target,
         outputs=source.outputs or len(labels),
         index=train.index,
-        has_gaps=source.numeric is not None or packed is not None,
-        encoding=source.encoding | ({"inputs": packed.plain()} if packed else {}),
+        has_gaps=source.numeric is not None,
+        encoding=source.encoding
+        | ({"inputs": source.inputs.plain()} if source.inputs and source.inputs.is_tree else {}),
         inputs=source.inputs,
         padding=source.padding,
         positive=source.positive,
@@ -117,10 +119,10 @@ def federate(
 
 def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: bool) -> FederatedData:
     """With the scaling that these training rows give."""
-    if source.task == "regression" and data.target is not None:
+    if source.task == "regression" and isinstance(data.target, np.ndarray):
         data = replace(data, target_scaling=scaling_of(data.target, rows, normalize))
-    if source.inputs and source.inputs.is_packed:
-        return replace(data, scaling=source.inputs.scaling(data.x, rows, normalize))
+    if isinstance(data.x, Tree):
+        return replace(data, tree_scaling=Inputs.of(data.x).scalings(data.x, rows, normalize))
     return replace(data, scaling=scaling_of(data.x, rows, normalize, source.numeric))
 
 

@@ -97,7 +97,7 @@ class CentralTrainer:
 
         means = np.array(group.gather(losses.cpu().numpy()), float).sum(0) / group.size
         counted = taken | np.isfinite(means)
-        mean = float(np.average(means[counted], weights=counts[counted])) if counted.any() else None
+        mean = float(np.average(means[counted], weights=plan.totals[counted])) if counted.any() else None
         weights = self._averaged(learner.weights(), state["model"])
         if not math.isfinite(mean or 0) or weights is None or (scales and scales.value < SMALLEST):
             raise Diverged(f"{label}: the central model diverged. Try a lower learning rate or clipping{self._advice}")
@@ -115,7 +115,8 @@ class CentralTrainer:
         used = len(rows) - (self._fewest > 1 and len(rows) % local.batch_size == 1)
         first = np.arange(0, used, local.samples_a_step)
         counts = np.minimum(used - first, local.samples_a_step)
-        return Plan(rows, first, counts, np.arange(len(first)), np.zeros_like(first), np.array([key], np.uint64))
+        by_entry = first, counts, np.arange(len(first)), np.zeros_like(first)
+        return Plan(rows, *by_entry, np.array([key], np.uint64), weights=pool.loader.weights)
 
     def _share(self, loss: Loss, batches: Batches, step: int, start: int, count: int) -> Tensor:
         """This rank's part of one batch, scaled so that DDP's mean over ranks is the mean over a step's samples."""
@@ -127,7 +128,8 @@ class CentralTrainer:
             columns = [*own, *(column for column in range(start, stop) if column not in own)][: self._fewest]
         batch = batches.batch(slice(step, step + 1), columns).map(lambda tensor: tensor[0].contiguous())
         self._parallel.require_backward_grad_sync = stop == count  # What DDP's no_sync() sets.
-        return loss(self._parallel, batch)[: len(own)].float().sum() * (group.size / count)
+        shares = batches.shares[step, own.start : stop : group.size]
+        return (loss(self._parallel, batch)[: len(own)].float() * shares).sum() * group.size
 
     def _scales(self, state: dict[str, Any]) -> LossScales | None:
         if self._scaling is None:

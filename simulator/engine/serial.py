@@ -50,7 +50,7 @@ class SerialTrainer(Trainer):
                 if options.gradient:
                     hook = functools.partial(_hooked, learner, own, plan, [batches, *others], entry, columns)
                 else:
-                    share = functools.partial(_share, learner, own, batches, entry, count)
+                    share = functools.partial(_share, learner, own, batches, entry)
                     shares = [functools.partial(share, c) for c in columns]
                 losses[entry], taken[entry] = learner.step(shares, own.scales, proximal, bool, correction, hook)
             for name, tensor in learner.weights().items():
@@ -59,13 +59,14 @@ class SerialTrainer(Trainer):
                 moments[key].copy_(tensor)
         self.module.zero_grad()
         self.route.news.steps["serial"] += len(plan.step)
-        return FitResult(trained, losses[:, None], plan.count[:, None], to_device(taken, device))
+        return FitResult(trained, losses[:, None], plan.totals[:, None], to_device(taken, device))
 
 
-def _share(learner: Learner, options: FitOptions, batches: Batches, entry: int, count: int, columns: slice) -> Tensor:
-    """A batch's share of the mean loss over a step's `count` samples."""
+def _share(learner: Learner, options: FitOptions, batches: Batches, entry: int, columns: slice) -> Tensor:
+    """A batch's share of the mean loss over a step's samples."""
     batch = options.with_extras(batches.batch(slice(entry, entry + 1), columns))
-    return options.losses(learner.module, batch.map(operator.itemgetter(0))).float().sum() / count
+    losses = options.losses(learner.module, batch.map(operator.itemgetter(0)))
+    return (losses.float() * batches.shares[entry, columns]).sum()
 
 
 def _hooked(
@@ -74,16 +75,15 @@ def _hooked(
     """A step's mean loss, and what its gradient hook returns."""
     entries, count = slice(entry, entry + 1), int(plan.count[entry])
     weights = {name: tensor[None] for name, tensor in learner.live_weights().items()}
-    device, is_empty = next(iter(weights.values())).device, plan.is_empty is not None and plan.is_empty[entry]
-    shares = torch.full((1, count), 0.0 if is_empty else 1 / count, device=device)
-    losses, parts = torch.zeros_like(shares), []
+    shares, wholes = batches[0].shares[entries, :count], [each.batch(entries, slice(count)) for each in batches]
+    device, losses, parts = shares.device, torch.zeros_like(shares), []
     for part in columns:
-        first, *others = (each.batch(entries, part) for each in batches)
+        first, *others = (whole.map(operator.itemgetter((slice(None), part))) for whole in wholes)
         parts.append(StepBatch(first, shares[:, part], losses[:, part], tuple(others)))
     eager = EagerPasses(learner.module, learner.layout, learner.casting)
     trained = options.only or learner.layout.parameters
     gradients = LocalStep(eager, options, weights, trained, parts, Draws(plan.step_seeds(entries), device)).run()
-    return losses.mean(), {name: gradient.tensor()[0] for name, gradient in gradients.items()}
+    return (losses * shares).sum(), {name: gradient.tensor()[0] for name, gradient in gradients.items()}
 
 
 def _own(stacks: dict[str, Tensor], member: int) -> dict[str, Tensor]:

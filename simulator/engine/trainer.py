@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import count_of
 from simulator.engine.batches.batch import Batches
 from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.batches.loader import Loader
@@ -32,7 +33,7 @@ class FitResult:
     losses: Tensor
     """For each of the plan's entries, some mean losses [S, C]."""
     counts: np.ndarray
-    """How many samples each of those stands for [S, C]."""
+    """How much each of those counts [S, C]: as a rule, the samples that it stands for."""
     taken: Tensor
     """Whether each entry's step was taken [S], rather than skipped for an overflow."""
 
@@ -90,8 +91,8 @@ class Trainer(ABC):
             self.layout.load({name: tensor[member] for name, tensor in stack.items()})
             seed_globals(chunks.seed(member), self.loader.device)
             for x, y in chunks.loader.chunks(rows, chunks.size):
-                values = measure(module, x, y, torch.ones(len(x), device=x.device))
-                found.append(Measured([member], [len(x)], {name: value[None] for name, value in values.items()}))
+                values = measure(module, x, y, torch.ones(count := count_of(x), device=chunks.loader.device))
+                found.append(Measured([member], [count], {name: value[None] for name, value in values.items()}))
         return found
 
 

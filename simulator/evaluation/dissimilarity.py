@@ -39,8 +39,10 @@ def _gradient(fed: Federation, client: int) -> Tensor:
     randomness.seed_globals(randomness.key(fed.seed, "dissimilarity", fed.round, client), trainer.loader.device)
     rows = fed.splits.rows("train", client)
     total = torch.zeros(sum(p.numel() for p in parameters), device=trainer.loader.device)
+    amount = len(rows) if fed.data.weights is None else float(fed.data.weights[rows].sum())
     for x, y in fed.splits.chunks("train", rows):
-        loss = trainer.criterion(trainer.module(x), y).sum() / len(rows)
+        losses, weights = trainer.criterion(trainer.module(x), y), trainer.task.sample_weights(y)
+        loss = (losses if weights is None or fed.data.weights is None else losses * weights).sum() / amount
         total += torch.cat(
             [g.to_dense().flatten() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
         )

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from simulator.choices import NotNegative, Whole
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.dissimilarity import dissimilarity
-from simulator.evaluation.pooled import attack_success, measure_pooled
+from simulator.evaluation.pooled import attack_success, in_chunks, measure_chunks, measure_pooled, readable
+from simulator.evaluation.scored import ByClient, Scored, Summary, end_to_end
 from simulator.federation.federation import Federation
 from simulator.federation.messages import Message, Sum
 from simulator.federation.pack import Pack
@@ -26,9 +27,6 @@ from simulator.runtime.memory import bounded_heap
 from simulator.tasks.classification import labelled_rows
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
-
-ByClient = dict[str, tuple[np.ndarray, np.ndarray]]
-"""For each score such as `test/accuracy`: the clients that have such data, and their values."""
 
 
 @dataclass(frozen=True)
@@ -82,24 +80,12 @@ class Scores:
     """The global model."""
 
 
-class Chunks(NamedTuple):
-    """The scores of one chunk of each of some clients' samples."""
-
-    owners: np.ndarray
-    counts: np.ndarray
-    values: dict[str, np.ndarray]
-    """Each chunk's sum, and under OUTPUT each sample's output."""
-
-
 class Evaluator:
     def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
-        self._pooled = pooled_scores(settings.pooled, fed.trainer.task, fed.data, Notes())
-        self._keeps_outputs = bool(self._pooled) or fed.trainer.task.has_metrics
-        self._owners = {
-            name: np.unique(split.owner, return_inverse=True, return_counts=True)
-            for name, split in fed.data.held_out.items()
-        }
+        pooled = pooled_scores(settings.pooled, fed.trainer.task, fed.data, Notes())
+        self._keeps_outputs = bool(pooled) or fed.trainer.task.has_metrics
+        self._summary = Summary(fed.trainer.task, fed.data, pooled)
 
     def score(self, models: Models) -> Scores:
         advice = f"Lower {'task.bank' if self._fed.trainer.task.views else 'data.test_fraction'} or the model's size"
@@ -133,19 +119,18 @@ class Evaluator:
             unseen = self._score_clients(data.unseen, models, measure)[0]
         elif finetunes and model is not None:
             unseen = self._score_clients(data.unseen, Models(model), measure)[0]
-        if fed.trainer.task.mixes_samples:
-            seen, unseen, by_client = {}, {}, {}
 
         headline = fed.trainer.task.headline
+        personal = "" if fed.trainer.task.mixes_samples else headline  # All of the user's own scores count.
         for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
             for key, (_, values) in scores.items():
-                if (name := _personal_name(key, headline)) and len(values):
+                if (name := _personal_name(key, personal)) and len(values):
                     metrics[prefix + name] = float(values.mean())
                     if name == headline:
                         worst_first = np.sort(values)[:: -1 if lower_is_better(name) else 1]
                         metrics[f"{prefix}{name}_worst10"] = float(worst_first[: -(-len(values) // 10)].mean())
                         metrics[f"{prefix}{name}_std"] = float(values.std())
-        for key, name in ((key, name) for key in seen if (name := _personal_name(key, headline))):
+        for key, name in ((key, name) for key in seen if (name := _personal_name(key, personal))):
             owners, found = zip(*(scores[key] for scores in (seen, unseen) if key in scores), strict=True)
             by_client[f"personal/{name}"] = np.concatenate(owners), np.concatenate(found)
         for name, found in models.evaluate().items() if models.evaluate else ():
@@ -174,36 +159,42 @@ class Evaluator:
         return {name: torch.from_numpy(values).to(fed.device) for name, values in found.items()}
 
     def _score_pooled(self, weights: Weights, measure: Measure) -> tuple[dict[str, float], ByClient]:
-        fed, summary = self._fed, self._fed.trainer.task.summary
-        found = measure_pooled(
-            fed, weights, measure, {name: np.arange(len(s.y)) for name, s in fed.data.held_out.items()}
-        )
+        fed, is_apart = self._fed, self._fed.trainer.task.mixes_samples
+        chunks = {split: self._chunks(samples.owner, is_apart) for split, samples in fed.data.held_out.items()}
         metrics: dict[str, float] = {}
         by_client: ByClient = {}
-        for split, (owners, inverse, counts) in self._owners.items():
+        for split, found in measure_chunks(fed, weights, measure, chunks).items():
+            owner, rows = fed.data.held_out[split].owner, np.concatenate(chunks[split])
+            if is_apart:
+                parts = [
+                    (owner[own[:1]], np.array([len(own)]), {n: v[None] for n, v in values.items()})
+                    for own, values in zip(chunks[split], found, strict=True)
+                ]
+                scored = Scored.joined([Scored.of_chunks(*part) for part in parts])
+            else:
+                values = {name: end_to_end([each[name] for each in found])[:, None] for name in found[0]}
+                scored = Scored.of_chunks(owner, np.ones(len(owner), int), values)
+            self._check_outputs(scored, split)
             # Clients that only have validation data are there to validate.
-            apart = fed.data.unseen if split == "test" else fed.data.set_aside
-            values, unseen = found[split], np.isin(owners, apart)[inverse]
-            outputs = values.pop(OUTPUT, np.zeros(len(unseen)))
-            for score, own in summary({name: np.bincount(inverse, v) / counts for name, v in values.items()}).items():
-                by_client[f"{split}/{score}"] = owners[owners >= 0], own[owners >= 0]
-            for prefix, rows in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
-                if rows.any():
-                    pooled = summary({name: v[rows].astype(float).mean() for name, v in values.items()})
-                    metrics |= {f"{prefix}/{score}": float(value) for score, value in pooled.items()}
-                    metrics |= self._of_outputs(f"{prefix}/", outputs[rows], split, rows)
+            unseen = np.isin(scored.owners, fed.data.unseen if split == "test" else fed.data.set_aside)
+            for prefix, chosen in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
+                if chosen.any():
+                    own, its_rows = (scored, rows) if chosen.all() else (scored[chosen], rows[scored.places(chosen)])
+                    scores = self._summary.usual(own) | self._summary.further(own, split, its_rows)
+                    metrics |= {f"{prefix}/{name}": value for name, value in scores.items()}
+            by_client |= self._summary.by_client(scored, split, rows)
         return metrics, by_client
 
-    def _of_outputs(self, prefix: str, outputs: np.ndarray, split: str, rows: np.ndarray) -> dict[str, float]:
-        if not self._keeps_outputs:
-            return {}
-        if not np.isfinite(outputs).all():
+    def _chunks(self, owner: np.ndarray, by_owner: bool) -> list[np.ndarray]:
+        groups = [np.arange(len(owner))]
+        if by_owner:
+            order = np.argsort(owner, kind="stable")
+            groups = np.split(order, np.flatnonzero(np.diff(owner[order])) + 1)
+        return [chunk for rows in groups for chunk in in_chunks(rows, self._fed.splits.chunk)]
+
+    def _check_outputs(self, scored: Scored, split: str) -> None:
+        if scored.outputs is not None and not np.isfinite(scored.outputs).all():
             raise self._diverged(f"the model's {split} outputs are not finite")
-        samples = self._fed.data.held_out[split]
-        y = samples.y if samples.target is None else samples.target
-        found = self._fed.trainer.task.metrics(outputs.copy(), y[rows])
-        found |= {name: score(outputs.copy(), y[rows]) for name, score in self._pooled.items()}
-        return {prefix + name: float(v) for name, v in found.items() if v is not None and math.isfinite(v)}
 
     def _score_clients(
         self, clients: np.ndarray, models: Models, measure: Measure
@@ -212,15 +203,12 @@ class Evaluator:
         fed, finetune = self._fed, self._settings.finetune
         samples = max(int(fed.data.sizes(clients).sum()), 1)
 
-        measured: dict[str, list[Chunks]] = {split: [] for split in self._owners}
+        measured: dict[str, list[Scored]] = {split: [] for split in fed.data.held_out}
+        may_pad = not fed.trainer.task.mixes_samples
 
         def keep(split: str, owners: np.ndarray, counts: np.ndarray, values: dict[str, Tensor]) -> None:
             check_heap()
-            found = {}
-            for name, tensor in values.items():
-                real = np.arange(tensor.shape[1]) < counts[:, None]
-                found[name] = tensor.numpy()[real] if name == OUTPUT else _sums(tensor.numpy(), real)
-            measured[split].append(Chunks(owners, counts, found))
+            measured[split].append(Scored.of_chunks(owners, counts, {name: t.numpy() for name, t in values.items()}))
 
         def work(pack: Pack) -> dict[str, Message]:
             personal = models.personal(pack) if models.personal else {}
@@ -228,10 +216,10 @@ class Evaluator:
             if finetune.epochs:
                 lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
                 weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
-            for split in self._owners:
-                for members, counts, values in pack.chunks(lambda *chunk: measure(*chunk[:3]), weights, split, True):
+            for split in measured:
+                for members, counts, values in pack.chunks(lambda *chunk: measure(*chunk[:3]), weights, split, may_pad):
                     own = functools.partial(keep, split, pack.clients[members], np.array(counts))
-                    pack.readback.later(own, {name: tensor.float() for name, tensor in values.items()})
+                    pack.readback.later(own, readable(values))
             messages: dict[str, Message] = {}
             if models.global_model == "mean":
                 changes = fed.trainer.layout.difference(personal, models.shared)
@@ -245,25 +233,15 @@ class Evaluator:
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
         pooled: dict[str, float] = {}
-        for split in self._owners:
-            if not (chunks := [each for own in everyones for each in own[split]]):
-                continue
-            owners, counts = (np.concatenate(arrays) for arrays in zip(*(each[:2] for each in chunks), strict=True))
-            columns = {name: np.concatenate([each.values[name] for each in chunks]) for name in chunks[0].values}
-            having, places = np.unique(owners, return_inverse=True)
-            if OUTPUT in columns:
-                outputs = columns.pop(OUTPUT)[np.argsort(owners.repeat(counts), kind="stable")]
-                rows = np.concatenate(fed.splits.rows_of_each(split, having))
+        for split in measured:
+            if parts := [each for own in everyones for each in own[split]]:
+                scored = Scored.joined(parts)
+                self._check_outputs(scored := scored[np.argsort(scored.owners, kind="stable")], split)
+                rows = np.concatenate(fed.splits.rows_of_each(split, np.unique(scored.owners)))
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
-                pooled |= self._of_outputs(prefix, outputs, split, rows)
-            means = {name: np.bincount(places, sums) / np.bincount(places, counts) for name, sums in columns.items()}
-            by_client |= {f"{split}/{name}": (having, v) for name, v in fed.trainer.task.summary(means).items()}
+                pooled |= {prefix + name: value for name, value in self._summary.further(scored, split, rows).items()}
+                by_client |= self._summary.by_client(scored, split, rows)
         return by_client, None if models.global_model == "none" else model, pooled
-
-
-def _sums(values: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Of each chunk's real samples [G], where a sample with several values [G, B, ...] counts as their mean."""
-    return values.reshape(*real.shape, -1).mean(2, float).sum(1, where=real)
 
 
 def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:

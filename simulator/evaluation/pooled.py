@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.engine.route import News
 from simulator.engine.weights import Weights
+from simulator.evaluation.scored import end_to_end
 from simulator.federation.federation import Federation
 from simulator.runtime.memory import bounded_heap
 from simulator.runtime.transfers import Readback
@@ -19,9 +20,22 @@ def measure_pooled(
     fed: Federation, weights: Weights, measure: Measure, rows: dict[str, np.ndarray]
 ) -> dict[str, dict[str, np.ndarray]]:
     """For the given rows of some splits, what `measure` says of each [N, ...], on every rank."""
-    size, samples = fed.splits.chunk, sum(map(len, rows.values()))
-    starts = {split: range(0, len(own), size) for split, own in rows.items()}
-    mine = [(split, start) for split in rows for start in starts[split]][fed.group.rank :: fed.group.size]
+    found = measure_chunks(
+        fed, weights, measure, {split: in_chunks(own, fed.splits.chunk) for split, own in rows.items()}
+    )
+    return {split: {name: end_to_end([each[name] for each in own]) for name in own[0]} for split, own in found.items()}
+
+
+def in_chunks(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(rows, range(size, len(rows), size))
+
+
+def measure_chunks(
+    fed: Federation, weights: Weights, measure: Measure, chunks: dict[str, list[np.ndarray]]
+) -> dict[str, list[dict[str, np.ndarray]]]:
+    """What `measure` says of each chunk of rows, on every rank."""
+    samples = sum(len(rows) for own in chunks.values() for rows in own)
+    mine = [(split, place) for split in chunks for place in range(len(chunks[split]))][fed.group.rank :: fed.group.size]
     found: dict[tuple[str, int], dict[str, np.ndarray]] = {}
 
     def keep(chunk: tuple[str, int], values: dict[str, Tensor]) -> None:
@@ -31,22 +45,23 @@ def measure_pooled(
     def measure_own() -> tuple[dict[tuple[str, int], dict[str, np.ndarray]], News]:
         readback, score = Readback(fed.device), fed.trainer.scorer(measure, weights, fed.trainer.loader, samples)
         with bounded_heap() as check_heap:
-            for split, start in mine:
+            for split, place in mine:
                 check_heap()
-                randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, start), fed.device)
-                ((x, y),) = fed.splits.chunks(split, rows[split][start : start + size])
-                values = {name: tensor.float() for name, tensor in score(x, y).items()}
-                readback.later(functools.partial(keep, (split, start)), values)
+                randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, place), fed.device)
+                ((x, y),) = fed.splits.chunks(split, chunks[split][place])
+                readback.later(functools.partial(keep, (split, place)), readable(score(x, y)))
         readback.wait()
         return found, fed.trainer.route.news
 
     parts, news = zip(*fed.group.together(measure_own), strict=True)
     fed.hear(news)
-    chunks = {chunk: values for part in parts for chunk, values in part.items()}
-    return {
-        split: {name: np.concatenate([chunks[split, start][name] for start in own]) for name in chunks[split, 0]}
-        for split, own in starts.items()
-    }
+    everyones = {chunk: values for part in parts for chunk, values in part.items()}
+    return {split: [everyones[split, place] for place in range(len(own))] for split, own in chunks.items()}
+
+
+def readable(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In types that NumPy has. Whole numbers stay exact."""
+    return {name: tensor if tensor.dtype == torch.int64 else tensor.float() for name, tensor in values.items()}
 
 
 def attack_success(fed: Federation, weights: Weights, scores: Measure) -> dict[str, float]:

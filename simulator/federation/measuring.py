@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
+from simulator.data.tensors import Tensors, picked
 from simulator.engine.batches.chunks import SERVER, ClientChunks, MaskedMeasure, Measured, summed_by_member
 from simulator.engine.batches.plan import Plan
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.federation.members import Members
-from simulator.runtime.transfers import to_device
 
 BARE = "the one tensor"
 
@@ -48,9 +48,14 @@ class Measuring(Members):
 
     def loss(self, weights: Weights) -> Tensor:
         """Each client's mean loss on its training samples [K], in evaluation mode; 0 if it has none."""
-        losses = self.resources.trainer.task.losses
-        sums = self.apply(lambda module, x, y, real: (losses(module(x), y) * real).sum(), weights, masked=True)
-        return sums / to_device(self.sizes.clip(min=1).astype(np.float32), sums.device)
+        task = self.resources.trainer.task
+
+        def sums(module: nn.Module, x: Tensors, y: Tensors, real: Tensor) -> Tensor:
+            amounts = real if (own := task.sample_weights(y)) is None else real * own
+            return torch.stack([(task.losses(module(x), y) * amounts).sum(), amounts.sum()])
+
+        losses, amounts = self.apply(sums, weights, masked=True).unbind(1)
+        return losses / amounts.masked_fill(amounts == 0, 1)
 
     def server_outputs(self, weights: Weights) -> Tensor:
         """The outputs of each client's model for the server's N samples [K, N, ...], in evaluation mode."""
@@ -73,8 +78,8 @@ class Measuring(Members):
         for entry, (member, count) in enumerate(zip(batches.member.tolist(), batches.count.tolist(), strict=True)):
             trainer.layout.load(self._own(weights, member))
             randomness.seed_globals(int(batches.seeds[member]), self.resources.device)
-            x = table.batch(slice(entry, entry + 1), slice(count)).x[0]
-            found[member] = torch.cat(list(map(module, x.split(trainer.local.batch_size))))
+            x, size = table.batch(slice(entry, entry + 1), slice(count)).x, trainer.local.batch_size
+            found[member] = torch.cat([module(picked(x, (0, slice(at, at + size)))) for at in range(0, count, size)])
         return found
 
     def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:

@@ -22,6 +22,8 @@ class Uploads(contextlib.ExitStack):
     Each rank keeps its share on disk if it is large.
     """
 
+    is_plain = True
+    weights: np.ndarray | None = None
     outputs: Tensor
     """Of the clients' whole models [N, ...]."""
 

@@ -10,8 +10,10 @@ from simulator.components.attacks.attack import AttackSetup
 from simulator.config.config import Config
 from simulator.custom import HOST, seeded
 from simulator.data import channels
+from simulator.data.columns import Tree
 from simulator.data.federated import FederatedData
 from simulator.data.lazy import Lazy
+from simulator.data.tensors import tensors_of
 from simulator.engine.batches.loader import Loader
 from simulator.engine.batches.poisoning import Poisoning
 from simulator.errors import ConfigError
@@ -37,7 +39,7 @@ def check_attack(config: Config, population: Population, notes: Notes) -> None:
     with seeded(config.seed):
         samples = next(Loader(data, HOST).chunks(data.rows[:4], 4))
         x, y = poisoning.applied(*samples)
-    if not (x.isfinite().all() and y.isfinite().all()):
+    if not all(tensor.isfinite().all() for tensor in tensors_of((x, y))):
         raise ConfigError(f"{setting}: poison returned values that are not finite")
     if setup.classes and len(outside := y[(y < 0) | (y >= setup.classes)]):
         raise ConfigError(f"{setting}: poison gave class {outside[0]}, but they are numbered 0 to {setup.classes - 1}")
@@ -65,6 +67,8 @@ def _setup(config: Config, population: Population, device: torch.device, warn: C
 
 
 def _white(data: FederatedData, device: torch.device) -> torch.Tensor:
+    if isinstance(data.x, Tree):
+        return torch.ones((), device=device)
     known = np.asarray(data.x[data.rows[:SAMPLED]]) if isinstance(data.x, Lazy) else data.x
     sample = np.full((1, *known.shape[1:]), np.fmax.reduce(known, None), known.dtype)
     alone = replace(data, x=sample, y=data.y[:1], target=None)

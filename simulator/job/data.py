@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
+from simulator.choices import Custom
 from simulator.components.dp_sgd import DpSgd
 from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
+from simulator.custom import HOST
 from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
@@ -22,6 +25,7 @@ from simulator.data.samples import Purpose, Source
 from simulator.data.sources.csv import Csv
 from simulator.data.splitting import federate
 from simulator.data.tables.columns import Columns
+from simulator.engine.batches.loader import Loader
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume, reuse
@@ -33,8 +37,9 @@ from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
 from simulator.population.trace import read_trace
 from simulator.runs.trained import Trained
+from simulator.tasks.task import TaskChoice
 
-MOST_QUESTIONS = 50
+MOST_QUESTIONS, WEIGHED_AT_ONCE = 50, 4096
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,7 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
         data = split(config, source, notes, trained)
     settle(notes, previous)
     data = config.task.fitted_data(with_final_classes(config, data, source, notes))
+    data = replace(data, weights=_weights(config.task, data))
     source_hash = hash_of(*(each for s in source.splits.values() for each in (s.x, s.y, s.client, s.target)))
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
@@ -103,6 +109,16 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
         )
     earlier = trained.all_keys if trained else ()
     return Population(sampler, attackers, source_hash, algorithm.has_clients, reporting, earlier)
+
+
+def _weights(task: TaskChoice, data: FederatedData) -> np.ndarray | None:
+    """How much each training sample counts in its step's loss, unless they count alike."""
+    loader, found = Loader(replace(data, pads_to="longest"), HOST), []
+    for rows in torch.arange(len(data.y)).split(WEIGHED_AT_ONCE):
+        if (weights := task.sample_weights(loader.targets(rows))) is None:
+            return None
+        found.append(weights.float().numpy())
+    return amounts if np.ptp(amounts := np.concatenate(found)) else None
 
 
 def read_source(
@@ -143,6 +159,7 @@ def split(config: Config, source: Source, notes: Notes, trained: Trained | None 
         if trained:
             data, is_scaled = reuse.for_first_weights(data, config, trained, notes)
         if source.purpose.is_private:
+            private.check_sizes(data, config.model.is_built_in or isinstance(config.model, Custom))
             private.check_classes(data, source, isinstance(config.privacy, DpSgd), notes)
             data = private.without_clients_facts(data, source, reader, not is_scaled, notes)
         if isinstance(reader, Columns) and reader.scaling and source.columns:

@@ -71,7 +71,8 @@ def plan_execution(
         stacking, found, no_kernels = None, Findings(), no_kernels or "the serial engine has none"
         config = replace(config, engine="serial", pack_size=1 if config.pack_size == "auto" else size)
     else:
-        if found.compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
+        compiles = found.compiles and not model.planner.data.is_ragged
+        if compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
             cost = replace(cost, is_compiled=True)
             if config.pack_size == "auto":
                 size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)

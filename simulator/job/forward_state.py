@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator.custom import seeded
+from simulator.data.tensors import Tensors, cloned, map_tensors
 from simulator.errors import ConfigError
 from simulator.record.python_state import PythonState
 from simulator.torch_internals import buffer_table, tree_leaves
@@ -19,7 +20,7 @@ from simulator.torch_internals import buffer_table, tree_leaves
 LATE = 720_720_000
 
 
-def check_stateless(module: nn.Module, x: Tensor) -> None:
+def check_stateless(module: nn.Module, x: Tensors) -> None:
     """`module` is as a rank first has it. Its weights and its Python values are left as they were."""
     state, modes = PythonState(module), {layer: layer.training for layer in module.modules()}
     trainable = (each for each in module.parameters() if each.requires_grad)
@@ -27,7 +28,7 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
     buffers = {layer: dict(buffer_table(layer)) for layer in module.modules()}
     plain = {path: (tensor, _hashed([tensor])) for path, tensor in state.tensors.items()}
 
-    def outcome(batch: Tensor, is_training: bool) -> str | None:
+    def outcome(batch: Tensors, is_training: bool) -> str | None:
         """None if it fails, which is for the later trials to tell."""
         try:
             with seeded(0):
@@ -60,7 +61,7 @@ def check_stateless(module: nn.Module, x: Tensor) -> None:
             )
         if not changed:
             return
-        outcome(x.flip(0)[: max(2, len(x) - 1)], True)
+        outcome(map_tensors(lambda each: each.flip(0)[: max(2, len(each) - 1)], x), True)
         if name := _read_back(state, changed, differs):
             raise ConfigError(
                 f"model: forward changes {name}, and its output or gradient depends on that, so the result would vary "
@@ -83,10 +84,10 @@ def _read_back(state: PythonState, changed: list[str], differs: Callable[[], boo
     return None
 
 
-def _outcome(module: nn.Module, x: Tensor, is_training: bool) -> str:
+def _outcome(module: nn.Module, x: Tensors, is_training: bool) -> str:
     """A hash of the outputs and the gradients."""
     with torch.set_grad_enabled(is_training):
-        outputs = [each for each in tree_leaves(module.train(is_training)(x.clone())) if isinstance(each, Tensor)]
+        outputs = [each for each in tree_leaves(module.train(is_training)(cloned(x))) if isinstance(each, Tensor)]
         if is_training and (learning := [each for each in outputs if each.requires_grad]):
             # From scalars, since torch imports SymPy to check the shape of a given gradient.
             torch.autograd.backward([(each * torch.rand_like(each)).sum().real for each in learning])

@@ -81,6 +81,7 @@ def named_in(config: Config) -> list[str]:
     chosen = [to_dict(part) for part in vars(config).values() if isinstance(part, Custom)]
     names = [value for own in chosen for key, value in nodes_of(own) if key[-1:] == ("_target_",)]
     names += [getattr(config.algorithm, "server_target", None), getattr(config.task, "loss", None)]
+    names += [getattr(config.data, "collate", None)]
     named = (name for name in (*names, *config.eval.metrics) if isinstance(name, str))
     return [name for name in dict.fromkeys(named) if "." in name or name.startswith(LIVE)]
 

@@ -15,15 +15,17 @@ from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.config.config import Config
-from simulator.data.federated import FederatedData
-from simulator.data.inputs import INPUT_IDS, name_of
+from simulator.data.federated import FederatedData, PadsTo
+from simulator.data.inputs import INPUT_IDS, Inputs
+from simulator.data.tensors import Padded, Tensors, count_of, map_tensors, picked
 from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError, one_line
-from simulator.models.architecture import Architecture, CustomModel
+from simulator.models.architecture import Architecture, takes_integers
 from simulator.models.arguments import Signature, is_mask, marks_padding, untaken
+from simulator.models.narrowing import corner
 from simulator.models.outputs import first_of
 from simulator.models.parts import batch_norms
-from simulator.models.unpacking import Tensors, Unpacker, unpack_with, unpacker_of
+from simulator.models.unpacking import ByPath, Unpacker, unpack_with, unpacker_of
 from simulator.notes import Notes
 
 FIRST_SAMPLES, SHORTEST, CHUNK_VALUES = 4, 8, 2**22
@@ -37,75 +39,91 @@ class _Pass(NamedTuple):
     """Of what the BatchNorm layers have got."""
 
 
-def fitted_to_inputs(config: Config, module: nn.Module, data: FederatedData, notes: Notes) -> Config:
-    """The config that builds `module` as it is afterwards. Refuses a model that can't get its inputs rightly."""
+def fitted_to_inputs(
+    config: Config, module: nn.Module, data: FederatedData, notes: Notes
+) -> tuple[Config, FederatedData]:
+    """The config that builds `module` as it is afterwards, and the data as that is to be padded.
+
+    Refuses a model that can't get its inputs rightly.
+    """
+    if data.inputs and data.inputs.collate:
+        return config, replace(data, pads_to="longest")
+    if data.is_joined and data.inputs and not config.model.is_old:
+        _check_ids(config.model, data, data.inputs, module)
     # In an ensemble, each member has its own.
     found = {layer: unpacker for layer in module.modules() if (unpacker := unpacker_of(layer))}
-    if not found or not _needs_unpadded(config.model, *next(iter(found.items())), data, notes):
-        return config
+    if not found or data.pads_to != "largest":
+        return config, data
+    data = replace(data, pads_to=_how_to_pad(config.model, *next(iter(found.items())), data, notes))
+    if data.pads_to != "longest":
+        return config, data
     for layer, unpacker in found.items():
         unpack_with(layer, unpacker, by_size=True)
-    return replace(config, model=replace(config.model, by_size=True))
+    return replace(config, model=replace(config.model, by_size=True)), data
 
 
-def _needs_unpadded(
-    model: Architecture, layer: nn.Module, unpacker: Unpacker, data: FederatedData, notes: Notes
-) -> bool:
-    is_old, leaves = model.is_old, unpacker.inputs.leaves
-    are_ids = data.padding is not None or any(leaf.path[-1:] == (INPUT_IDS,) for leaf in leaves)
+def _check_ids(model: Architecture, data: FederatedData, inputs: Inputs, module: nn.Module) -> None:
+    are_ids = data.padding is not None or any(leaf.path[-1:] == (INPUT_IDS,) for leaf in inputs.leaves)
+    if are_ids and model.is_built_in and not takes_integers(module):
+        raise ConfigError(
+            f"model={model.name} takes token ids for magnitudes. Use a model of your own with an nn.Embedding; "
+            "or have the words counted, with data.text or, for data=leaf, without data.length"
+        )
+
+
+def _how_to_pad(model: Architecture, layer: nn.Module, unpacker: Unpacker, data: FederatedData, notes: Notes) -> PadsTo:
+    """`longest` is for a model that must get its samples unpadded."""
     with _without_zeros(layer), torch.no_grad():
-        trial = _Trial(layer, unpacker, isinstance(model, CustomModel))
+        trial = _Trial(layer, unpacker, not model.is_built_in, data.has_ragged_targets)
         try:
-            if are_ids and not (isinstance(model, CustomModel) or unpacker.takes_integers):
-                raise ConfigError(
-                    f"model={model.name} takes token ids for magnitudes. Use a model of your own with an nn.Embedding; "
-                    "or have the words counted, with data.text or, for data=leaf, without data.length"
-                )
-            if unpacker.arguments.way == "joined":
-                names = ", ".join(name_of(leaf.path) for leaf in leaves)
-                notes.info(f"a built-in model takes one tensor, so it gets {names} flattened and side by side")
-                return False
+            _check_ids(model, data, unpacker.inputs, layer)
             trial.check_inputs(data)
-            matters, may_matter = trial.judge_padding(_shortest(data, unpacker), notes)
+            matters, pads_to = trial.judge_padding(_shortest(data, unpacker), notes)
         except ConfigError as error:
-            if not is_old:
+            if not model.is_old:
                 raise
             notes.trained_wrongly(str(error).removeprefix("model: ").partition(". ")[0])
-            return False
-    if is_old and matters:
+            return "largest"
+    if model.is_old and matters:
         notes.trained_wrongly("padding changed the model's outputs")
-    if is_old or not may_matter:
-        return False
+    if pads_to != "longest":
+        return pads_to
+    if model.is_old:
+        return "largest"
+    if unpacker.inputs.are_pairs:
+        raise ConfigError(f"model: padding would change its output. {REMEDY}")
     notes.info(
         "padding would change the model's output, so it gets a batch's samples of each size in turn, unpadded. "
         "A forward that takes a `mask`, and keeps the padding out with it, is faster"
     )
-    return True
+    return pads_to
 
 
-def _chunks(data: FederatedData) -> Iterator[Tensor]:
+def _chunks(data: FederatedData) -> Iterator[Tensors]:
     rows = {"train": data.rows} | {name: np.arange(len(split.y)) for name, split in data.held_out.items()}
-    size = CHUNK_VALUES // math.prod(data.x.shape[1:]) + 1
+    size = CHUNK_VALUES // math.prod(data.sample_shape) + 1
     for split, own in rows.items():
         for x, _ in Loader(data, torch.device("cpu"), split).chunks(own, size):
             yield x
 
 
-def _shortest(data: FederatedData, unpacker: Unpacker) -> list[Tensor]:
+def _shortest(data: FederatedData, unpacker: Unpacker) -> list[Tensors]:
     """A few padded samples, among them the shortest on each axis. Each is a batch of itself twice."""
-    if not unpacker.arguments.masks and not any(leaf.ragged for leaf in unpacker.inputs.leaves):
+    if not unpacker.arguments.masks and not unpacker.inputs.is_ragged:
         return []
-    whole = [leaf.shape[axis] for leaf in unpacker.inputs.leaves for axis in leaf.ragged]
-    kept: list[Tensor] = []
+    kept: list[Tensors] = []
     for x in _chunks(data):
-        x = torch.cat([*kept, x])
+        x = map_tensors(lambda *parts: torch.cat(parts), *kept, x)
         masks = [real.flatten(1) for real in unpacker.unpacked(x)[1].values()]
-        sizes = torch.cat([*unpacker.sizes(x).values(), *(real.sum(1, keepdim=True) for real in masks)], 1)
-        is_padded = (sizes < torch.tensor([*whole, *(real.shape[1] for real in masks)])).any(1)
-        shortest = sizes.argsort(dim=0, stable=True)[:SHORTEST].flatten()
+        ragged = [own.values for own in unpacker.leaves(x).values() if isinstance(own, Padded)]
+        whole = torch.tensor([size for each in (*ragged, *masks) for size in each.shape[1:]])
+        sizes = torch.cat([unpacker.sizes(x), *(real.sum(1, keepdim=True) for real in masks)], 1)
+        sizes = sizes.view(count_of(x), -1, len(whole)).amax(1)
+        is_padded = (sizes < whole).any(1)
+        shortest = sizes[:, (sizes < whole).any(0)].argsort(dim=0, stable=True)[:SHORTEST].flatten()
         rows = torch.cat([is_padded.nonzero()[:FIRST_SAMPLES, 0], shortest]).unique()
-        kept = [x[rows[is_padded[rows]]]]
-    return [torch.stack([sample, sample]) for sample in kept[0]]
+        kept = [picked(x, rows[is_padded[rows]])]
+    return [picked(kept[0], [row, row]) for row in range(count_of(kept[0]))]
 
 
 @contextlib.contextmanager
@@ -125,7 +143,9 @@ def _without_zeros(module: nn.Module) -> Iterator[None]:
 
 
 class _Trial:
-    def __init__(self, module: nn.Module, unpacker: Unpacker, is_users: bool) -> None:
+    def __init__(self, module: nn.Module, unpacker: Unpacker, is_users: bool, is_by_step: bool) -> None:
+        """`is_by_step` says that the output may be as long as the sample."""
+        self._is_by_step = is_by_step
         self._norms = [layer for layer in batch_norms(module.train()) if layer.training]
         self._module, self._unpacker, self._is_users = module.eval(), unpacker, is_users
         roundings = [torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point()]
@@ -137,7 +157,7 @@ class _Trial:
         arguments, unused = unpacker.arguments, list(unpacker.arguments.left_out)
         for key in (key for key, name in arguments.keywords.items() if name and name not in names):
             others = {other: name for other, name in arguments.keywords.items() if other != key}
-            given = unpacker.unpacked(next(_chunks(data))[: 4 * FIRST_SAMPLES])
+            given = unpacker.unpacked(picked(next(_chunks(data)), slice(4 * FIRST_SAMPLES)))
             without = self._pass(*given, replace(unpacker, arguments=replace(arguments, keywords=others))).output
             if (
                 without is not None
@@ -150,14 +170,16 @@ class _Trial:
             if found := [key for key in unused if any(t.any() for path, t in tensors.items() if path[0] == key)]:
                 raise untaken(found)
 
-    def judge_padding(self, samples: list[Tensor], notes: Notes) -> tuple[bool, bool]:
-        """Whether padding changes the output; and whether it may, once the model has trained."""
+    def judge_padding(self, samples: list[Tensors], notes: Notes) -> tuple[bool, PadsTo]:
+        """Whether padding changes the output; and how to pad, given that it may once the model has trained."""
         if not samples:
-            return False, False
+            return False, "largest"
         unpacker = self._unpacker
         shows_through = self._check_masks(samples)
         padded = [self._pass(*unpacker.unpacked(x)) for x in samples]
         alone = [self._pass(*unpacker.unpacked(x, is_cut=True)) for x in samples]
+        if self._is_by_step:
+            padded = [_cropped(*both) for both in zip(padded, alone, strict=True)]
         pairs = [(a, b) for a, b in zip(padded, alone, strict=True) if _shape(a) == _shape(b) is not None]
         error = next((each.error for each in alone if each.error), "its output has another shape")
         # A built-in model that is made for one size may happen to take the next one too.
@@ -169,7 +191,7 @@ class _Trial:
                 )
             if not unpacker.arguments.masks:
                 notes.info("the model takes samples of one size only, so the shorter ones are filled up to it")
-            return False, False
+            return False, "largest"
         matters = not all(self._is_same(a.output, b.output) for a, b in pairs)
         if self._norms and (matters or any(a.norms != b.norms for a, b in pairs)):
             raise ConfigError(
@@ -188,9 +210,11 @@ class _Trial:
         can_tell = unpacker.arguments.masks or any(
             leaf.kind in ("integer", "bool") or is_mask(leaf.path) for leaf in leaves
         )
-        return matters, matters or not (can_tell or self._norms or len(pairs) < len(samples))
+        if len(pairs) < len(samples):
+            return False, "largest"
+        return matters, "longest" if matters or not (can_tell or self._norms) else "bucket"
 
-    def _check_masks(self, samples: list[Tensor]) -> bool:
+    def _check_masks(self, samples: list[Tensors]) -> bool:
         """Refuse a model that reads its masks in the other sense. Returns whether what is masked shows through."""
 
         def shows_through(is_flipped: bool) -> bool:
@@ -198,6 +222,9 @@ class _Trial:
                 tensors, reals = self._unpacker.unpacked(x)
                 masks = {keyword: real ^ is_flipped for keyword, real in reals.items()}
                 usual, other = self._pass(tensors, masks), self._pass(self._disturbed(tensors, reals), masks)
+                if self._is_by_step:
+                    alone = self._pass(*self._unpacker.unpacked(x, is_cut=True))
+                    usual, other = _cropped(usual, alone), _cropped(other, alone)
                 if not self._is_same(usual.output, other.output):
                     return True
             return False
@@ -215,7 +242,7 @@ class _Trial:
         }
         return "".join(f". Its `{name}` is {advice[marks_padding(name)]}" for name in self._unpacker.arguments.masks)
 
-    def _disturbed(self, tensors: Tensors, reals: dict[str, Tensor]) -> Tensors:
+    def _disturbed(self, tensors: ByPath, reals: dict[str, Tensor]) -> ByPath:
         """With other values where the masks say that there is padding."""
         changed = dict(tensors)
         for keyword, path in self._unpacker.arguments.masks.items():
@@ -229,7 +256,7 @@ class _Trial:
                     changed[leaf.path] = torch.where(real.view(len(real), *shape), own, other)
         return changed
 
-    def _pass(self, tensors: Tensors, reals: dict[str, Tensor], unpacker: Unpacker | None = None) -> _Pass:
+    def _pass(self, tensors: ByPath, reals: dict[str, Tensor], unpacker: Unpacker | None = None) -> _Pass:
         args, kwargs = (unpacker or self._unpacker).call({path: t.clone() for path, t in tensors.items()}, reals)
         shapes: list[torch.Size] = []
         with contextlib.ExitStack() as hooks:
@@ -246,6 +273,13 @@ class _Trial:
         if one is None or other is None or one.shape != other.shape:
             return False
         return bool((one - other).abs().max() <= self._tolerance * one.abs().max())
+
+
+def _cropped(padded: _Pass, alone: _Pass) -> _Pass:
+    """Without the outputs for the padding."""
+    if padded.output is None or alone.output is None or padded.output.dim() != alone.output.dim():
+        return padded
+    return padded._replace(output=corner(padded.output, alone.output.shape))
 
 
 def _shape(found: _Pass) -> torch.Size | None:

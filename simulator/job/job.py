@@ -11,6 +11,7 @@ from torch import nn
 from simulator.config.config import Config
 from simulator.config.keys import PATHS
 from simulator.data.augment.augmentation import listed
+from simulator.data.columns import bytes_in_memory
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError
 from simulator.federation.packing import client_bytes
@@ -96,8 +97,8 @@ class Job:
     def most_side_by_side(self) -> int:
         """How many jobs like this one the machine has room for: a device or the cores for each, and the memory."""
         data, cost = self.data, self.execution.packer.cost
-        features = [each for each in (data.x, *(s.x for s in data.held_out.values())) if isinstance(each, np.ndarray)]
-        size = PROCESS_BYTES + sum(each.nbytes for each in features) + MODEL_COPIES * self.model.tensors.nbytes
+        features = data.x, *(split.x for split in data.held_out.values())
+        size = PROCESS_BYTES + sum(map(bytes_in_memory, features)) + MODEL_COPIES * self.model.tensors.nbytes
         size += min(int(self.config.state_memory * 2**20), 4 * cost.weights * data.clients)
         if not self.devices.ids:
             size += self.execution.packer.size * client_bytes(cost, self.config.local, 0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from simulator.choices import Custom
 from simulator.config.config import Config
-from simulator.data import labels, masks
+from simulator.data import labels, masks, sequences
 from simulator.data.federated import FederatedData
 from simulator.data.samples import Samples, Source
 from simulator.errors import ConfigError, require
@@ -22,7 +22,9 @@ def with_labels_read(config: Config, source: Source, wanted: str) -> tuple[TaskC
     """The task that the labels imply, and the source with its targets for that. What is `wanted` may be `auto`."""
     task, notes, typed = config.task, Notes(source.notes), str(config.data.unlabelled)
     are_pictures = any(samples.y.ndim > 2 for samples in source.splits.values())
-    if source.task == "classification" and (wanted == "segmentation" or (wanted == "auto" and are_pictures)):
+    if source.task == "classification" and sequences.are_sequences(source, wanted):
+        source = sequences.for_task(source, wanted, notes)
+    elif source.task == "classification" and (wanted == "segmentation" or (wanted == "auto" and are_pictures)):
         if (ignored := getattr(task, "ignore_label", "auto")) == "auto":
             is_label = typed.removeprefix("-").isdecimal()
             require(is_label or typed in ("auto", "none"), "data.unlabelled", typed, "a whole number for masks")

@@ -1,5 +1,6 @@
 """A job's model: built for its data, tried on a few samples, and given its first weights."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
@@ -12,13 +13,15 @@ from simulator import randomness
 from simulator.components.dp_sgd import DpSgd
 from simulator.config.config import Config
 from simulator.data import channels
+from simulator.data.columns import Ragged, Tree, name_of
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors, cloned, picked, tensors_of
 from simulator.engine.batches.loader import Loader
 from simulator.engine.batches.plan import Planner
 from simulator.engine.counting.cost import Cost
 from simulator.engine.stacked import trial
 from simulator.engine.trainer import smallest_batch
-from simulator.errors import naming, require
+from simulator.errors import ConfigError, naming, require
 from simulator.federation.pipeline import unprotected
 from simulator.interface import Algorithm, SetupContext
 from simulator.job import compatibility, resume
@@ -31,6 +34,7 @@ from simulator.job.privacy import calibrate_privacy, check_dp_sgd
 from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.models.architecture import CustomModel, WithArguments, takes_integers
+from simulator.models.arguments import check_for_built_in
 from simulator.models.modes import hold_modes
 from simulator.models.outputs import hand_over
 from simulator.models.tying import tie, untie
@@ -39,7 +43,6 @@ from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
 from simulator.tasks.classification import Binary, Classification
 from simulator.tasks.implied import check_implied
-from simulator.tasks.task import TaskChoice
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ class TrialModel:
     idle: dict[str, object]
     planner: Planner
     cost: Cost
-    x: Tensor
-    y: Tensor
+    x: Tensors
+    y: Tensors
 
 
 def set_up_model(
@@ -73,26 +76,26 @@ def set_up_model(
     classes, config = population.data.outputs, with_whole_outputs(_of_its_revision(config, previous))
     module, data = fit_channels(config, population.data, _fitted_module, notes)
     first = FirstModel(_saved(module), building.model_hash(module), classes)
-    config = fitted_to_inputs(config, module, data, notes)
+    config, data = fitted_to_inputs(config, module, data, notes)
     idle: dict[str, object] = {}
     algorithm = fitted_algorithm(config, data, module, notes, idle)
     if previous and (checkpoint := previous.checkpoint):
-        resume.check_same_data(population.with_data(data).fingerprint(), previous, notes)
+        resume.check_same_data(population.with_data(data).fingerprint(), data, previous, notes)
         data = _as_it_was_trained(config, data, checkpoint, notes)
     config = replace(config, task=replace(config.task.fitted(data), advice=config.task.advice_for(data)))
     compatibility.check_watchers(config, data, notes)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
     compatibility.check_model(config, data, population.has_clients, planner.skips_single)
 
-    x, y = some_samples(data, config.task, trial.SAMPLES)
-    scale = math.prod(data.x.shape[1:]) / x[0].numel()
+    x, y = some_samples(config, data, trial.SAMPLES)
+    scale = _usual_size(data) * trial.SAMPLES / sum(tensor.numel() for tensor in tensors_of(x))
     if config.task.views:
         x = torch.stack([x.lerp(x.roll(1, 0), view / 4) for view in range(config.task.views)], 1)
     with building.watching_state(module) as changed_buffers:
         if config.rounds and isinstance(config.model, CustomModel):
             check_stateless(module, x)
         with naming("model: fails in training mode", Exception):
-            cost = Cost.count(module, x[:2].clone(), scale)
+            cost = Cost.count(module, cloned(picked(x, slice(2))), scale)
     config = fitted_to_outputs(config, module, x, y, len(data.labels) if data.target is None else classes, notes)
     settle(notes, previous)
     if population.sampler.poisson and changed_buffers:
@@ -106,7 +109,7 @@ def set_up_model(
 def model_to_predict(config: Config, data: FederatedData, run: PreviousRun) -> nn.Module:
     """A run's module without its weights, for these new samples. It returns one tensor: logits, if it has classes."""
     config = _of_its_revision(config, run)
-    module, (x, _) = build_model(config, data, data.outputs), some_samples(data, config.task, 3)
+    module, (x, _) = build_model(config, data, data.outputs), some_samples(config, data, 3)
     building.try_out(module, x)
     fitted_to_inputs(config, module, data, Notes())
     return hand_over(module, output_of_trained(config.task, module, x))
@@ -137,7 +140,7 @@ def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint
                 "It now takes that weight's values, so the scores change; start a new run for sound ones"
             )
     elif config.init_weights is not None:
-        building.load_weights(module, config.init_weights, model.x[:3], notes)
+        building.load_weights(module, config.init_weights, picked(model.x, slice(3)), notes)
     else:
         config.model.load_pretrained(module)
     return replace(model.first, tensors=_saved(module))
@@ -145,11 +148,11 @@ def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint
 
 def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     chosen = config.model
-    if data.inputs or data.padding is not None:
+    if (data.inputs and not data.is_joined) or data.padding is not None:
         chosen = WithArguments(chosen, data.inputs, data.padding, name=chosen.name)
     algorithm = config.algorithm.build()
     architecture = config.task.architecture(algorithm.architecture(chosen))
-    module = building.build(architecture, data.x.shape[1:], classes, config.seed)
+    module = building.build(architecture, data.sample_shape, classes, config.seed)
     algorithm.change_module(untie(module))  # It may freeze or replace a parameter by any of its names.
     return hand_over(tie(hold_modes(module)), config.task.output)
 
@@ -158,7 +161,7 @@ def fitted_algorithm(
     config: Config, data: FederatedData, module: nn.Module, notes: Notes, idle: dict[str, object] | None = None
 ) -> Algorithm:
     """It may call `module`, which is on the CPU. `idle` gets the keys that it says can't act, with the reasons."""
-    x, y = some_samples(data, config.task, 3)
+    x, y = some_samples(config, data, 3)
     context = SetupContext(
         module=module,
         x=x,
@@ -182,32 +185,52 @@ def fitted_algorithm(
 
 def restore_model(config: Config, data: FederatedData, first: FirstModel) -> nn.Module:
     module = build_model(config, data, first.classes)
-    building.try_out(module, some_samples(data, config.task, 3)[0])
+    building.try_out(module, some_samples(config, data, 3)[0])
     building.fill(building.every_tensor(module), safetensors.torch.load(first.tensors.tobytes()), "its first build")
     return module
 
 
-def some_samples(data: FederatedData, task: TaskChoice, count: int) -> tuple[Tensor, Tensor]:
+def some_samples(config: Config, data: FederatedData, count: int) -> tuple[Tensors, Tensors]:
     """Training samples from all over the data, to try a model on."""
     loader = Loader(data, torch.device("cpu"))
     places = randomness.generator(0, "trial").choice(len(data.rows), count, replace=len(data.rows) < count)
     x, y = loader.fetch(loader.index(data.rows[places]))
-    return task.abridged(x), y
+    return config.model.abridged(config.task.abridged(x), y)
+
+
+def _usual_size(data: FederatedData) -> float:
+    """How many numbers a sample has in a batch. Where that varies, a batch is as large as its larger samples."""
+    if not isinstance(data.x, Tree):
+        return math.prod(data.sample_shape)
+    return sum(
+        np.quantile(own.sizes.prod(1), 0.9 if data.is_ragged else 1)
+        if isinstance(own, Ragged)
+        else math.prod(own.shape[1:])
+        for own in data.x.columns.values()
+    )
 
 
 def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
+    if data.inputs and config.model.is_built_in and not data.inputs.collate:
+        check_for_built_in(data.inputs)
+        if len(data.inputs.leaves) > 1:
+            names = ", ".join(name_of(leaf.path) for leaf in data.inputs.leaves)
+            notes.info(f"a built-in model takes one tensor, so it gets {names} flattened and side by side")
+            data = replace(data, is_joined=True)
     module = build_model(config, data, data.outputs)
     if data.padding is not None and not config.model.is_old:
         require(not config.data.normalize, "data.normalize", "true", "false for token ids")
         require(not data.augmentation.names, "data.augment", "[...]", "none for token ids")
-    if data.x.dtype.kind != "f" and not config.data.normalize and takes_integers(module):
+    if isinstance(data.x, Tree):
+        data = _with_integers(config, data, module)
+    elif data.x.dtype.kind != "f" and not config.data.normalize and takes_integers(module):
         require(not data.augmentation.names, "data.augment", "[...]", "none for a model that takes token ids")
         data = replace(data, keep_integers=True, scaling=None)
-    x, _ = some_samples(data, config.task, 3)
+    x, y = some_samples(config, data, 3)
     output = building.try_out(module, x)
     check_implied(config.task, data, output, config.eval.pooled)
-    (config.task.fitted(data) if data.target is not None else config.task).check_output(output, x, data.outputs)
+    (config.task.fitted(data) if data.target is not None else config.task).check_output(output, x, y, data.outputs)
     building.check_trainable(module)
     if not isinstance(config.task, Classification):
         return module, data
@@ -222,6 +245,18 @@ def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[n
         shown = ", ".join(map(str, labels[:5])) + (", ..." if len(labels) > 5 else "")
         notes.info(f"the labels {shown} are the model's classes 0 to {len(labels) - 1}, as summary.json lists")
     return module, data
+
+
+def _with_integers(config: Config, data: FederatedData, module: nn.Module) -> FederatedData:
+    """A tree's whole numbers stay such, unless the model can take them only as magnitudes."""
+    exact = replace(data, keep_integers=True)
+    if data.keep_integers or takes_integers(module):
+        return exact
+    for each in (exact, data):
+        with contextlib.suppress(ConfigError):
+            building.try_out(module, some_samples(config, each, 3)[0])
+            return each
+    return exact
 
 
 def _saved(module: nn.Module) -> np.ndarray:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from simulator.choices import Custom
 from simulator.config.config import GROUPS, Config
+from simulator.data.tensors import Tensors, cloned
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import Output, ending_of, first_of, hand_over
 from simulator.notes import Notes
@@ -24,13 +25,13 @@ def with_whole_outputs(config: Config) -> Config:
     return replace(config, task=replace(task, output=Output(is_whole and isinstance(task, Supervised))))
 
 
-def fitted_to_outputs(config: Config, module: nn.Module, x: Tensor, y: Tensor, outputs: int, notes: Notes) -> Config:
+def fitted_to_outputs(config: Config, module: nn.Module, x: Tensors, y: Tensor, outputs: int, notes: Notes) -> Config:
     """The config whose task knows what `module` returns for `x`. The task needs so many `outputs`."""
     task, is_old = config.task, config.model.is_old
     if not isinstance(task, Supervised) or not (task.needs_logits or task.has_users_loss):
         return config
     hand_over(module, None)
-    in_evaluation, in_training = (module.train(mode)(x.clone()) for mode in (False, True))
+    in_evaluation, in_training = (module.train(mode)(cloned(x)) for mode in (False, True))
     if task.needs_logits:
         before, after = (ending_of(first_of(each), task.class_axis) for each in (in_evaluation, in_training))
         task = replace(task, output=replace(task.output, endings=(before, after), axis=task.class_axis or 1))
@@ -54,12 +55,12 @@ def fitted_to_outputs(config: Config, module: nn.Module, x: Tensor, y: Tensor, o
     return replace(config, task=task)
 
 
-def output_of_trained(task: TaskChoice, module: nn.Module, x: Tensor) -> Output:
+def output_of_trained(task: TaskChoice, module: nn.Module, x: Tensors) -> Output:
     """For a module that only predicts."""
     if not (isinstance(task, Supervised) and task.needs_logits):
         return Output()
     with torch.enable_grad():
-        ending = ending_of(first_of(hand_over(module, None).eval()(x.clone())), task.class_axis)
+        ending = ending_of(first_of(hand_over(module, None).eval()(cloned(x))), task.class_axis)
     return Output(endings=(ending, ending), axis=task.class_axis or 1)
 
 

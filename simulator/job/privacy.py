@@ -13,6 +13,7 @@ from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
 from simulator.custom import HOST, seeded
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors, cloned, count_of, picked
 from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 from simulator.notes import Notes
@@ -86,11 +87,11 @@ def _check_each_sample_counts_alone(task: TaskChoice, data: FederatedData, modul
             if not _is_near(again, together):
                 continue  # It draws random numbers, and nothing can be compared.
             try:
-                alone = sum(_gradient(task, module, *one) for one in zip(x.split(1), y.split(1), strict=True))
+                alone = sum(_gradient(task, module, *picked((x, y), [row])) for row in range(count_of(y)))
             except Exception:
                 alone = torch.zeros_like(together)
-            is_mixed = task.has_users_loss and _loss_reads_others(task, module(x.clone()), y)
-        if is_mixed or not (_is_near(alone / len(y), together) or _is_near(alone, together)):
+            is_mixed = task.has_users_loss and _loss_reads_others(task, module(cloned(x)), y)
+        if is_mixed or not (_is_near(alone / count_of(y), together) or _is_near(alone, together)):
             culprit = f"the model or {setting}" if (setting := getattr(task, "loss_setting", "")) else "the model"
             raise ConfigError(
                 f"privacy=dp_sgd: takes each sample's gradient alone, but {culprit} mixes the samples of a batch. "
@@ -108,16 +109,16 @@ def _loss_reads_others(task: TaskChoice, output: Any, y: Tensor) -> bool:
         tensors = [t for t in tree_leaves(own) if isinstance(t, Tensor) and t.shape[:1] == rows.shape]
         leaves = [t.requires_grad_() for t in tensors if t.is_floating_point()]
         with seeded(0):
-            loss = task.losses(tree_map_only(Tensor, torch.clone, own), y[rows]).mean()
+            loss = task.losses(tree_map_only(Tensor, torch.clone, own), picked(y, rows)).mean()
         found = torch.autograd.grad(loss, leaves, materialize_grads=True) if loss.requires_grad else ()
         return torch.cat([torch.zeros(1), *(each[0].flatten() for each in found)])
 
-    among_others, among_copies = of_first(rows := torch.arange(len(y))), of_first(rows * 0)
+    among_others, among_copies = of_first(rows := torch.arange(count_of(y))), of_first(rows * 0)
     return bool((among_others - among_copies).norm() > LOSS_TOLERANCE * among_others.norm())
 
 
-def _gradient(task: TaskChoice, module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    if (loss := task.losses(module(x.clone()), y).mean()).requires_grad:
+def _gradient(task: TaskChoice, module: nn.Module, x: Tensors, y: Tensor) -> Tensor:
+    if (loss := task.losses(module(cloned(x)), y).mean()).requires_grad:
         loss.backward()
     trained = [p for p in module.parameters() if p.requires_grad]
     gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in trained])

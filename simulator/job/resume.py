@@ -12,6 +12,8 @@ from simulator.choices import LIVE, Custom
 from simulator.config.compose import with_new_defaults
 from simulator.config.config import Config, differences, place, to_dict
 from simulator.config.keys import FREE_ON_RESUME, PATHS, WARNED_ON_RESUME
+from simulator.data.columns import Tree
+from simulator.data.federated import FederatedData
 from simulator.data.partitions.partition import Auto
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError
@@ -247,10 +249,13 @@ def hinting_at_moves(config: Config, is_saved: bool = True) -> Iterator[None]:
         raise
 
 
-def check_same_data(fingerprint: dict[str, Any], previous: PreviousRun, notes: Notes) -> None:
+def check_same_data(fingerprint: dict[str, Any], data: FederatedData, previous: PreviousRun, notes: Notes) -> None:
     """Refuse other data, unless it has been read as such for scoring."""
     assert previous.checkpoint is not None
     saved = previous.checkpoint.manifest["data"]
+    if isinstance(data.x, Tree) and saved["sample shape"]:
+        fingerprint = fingerprint | data.fingerprint_as_packed_rows()
+        saved = saved | {key: None for key, value in fingerprint.items() if value is None}
     changes = [f"{key} was {old}, now {new}" for key, old, new in differences(saved, fingerprint) if old is not None]
     if changes and previous.trained is None:
         reason = f"the data has changed since it was trained: {'; '.join(changes)}"

@@ -48,7 +48,8 @@ def for_first_weights(
 ) -> tuple[FederatedData, bool]:
     """Also whether the data has taken the weights' scaling."""
     data, description = without_trained(data, trained.all_keys, notes), trained.description
-    is_standardised = bool(description.scaling and np.ndim(description.scaling["shift"]))
+    shift = (description.scaling or {}).get("shift", 0)
+    is_standardised = isinstance(shift, dict) or np.ndim(shift) > 0
     if not is_standardised and (config.rounds or not config.data.normalize):
         return data, False
     if is_standardised and not is_like(data, description):

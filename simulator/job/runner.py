@@ -144,7 +144,7 @@ class Runner:
 
 def _new_module(job: Job, seed: int) -> nn.Module:
     module = build_model(replace(job.config, seed=seed), job.data, job.model.classes)
-    try_out(module, some_samples(job.data, job.config.task, 3)[0])
+    try_out(module, some_samples(job.config, job.data, 3)[0])
     return module
 
 

@@ -5,9 +5,8 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from simulator.choices import Custom, locate
+from simulator.data.columns import bytes_in_memory
 from simulator.data.reader import Purpose, Reader
 from simulator.data.samples import Source
 from simulator.runtime.memory import host_memory
@@ -63,7 +62,7 @@ class Sources:
     def _shared(self, source: Source) -> str | None:
         if self.files is None or sum(map(len, self._kept.values())) >= MOST_FILES:
             return None
-        size = self._bytes + sum(each.x.nbytes for each in source.splits.values() if isinstance(each.x, np.ndarray))
+        size = self._bytes + sum(bytes_in_memory(each.x) for each in source.splits.values())
         # TMPDIR may be memory too. And a user's own data set may refuse to be pickled, in any way.
         with contextlib.suppress(Exception):
             if size < min(shutil.disk_usage(tempfile.gettempdir()).free / 2, host_memory() / 4):

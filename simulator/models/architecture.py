@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.choices import LIVE, Choice, Custom, Reasons, locate, option
 from simulator.data.inputs import Inputs, Leaf
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError, one_line
-from simulator.models.arguments import Signature, for_built_in, for_users
+from simulator.models.arguments import Arguments, Signature, for_users
 from simulator.models.modes import hold_modes
 from simulator.models.tying import copy_of
 from simulator.models.unpacking import Unpacker, give_inner_masks, unpack_with
@@ -28,6 +29,8 @@ class Architecture(Choice, ABC):
 
     takes_ids: ClassVar[bool] = False
     """Whether it may look tokens up in an embedding. Any other model needs them counted."""
+    is_built_in: ClassVar[bool] = True
+    """Whether it is built for the shape of a sample, which it takes as one tensor."""
     stem: ClassVar[str | None] = None
     """The last of the first few layers, after which the model can be cut between two parties."""
 
@@ -39,9 +42,14 @@ class Architecture(Choice, ABC):
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         """A new module for samples of `shape`, which has no batch axis."""
 
+    def abridged(self, x: Tensors, y: Tensors) -> tuple[Tensors, Tensors]:
+        """A part of each sample that is enough to try it on."""
+        return x, y
+
     def check_task(self, task: str) -> None:
         """Refuse data for a task that it is not made for."""
         made_for = {"next_token": "char_lstm or transformer", "text_detection": "ctpn", "segmentation": "unet"}
+        made_for["tagging"] = "huggingface or custom"
         if advice := made_for.get(task):
             raise ConfigError(f"model={self.name}: is not for {task}; try model={advice}")
 
@@ -78,7 +86,7 @@ class Architecture(Choice, ABC):
 
 @option("model=custom")
 class CustomModel(Custom, Architecture):
-    takes_ids = True
+    takes_ids, is_built_in = True, False
 
     def check_task(self, task: str) -> None:
         """Its output will tell."""
@@ -132,18 +140,15 @@ class WithArguments(Architecture):
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         inputs, is_old = self.inputs or Inputs((Leaf((), shape, "integer", (0,)),)), self.inner.is_old
-        if inputs.is_packed:
-            first, *others = inputs.leaves
-            shape = (sum(leaf.size for leaf in inputs.leaves),) if others else first.shape
         module = self.inner.build(shape, classes)
-        is_users = isinstance(self.inner, CustomModel)
-        arguments = for_users(Signature.of(module), inputs, is_old) if is_users else for_built_in(inputs)
+        is_whole = self.inner.is_built_in or inputs.collate
+        arguments = Arguments("whole") if is_whole else for_users(Signature.of(module), inputs, is_old)
         # A decoder's classifier finds a text's last token by the model's own padding token, and not by the mask.
         filler = None if is_old else _padding_token(module)
         filler = self.padding if filler is None else filler
         if self.padding is not None and filler is not None and filler >= 0:
             give_inner_masks(module, filler)
-        unpacker = Unpacker(inputs, arguments, takes_integers(module), self.padding, max(filler or 0, 0))
+        unpacker = Unpacker(inputs, arguments, self.padding, max(filler or 0, 0))
         unpack_with(module, unpacker, self.inner.by_size)
         return module
 

@@ -6,10 +6,9 @@ from typing import Literal
 
 from torch import nn
 
-from simulator.data.inputs import INPUT_IDS, Inputs, Leaf, TreePath
+from simulator.data.columns import TreePath
+from simulator.data.inputs import ATTENTION_MASK, INPUT_IDS, Inputs, Leaf
 from simulator.errors import ConfigError
-
-ATTENTION_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ def is_mask(path: TreePath) -> bool:
 
 @dataclass(frozen=True)
 class Arguments:
-    way: Literal["tree", "whole", "joined"]
-    """How the tensors are given: each by its place or its key, all in one argument, or side by side."""
+    way: Literal["tree", "whole"]
+    """How the tensors are given: each by its place or its key, or all in one argument."""
     masks: dict[str, TreePath] = field(default_factory=dict)
     """By keyword: the ragged tensor whose mask it gets, or the sample's own mask of another name."""
     keywords: dict[str, str | None] = field(default_factory=dict)
@@ -61,13 +60,12 @@ class Arguments:
     """Keys that `forward` doesn't take."""
 
 
-def for_built_in(inputs: Inputs) -> Arguments:
+def check_for_built_in(inputs: Inputs) -> None:
     if inputs.main and (others := [str(key) for key in _keys(inputs) if key != inputs.main]):
         raise ConfigError(
             f"model: a built-in one takes the samples' {inputs.main}, and they also have {', '.join(others)}. Say "
             f"'data.ignore=[{','.join(others)}]', or give samples as ((first, second), y) to have them side by side"
         )
-    return Arguments("joined" if len(inputs.leaves) > 1 else "whole")
 
 
 def for_users(signature: Signature, inputs: Inputs, is_old: bool) -> Arguments:

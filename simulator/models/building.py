@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from simulator import randomness
+from simulator.data.tensors import Tensors, cloned, shown
 from simulator.errors import ConfigError, naming, needs_memory
 from simulator.models.architecture import Architecture
 from simulator.models.modes import release_modes
@@ -50,14 +51,14 @@ def within_memory(room: int, advice: str) -> Iterator[None]:
         yield
 
 
-def try_out(module: nn.Module, x: Tensor) -> object:
+def try_out(module: nn.Module, x: Tensors) -> object:
     """The module's output for a batch, or the first of several. This also gives lazy layers their shapes.
 
     A module that has no `Output` yet returns just that from now on.
     """
     module.eval()
-    with naming(f"model: fails on a batch of shape {tuple(x.shape)} and type {x.dtype}", Exception), torch.no_grad():
-        output = module(x.clone())
+    with naming(f"model: fails on a batch of {shown(x)}", Exception), torch.no_grad():
+        output = module(cloned(x))
     if not any(isinstance(hook, Output) for hook in hook_table(module).values()):
         hand_over(module, Output())
     return first_of(output)
@@ -117,7 +118,7 @@ def every_tensor(module: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def load_weights(module: nn.Module, path: str, x: Tensor, notes: Notes) -> None:
+def load_weights(module: nn.Module, path: str, x: Tensors, notes: Notes) -> None:
     """Load a `state_dict` that fits exactly, or the backbone of a self-supervised run. `x` is a batch for the module.
 
     A tied tensor may be there under any of its names.

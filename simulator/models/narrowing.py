@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import Tensors, cloned, map_tensors
 from simulator.errors import ConfigError, one_line
 from simulator.models.outputs import first_of
 from simulator.models.tying import named_aliases
@@ -25,14 +26,14 @@ def corner(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor[index]
 
 
-def narrowed(module: nn.Module, x: Tensor, width: float, keeps_features: bool) -> nn.Module:
+def narrowed(module: nn.Module, x: Tensors, width: float, keeps_features: bool) -> nn.Module:
     """A copy on the CPU with ceil(width * channels) in each hidden layer, and weights that mean nothing.
 
     With `keeps_features`, the input of the last layer keeps its size. It draws from torch's global generator.
     """
     if not 0 < width <= 1:
         raise ConfigError(f"a model's width must be above 0 and at most 1, not {width}")
-    whole, x = _randomised(copy.deepcopy(module).cpu().eval()), x.cpu()
+    whole, x = _randomised(copy.deepcopy(module).cpu().eval()), map_tensors(Tensor.cpu, x)
     sizes = _output_sizes(whole, x)
     names = list(sizes)
     choices = [names[-1:]]
@@ -69,7 +70,7 @@ def _randomised(module: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def _output_sizes(module: nn.Module, x: Tensor) -> dict[str, int]:
+def _output_sizes(module: nn.Module, x: Tensors) -> dict[str, int]:
     """Of the linear and convolutional layers, in the order in which `forward` calls them."""
     sizes: dict[str, int] = {}
     with contextlib.ExitStack() as hooks:
@@ -77,12 +78,12 @@ def _output_sizes(module: nn.Module, x: Tensor) -> dict[str, int]:
             if isinstance(layer, (nn.Linear, *CONVOLUTIONS)):
                 note = lambda layer, _, name=name: sizes.update({name: len(layer.weight)})  # noqa: E731
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        module(x.clone())
+        module(cloned(x))
     return sizes
 
 
 @torch.no_grad()
-def _cut(module: nn.Module, x: Tensor, width: float, kept: Collection[str]) -> None:
+def _cut(module: nn.Module, x: Tensors, width: float, kept: Collection[str]) -> None:
     """In one forward pass, fit each layer to the input that reaches it."""
     waiting = {layer: name for name, layer in module.named_modules()}
 
@@ -109,11 +110,11 @@ def _cut(module: nn.Module, x: Tensor, width: float, kept: Collection[str]) -> N
         for layer in module.modules():
             if isinstance(layer, (nn.Linear, *CONVOLUTIONS, *NORMS)):
                 hooks.enter_context(layer.register_forward_pre_hook(fit))
-        module(x.clone())
+        module(cloned(x))
 
 
 @torch.no_grad()
-def _is_a_corner(narrow: nn.Module, whole: nn.Module, x: Tensor) -> bool:
+def _is_a_corner(narrow: nn.Module, whole: nn.Module, x: Tensors) -> bool:
     """Whether it computes what the whole does with all other parameters at 0, norms over channels aside."""
     for small, large in zip(narrow.parameters(), whole.parameters(), strict=True):
         corner(large.zero_(), small.shape).copy_(small)
@@ -123,5 +124,5 @@ def _is_a_corner(narrow: nn.Module, whole: nn.Module, x: Tensor) -> bool:
             for layer in (layer for layer in module.modules() if isinstance(layer, MIXING_NORMS)):
                 hooks.enter_context(layer.register_forward_hook(lambda _, inputs, y: inputs[0]))
             torch.manual_seed(0)
-            outputs.append(first_of(module(x.clone())))
+            outputs.append(first_of(module(cloned(x))))
     return outputs[0].shape == outputs[1].shape and bool((outputs[0] - outputs[1]).norm() <= 1e-3 * outputs[1].norm())

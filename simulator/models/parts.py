@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import Tensors, cloned, count_of, picked
 from simulator.errors import ConfigError, nearest
 from simulator.models.outputs import first_of
 from simulator.models.unpacking import by_size_of
@@ -17,10 +18,10 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, AnyBatchNorm)]
 
 
-def input_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
+def input_of(module: nn.Module, layer: str, x: Tensors) -> tuple[Tensor, Tensor]:
     """What a layer is last given [B, d], and the module's output."""
 
-    def tapped(x: Tensor) -> tuple[Tensor, Tensor]:
+    def tapped(x: Tensors) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
         with module.get_submodule(layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
             output = module(x)
@@ -29,7 +30,7 @@ def input_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return by_size.map(tapped, x) if (by_size := by_size_of(module)) else tapped(x)
 
 
-def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
+def output_of(module: nn.Module, layer: str, x: Tensors) -> tuple[Tensor, Tensor]:
     """What a layer first returns, and the module's output."""
     seen: list[Tensor] = []
     # A copy, since the next layer may work in place.
@@ -38,7 +39,7 @@ def output_of(module: nn.Module, layer: str, x: Tensor) -> tuple[Tensor, Tensor]
     return seen[0], output
 
 
-def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algorithm.head") -> str:
+def find_head(module: nn.Module, x: Tensors, name: str | None, key: str = "algorithm.head") -> str:
     """Check the head that the setting `key` names, or find the last linear layer that `forward` calls.
 
     A model that has none, and gives an output for each pixel, has its last convolution for a head.
@@ -60,21 +61,21 @@ def find_head(module: nn.Module, x: Tensor, name: str | None, key: str = "algori
     return name
 
 
-def find_feature_head(module: nn.Module, x: Tensor, name: str | None) -> str:
+def find_feature_head(module: nn.Module, x: Tensors, name: str | None) -> str:
     """`find_head`, for a method that takes the head's input for each sample's features."""
     head = find_head(module, x, name)
-    x = x[[0] * len(x)] if by_size_of(module) else x  # Samples of one size make one call.
+    x = picked(x, [0] * count_of(x)) if by_size_of(module) else x  # Samples of one size make one call.
     _check_called(module, _calls(module, x), "algorithm.head", head, 1)
     rows = next(len(given) for layer, given, _ in reversed(_calls(module, x)) if layer == head)
-    if rows != len(x):
+    if rows != count_of(x):
         raise ConfigError(
-            f"algorithm.head={head}: gets {rows} rows for {len(x)} samples, so its input is not each sample's "
+            f"algorithm.head={head}: gets {rows} rows for {count_of(x)} samples, so its input is not each sample's "
             "features. Name a layer whose input leads with the batch"
         )
     return head
 
 
-def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tensor, Tensor]:
+def find_cut(module: nn.Module, x: Tensors, name: str | None) -> tuple[str, Tensor, Tensor]:
     """Check the layer at which a model is cut. Also returns its output and the module's, for `x`."""
     if name is None:
         raise ConfigError("algorithm.cut: name the layer of this model whose output the clients upload")
@@ -82,23 +83,23 @@ def find_cut(module: nn.Module, x: Tensor, name: str | None) -> tuple[str, Tenso
         raise ConfigError("algorithm.cut: needs a model that takes padded batches, with a `mask` for the padding")
     _check_called(module, _calls(module, x), "algorithm.cut", name, 2)
     with torch.no_grad():
-        return name, *output_of(module, name, x.clone())
+        return name, *output_of(module, name, cloned(x))
 
 
-def layers_up_to(module: nn.Module, x: Tensor, name: str) -> list[nn.Module]:
+def layers_up_to(module: nn.Module, x: Tensors, name: str) -> list[nn.Module]:
     """The layers that have returned when the layer `name` first does, itself included."""
     names = [each for each, _, _ in _calls(module, x)]
     return [module.get_submodule(each) for each in names[: names.index(name) + 1]]
 
 
-def _calls(module: nn.Module, x: Tensor) -> list[tuple[str, Any, Any]]:
+def _calls(module: nn.Module, x: Tensors) -> list[tuple[str, Any, Any]]:
     """The name, first input and output of each layer that `forward` calls, in the order in which they return."""
     calls: list[tuple[str, Any, Any]] = []
     with contextlib.ExitStack() as hooks, torch.no_grad():
         for name, layer in (each for each in module.named_modules() if not isinstance(each[1], torch.jit.ScriptModule)):
             note = lambda _, inputs, y, name=name: calls.append((name, next(iter(inputs), None), y))  # noqa: E731
             hooks.enter_context(layer.register_forward_hook(note))
-        module.eval()(x.clone())
+        module.eval()(cloned(x))
     return calls
 
 

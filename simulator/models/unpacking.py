@@ -1,6 +1,6 @@
 """Hooks that turn a batch `x` into the arguments of the user's `forward`, masks included."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from simulator.data.inputs import Inputs, Leaf, TreePath
-from simulator.models.arguments import ATTENTION_MASK, Arguments, Signature, is_mask, marks_padding
+from simulator.choices import locate
+from simulator.data.columns import TreePath, nested
+from simulator.data.inputs import ATTENTION_MASK, Inputs, Leaf
+from simulator.data.tensors import Padded, Tensors, count_of, first_tensor, leaf_at, picked
+from simulator.errors import ConfigError
+from simulator.models.arguments import Arguments, Signature, is_mask, marks_padding
+from simulator.models.outputs import first_of
 from simulator.torch_internals import pre_hook_table, tree_map
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-Tensors = dict[TreePath, Tensor]
+ByPath = dict[TreePath, Tensor]
 
 
 @dataclass
 class Unpacker:
     inputs: Inputs
     arguments: Arguments
-    takes_integers: bool
     padding: int | None = None
     """If `x` is simply token ids: the one that fills up short texts there."""
     filler: int = 0
@@ -30,28 +34,33 @@ class Unpacker:
         given, keywords = self.call(*self.unpacked(args[0]))
         return (*given, *args[1:]), keywords | kwargs
 
-    def sizes(self, x: Tensor) -> Tensors:
-        """Of each ragged tensor, on each of its ragged axes [B, axes]."""
+    def leaves(self, x: Tensors) -> dict[TreePath, Tensor | Padded]:
+        first = self.inputs.leaves[0]
         if self.padding is not None:
-            return {(): _real_tokens(x, self.padding).sum(1, keepdim=True).clamp(min=1)}
-        places = zip(self.inputs.leaves, self.inputs.starts, strict=False)
-        return {leaf.path: x[:, start + leaf.size : start + leaf.width] for leaf, start in places if leaf.ragged}
+            return {first.path: Padded(x, _real_tokens(x, self.padding).sum(1, keepdim=True).clamp(min=1))}
+        if isinstance(x, Tensor):
+            sizes = torch.tensor(x.shape[1:], device=x.device).expand(len(x), -1) if first.ragged else None
+            return {first.path: x if sizes is None else Padded(x, sizes)}
+        found = {leaf.path: leaf_at(x, leaf.path) for leaf in self.inputs.leaves}
+        return {path: _as_rows(own) for path, own in found.items()} if self.inputs.are_pairs else found  # type: ignore[arg-type]
 
-    def unpacked(self, x: Tensor, is_cut: bool = False) -> tuple[Tensors, dict[str, Tensor]]:
+    def sizes(self, x: Tensors) -> Tensor:
+        """Of all the ragged tensors, on all their axes [B, axes]."""
+        sizes = (own.sizes for own in self.leaves(x).values() if isinstance(own, Padded))
+        return torch.cat([first_tensor(x).new_zeros(count_of(x) << self.inputs.are_pairs, 0).long(), *sizes], 1)
+
+    def unpacked(self, x: Tensors, is_cut: bool = False) -> tuple[ByPath, dict[str, Tensor]]:
         """The tensors, and by keyword the masks, which are true for data. Samples of one size may be cut to it."""
-        tensors, sizes, reals = {}, self.sizes(x), {}
-        for leaf, start in zip(self.inputs.leaves, self.inputs.starts, strict=False):
-            is_packed = self.inputs.is_packed and self.padding is None
-            own = self._tensor(leaf, x[:, start : start + leaf.size]) if is_packed else x
-            is_filled = leaf.path == self.inputs.token_ids and self.filler != (self.padding or 0)
-            if leaf.ragged and (is_filled or leaf.path in self.arguments.masks.values()):
-                reals[leaf.path] = _mask(leaf, sizes[leaf.path])
-                own = own.masked_fill(~reals[leaf.path], self.filler) if is_filled else own
-            for place, axis in enumerate(leaf.ragged if is_cut else ()):
-                own = own.narrow(axis + 1, 0, size := int(sizes[leaf.path][0, place])).contiguous()
-                if leaf.path in reals:
-                    reals[leaf.path] = reals[leaf.path].narrow(place + 1, 0, size).contiguous()
-            tensors[leaf.path] = own
+        tensors, reals = {}, {}
+        for leaf, own in zip(self.inputs.leaves, self.leaves(x).values(), strict=True):
+            if isinstance(own, Padded):
+                if is_cut:
+                    own = Padded(_cut(own, 0, slice(None)), own.sizes)
+                is_filled = leaf.path == self.inputs.token_ids and self.filler != (self.padding or 0)
+                if is_filled or leaf.path in self.arguments.masks.values():
+                    reals[leaf.path] = _mask(leaf, own)
+                own = own.values.masked_fill(~reals[leaf.path], self.filler) if is_filled else own.values
+            tensors[leaf.path] = own.contiguous()
         masks = {}
         for keyword, path in self.arguments.masks.items():
             if is_mask(path):
@@ -60,16 +69,12 @@ class Unpacker:
             masks[keyword] = reals[path]
         return tensors, masks
 
-    def call(self, tensors: Tensors, reals: dict[str, Tensor]) -> Call:
-        if self.arguments.way == "joined":
-            flat = [each.reshape(len(each), -1) for each in tensors.values()]
-            dtype = next((each.dtype for each in flat if each.is_floating_point()), torch.float32)
-            return (torch.cat([each.to(dtype) for each in flat], 1),), {}
+    def call(self, tensors: ByPath, reals: dict[str, Tensor]) -> Call:
         masks = {
-            keyword: ~real if marks_padding(keyword) else real.long() if keyword == ATTENTION_MASK else real
+            keyword: ~real if marks_padding(keyword) else real.long() if keyword.endswith(ATTENTION_MASK) else real
             for keyword, real in reals.items()
         }
-        tree = _tree(tensors)
+        tree = nested(tensors)
         if self.arguments.way == "whole":
             return (next(iter(tensors.values())) if len(tensors) == 1 else tree,), masks
         if isinstance(tree, tuple):
@@ -79,26 +84,23 @@ class Unpacker:
             name: tree[key] for key, name in named if name
         }
 
-    def _tensor(self, leaf: Leaf, columns: Tensor) -> Tensor:
-        as_integers = leaf.kind == "integer" and self.takes_integers
-        dtype = torch.bool if leaf.kind == "bool" else torch.int64 if as_integers else columns.dtype
-        return columns.to(dtype, copy=True).contiguous().view(len(columns), *leaf.shape)
+
+def _as_rows(pairs: Padded) -> Padded:
+    real = (pairs.values >= 0) & pairs.mask(1)[:, None]
+    return Padded(pairs.values.flatten(0, 1).clamp(min=0), real.sum(2).view(-1, 1))
 
 
-def _tree(tensors: Tensors) -> Any:
-    if () in tensors:
-        return tensors[()]
-    keys = dict.fromkeys(path[0] for path in tensors)
-    branches = {key: _tree({path[1:]: each for path, each in tensors.items() if path[0] == key}) for key in keys}
-    return tuple(branches[place] for place in range(len(keys))) if 0 in keys else branches
+def _cut(padded: Padded, row: int, rows: int | slice) -> Tensor:
+    """Those `rows`, at the size of one."""
+    index: tuple[Any, ...] = (rows, *map(slice, padded.sizes[row].tolist()))
+    return padded.values[index]
 
 
-def _mask(leaf: Leaf, sizes: Tensor) -> Tensor:
+def _mask(leaf: Leaf, padded: Padded) -> Tensor:
     """True for data and false for padding, with an axis for the batch and for each ragged one."""
-    mask = sizes[:, 0] >= 0
-    for place, axis in enumerate(leaf.ragged):
-        inside = torch.arange(leaf.shape[axis], device=sizes.device) < sizes[:, place, None]
-        mask = mask.unsqueeze(-1) & inside.view(len(sizes), *[1] * place, -1)
+    mask = padded.mask(leaf.ragged[0])
+    for axis in leaf.ragged[1:]:
+        mask = mask.unsqueeze(-1) & padded.mask(axis).view(len(mask), *[1] * (mask.dim() - 1), -1)
     return mask
 
 
@@ -106,41 +108,79 @@ def _real_tokens(ids: Tensor, padding: int) -> Tensor:
     return (ids != padding).flip(1).cumsum(1).flip(1) > 0
 
 
-class BySize:
-    """In place of a `forward` whose output padding would change: it calls that for the samples of each size in turn."""
+class OwnForward:
+    """It stands in place of a module's `forward`, and takes `x`."""
 
     def __init__(self, unpacker: Unpacker, forward: Callable[..., Any]) -> None:
         self.unpacker, self.forward = unpacker, forward
 
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        def unpadded(part: Tensor) -> Any:
+
+class Collated(OwnForward):
+    """Gives `forward` what a function makes of the unpadded samples. Outputs for each node get a batch's axis."""
+
+    def __init__(self, unpacker: Unpacker, forward: Callable[..., Any], signature: Signature) -> None:
+        super().__init__(unpacker, forward)
+        self._collate, self._signature = locate(str(unpacker.inputs.collate), "data.collate"), signature
+
+    def __call__(self, x: Tensors) -> Any:
+        leaves, names = self.unpacker.leaves(x).items(), self._signature.names
+        samples = [
+            {path: _cut(own, row, row) if isinstance(own, Padded) else own[row] for path, own in leaves}
+            for row in range(count_of(x))
+        ]
+        given = self._collate(list(map(nested, samples)))
+        if isinstance(given, tuple | list) and self._signature.required > 1:
+            output = self.forward(*given)
+        elif hasattr(given, "keys") and names[:1] and names[0] in given:
+            output = self.forward(
+                **(given if isinstance(given, Mapping) else {n: given[n] for n in names if n in given})
+            )
+        else:
+            output = self.forward(given)
+        if not isinstance(first := first_of(output), Tensor) or not first.dim() or len(first) == len(samples):
+            return output
+        for path, own in leaves:
+            if samples[0][path].dim() and sum(counts := [len(each[path]) for each in samples]) == len(first):
+                width = (own.values if isinstance(own, Padded) else own).shape[1]
+                nodes = nn.utils.rnn.pad_sequence(list(first.split(counts)), batch_first=True)
+                return F.pad(nodes, (0, 0) * (first.dim() - 1) + (0, width - nodes.shape[1]))
+        raise ConfigError(
+            f"model: returns {len(first)} rows for {len(samples)} samples: neither one each, nor one a node"
+        )
+
+
+class BySize(OwnForward):
+    """For a `forward` whose output padding would change: it calls that for the samples of each size in turn."""
+
+    def __call__(self, x: Tensors, *args: Any, **kwargs: Any) -> Any:
+        def unpadded(part: Tensors) -> Any:
             given, keywords = self.unpacker.call(*self.unpacker.unpacked(part, is_cut=True))
             return self.forward(*given, *args, **keywords | kwargs)
 
         return self.map(unpadded, x)
 
-    def map(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    def map(self, function: Callable[[Tensors], Any], x: Tensors) -> Any:
         """What `function` gives for each size's samples, joined in the order of `x`."""
-        groups: dict[tuple[float, ...], list[int]] = {}
-        for row, sizes in enumerate(torch.cat([*self.unpacker.sizes(x).values()], 1).tolist()):
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for row, sizes in enumerate(self.unpacker.sizes(x).tolist()):
             groups.setdefault(tuple(sizes), []).append(row)
         if len(groups) == 1:
             return function(x)
         # A lone sample goes twice, since a model that squeezes its output would lose the batch's axis.
         given = [rows * 2 if len(rows) == 1 else rows for rows in groups.values()]
         counts = [len(rows) for rows in groups.values()]
-        order = torch.tensor([row for rows in groups.values() for row in rows], device=x.device).argsort()
+        order = torch.tensor([row for rows in groups.values() for row in rows], device=first_tensor(x).device).argsort()
 
         def joined(*parts: Any) -> Any:
             if not all(isinstance(part, Tensor) for part in parts):
                 return parts[0]
             if not parts[0].dim():
-                return sum(part * count for part, count in zip(parts, counts, strict=True)) / len(x)
+                return sum(part * count for part, count in zip(parts, counts, strict=True)) / len(order)
             if any(len(part) != len(rows) for part, rows in zip(parts, given, strict=True)):
                 return list(parts)
             return torch.cat([part[:count] for part, count in zip(_padded_alike(parts), counts, strict=True)])[order]
 
-        return tree_map(joined, *(function(x[rows]) for rows in given))
+        return tree_map(joined, *(function(picked(x, rows)) for rows in given))
 
 
 def _padded_alike(parts: tuple[Tensor, ...]) -> list[Tensor]:
@@ -182,7 +222,9 @@ def give_inner_masks(module: nn.Module, padding: int) -> None:
 def unpack_with(module: nn.Module, unpacker: Unpacker, by_size: bool) -> None:
     """From now on the module is called with `x`."""
     _remove(module, Unpacker)
-    if by_size:
+    if unpacker.inputs.collate:
+        vars(module)["forward"] = Collated(unpacker, module.forward, Signature.of(module))
+    elif by_size:
         vars(module)["forward"] = BySize(unpacker, module.forward)
     else:
         module.register_forward_pre_hook(unpacker, with_kwargs=True, prepend=True)
@@ -200,10 +242,10 @@ def by_size_of(module: nn.Module) -> BySize | None:
 def remove_unpacking(module: nn.Module) -> None:
     for layer in module.modules():
         _remove(layer, (Unpacker, TokenMask))
-        if by_size := by_size_of(layer):
+        if isinstance(own := vars(layer).get("forward"), OwnForward):
             del vars(layer)["forward"]
-            if layer.forward != by_size.forward:
-                vars(layer)["forward"] = by_size.forward
+            if layer.forward != own.forward:
+                vars(layer)["forward"] = own.forward
 
 
 def _remove(layer: nn.Module, kinds: type | tuple[type, ...]) -> None:

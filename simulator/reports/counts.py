@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import simulator.data.partitions.file as partition_file
+from simulator.data.columns import Tree, name_of
 from simulator.data.federated import FederatedData
+from simulator.data.inputs import Inputs
 from simulator.errors import ConfigError
 from simulator.reports.charts import Chart, Series
 from simulator.reports.figures import drawn
@@ -63,7 +65,11 @@ def show_split(data: FederatedData, source_sizes: dict[str, int], out: Path) -> 
     held_out = {name: np.bincount(s.owner[s.owner >= 0], minlength=data.clients) for name, s in data.held_out.items()}
     others = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
     total = len(data.rows) + sum(len(split.y) for split in data.held_out.values())
-    say(f"{data.clients:,} clients; {total:,} samples of shape {data.x.shape[1:]}: {len(data.rows):,} training{others}")
+    form = f"shape {data.sample_shape}"
+    if isinstance(data.x, Tree):
+        leaves = Inputs.of(data.x).leaves
+        form = " and ".join(f"{name_of(leaf.path)} {'up to ' * bool(leaf.ragged)}{leaf.shape}" for leaf in leaves)
+    say(f"{data.clients:,} clients; {total:,} samples of {form}: {len(data.rows):,} training{others}")
     say(f"training samples a client: {sizes.min():,} to {sizes.max():,}, median {np.median(sizes):g}")
     header = ["client", "train", *held_out, *(f"class {name}" for name in classes)]
     numbers = np.column_stack([sizes, *held_out.values(), class_counts(data)[:, : len(classes)]])

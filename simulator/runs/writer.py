@@ -14,7 +14,7 @@ from torch import nn
 from simulator.data.description import Description
 from simulator.data.federated import FederatedData
 from simulator.errors import printable
-from simulator.evaluation.evaluator import ByClient
+from simulator.evaluation.scored import ByClient
 from simulator.federation.stats import CLOCK
 from simulator.notes import WARNING
 from simulator.runs import folder

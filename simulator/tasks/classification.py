@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of, widened
 from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
@@ -52,13 +53,13 @@ class Classification(Supervised):
             require(len(weights) == len(data.labels), "task.class_weights", list(self.class_weights), expectation)
         return replace(task, weights=torch.tensor(weights, dtype=torch.float32))
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
         if not isinstance(output, Tensor):
             raise ConfigError(f"model: returns a {type(output).__name__}, not a tensor of class scores")
-        if output.dim() != 2 or len(output) != len(x) or output.shape[1] < outputs:
+        if output.dim() != 2 or len(output) != len(y) or output.shape[1] < outputs:
             raise ConfigError(
-                f"model: returns shape {tuple(output.shape)} for {len(x)} samples of {outputs} classes, "
-                f"not {(len(x), outputs)}. It needs an output for each class"
+                f"model: returns shape {tuple(output.shape)} for {len(y)} samples of {outputs} classes, "
+                f"not {(len(y), outputs)}. It needs an output for each class"
                 + (", or task=binary for one logit" if outputs == 2 else "")
             )
 
@@ -113,10 +114,10 @@ class Binary(Classification):
             raise ConfigError(f"task=binary: needs two classes, not {len(data.labels):,}. Use task=classification")
         return replace(data, outputs=1)
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        if not isinstance(output, Tensor) or output.shape not in ((len(x),), (len(x), 1)):
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
+        if not isinstance(output, Tensor) or output.shape not in ((len(y),), (len(y), 1)):
             raise ConfigError(
-                f"model: returns {described(output)} for {len(x)} samples, and task=binary needs {(len(x), 1)}. "
+                f"model: returns {described(output)} for {len(y)} samples, and task=binary needs {(len(y), 1)}. "
                 "With an output for each class, use task=classification"
             )
 
@@ -139,7 +140,7 @@ class MultiLabel(Supervised):
 
     def fitted(self, data: FederatedData) -> TaskChoice:
         targets = (data.target, *(split.target for split in data.held_out.values()))
-        has_unknown = any(bool((target < 0).any()) for target in targets if target is not None)
+        has_unknown = any(bool((target < 0).any()) for target in targets if isinstance(target, np.ndarray))
         if has_unknown and self.loss and self.loss_takes_logits:
             raise ConfigError(
                 f"{self.loss_setting}: would take the unknown flags, which are -100, for targets. Leave task.loss out"
@@ -150,11 +151,11 @@ class MultiLabel(Supervised):
     def smooths_labels(self) -> bool:
         return self.loss is None
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        if not isinstance(output, Tensor) or output.shape != (len(x), outputs):
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
+        if not isinstance(output, Tensor) or output.shape != (len(y), outputs):
             raise ConfigError(
-                f"model: returns {described(output)} for {len(x)} samples, and task=multi_label needs "
-                f"{(len(x), outputs)}, a logit for each label. For another kind of output, use task=custom"
+                f"model: returns {described(output)} for {len(y)} samples, and task=multi_label needs "
+                f"{(len(y), outputs)}, a logit for each label. For another kind of output, use task=custom"
             )
 
     def usual_losses(self, output: Tensor, y: Tensor, label_smoothing: float) -> Tensor:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from simulator.choices import Count, Positive, option
 from simulator.data.augment.augmentation import Steps, listed
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.models.embedder import Embedder, Projected
@@ -50,7 +51,7 @@ class SelfSupervised(TaskChoice):
             raise ConfigError(f"task={self.name}: has no labels for mixup to mix")
         return replace(data, augmentation=replace(data.augmentation, names=names).fitted(data.x, "task.augment"))
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
         """The projector has been fitted to it."""
 
     def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:

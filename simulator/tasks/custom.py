@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator.choices import Custom, option
+from simulator.choices import Custom, derived, option
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors, count_of
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of
-from simulator.tasks.task import OUTPUT, Measure, Supervised, Survey, described
+from simulator.tasks.task import OUTPUT, SUM, Measure, Supervised, Survey, TaskChoice, described
 
 BARE = "simulator.Task"
 
@@ -29,14 +30,28 @@ class Task:
         """For one client's batch, which is never padded: each sample's loss [B], or their mean."""
         raise NotImplementedError
 
+    def sample_weights(self, y: Tensor) -> Tensor | None:
+        """How much each sample's loss counts in a mean [B], such as its number of tokens. None if they count alike."""
+        return None
+
     def metrics(self, outputs: np.ndarray, y: np.ndarray) -> Mapping[str, float | None]:
-        """Scores by name, of all of a held-out split's outputs and targets. None or NaN where one is not defined."""
+        """Scores by name, of all the outputs and targets of a split or a client. None or NaN where not defined."""
+        return {}
+
+    def batch_sums(self, output: Tensor, y: Tensor) -> Mapping[str, Tensor]:
+        """Tensors to add up over the batches of a split or a client, so that no output need be kept."""
+        return {}
+
+    def metrics_of_sums(self, sums: dict[str, np.ndarray]) -> Mapping[str, float | None]:
+        """Scores by name, of the totals of `batch_sums`."""
         return {}
 
 
 @option("task=custom")
 class CustomTask(Custom, Supervised):
-    takes, mixes_samples = "custom", True
+    has_ragged_targets: bool = derived()
+
+    takes, headline, mixes_samples = "custom", "loss", True
 
     @functools.cached_property
     def _users_task(self) -> Task:
@@ -72,6 +87,9 @@ class CustomTask(Custom, Supervised):
             )
         return replace(data, outputs=self._users_task.outputs or data.outputs)
 
+    def fitted(self, data: FederatedData) -> TaskChoice:
+        return replace(self, has_ragged_targets=data.has_ragged_targets)
+
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)
         if isinstance(task := self._users_task, nn.Module):
@@ -80,9 +98,27 @@ class CustomTask(Custom, Supervised):
             if isinstance(value, Tensor | nn.Module):
                 vars(task)[key] = value.to(device)
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        if not isinstance(output, Tensor) or output.shape[:1] != (len(x),):
-            raise ConfigError(f"model: returns {described(output)} for {len(x)} samples, not a tensor with a row each")
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
+        if not isinstance(output, Tensor) or output.shape[:1] != (count_of(y),):
+            raise ConfigError(
+                f"model: returns {described(output)} for {count_of(y)} samples, not a tensor with a row each"
+            )
+
+    def sample_weights(self, y: Tensors) -> Tensor | None:
+        found = self._users_task.sample_weights(y)
+        if found is not None and (not isinstance(found, Tensor) or found.shape != (count_of(y),)):
+            raise ConfigError(
+                f"task._target_={self._target_}: sample_weights gives {described(found)}, not one for each sample"
+            )
+        return found
+
+    def mean_of_each(self, losses: Tensor, y: Tensors) -> Tensor:
+        if self.has_ragged_targets:
+            raise ConfigError(
+                f"{self.loss_setting}: gives {described(losses)}, whose mean would count the targets' padding. "
+                "Return one loss for each sample, or their mean"
+            )
+        return super().mean_of_each(losses, y)
 
     @functools.cached_property
     def _users_loss(self) -> Any:
@@ -95,14 +131,32 @@ class CustomTask(Custom, Supervised):
         return lambda module, x, y: self.scores(module(x), y), {}
 
     def scores(self, output: Any, y: Tensor) -> dict[str, Tensor]:
-        return {"loss": self.losses(output, y), OUTPUT: first_of(output)}
+        losses, weights, sums = (
+            self.losses(output, y),
+            self.sample_weights(y),
+            self._users_task.batch_sums(first_of(output), y),
+        )
+        if not isinstance(sums, Mapping):
+            raise ConfigError(f"task._target_={self._target_}: batch_sums must return a dictionary of tensors by name")
+        weights = torch.ones_like(losses) if weights is None else weights
+        found = {"loss": losses * weights, "weight": weights, OUTPUT: first_of(output)}
+        return found | {f"{SUM}{name}": torch.as_tensor(total) for name, total in sums.items()}
+
+    def summary(self, means: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"loss": means["loss"] / np.where(means["weight"] > 0, means["weight"], 1)}
 
     def metrics(self, outputs: np.ndarray, y: np.ndarray) -> dict[str, float | None]:
-        found, setting = self._users_task.metrics(outputs, y), f"task._target_={self._target_}"
+        return self._checked("metrics", self._users_task.metrics(outputs, y))
+
+    def of_sums(self, sums: dict[str, np.ndarray]) -> dict[str, float | None]:
+        return self._checked("metrics_of_sums", self._users_task.metrics_of_sums(sums))
+
+    def _checked(self, method: str, found: Any) -> dict[str, float | None]:
+        setting = f"task._target_={self._target_}"
         try:
             scores = {name: None if value is None else float(value) for name, value in found.items()}
         except (AttributeError, TypeError, ValueError):
-            raise ConfigError(f"{setting}: metrics must return a dictionary of numbers by name") from None
+            raise ConfigError(f"{setting}: {method} must return a dictionary of numbers by name") from None
         if odd := [name for name in scores if not isinstance(name, str) or name in ("", "loss") or "/" in name]:
             raise ConfigError(f"{setting}: a metric is called {odd[0]!r}. A name is text without a slash, and not loss")
         return scores

@@ -12,7 +12,7 @@ from simulator.data.federated import FederatedData
 from simulator.errors import require
 from simulator.tasks.classification import Binary, Classification, MultiLabel
 from simulator.tasks.custom import BARE, CustomTask
-from simulator.tasks.next_token import NextToken
+from simulator.tasks.next_token import NextToken, Tagging
 from simulator.tasks.regression import Regression
 from simulator.tasks.segmentation import Segmentation
 from simulator.tasks.task import TaskChoice
@@ -42,7 +42,7 @@ def implied_task(task: TaskChoice, name: str) -> TaskChoice:
         return _bare_custom(task.loss)
     if name == "segmentation":
         return Segmentation(task.loss, "auto", name=name)
-    kinds = {"regression": Regression, "multi_label": MultiLabel, "next_token": NextToken}
+    kinds = {"regression": Regression, "multi_label": MultiLabel, "next_token": NextToken, "tagging": Tagging}
     return kinds[name](task.loss, name=name, is_implied=True) if name in kinds else task
 
 
@@ -54,7 +54,7 @@ def check_implied(task: TaskChoice, data: FederatedData, output: Any, metrics: S
         binary = implied_task(replace(task, name="auto"), "binary")
         raise OtherTask(binary, "there are two classes and the model has one output")
     if isinstance(task, Regression) and task.loss and any("." in name for name in metrics):
-        assert data.target is not None
+        assert isinstance(data.target, np.ndarray)
         if output[0].numel() != data.outputs or _has_spare_output(task.fitted(data), data.target[data.rows[:TRIED]]):
             reason = "the loss and the metrics are your own, and the outputs don't stand for the targets"
             raise OtherTask(_bare_custom(task.loss), reason)

@@ -17,7 +17,7 @@ Score = Callable[[np.ndarray, np.ndarray], Any]
 """Of the outputs [N, ...] and the targets. None where it is not defined."""
 
 OF_CLASSES = ("auroc", "auprc", "balanced_accuracy", "f1")
-WITH_CLASSES = ("classification", "binary", "multi_label")
+WITH_CLASSES = ("classification", "binary", "multi_label", "tagging")
 WITH_OUTPUTS = (*WITH_CLASSES, "regression", "segmentation", "custom")
 USUAL = {"custom": ("loss",), "segmentation": ("dice", "foreground_dice", "iou", "accuracy", "loss")}
 # Of two classes, these differ with the positive one. AUROC doesn't.
@@ -44,6 +44,8 @@ def pooled_scores(names: Sequence[str], task: TaskChoice, data: FederatedData, n
             found[short] = _of_own_outputs(locate(name, "eval.metrics"), task.output)
         elif task.name == "multi_label":
             found[short] = _of_labels(name)
+        elif task.name == "tagging":
+            found[short] = _of_tokens(_of_classes(name, 1 if data.outputs == 2 else None, is_logit=False))
         else:
             found[short] = _of_classes(name, positive, is_logit=task.name == "binary")
     return found
@@ -111,6 +113,15 @@ def _of_classes(name: str, positive: int | None, is_logit: bool) -> Score:
         return float(np.mean([area(y == k, wide[:, k] - logsumexp(np.delete(wide, k, 1), 1)) for k in classes]))
 
     return score
+
+
+def _of_tokens(score: Score) -> Score:
+    """Each token with a label counts as a sample."""
+
+    def of_labelled(output: np.ndarray, y: np.ndarray) -> Any:
+        return score(output[np.nonzero(y >= 0)], y[y >= 0])
+
+    return of_labelled
 
 
 def _of_labels(name: str) -> Score:

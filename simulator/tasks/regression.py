@@ -13,6 +13,7 @@ from torch import Tensor
 
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError
 from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
 
@@ -33,17 +34,17 @@ class Regression(Supervised):
         shift, divisor = data.target_scaling or (np.zeros(1, np.float32), np.ones(1, np.float32))
         return replace(self, shift=torch.tensor(shift), divisor=torch.tensor(divisor))
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        shapes = [(len(x), 1), (len(x),)] if outputs == 1 else [(len(x), outputs)]
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
+        shapes = [(len(y), 1), (len(y),)] if outputs == 1 else [(len(y), outputs)]
         if not isinstance(output, Tensor) or output.shape not in shapes:
             raise ConfigError(
-                f"model: returns {described(output)} for {len(x)} samples, and regression needs {shapes[0]}. "
+                f"model: returns {described(output)} for {len(y)} samples, and regression needs {shapes[0]}. "
                 "If the outputs are not the targets' values, use task=custom"
             )
 
     def advice_for(self, data: FederatedData) -> str:
         assert data.target is not None
-        if self.loss is None or np.abs(data.target).max() < LARGE:
+        if self.loss is None or np.abs(np.asarray(data.target)).max() < LARGE:
             return super().advice_for(data)
         return (
             ". The targets are large, and task.loss gets them as they are. Scale them down, or leave task.loss out: "

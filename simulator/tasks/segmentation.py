@@ -13,6 +13,7 @@ from torch import Tensor
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
 from simulator.data.masks import IGNORED, OUTSIDE
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import widened
 from simulator.tasks.task import OUTPUT, Supervised, TaskChoice, described
@@ -49,12 +50,12 @@ class Segmentation(Supervised):
         assert data.target is not None
         return replace(self, shape=data.target.shape[1:])
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
-        fits = isinstance(output, Tensor) and (len(output), *output.shape[2:]) == (len(x), *self.shape)
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
+        fits = isinstance(output, Tensor) and (len(output), *output.shape[2:]) == (len(y), *self.shape)
         if not fits or (output.shape[1] < outputs and outputs > 2):
             raise ConfigError(
-                f"model: returns {described(output)} for {len(x)} samples, and task=segmentation needs "
-                f"{(len(x), outputs, *self.shape)}, a logit for each class and pixel. Try model=unet, or task=custom"
+                f"model: returns {described(output)} for {len(y)} samples, and task=segmentation needs "
+                f"{(len(y), outputs, *self.shape)}, a logit for each class and pixel. Try model=unet, or task=custom"
             )
 
     def for_users_loss(self, output: Tensor, y: Tensor) -> Tensor:

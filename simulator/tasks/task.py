@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from simulator.choices import Choice, locate
 from simulator.data.federated import FederatedData
+from simulator.data.tensors import Tensors, count_of
 from simulator.errors import ConfigError
 from simulator.models.architecture import Architecture
 from simulator.models.outputs import Output, first_of
@@ -23,7 +24,7 @@ Measure = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
 Survey = Callable[[Measure, int], dict[str, Tensor]]
 """The global model's measure of each of at most so many training samples."""
 
-OUTPUT = "output"
+OUTPUT, SUM = "output", "sum of "
 # torch's losses that take logits or their log_softmax, and would be wrong on probabilities.
 ON_LOGITS = nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss
 ON_LOGITS_FUNCTIONS = F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits
@@ -60,7 +61,7 @@ class TaskChoice(Choice, ABC):
     pooled: ClassVar[tuple[str, ...]] = ()
     """Scores of `eval.metrics` that it always has."""
     mixes_samples: ClassVar[bool] = False
-    """Whether a sample's loss may depend on its batch in scoring too. Then no client is scored apart."""
+    """Whether a sample's loss may depend on its batch in scoring too. Then no batch holds two clients' samples."""
 
     @property
     def smooths_labels(self) -> bool:
@@ -96,7 +97,7 @@ class TaskChoice(Choice, ABC):
         """Put any tensors that it holds on a rank's device."""
 
     def advice_for(self, data: FederatedData) -> str:
-        is_standardised = data.scaling is not None and data.scaling.shift.ndim > 0
+        is_standardised = bool(data.tree_scaling) or (data.scaling is not None and data.scaling.shift.ndim > 0)
         return "" if is_standardised or data.keep_integers else ", or data.normalize=true"
 
     def logits(self, output: Any) -> Tensor:
@@ -109,15 +110,22 @@ class TaskChoice(Choice, ABC):
         return x
 
     @abstractmethod
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
         """Refuse a model whose output for the batch `x` doesn't fit."""
 
     @abstractmethod
     def losses(self, output: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """Each sample's loss [B], of what the module has returned."""
 
+    def sample_weights(self, y: Tensors) -> Tensor | None:
+        """How much each sample's loss counts in a mean [B], if they don't count alike."""
+        return None
+
     def scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Numbers for each sample [B], whose means go to `summary`; and perhaps its prediction, as OUTPUT."""
+        """Numbers for each sample [B], whose means go to `summary`; and perhaps its prediction, as OUTPUT.
+
+        A name that begins with SUM stands for a sum over the whole batch, and those go to `of_sums`.
+        """
         return {"loss": self.losses(output, y)}
 
     def scorer(self, survey: Survey) -> tuple[Measure, dict[str, float]]:
@@ -130,6 +138,9 @@ class TaskChoice(Choice, ABC):
 
     def metrics(self, outputs: np.ndarray, y: np.ndarray) -> dict[str, float | None]:
         """Scores of a whole split's outputs and targets."""
+        return {}
+
+    def of_sums(self, sums: dict[str, np.ndarray]) -> dict[str, float | None]:
         return {}
 
 
@@ -182,9 +193,13 @@ class Supervised(TaskChoice):
     def by_users_loss(self, output: Any, y: Tensor) -> Tensor:
         first, y = self.aligned(self.logits(output) if self.loss_takes_logits else first_of(output), y)
         found = self._users_loss(output if self.loss_gets_all else first, self.for_users_loss(first, y))
-        if not isinstance(found, Tensor) or found.shape[:1] not in ((), (len(y),)):
+        if not isinstance(found, Tensor) or found.shape[:1] not in ((), (count_of(y),)):
             raise ConfigError(f"{self.loss_setting}: must return a tensor: a loss for each sample, or their mean")
-        return found.reshape(len(y), -1).mean(1) if found.dim() else found.expand(len(y))
+        return self.mean_of_each(found, y) if found.dim() > 1 else found.expand(count_of(y))
+
+    def mean_of_each(self, losses: Tensor, y: Tensors) -> Tensor:
+        """Each sample's loss [B], of several [B, ...]."""
+        return losses.flatten(1).mean(1)
 
     @functools.cached_property
     def _users_loss(self) -> Any:

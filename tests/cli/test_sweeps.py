@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -140,11 +141,17 @@ def test_a_terminal_gets_one_bar(monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as screen, open(theirs, "w", encoding="utf-8") as terminal:
+        text = bytearray()
+
+        def watch():
+            """A terminal that nobody reads fills up, and then blocks the sweep."""
+            while b"results are in" not in text:
+                text.extend(screen.read(2**16))
+
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
         with contextlib.redirect_stdout(terminal):
             assert fedstack(SMALL, "seed=0,1") == 0
-        text = b""
-        while b"results are in" not in text:
-            text += screen.read(2**16)
+        watcher.join(60)
     assert all(part in text.decode() for part in ("━", "2 of 2 jobs done", "finished: seed=1"))
 
 

@@ -12,7 +12,9 @@ from conftest import data_of
 from hypothesis import given, strategies as st
 
 import simulator
-from simulator.data.sources.trees import leaves_of, packed
+from simulator.data.federated import FederatedData
+from simulator.data.sources.trees import as_features, leaves_of
+from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
 from simulator.models.arguments import Arguments
 from simulator.models.unpacking import Unpacker
@@ -185,16 +187,14 @@ def test_arrays_that_make_no_tree_are_refused(npz, arrays, message):
     ("second", "message"),
     [
         (np.array([0, np.nan]), r"row 1 of 'x\.b' holds NaN"),
-        (np.array([0, 2**24 + 1]), r"'x\.b' holds whole numbers past 16,777,216"),
         (np.array(["a", "b"]), r"'x\.b' must hold numbers"),
         ([np.ones(2), np.ones((2, 2))], r"'x\.b' differs in its number of axes"),
         ([np.ones((0, 1)), np.ones((0, 1))], r"'x\.b' is empty in every sample"),
-        ([np.broadcast_to(1.0, (10**5, 1)), np.broadcast_to(1.0, (1, 10**5))], "cut the longest ones short"),
     ],
 )
-def test_values_that_cannot_be_packed_are_refused(second, message):
+def test_values_that_cannot_be_stored_are_refused(second, message):
     with pytest.raises(ConfigError, match=message):
-        packed({"x": {("a",): np.ones(2), ("b",): second}})
+        as_features({"x": {("a",): np.ones(2), ("b",): second}})
 
 
 def test_normalising_goes_by_feature_and_leaves_out_padding_and_integers():
@@ -202,12 +202,13 @@ def test_normalising_goes_by_feature_and_leaves_out_padding_and_integers():
     source = records.Records("flat", ragged=True)
     steps = torch.cat([own[:length] for own, length in zip(source.series, source.lengths, strict=True)]).numpy()
     facts = source.facts.numpy()
-    np.testing.assert_allclose(data.scaling.shift, [*facts.mean(0), *np.tile(steps.mean(0), 6), 0, 0], rtol=1e-5)
-    np.testing.assert_allclose(data.scaling.divisor, [*facts.std(0), *np.tile(steps.std(0), 6), 1, 1], rtol=1e-5)
+    assert list(data.tree_scaling) == ["x.facts", "x.series"]
+    np.testing.assert_allclose(data.tree_scaling["x.facts"], [facts.mean(0), facts.std(0)], rtol=1e-5)
+    np.testing.assert_allclose(data.tree_scaling["x.series"], [[steps.mean(0)], [steps.std(0)]], rtol=1e-5)
 
 
-@given(st.integers(0, 2**32 - 1))
-def test_any_tree_comes_back_from_its_row(seed):
+@given(st.integers(0, 2**32 - 1), st.sampled_from(["largest", "bucket", "longest"]))
+def test_any_tree_comes_back_from_its_columns(seed, pads_to):
     rng = np.random.default_rng(seed)
     forms = [(rng.integers(3), rng.choice(["float32", "int64", "bool"])) for _ in range(3)]
 
@@ -216,10 +217,13 @@ def test_any_tree_comes_back_from_its_row(seed):
         return {"first": a, "rest": {"b": b, "c": c}}
 
     samples = [leaves_of(sample()) for _ in range(4)]
-    features, inputs = packed({"x": {path: [each[path] for each in samples] for path in samples[0]}})
+    features, inputs = as_features({"x": {path: [each[path] for each in samples] for path in samples[0]}})
     masks = {leaf.path: str(leaf.path) for leaf in inputs.leaves if leaf.ragged}
     arguments = Arguments("tree", {name: path for path, name in masks.items()}, {"first": "first", "rest": "rest"})
-    _, found = Unpacker(inputs, arguments, True)(None, (torch.from_numpy(features["x"]).nan_to_num(),), {})
+    rows = np.arange(4)
+    data = FederatedData(features["x"], rows, rows, np.array([0, 4]), {}, rows, rows[:1], None, True, pads_to=pads_to)
+    x, _ = Loader(data, torch.device("cpu")).fetch(torch.arange(4))
+    _, found = Unpacker(inputs, arguments)(None, (x,), {})
     for path in samples[0]:
         batch, ragged = leaves_of(found)[path].numpy(), next(leaf.ragged for leaf in inputs.leaves if leaf.path == path)
         for row, expected in enumerate(each[path] for each in samples):

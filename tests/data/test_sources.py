@@ -204,7 +204,8 @@ def test_hugging_face_data_sets_of_pictures_tables_arrays_and_text(tmp_path):
     assert decoded(source_of(f"{common} data.text=words")) == {"w0": "abbc", "w1": "abcb", "w2": "abbc"}
     both = source_of(f"{common} data.label=label")
     assert [(leaf.path, leaf.kind) for leaf in both.inputs.leaves] == [(("image",), "pixels"), (("vector",), "float")]
-    assert both.splits["train"].x[5].tolist() == [5] * 17 + [0.5]
+    sample = list(both.splits["train"].x)[5]
+    assert (sample["image"].ravel().tolist(), sample["vector"].tolist()) == ([5] * 16, [5, 0.5])
 
     (tmp_path / "files").mkdir()
     part(6).select_columns(["size", "writer"]).to_csv(tmp_path / "files/train.csv")

@@ -42,7 +42,9 @@ def test_it_scores_as_it_did(name, capsys):
 
 
 @every_run
-def test_it_resumes_and_is_reported(name, capsys):
+def test_it_resumes_and_is_reported(name, capsys, monkeypatch):
+    # That release weighed windows alike, and not tokens. With its arithmetic, a run must end as it did there.
+    monkeypatch.setattr("simulator.job.data._weights", lambda *_: None)
     result = Run(Path(name))
     rows = result.metrics
     assert main([f"run_dir={name}", "resume=true"]) == 0

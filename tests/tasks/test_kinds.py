@@ -278,6 +278,7 @@ def test_the_survival_example_learns_and_shows_its_own_metric(tmp_path, capsys):
     assert {key for key in result.summary if key.startswith(("test/", "personal/"))} == {
         "test/loss",
         "test/concordance",
+        *(f"personal/{name}" for name in ("concordance", "loss", "loss_std", "loss_worst10")),
     }
     assert result.summary["test/concordance"] > 0.8
     assert "round 5/5  train/loss" in (out := capsys.readouterr().out)

@@ -74,9 +74,11 @@ class Display:
     def with_bar(self) -> Iterator[None]:
         has_bar = self._is_shown and sys.stdout.isatty()
         with bar(self._jobs, self._done) if has_bar else contextlib.nullcontext() as self._bar:
-            self.refresh()
-            yield
-        self._bar = None
+            try:
+                self.refresh()
+                yield
+            finally:
+                self._bar = None
 
     @property
     def _work(self) -> float:

@@ -1,5 +1,8 @@
 """The choice `attack=custom`, whose attackers follow the user's own class."""
 
+import itertools
+
+import torch
 from torch import Tensor
 
 from simulator.choices import option
@@ -7,6 +10,7 @@ from simulator.components.attacks.attack import ActiveAttack, Attack, AttackSetu
 from simulator.components.senders import Attackers
 from simulator.components.updates import Updates
 from simulator.custom import Context, CustomComponent, described, on_every_rank, seed_from
+from simulator.data.tensors import tensors_of
 from simulator.errors import ConfigError, require
 
 
@@ -36,9 +40,13 @@ class CustomAttack(CustomComponent, ActiveAttack):
         found = self.own.poison(x, y, setup)
         if not (isinstance(found, tuple) and len(found) == 2):
             raise self.misfit("poison", "two tensors, x and y", found)
-        for name, given, each in zip("xy", (x, y), found, strict=True):
-            if not isinstance(each, Tensor) or (each.shape, each.dtype) != (given.shape, given.dtype):
-                raise self.misfit("poison", f"{name} as {described(given)}", each)
+        for name, tree, poisoned in zip("xy", (x, y), found, strict=True):
+            for given, each in itertools.zip_longest(tensors_of(tree), tensors_of(poisoned)):
+                if not all(map(torch.is_tensor, (each, given))) or (each.shape, each.dtype) != (
+                    given.shape,
+                    given.dtype,
+                ):
+                    raise self.misfit("poison", f"{name} as {described(given)}", each)
         return found
 
     def alter(self, updates: Tensor, senders: Attackers) -> Tensor:

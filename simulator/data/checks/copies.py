@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from simulator.data import channels
+from simulator.data.columns import Column, Ragged, Stored, Tree, columns_of, ranges
 from simulator.data.federated import FederatedData, Split
 from simulator.data.lazy import Features
 from simulator.data.samples import Purpose, Samples
@@ -109,20 +110,26 @@ def _are_too_many(copies: np.ndarray, trained: np.ndarray) -> bool:
     return bool(copies.sum() >= LEAST_COPIES and copies.mean() >= chance + margin)
 
 
-def _are_unique(x: Features, keys: np.ndarray, rows: np.ndarray | None = None) -> bool:
+def _are_unique(x: Stored, keys: np.ndarray, rows: np.ndarray | None = None) -> bool:
     """Whether no two samples like these would be equal by chance. The `keys` are those of `rows`, or of all."""
     firsts = np.unique(keys, return_index=True)[1]
     if 4 * len(firsts) < len(keys) and len(firsts) < MANY_KINDS:
         return False
-    return _bits(x, firsts if rows is None else rows[firsts]) > 2 * math.log2(len(keys)) + 10
+    chosen = firsts if rows is None else rows[firsts]
+    return sum(_bits(column, chosen) for column in columns_of(x).values()) > 2 * math.log2(len(keys)) + 10
 
 
 def _row_bytes(x: Features) -> int:
     return math.prod(x.shape[1:]) * x.dtype.itemsize
 
 
-def _keys(x: Features, seed: int = 0) -> np.ndarray:
+def _keys(x: Stored | Ragged, seed: int = 0) -> np.ndarray:
     """A 64-bit hash of each row: the sum of its words, each times an odd random number."""
+    if isinstance(x, Tree):
+        paths = {path: zlib.crc32(repr((seed, path)).encode()) for path in x.columns}
+        return np.stack([_keys(x.columns[path], own) for path, own in paths.items()]).sum(0, np.uint64)
+    if isinstance(x, Ragged):
+        return np.concatenate([_ragged_keys(part, seed) for part in x.chunks()] or [np.zeros(0, np.uint64)])
     word = np.dtype(f"<u{math.gcd(_row_bytes(x), 4)}")
     factors = np.random.PCG64(seed).random_raw(_row_bytes(x) // word.itemsize) | np.uint64(1)
     keys, size = np.empty(len(x), np.uint64), CHUNK_BYTES // _row_bytes(x) + 1
@@ -133,9 +140,19 @@ def _keys(x: Features, seed: int = 0) -> np.ndarray:
     return keys
 
 
-def _bits(x: Features, rows: np.ndarray) -> float:
+def _ragged_keys(x: Ragged, seed: int) -> np.ndarray:
+    counts, values = x.sizes.prod(1), x.flat()
+    factors = np.random.PCG64(seed).random_raw(counts.max()) | np.uint64(1)
+    terms = values.view(f"<u{values.itemsize}") * factors[ranges(0 * counts, counts)]
+    totals = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
+    return np.diff(totals[np.cumsum([0, *counts])]) + _keys(x.sizes, seed + 1)
+
+
+def _bits(x: Column, rows: np.ndarray) -> float:
     """How much it takes to tell these rows apart, in the features with many values. Flags and codes hang together."""
-    some = np.asarray(x[rows[: min(1000, 16 + 4 * CHUNK_BYTES // _row_bytes(x))]])
+    size = math.prod(x.largest) * x.dtype.itemsize if isinstance(x, Ragged) else _row_bytes(x)
+    part = x[rows[: min(1000, 16 + 4 * CHUNK_BYTES // size)]]
+    some = part.padded(0) if isinstance(part, Ragged) else np.asarray(part)
     values = np.sort(np.nan_to_num(some.reshape(len(some), -1)), 0)
     starts = np.ones(values.shape, bool)
     starts[1:] = values[1:] != values[:-1]

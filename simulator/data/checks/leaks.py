@@ -22,7 +22,9 @@ def repeating_label(data: FederatedData, task: str, gaps: Gaps = ()) -> np.ndarr
     if data.x.ndim != 2 or task not in ("classification", "regression") or len(data.seen_rows) < LEAST_ROWS:
         return np.zeros(0, int)
     rows = np.random.default_rng(0).permutation(data.seen_rows)
-    return _repeating_classes(data, rows, gaps) if data.target is None else _repeating_targets(data, data.target, rows)
+    if data.target is None:
+        return _repeating_classes(data, rows, gaps)
+    return _repeating_targets(data, np.asarray(data.target), rows)
 
 
 def _values(data: FederatedData, rows: np.ndarray, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:

@@ -49,12 +49,17 @@ class Mapped:
 
 
 def joined(chunks: Iterable[np.ndarray]) -> Features:
-    """One or more chunks [n, ...] of one shape and type, end to end."""
+    """One or more chunks [n, ...] of samples of one shape and type, end to end."""
+    found = stored(chunks)
+    return found.features() if isinstance(found, Mapped) else found
+
+
+def stored(chunks: Iterable[np.ndarray]) -> np.ndarray | Mapped:
     rest, held, size = iter(chunks), [], 0
     for chunk in rest:
         held.append(chunk)
         if (size := size + chunk.nbytes) > IN_MEMORY:
-            return cached(_drained(held, rest)).features()
+            return cached(_drained(held, rest))
     return held[0] if len(held) == 1 else np.concatenate(held)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from simulator.choices import option
 from simulator.custom import CustomComponent, seed_from
+from simulator.data.columns import Stored, Tree
 from simulator.data.lazy import Features
 from simulator.data.partitions.partition import Counted, check_clients
 from simulator.data.samples import Samples
@@ -18,6 +19,7 @@ class Partition:
         """The client [N] of each sample, from 0 to `clients` - 1.
 
         `x` [N, ...] is as it was read, and `y` [N] holds class numbers or targets. Both are read-only.
+        Samples of several tensors, or of unequal size, come as a list.
         """
         raise NotImplementedError
 
@@ -42,7 +44,9 @@ class CustomPartition(CustomComponent, Counted):
         return owners.astype(np.int64)
 
 
-def _read_only(values: Features) -> Features:
+def _read_only(values: Stored) -> Features | list[object]:
+    if isinstance(values, Tree):
+        return list(Tree({path: _read_only(own) for path, own in values.columns.items()}))  # type: ignore[misc, arg-type]
     if isinstance(values, np.ndarray):
         values = values.view()
         values.flags.writeable = False

@@ -1,12 +1,11 @@
 """The FedPAC paper's split (arXiv 2306.11867): groups of clients that share a few dominant classes."""
 
-import math
 from typing import Annotated, Any
 
 import numpy as np
 
 from simulator.choices import Count, Range, Reasons, Share, option
-from simulator.data.lazy import Features, Lazy
+from simulator.data.columns import Stored, bytes_in_memory
 from simulator.data.partitions.partition import MOST_CLIENTS, PartitionChoice, check_clients, rows_by_label
 from simulator.errors import ConfigError, require
 
@@ -38,10 +37,10 @@ class Dominant(PartitionChoice):
         held_out = round(self.samples * val_fraction)
         return max(self.samples - held_out, 1) if split == "train" else held_out
 
-    def check_room(self, x: Features, split: str, size: int | None) -> None:
+    def check_room(self, x: Stored, split: str, size: int | None) -> None:
         """Each client gets copies of its `size` samples of `x`."""
         check_clients(self.clients, len(x))
-        each = 1 if isinstance(x, Lazy) else math.prod(x.shape[1:]) * x.dtype.itemsize
+        each = max(bytes_in_memory(x) // max(len(x), 1), 1)
         most = max(len(x), min(MOST_SAMPLES, MOST_BYTES // each))
         if (total := self.clients * (size or 1)) > most:
             key = "test_samples" if split == "test" else "samples"

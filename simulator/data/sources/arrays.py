@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from simulator.data.inputs import Inputs
-from simulator.data.lazy import Features, Lazy
+from simulator.data.columns import Stored, Tree
+from simulator.data.lazy import Lazy
 from simulator.data.samples import Samples
 from simulator.errors import ConfigError, nearest
 
@@ -15,17 +15,16 @@ KEYS = [stem + suffix for suffix in SUFFIXES.values() for stem in ("x", "y", "cl
 
 
 def check_key(key: str) -> None:
-    """`x.NAME` is one of several tensors in `x`."""
-    if (key.partition(".")[0] if key[:1] == "x" else key) not in KEYS:
+    """`x.NAME` is one of several tensors in `x`, and `y.NAME` in `y`."""
+    if (key.partition(".")[0] if key[:1] in "xy" else key) not in KEYS:
         raise ConfigError(f"unknown array '{key}'. {nearest(key.removesuffix('_train'), KEYS)}")
 
 
-def splits_of(arrays: Mapping[str, Features], inputs: Inputs | None = None) -> dict[str, Samples]:
-    """Packed features have been checked already, and hold NaN for padding."""
-    is_packed = bool(inputs and inputs.is_packed)
+def splits_of(arrays: Mapping[str, Stored]) -> dict[str, Samples]:
+    """Trees have been checked already. Labels that are one are targets."""
     for key in arrays:
         check_key(key)
-    splits = {split: _samples(arrays, suffix, is_packed) for split, suffix in suffixes_in(arrays).items()}
+    splits = {split: _samples(arrays, suffix) for split, suffix in suffixes_in(arrays).items()}
     check_alike(splits)
     return splits
 
@@ -42,11 +41,15 @@ def suffixes_in(keys: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _samples(arrays: Mapping[str, Features], suffix: str, is_packed: bool) -> Samples:
+def _samples(arrays: Mapping[str, Stored], suffix: str) -> Samples:
     x, of_y, of_client = arrays["x" + suffix], "y" + suffix, "client" + suffix
-    x = x if is_packed or isinstance(x, Lazy) else features(x, "x" + suffix)
+    x = x if isinstance(x, Lazy | Tree) else features(x, "x" + suffix)
     client = names(np.asarray(arrays[of_client]), of_client, len(x)) if of_client in arrays else None
-    return Samples(x, labels(np.asarray(arrays[of_y]), of_y, len(x)), client)
+    if isinstance(y := arrays[of_y], Tree):
+        if len(y) != len(x):
+            raise ConfigError(f"'{of_y}' must hold one value for each of {len(x)} samples, not for {len(y)}")
+        return Samples(x, np.zeros(len(x), np.int64), client, y)
+    return Samples(x, labels(np.asarray(y), of_y, len(x)), client)
 
 
 def labels(values: np.ndarray, key: str, rows: int) -> np.ndarray:
@@ -68,6 +71,8 @@ def features(x: np.ndarray, key: str, first_row: int = 0) -> np.ndarray:
         raise ConfigError(f"'{key}' must hold a row of numbers for each sample, not {x.dtype} of shape {x.shape}")
     if x.ndim == 1:
         x = x[:, None]
+    if x.dtype == np.uint64 and x.max(initial=0) >= 2**63:
+        raise ConfigError(f"'{key}' holds {x.max()}, and torch's whole numbers end below 2^63")
     if x.dtype.kind != "f":
         return np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.int64)
     with np.errstate(over="ignore"):
@@ -107,6 +112,6 @@ def check_alike(splits: dict[str, Samples]) -> None:
                 raise ConfigError(f"'{stem}' holds {describe(ours)}, but '{stem}{suffix}' holds {describe(theirs)}")
 
 
-def describe(array: Features, exact: bool = True) -> str:
+def describe(array: Stored, exact: bool = True) -> str:
     kind = "text" if array.dtype.kind == "U" else str(array.dtype) if exact else "numbers"
     return f"{kind} rows of shape {array.shape[1:]}" if array.ndim > 1 else kind

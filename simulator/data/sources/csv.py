@@ -32,7 +32,7 @@ class Csv(Columns):
 
         require(self.label, "data.label", "null", "the name of a column")
         if not (root := Path(self.path).expanduser()).is_dir():
-            return tabulate(open_table(root, str(self.label), "data.label", self.header), self, purpose=purpose)
+            return tabulate(open_table(root, self.labels[0], "data.label", self.header), self, purpose=purpose)
         files, others = _tables_in(root)
         if not files:
             raise ConfigError(f"{root}: holds no .csv, .tsv or .parquet file")
@@ -43,7 +43,7 @@ class Csv(Columns):
             added[FILE], columns = clients, replace(columns, client=FILE)
         if all(splits) and self.split is None and self.split_by is None:
             added[SPLIT], columns = splits, replace(columns, split=SPLIT)
-        tables = [open_table(file, str(self.label), "data.label", self.header) for file in files]
+        tables = [open_table(file, self.labels[0], "data.label", self.header) for file in files]
         source = tabulate(stacked(tables, added, str(root)), columns, purpose=purpose)
         if FILE in added:
             found = {client for samples in source.splits.values() for client in np.unique(np.asarray(samples.client))}

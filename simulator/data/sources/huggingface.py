@@ -14,11 +14,11 @@ from simulator.data.files.pictures import Decoding
 from simulator.data.inputs import INPUT_IDS
 from simulator.data.lazy import Features
 from simulator.data.reader import NEW_RUN, SPLITS, Names, Purpose
-from simulator.data.samples import Source
+from simulator.data.samples import Source, with_samples
 from simulator.data.sources import arrays
 from simulator.data.sources.text_rows import LENGTH, as_counts, as_rows
 from simulator.data.sources.tokens import LONGEST, last_only, tokenized, windows
-from simulator.data.sources.trees import Column, Tree, packed
+from simulator.data.sources.trees import Given, Leaves, as_features, as_labels
 from simulator.data.tables.columns import Columns
 from simulator.data.tables.table import Table, of_arrow
 from simulator.errors import ConfigError, naming, needs_extra, refusing, require
@@ -39,8 +39,6 @@ class HuggingFace(Columns):
     tokenizer: str | None
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
-        from simulator.data.tables.encoding import tabulate
-
         require(self.label or self.text, "data.label", "null", "the name of a column, unless data.text is")
         fits = self.length is None or 1 <= self.length <= LONGEST
         require(fits, "data.length", self.length, f"null, or from 1 to {LONGEST}")
@@ -52,12 +50,9 @@ class HuggingFace(Columns):
         elif self.text:
             source = self._of_text(dataset, table, columns, purpose, notes)
         else:
-            tensors = self._tensors(dataset, table, notes)
-            with naming(f"data.path={self.path}", Exception):
-                features, inputs = packed({"x": tensors}) if tensors else ({}, None)
-            source = replace(tabulate(table, columns, features.get("x"), purpose), inputs=inputs)
+            source = self._of_tensors(dataset, table, columns, purpose, notes)
         # A pretrained classifier's outputs are in the order of the ClassLabel.
-        declared = dataset.features[table.names[table.find(self.label, "data.label")]] if self.label else None
+        declared = dataset.features[table.names[table.find(self.labels[0], "data.label")]] if self.label else None
         order = getattr(declared, "names", ()) if purpose.mends_data and not self.classes else ()
         return replace(source, notes=(*notes, *source.notes), order=tuple(order))
 
@@ -93,7 +88,24 @@ class HuggingFace(Columns):
             notes.info(f"data.split_by takes the place of the splits {', '.join(parts)}, whose rows are pooled")
         return dataset
 
-    def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Tree:
+    def _of_tensors(self, dataset: Any, table: Table, columns: Columns, purpose: Purpose, notes: Notes) -> Source:
+        """The label's column may hold a list for each sample, such as the labels of its tokens."""
+        import datasets
+
+        from simulator.data.tables.encoding import tabulate
+
+        tensors, label = self._tensors(dataset, table, notes), table.names[table.find(self.labels[0], "data.label")]
+        is_listed = tensors and not isinstance(dataset.features[label], datasets.Value | datasets.ClassLabel)
+        with naming(f"data.path={self.path}", Exception):
+            features, inputs = as_features({"x": tensors}) if tensors else ({}, None)
+            y = as_labels({"y": {(): _column(dataset.select_columns([label]), label, self.path)}}) if is_listed else {}
+        if not is_listed:
+            return replace(tabulate(table, columns, features.get("x"), purpose), inputs=inputs)
+        everything = arrays.splits_of(features | y)["train"]
+        source = tabulate(table, replace(columns, label=None), np.arange(len(dataset)), purpose)
+        return replace(with_samples(source, everything), inputs=inputs)
+
+    def _tensors(self, dataset: Any, table: Table, notes: Notes) -> Leaves:
         """The features, if they are columns of pictures or of arrays rather than a table's."""
         import datasets
 
@@ -101,11 +113,11 @@ class HuggingFace(Columns):
         listed = [table.find(name, "data.features") for name in self.named("features")]
         names = [table.names[column] for column in listed or range(len(table.names)) if column not in ignored]
         large = [name for name in names if not isinstance(dataset.features[name], datasets.Value | datasets.ClassLabel)]
-        if not (large := [name for name in large if name != self.label]):
+        if not (large := [name for name in large if name not in self.labels]):
             return {}
         names = names if listed else large
         notes.info(f"the features are the column{'s' * (len(names) > 1)} {', '.join(names)} alone")
-        columns: Tree = {}
+        columns: Leaves = {}
         for name in names:
             own, is_picture = dataset.select_columns([name]), isinstance(dataset.features[name], datasets.Image)
             columns[name,] = self._pictures(own, name, notes) if is_picture else _column(own, name, self.path)
@@ -139,11 +151,9 @@ class HuggingFace(Columns):
             joined_cells.append("".join(cells))
         tokens = tokenized(joined_cells, None, known=purpose.encoding)
         everything = last_only(tokens.ids[0].reshape(len(dataset), -1), tokens.ids[1])
-        splits = {
-            name: replace(everything[np.asarray(rows.x)], client=rows.client, group=rows.group)
-            for name, rows in source.splits.items()
-        }
-        return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
+        return replace(
+            with_samples(source, everything), task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding
+        )
 
     def _texts(self, dataset: Any, table: Table) -> list[str]:
         """Those of several columns are joined by line breaks, without the empty ones."""
@@ -172,13 +182,8 @@ class HuggingFace(Columns):
             return replace(tabulate(table, columns, x, purpose), encoding=encoding, padding=padding)
         tokens = tokenized(texts, self.tokenizer, known=purpose.encoding, notes=notes, ends=purpose.mends_data)
         source = tabulate(table, columns, np.arange(len(texts)), purpose)
-        everything, rows = windows(tokens, self.length or LENGTH)
-        splits = {}
-        for name, of_rows in source.splits.items():
-            inside = np.isin(rows, of_rows.x)
-            owners, part = of_rows[np.searchsorted(np.asarray(of_rows.x), rows[inside])], everything[inside]
-            splits[name] = replace(part, client=owners.client, group=owners.group)
-        return replace(source, splits=splits, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
+        source = with_samples(source, *windows(tokens, self.length or LENGTH))
+        return replace(source, task="next_token", outputs=tokens.vocabulary, encoding=tokens.encoding)
 
     def without_effect(self, run: Any) -> Reasons:
         return super().without_effect(run) | {
@@ -202,7 +207,7 @@ def _table(dataset: Any, source: str) -> Table:
     return replace(of_arrow(dataset.column_names, batches, source), classes=declared)
 
 
-def _column(dataset: Any, name: str, source: str) -> Column:
+def _column(dataset: Any, name: str, source: str) -> Given:
     """Arrays of unequal size come as a list."""
     batches = dataset.with_format("numpy")
     forms = {(each.dtype.kind, each.shape[1:]) for each in (batch[name] for batch in batches.iter(BATCH))}

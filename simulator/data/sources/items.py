@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from simulator.data.columns import TreePath, name_of
 from simulator.data.files.cache import joined
 from simulator.data.files.pictures import converted
-from simulator.data.inputs import INPUT_IDS, TreePath, name_of
+from simulator.data.inputs import INPUT_IDS
 from simulator.data.reader import Purpose
 from simulator.data.sources import arrays
-from simulator.data.sources.trees import Tree, leaves_of
+from simulator.data.sources.trees import Leaves, leaves_of
 from simulator.errors import ConfigError, naming
 from simulator.notes import Notes
 
@@ -25,8 +26,9 @@ INPUTS, LABELS = ("x", "image", "img", "input", "features"), ("y", "label", "tar
 
 class Item(NamedTuple):
     x: dict[TreePath, np.ndarray]
-    rest: list[np.ndarray]
-    """The label, and the client if there is one."""
+    y: dict[TreePath, np.ndarray]
+    client: list[np.ndarray]
+    """If there is one."""
 
 
 @dataclass
@@ -59,21 +61,23 @@ class DatasetReader:
             kind = type(dataset).__name__
             raise ConfigError(f"the {split} data is a {kind}, not a Dataset with a length and samples")
         self._dataset, self._split, self._purpose, self._notes = dataset, split, purpose, notes
-        self._rest: list[list[np.ndarray]] = []
+        self._rest: list[Item] = []
+        """Without their `x`."""
         self._keys, self._said, self._has_masks = keys, set[str](), False
 
-    def read(self) -> tuple[Tree, list[np.ndarray]]:
-        """The inputs, and then the labels and any clients."""
+    def read(self) -> tuple[Leaves, Leaves, list[np.ndarray]]:
+        """The inputs, the labels, and any clients."""
         if self._purpose.mends_data:
             self._look_at_first_samples()
         try:
             paths: list[TreePath] = []
             features = joined(self._chunks(paths))
-            columns: Tree = {paths[0]: features}
+            columns: Leaves = {paths[0]: features}
         except _Uneven:
             samples = [{path: each.copy() for path, each in x.items()} for x in self._inputs()]
             columns = {path: [x[path] for x in samples] for path in samples[0]}
-        return columns, [np.stack(column) for column in zip(*self._rest, strict=True)]
+        labels: Leaves = {path: [item.y[path] for item in self._rest] for path in self._rest[0].y}
+        return columns, labels, [np.stack(own) for own in zip(*(item.client for item in self._rest), strict=True)]
 
     def _look_at_first_samples(self) -> None:
         """Find the keys that merely number the samples, and samples of three that are token ids with their mask."""
@@ -108,16 +112,18 @@ class DatasetReader:
         self._rest, first = [], None
         for number in range(len(self._dataset)):
             with self._naming(number):
-                x, rest = self._item(number)
+                x, y, client = self._item(number)
                 if number < (READ_TWICE if self._purpose.mends_data else 1):
                     self._check_steady(number, x)
-                form = sorted(map(name_of, x)), [(each.shape, each.dtype.kind == "U") for each in rest]
+                named = {name_of(path, "y"): own for path, own in y.items()} | dict(
+                    zip(["client"], client, strict=False)
+                )
+                form = ", ".join(
+                    sorted([*map(name_of, x), *(f"{name} as {_kind(own)}" for name, own in named.items())])
+                )
                 if form != (first := first or form):
-                    raise ConfigError(
-                        f"differs from the first in shape or type: {', '.join(form[0])} and {rest}, "
-                        f"not {', '.join(first[0])} and {self._rest[0]}"
-                    )
-            self._rest.append([each.copy() for each in rest])
+                    raise ConfigError(f"differs from the first in shape or type: it has {form}, not {first}")
+            self._rest.append(Item({}, {path: own.copy() for path, own in y.items()}, [own.copy() for own in client]))
             yield x
 
     def _check_steady(self, number: int, x: dict[TreePath, np.ndarray]) -> None:
@@ -139,19 +145,19 @@ class DatasetReader:
             raise ConfigError("must be (x, y) or (x, y, client), or a dictionary with inputs and a `label`")
         elif self._has_masks:
             self._say("samples of three are read as token ids, their attention mask and a label")
-            return Item({(INPUT_IDS,): as_array(item[0]), ("attention_mask",): as_array(item[1])}, [as_array(item[2])])
+            return Item({(INPUT_IDS,): as_array(item[0]), ("attention_mask",): as_array(item[1])}, _labels(item[2]), [])
         elif len(item) > 3 or (len(item) == 3 and self._has_two_inputs(item)):
             tensors = {at: leaf for place, own in enumerate(item[:-1]) for at, leaf in leaves_of(own, (place,)).items()}
-            return Item({path: as_array(leaf) for path, leaf in tensors.items()}, [as_array(item[-1])])
+            return Item({path: as_array(leaf) for path, leaf in tensors.items()}, _labels(item[-1]), [])
         else:
             x, *rest = item
-        return Item(self._tensors(x), list(map(as_array, rest)))
+        return Item(self._tensors(x), _labels(rest[0]), list(map(as_array, rest[1:])))
 
     def _has_two_inputs(self, item: Any) -> bool:
         if self._purpose.count_inputs() == 2 and len(leaves_of(item[0])) == 1:
             self._say("samples of three are read as two inputs and a label, as the model takes two")
             return True
-        if np.size(as_array(item[1])) > 1:
+        if not self._purpose.task.endswith(("tagging", "token")) and sum(map(np.size, _labels(item[1]).values())) > 1:
             self._say(
                 "samples of three are read as (x, y, client), so the model predicts the second part. "
                 "For two inputs and a label, give ((first, second), y)"
@@ -195,6 +201,17 @@ class DatasetReader:
         if text not in self._said and text not in self._notes:
             self._notes.info(text)
         self._said.add(text)
+
+
+def _labels(y: Any) -> dict[TreePath, np.ndarray]:
+    """A tuple or a list of tensors of one shape is one tensor."""
+    leaves = {path: as_array(leaf) for path, leaf in leaves_of(y).items()}
+    is_one = isinstance(y, tuple | list) and len({(len(path), own.shape) for path, own in leaves.items()}) == 1
+    return {(): np.stack(list(leaves.values()))} if is_one and len(leaves) == len(y) and () not in leaves else leaves
+
+
+def _kind(value: np.ndarray) -> str:
+    return "text" if value.dtype.kind == "U" else f"numbers on {value.ndim} axes" if value.ndim else "a number"
 
 
 def _is_whole_number(value: Any) -> bool:

@@ -14,7 +14,7 @@ from simulator.data.lazy import Features
 from simulator.data.reader import NEW_RUN, OwnData, Purpose
 from simulator.data.samples import Source
 from simulator.data.sources import arrays
-from simulator.data.sources.trees import with_trees_packed
+from simulator.data.sources.trees import with_trees
 from simulator.errors import ConfigError, naming, refusing
 
 # As Keras and MedMNIST name their arrays.
@@ -41,8 +41,8 @@ class Npz(OwnData):
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         with naming(f"data.path={self.path}"):
-            found, inputs = with_trees_packed(_arrays(Path(self.path).expanduser()))
-            splits = arrays.splits_of(found, inputs)
+            found, inputs = with_trees(_arrays(Path(self.path).expanduser()))
+            splits = arrays.splits_of(found)
         return Source(splits, test_fraction=self.test_fraction, positive=self.positive, inputs=inputs)
 
 

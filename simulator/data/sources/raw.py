@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def _of_table(rows: Any, reader: Columns, encoding: dict[str, Any], notes: Notes
     )
     source = tabulate(table, replace(reader, **unset), purpose=Purpose(encoding=encoding))
     notes.extend(note for note in source.notes if note.startswith("column"))
-    return source.splits["train"].x
+    return cast(Features, source.splits["train"].x)
 
 
 def _cells(rows: Any, names: list[str]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from simulator.data.columns import ranges
 from simulator.data.federated import hash_of
 from simulator.data.files import cache
 from simulator.data.lazy import Features, Lazy
@@ -65,7 +66,7 @@ def padded(ids: np.ndarray, offsets: np.ndarray, length: int) -> np.ndarray:
     """The first `length` ids of each text [N, length]."""
     lengths = np.minimum(np.diff(offsets), length)
     rows = np.zeros((len(lengths), length), np.int32)
-    rows[np.arange(length) < lengths[:, None]] = ids[_ranges(offsets[:-1], lengths)]
+    rows[np.arange(length) < lengths[:, None]] = ids[ranges(offsets[:-1], lengths)]
     return rows
 
 
@@ -86,16 +87,12 @@ class Bags:
         starts = self.offsets[numbers.ravel()]
         lengths = self.offsets[numbers.ravel() + 1] - starts
         counts = np.zeros((numbers.size, *self.shape), self.dtype)
-        np.add.at(counts, (np.arange(numbers.size).repeat(lengths), self.ids[_ranges(starts, lengths)]), 1)
+        np.add.at(counts, (np.arange(numbers.size).repeat(lengths), self.ids[ranges(starts, lengths)]), 1)
         return counts.reshape(*numbers.shape, *self.shape)
 
     def features(self) -> Features:
         lazy = Lazy(self, np.arange(len(self.offsets) - 1))
         return lazy if len(lazy) * self.shape[0] * self.dtype.itemsize > cache.IN_MEMORY // 4 else np.asarray(lazy)
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.asarray((starts - np.cumsum(lengths) + lengths).repeat(lengths) + np.arange(lengths.sum()))
 
 
 def as_rows(

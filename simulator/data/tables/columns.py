@@ -14,7 +14,7 @@ from simulator.notes import typed
 @dataclass(frozen=True)
 class Columns(OwnData):
     path: str
-    label: str | None
+    label: Names
     client: str | None
     features: Names
     ignore: Names
@@ -44,6 +44,10 @@ class Columns(OwnData):
         if self.split_by is not None:
             require(self.split is None, "data.split", self.split, "null with data.split_by, which makes the splits")
             require(self.test_fraction or self.val_fraction, "data.test_fraction", 0, "above 0 with data.split_by")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.named("label")
 
     def decimal_of(self, table: Table) -> Decimal | None:
         """The decimal mark, if the format or the user has fixed it."""

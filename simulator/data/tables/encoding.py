@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from simulator.data.checks.spellings import matched
+from simulator.data.columns import Stored
 from simulator.data.files.cache import joined
-from simulator.data.lazy import Features
 from simulator.data.reader import SPLITS
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.tables.columns import Columns
@@ -28,9 +28,11 @@ MOST_FEATURES = 200_000
 ROLES = ("label", "client", "group", "split", "split_by")
 
 
-def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose: Purpose = NEW_RUN) -> Source:
+def tabulate(table: Table, columns: Columns, x: Stored | None = None, purpose: Purpose = NEW_RUN) -> Source:
     """The table's samples. If they come with features `x` of their own, only the columns with a role are read."""
-    roles = {key: table.find(name, f"data.{key}") for key in ROLES if (name := getattr(columns, key)) is not None}
+    roles = {key: table.find(name, f"data.{key}") for key in ROLES for name in columns.named(key)[:1]}
+    more = {f"label {place}": table.find(name, "data.label") for place, name in enumerate(columns.labels) if place}
+    roles |= more
     known = known_columns(table, purpose.encoding.get("features", [])) if x is None else {}
     candidates = list(known) or (_candidates(table, columns, roles) if x is None else [])
     wanted = list(dict.fromkeys([*candidates, *roles.values()]))
@@ -43,7 +45,10 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose:
             return tabulate(replace(table.without(totals), notes=tuple(notes)), columns, x, purpose)
     texts = {key: trimmed(surveyed.texts[column]) for key, column in roles.items()}
     labels = [profiles[roles["label"]]] if "label" in roles else []
-    if labels and labels[0].holds_classes():
+    if more:
+        labels += [profiles[column] for column in more.values()]
+        forced |= {profile.column for profile in labels}
+    elif labels and labels[0].holds_classes():
         texts["label"] = _with_spaces(labels.pop(), texts["label"], surveyed.texts[roles["label"]])
 
     numeric = _numeric([*(profiles[column] for column in candidates), *labels], categorical, forced)
@@ -51,7 +56,7 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose:
     mark = columns.decimal_of(table)
     marks = {column: profiles[column].decimal(mark, in_file, "Say data.decimal=point or comma") for column in numeric}
     values = {
-        key: _role(key, profiles[column], places, texts[key], marks.get(column), notes)
+        key: _role(key.split()[0], profiles[column], places, texts[key], marks.get(column), notes)
         for key, column in roles.items()
         if key != "split_by"
     }
@@ -68,7 +73,8 @@ def tabulate(table: Table, columns: Columns, x: Features | None = None, purpose:
         ]
         source = _with_features(source, features, table, notes)
         x = joined(encoded(surveyed.chunks(), wanted, features))
-    samples = Samples(x, values.get("label", np.zeros(len(x), int)), values.get("client"), group=values.get("group"))
+    y = np.stack([values[key] for key in ("label", *more)], 1) if more else values.get("label", np.zeros(len(x), int))
+    samples = Samples(x, y, values.get("client"), group=values.get("group"))
     splits = values.get("split", np.full(len(x), "train"))
     if (
         "label" in roles
@@ -142,7 +148,7 @@ def _unlabelled(profile: Profile, labels: np.ndarray, columns: Columns, purpose:
     """The rows without a label. A word such as `none` may be a class, so it counts only if the user says so."""
     word = str(columns.unlabelled)
     if labels.dtype.kind != "U":
-        unlabelled = np.isnan(labels)
+        unlabelled = np.isnan(labels).reshape(len(labels), -1).any(1)
     else:
         unlabelled = (labels == "") | ((labels == word) & (word not in ("auto", "none")))
         words = [each for each in profile.values if each and each.lower() in MISSING and each.lower() != "none"]
@@ -162,7 +168,7 @@ def _to_skim(table: Table, columns: Columns, candidates: list[int], roles: dict[
     """The columns of which only the numbers matter, if they hold numbers."""
     if columns.decimal_of(table) == "comma":
         return set()
-    as_text = {column for key, column in roles.items() if key != "label"}
+    as_text = {column for key, column in roles.items() if not key.startswith("label")}
     return {k for k in (*candidates, *roles.values()) if k not in as_text and not TIME_NAME.search(table.names[k])}
 
 
@@ -178,9 +184,9 @@ def _candidates(table: Table, columns: Columns, roles: dict[str, int]) -> list[i
     ignored = {table.find(name, "data.ignore") for name in columns.named("ignore")}
     chosen = [table.find(name, "data.features") for name in columns.named("features")]
     if "label" in roles and (clash := [key for key, column in roles.items() if column == roles["label"]][1:]):
-        raise ConfigError(f"data.{clash[0]}: is the label's column too")
-    if roles.get("label") in chosen:
-        raise ConfigError(f"data.features: includes the label, {columns.label}")
+        raise ConfigError(f"data.{clash[0].split()[0]}: is the label's column too")
+    if labels := [column for key, column in roles.items() if key.startswith("label") and column in chosen]:
+        raise ConfigError(f"data.features: includes the label, {table.names[labels[0]]}")
     others = [column for column in range(len(table.names)) if column not in roles.values()]
     return [column for column in dict.fromkeys(chosen or others) if column not in ignored]
 

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import Tensors, first_tensor, map_tensors
 from simulator.engine.batches.loader import SampleLoader
 from simulator.engine.batches.plan import Plan
 from simulator.randomness import hashed
 from simulator.runtime.transfers import to_device
-from simulator.torch_internals import tree_map
+from simulator.torch_internals import tree_flatten, tree_map, tree_unflatten
 
 # A plan whose samples take less than this is gathered at once, since a call costs more than the copy.
 AT_ONCE = 2**20
-PREPARED = "features", "targets", "rows", "member", "own_share", "partner_targets", "partner_rows"
+PREPARED = "prepared"
 
 Extras = dict[str, Any]
 """What a loss needs besides the batch: tensors, or dictionaries of them, by name."""
@@ -26,15 +27,15 @@ Extras = dict[str, Any]
 class Batch:
     """One client's B samples, as a loss sees them. In the engine, each tensor also leads with a client axis."""
 
-    x: Tensor
-    """[B, ...], or [B, V, ...] if V views were asked for."""
-    y: Tensor
+    x: Tensors
+    """[B, ...], or [B, V, ...] if V views were asked for. Samples of several tensors give a tuple or a dictionary."""
+    y: Tensors
     rows: Tensor
     """The samples' rows in the data, by which anything known about each can be looked up."""
     member: Tensor
     """For each sample, its client's place in the pack, by which anything known about it can be looked up."""
     criterion: Callable[[Tensor, Tensor], Tensor]
-    partner: tuple[Tensor, ...] = ()
+    partner: tuple[Tensors, ...] = ()
     """Under mixup: the share of each sample itself, and the label and row of the one mixed into it."""
     shared_extras: Extras = field(default_factory=dict)
     client_extras: Extras = field(default_factory=dict)
@@ -57,9 +58,10 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Change each tensor that leads with the client axis."""
-        x, y, rows, member = (change(to_device(t, self.x.device)) for t in (self.x, self.y, self.rows, self.member))
-        partner, own = tuple(map(change, self.partner)), self.client_extras and tree_map(change, self.client_extras)
-        return Batch(x, y, rows, member, self.criterion, partner, self.shared_extras, own)
+        x, y, *partner = (map_tensors(change, each) for each in (self.x, self.y, *self.partner))
+        rows, member = (change(to_device(each, first_tensor(x).device)) for each in (self.rows, self.member))
+        own = self.client_extras and tree_map(change, self.client_extras)
+        return Batch(x, y, rows, member, self.criterion, tuple(partner), self.shared_extras, own)
 
 
 Loss = Callable[[nn.Module, Batch], Tensor]
@@ -89,6 +91,11 @@ class Batches:
         self._loader, self._criterion, self._views = loader, criterion, views
         places, counts = np.arange(columns or plan.count.max(initial=0)), plan.count[:, None]
         self.real = places < counts
+        self.amounts = plan.amounts(self.real)
+        """How much each sample counts."""
+        self.shares = self._on_device((self.amounts / plan.totals[:, None]).astype(np.float32))
+        """Of its entry's mean loss."""
+        self._form: Any = None
         rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
         self.tables = {"rows": loader.index(rows), "member": loader.index(plan.member)[:, None].expand(rows.shape)}
 
@@ -97,7 +104,7 @@ class Batches:
 
         augmentation = loader.augmentation
         if not (augmentation.names or augmentation.draws_for_images) or not rows.size:
-            if not columns and rows.size * loader.shape.numel() * 4 <= AT_ONCE:
+            if loader.is_plain and not columns and rows.size * loader.shape.numel() * 4 <= AT_ONCE:
                 self.tables = self.fetched(self.tables)
             return
         for_images, for_pairs, for_shares = (
@@ -121,7 +128,7 @@ class Batches:
         """The tensors lead with an axis over the entries."""
         return self.assembled({name: table[entries, columns] for name, table in self.tables.items()})
 
-    def fetched(self, cells: dict[str, Tensor]) -> dict[str, Tensor]:
+    def fetched(self, cells: dict[str, Tensors]) -> dict[str, Tensors]:
         """A part of the tables, with the samples that its rows stand for."""
         cells = dict(cells)
         for whose in ("", "partner_"):
@@ -143,12 +150,16 @@ class Batches:
                 partner[1] = self._loader.poisoning.among(marked, x, partner[1])[1]
             x, y = self._loader.poisoning.among(marked, x, y)
         if self._views and "draws" not in cells:
-            x = x.unsqueeze(2).repeat(1, 1, self._views, *[1] * (x.dim() - 2))
-        return dict(zip(PREPARED, (x, y, cells["rows"], cells["member"], *partner), strict=False))
+            x = map_tensors(lambda each: torch.stack([each] * self._views, 2), x)
+        tensors = [x, y, cells["rows"], cells["member"], *partner]
+        if not self._loader.is_plain:
+            tensors, self._form = tree_flatten(tensors)
+        return {f"{PREPARED} {place}": tensor for place, tensor in enumerate(tensors)}
 
     def assembled(self, cells: dict[str, Tensor]) -> Batch:
         """The batch for a part of the tables, which may have been `prepared`."""
-        x, y, rows, member, *partner = (cells if PREPARED[0] in cells else self.prepared(cells)).values()
+        tensors = (cells if f"{PREPARED} 0" in cells else self.prepared(cells)).values()
+        x, y, rows, member, *partner = tensors if self._loader.is_plain else tree_unflatten(tensors, self._form)
         return Batch(x, y, rows, member, self._criterion, tuple(partner))
 
     def _augmented(self, cells: dict[str, Tensor], whose: str) -> tuple[Tensor, Tensor]:

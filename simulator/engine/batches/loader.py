@@ -1,6 +1,7 @@
-"""Gathering samples from the data's arrays."""
+"""Gathering samples from the data's columns."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -8,12 +9,17 @@ import torch
 from torch import Tensor
 
 from simulator.data.augment.augmentation import Augmentation
-from simulator.data.federated import FederatedData
-from simulator.data.lazy import Lazy
+from simulator.data.columns import Column, Ragged, Tree, columns_of, name_of, nested
+from simulator.data.federated import FederatedData, PadsTo
+from simulator.data.labels import NO_LABEL
+from simulator.data.scaling import Scaling
+from simulator.data.tensors import Padded, Tensors
 from simulator.engine.batches.poisoning import Poisoning
 from simulator.runtime import signals
 from simulator.runtime.platforms import platform_of
 from simulator.runtime.transfers import to_device
+
+SMALLEST_BUCKET = 8
 
 
 class SampleLoader(Protocol):
@@ -23,10 +29,67 @@ class SampleLoader(Protocol):
     shape: torch.Size
     augmentation: Augmentation
     poisoning: Poisoning | None
+    is_plain: bool
+    weights: np.ndarray | None
 
     def index(self, rows: np.ndarray) -> Tensor: ...
 
-    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]: ...
+    def fetch(self, rows: Tensor) -> tuple[Tensors, Tensors]: ...
+
+
+def padded_size(longest: int, largest: int, pads_to: PadsTo) -> int:
+    """The buckets are 8, 12, 16, 24, 32 and so on: few shapes, with less than a third of padding."""
+    if pads_to != "bucket":
+        return largest if pads_to == "largest" else max(longest, 1)
+    power = max(1 << (longest - 1).bit_length(), SMALLEST_BUCKET)
+    return min(power * 3 // 4 if SMALLEST_BUCKET <= power * 3 // 4 >= longest else power, largest)
+
+
+@dataclass
+class _Column:
+    """One tensor of every sample, and how a batch gets it."""
+
+    stored: Tensor | Column
+    device: torch.device
+    pads_to: PadsTo
+    dtype: torch.dtype | None = None
+    """That of a feature. Targets keep their own."""
+    shift: Tensor | None = None
+    factor: Tensor | None = None
+
+    def scale(self, scaling: Scaling | None) -> "_Column":
+        if scaling is not None:
+            self.shift = torch.from_numpy(scaling.shift).to(self.device) if scaling.shift.any() else None
+            self.factor = torch.from_numpy(scaling.divisor).reciprocal().to(self.device)
+        return self
+
+    def take(self, rows: Tensor) -> Tensor | Padded:
+        """Its leading axes are those of `rows`."""
+        flat, stored = rows.reshape(-1), self.stored
+        if not isinstance(stored, Ragged):
+            is_tensor = isinstance(stored, Tensor)
+            values = stored.index_select(0, flat) if is_tensor else torch.from_numpy(np.asarray(stored[flat.numpy()]))  # type: ignore[union-attr]
+            return self._converted(values).view(*rows.shape, *values.shape[1:])
+        part = stored[flat.numpy()]
+        longest = zip(part.sizes.max(0, initial=0).tolist(), part.largest, strict=True)
+        shape = [padded_size(*own, self.pads_to) if axis in part.axes else own[1] for axis, own in enumerate(longest)]
+        are_labels = self.dtype is None and part.dtype.kind == "i"
+        values = self._converted(torch.from_numpy(part.padded(NO_LABEL if are_labels else 0, shape)))
+        if self.shift is not None:
+            values *= to_device(part.real(shape), self.device)
+        values = values.view(*rows.shape, *shape)
+        return values if are_labels else Padded(values, to_device(part.sizes, self.device).view(*rows.shape, -1))
+
+    def _converted(self, values: Tensor) -> Tensor:
+        if values.device != self.device:
+            values = to_device(values, self.device)
+        if self.dtype is not None and values.dtype != self.dtype:
+            values = values.to(self.dtype)
+        if self.shift is not None:
+            values -= self.shift
+        if self.factor is not None:
+            values *= self.factor
+        return values
 
 
 class Loader:
@@ -34,54 +97,63 @@ class Loader:
 
     def __init__(self, data: FederatedData, device: torch.device, split: str = "train") -> None:
         samples = data if split == "train" else data.held_out[split]
-        self.device, self.shape = device, torch.Size(samples.x.shape[1:])
+        x, y = samples.x, samples.y if samples.target is None else samples.target
+        self.device, self.shape, self.target_shape = device, torch.Size(data.sample_shape), torch.Size(y.shape[1:])
         self.augmentation = data.augmentation if split == "train" else Augmentation()
         """What training does to a batch. `fetch` doesn't apply it."""
         self.poisoning: Poisoning | None = None
         """What attackers then do to it."""
-        x = samples.x if isinstance(samples.x, Lazy) else torch.from_numpy(samples.x)
-        self.is_resident = isinstance(x, Tensor) and platform_of(device).keeps(device, x)
+        self.weights = data.weights if split == "train" else None
+        self.most_samples = int(np.diff(data.offsets).max(initial=1))
+        """The training samples of the largest client."""
+        self.is_ragged = data.is_ragged
+        """Whether the samples' shapes differ from batch to batch."""
+        self.is_plain = not (self.is_ragged or isinstance(y, Tree) or (isinstance(x, Tree) and not data.is_joined))
+        """Whether `x` and `y` are one tensor each, of a fixed shape."""
+        is_array = self.is_plain and isinstance(x, np.ndarray)
+        self.is_resident = is_array and platform_of(device).keeps(device, torch.from_numpy(x))
         """Whether `fetch` is the device's work alone."""
-        self._home = device if self.is_resident else torch.device("cpu")
-        self._x = x.to(self._home) if isinstance(x, Tensor) else x
-        self._y = torch.from_numpy(samples.y if samples.target is None else samples.target).to(self._home)
-        self.target_shape, self.most_samples = self._y.shape[1:], int(np.diff(data.offsets).max(initial=1))
-        """Of one sample; and the training samples of the largest client."""
-        self._dtype = torch.int64 if data.keep_integers else torch.float32
-        self._has_gaps, self._shift, self._factor = data.has_gaps, None, None
+        self._home, self._data = device if self.is_resident else torch.device("cpu"), data
+        self._y = {path: self._column(own, None) for path, own in columns_of(y).items()}
+        self._x = {}
+        for path, own in columns_of(x).items():
+            scaling = data.tree_scaling.get(name_of(path), data.scaling)
+            dtype = torch.int64 if data.keep_integers else torch.float32
+            if isinstance(x, Tree):
+                kinds = {"b": torch.bool, "i": dtype} if not data.is_joined else {}
+                dtype = kinds.get(own.dtype.kind, torch.float32)
+            self._x[path] = self._column(own, dtype).scale(scaling)
         if data.scaling is not None:
-            shift, divisor = data.scaling
-            self._shift = torch.from_numpy(shift).to(device) if shift.any() else None
-            self._factor = torch.from_numpy(divisor).reciprocal().to(device)
-            self.augmentation = self.augmentation.scaled(torch.from_numpy(shift).to(device), self._factor)
+            shift, divisor = (torch.from_numpy(each).to(device) for each in data.scaling)
+            self.augmentation = self.augmentation.scaled(shift, divisor.reciprocal())
+
+    def _column(self, stored: Column, dtype: torch.dtype | None) -> _Column:
+        held = torch.from_numpy(stored).to(self._home) if isinstance(stored, np.ndarray) else stored
+        return _Column(held, self.device, self._data.pads_to, dtype)
 
     def index(self, rows: np.ndarray) -> Tensor:
         """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""
         return to_device(rows, self._home)
 
-    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Fresh tensors of features and labels, whose leading axes are those of `rows`."""
-        flat, source = rows.reshape(-1), self._x
-        x = (
-            torch.from_numpy(np.asarray(source[flat.numpy()]))
-            if isinstance(source, Lazy)
-            else source.index_select(0, flat)
-        )
-        y = self._y.index_select(0, flat)
-        if not self.is_resident:
-            x, y = to_device(x, self.device), to_device(y, self.device)
-        if x.dtype != self._dtype:
-            x = x.to(self._dtype)
-        if self._shift is not None:
-            x -= self._shift
-        if self._factor is not None:
-            x *= self._factor
-        if self._has_gaps:
+    def fetch(self, rows: Tensor) -> tuple[Tensors, Tensors]:
+        """Fresh tensors of features and targets, whose leading axes are those of `rows`."""
+        data, leaves = self._data, {path: column.take(rows) for path, column in self._x.items()}
+        x = nested(leaves)
+        if data.is_joined:
+            tensors = (own.values if isinstance(own, Padded) else own for own in leaves.values())
+            x = torch.cat([own.reshape(*rows.shape, -1) for own in tensors], -1)
+        elif data.has_gaps:
             x = x.nan_to_num(0.0)
-        return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])
+        elif data.padding is not None and self.is_ragged:
+            longest = max((x != data.padding).flatten(0, -2).any(0).nonzero()[:, 0].tolist(), default=0) + 1
+            x = x[..., : padded_size(longest, x.shape[-1], data.pads_to)].contiguous()
+        return x, self.targets(rows)
 
-    def chunks(self, rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Features and labels, not augmented, in the order of `rows`."""
+    def targets(self, rows: Tensor) -> Tensors:
+        return nested({path: column.take(rows) for path, column in self._y.items()})
+
+    def chunks(self, rows: np.ndarray, size: int) -> Iterator[tuple[Tensors, Tensors]]:
+        """Features and targets, not augmented, in the order of `rows`."""
         for start in range(0, len(rows), size):
             signals.check()
             yield self.fetch(self.index(rows[start : start + size]))

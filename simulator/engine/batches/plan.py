@@ -3,6 +3,7 @@
 A step takes `batch_size * accumulate` samples, or what is left of the epoch. A client without samples takes no step.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,11 +31,23 @@ class Plan:
     """The same steps on other samples, where each step has several batches."""
     is_empty: np.ndarray | None = None
     """Under Poisson sampling, the entries that no sample has joined [S]. Each holds one, which counts for nothing."""
+    weights: np.ndarray | None = None
+    """By row of the data, how much a sample counts in its step's loss, if they don't count alike."""
 
-    def shares(self, real: np.ndarray) -> np.ndarray:
-        """Each sample's share of its entry's mean loss [S, C], given which columns hold one."""
-        counted = real if self.is_empty is None else real & ~self.is_empty[:, None]
-        return (counted / self.count[:, None]).astype(np.float32)
+    def amounts(self, real: np.ndarray) -> np.ndarray:
+        """How much each sample counts [S, C], given which columns hold one."""
+        if self.weights is None:
+            return real if self.is_empty is None else real & ~self.is_empty[:, None]
+        places = np.minimum(self.first[:, None] + np.arange(real.shape[1]), len(self.rows) - 1)
+        return np.asarray(real * self.weights[self.rows[places]])
+
+    @functools.cached_property
+    def totals(self) -> np.ndarray:
+        """What each entry's summed loss is divided by [S]."""
+        if self.weights is None:
+            return self.count
+        totals = self.amounts(np.arange(self.count.max(initial=0)) < self.count[:, None]).sum(1)
+        return np.where(totals > 0, totals, 1)
 
     def step_seeds(self, entries: slice | np.ndarray) -> np.ndarray:
         """For a gradient hook's own draws."""
@@ -49,13 +62,14 @@ class Plan:
         return self.entries(np.sort(len(self.step) - 1 - np.unique(self.member[::-1], return_index=True)[1]))
 
     def entries(self, kept: np.ndarray) -> "Plan":
-        return Plan(self.rows, self.first[kept], self.count[kept], self.step[kept], self.member[kept], self.seeds)
+        by_entry = self.first[kept], self.count[kept], self.step[kept], self.member[kept]
+        return Plan(self.rows, *by_entry, self.seeds, weights=self.weights)
 
     def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
-        """Each client's mean loss a sample [K], from those entries' summed losses [S] that are finite; else NaN."""
+        """Each client's mean loss [K], from those entries' summed losses [S] that are finite; else NaN."""
         total, samples = (
             np.bincount(self.member, np.where(np.isfinite(losses), values, 0), len(self.seeds))
-            for values in (losses, self.count)
+            for values in (losses, self.totals)
         )
         return total / np.where(samples > 0, samples, np.nan)
 
@@ -126,14 +140,15 @@ class Planner:
         member, step = member[by_step], step[by_step]
         epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
         first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
-        return Plan(rows, first, np.minimum(width, epoch[member] - step_in_epoch * width), step, member, seeds)
+        count = np.minimum(width, epoch[member] - step_in_epoch * width)
+        return Plan(rows, first, count, step, member, seeds, weights=self.data.weights)
 
     def rates(self, clients: np.ndarray) -> np.ndarray:
         """Under Poisson sampling, the chance that a sample of each client joins a step."""
         return np.minimum(1, self.local.samples_a_step / np.maximum(self.data.sizes(clients), 1))
 
     def poisson_plan(self, cohort: Cohort, key: int) -> Plan:
-        """As many steps as `plan` has, each of which every sample joins independently."""
+        """As many steps as `plan` has, each of which every sample joins independently. Samples count alike."""
         steps, sizes = self.step_counts(cohort)[0], self.data.sizes(cohort.clients)
         seeds, cells = hashed(np.array([key], np.uint64), cohort.clients), []
         # In the table of a client's steps by its samples, a binomial number of cells is chosen.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from simulator.components.attacks.attack import Attack, AttackSetup
+from simulator.data.tensors import Tensors, cloned, map_tensors
 from simulator.engine.batches.plan import Plan
 from simulator.randomness import uniform
 
@@ -27,15 +28,15 @@ class Poisoning:
         starts = uniform(plan.seeds[plan.member], np.array(-4), plan.step)[:, None]
         return self.held[rows] & (np.diff(np.floor(starts + share * np.arange(rows.shape[1] + 1))) > 0)
 
-    def applied(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def applied(self, x: Tensors, y: Tensors) -> tuple[Tensors, Tensors]:
         """For all of these samples [B, ...]. The attack gets copies, which it may change."""
-        return self.attack.poison(x.clone(), y.clone(), self.setup)
+        return self.attack.poison(cloned(x), cloned(y), self.setup)
 
-    def among(self, marked: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def among(self, marked: Tensor, x: Tensors, y: Tensors) -> tuple[Tensors, Tensors]:
         """For the `marked` samples [K, B] alone. No shape depends on them, so a step can be captured."""
 
-        def chosen(false: Tensor, true: Tensor) -> Tensor:
+        def chosen(true: Tensor, false: Tensor) -> Tensor:
             return torch.where(marked.view(*marked.shape, *[1] * (true.dim() - 2)), false.reshape(true.shape), true)
 
-        false_x, false_y = self.applied(x.flatten(0, 1), y.flatten(0, 1))
-        return chosen(false_x, x), chosen(false_y, y)
+        false_x, false_y = self.applied(*map_tensors(lambda tensor: tensor.flatten(0, 1), (x, y)))
+        return map_tensors(chosen, x, false_x), map_tensors(chosen, y, false_y)

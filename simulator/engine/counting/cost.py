@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import Tensors, count_of, tensors_of
 from simulator.engine.weights import Layout
 from simulator.record.graph import leaves
 from simulator.torch_internals import OperatorMode, schema_of
@@ -29,7 +30,7 @@ class Cost:
     """The buffers that a forward pass in training leaves as they are."""
 
     @classmethod
-    def count(cls, module: nn.Module, x: Tensor, scale: float = 1.0) -> "Cost":
+    def count(cls, module: nn.Module, x: Tensors, scale: float = 1.0) -> "Cost":
         """Real samples are `scale` times as large as those of `x`."""
         module.train()
         before = {name: buffer.clone() for name, buffer in module.named_buffers()}
@@ -37,7 +38,8 @@ class Cost:
             module(x)
         same = [name for name, buffer in module.named_buffers() if name in before and torch.equal(buffer, before[name])]
         weights = sum(shape.numel() for shape in Layout(module).shapes.values())
-        activations, products = (int(n * scale) // len(x) for n in (x.numel() + counter.activations, counter.products))
+        given = sum(tensor.numel() for tensor in tensors_of(x))
+        activations, products = (int(n * scale) // count_of(x) for n in (given + counter.activations, counter.products))
         return cls(weights, counter.calls, activations, products, constant=frozenset(same))
 
     def seconds(self, steps: np.ndarray, batch: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from simulator.data.tensors import Tensors, cloned, count_of, tensors_of
 from simulator.engine.counting.cost import Counter, tensors_in
 from simulator.record.graph import memory_of
 from simulator.torch_internals import tree_leaves
@@ -23,9 +24,9 @@ class Crossing(NamedTuple):
     """Of a training step's multiplications, those before the cut."""
 
 
-def crossing(module: nn.Module, x: Tensor, layer: str) -> Crossing:
+def crossing(module: nn.Module, x: Tensors, layer: str) -> Crossing:
     """Whatever comes from the samples `x` before `layer` first returns, and is used after that, crosses."""
-    flow = _Flow(x := x.clone())
+    flow = _Flow(x := cloned(x))
     with torch.enable_grad(), module.get_submodule(layer).register_forward_hook(flow.cut), flow:
         outputs = tensors_in(tree_leaves(module.eval()(x)))
     flow.use(outputs)
@@ -37,7 +38,7 @@ def crossing(module: nn.Module, x: Tensor, layer: str) -> Crossing:
         down += count * tensor.itemsize * any(view.requires_grad for view in views.values())
     crossed = [view for views in flow.crossed.values() for view in views.values()]
     lower, whole = flow.products_before + _backward(module, crossed), flow.products + _backward(module, outputs)
-    return Crossing(values // len(x), up // len(x), down // len(x), lower / whole if whole else 1.0)
+    return Crossing(values // count_of(x), up // count_of(x), down // count_of(x), lower / whole if whole else 1.0)
 
 
 def _backward(module: nn.Module, ends: list[Tensor]) -> int:
@@ -51,11 +52,11 @@ def _backward(module: nn.Module, ends: list[Tensor]) -> int:
 class _Flow(Counter):
     """A tensor is known by its storage, so taking a view of it is no use of it."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensors) -> None:
         super().__init__()
         self.crossed: dict[int, dict[Hashable, Tensor]] = {}
         self.products_before, self._is_cut = 0, False
-        self._early = {memory_of(x)[0]: x}
+        self._early = {memory_of(tensor)[0]: tensor for tensor in tensors_of(x)}
 
     def cut(self, *_: object) -> None:
         if not self._is_cut:

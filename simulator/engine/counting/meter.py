@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from simulator import randomness
+from simulator.data.tensors import cloned, map_tensors, picked
 from simulator.engine.batches.batch import Batch, task_loss
 from simulator.engine.counting.cost import Counter, tensors_in
 from simulator.engine.step.gradients import Gradients
@@ -63,7 +64,7 @@ class Meter:
         @torch.no_grad()
         def work(eager: EagerPasses, own: Weights, x: Tensor, y: Tensor) -> None:
             with eager.on(own):
-                measure(eager.module.eval(), x, y, *[torch.ones(len(x), device=x.device)] * masked)
+                measure(eager.module.eval(), x, y, *[torch.ones(len(rows), device=trainer.loader.device)] * masked)
 
         count = self._count(trainer, weights, rows, work, [measure], ())
         return count and count / self._unit(trainer, weights, model, rows)
@@ -79,12 +80,12 @@ class Meter:
         names, views = options.only or trainer.layout.parameters, options.views or trainer.task.views
 
         def work(eager: EagerPasses, own: Weights, x: Tensor, y: Tensor) -> None:
-            x = torch.stack([x] * views, 1) if views else x
+            x = map_tensors(lambda each: torch.stack([each] * views, 1), x) if views else x
             places = trainer.loader.index(rows[None])
-            batch = Batch(x[None], y[None], places, torch.zeros_like(places), trainer.criterion)
-            shares = torch.full((1, len(x)), 1 / len(x), device=x.device)
+            batch = Batch(picked(x, None), picked(y, None), places, torch.zeros_like(places), trainer.criterion)
+            shares = torch.full((1, len(rows)), 1 / len(rows), device=trainer.loader.device)
             part = StepBatch(batch, shares, torch.zeros_like(shares), (batch,) * (batches - 1))
-            stack, draws = {name: w[None] for name, w in own.items()}, Draws(np.zeros(1, int), x.device)
+            stack, draws = {name: w[None] for name, w in own.items()}, Draws(np.zeros(1, int), shares.device)
             eager.module.train()
             hooked = replace(options, scales=None, gradient=options.gradient or LocalStep.gradient)
             LocalStep(eager, hooked, stack, names, [part], draws).run()
@@ -109,10 +110,11 @@ class Meter:
         key = trainer, kind, *(getattr(each, "__code__", None) for each in given)
         if are_ours and key in self._known:
             return self._known[key]
-        x, y = trainer.loader.fetch(trainer.loader.index(rows))
+        # The cost of ragged samples would depend on which they are.
+        x, y = trainer.loader.fetch(trainer.loader.index(0 * rows if trainer.loader.is_ragged else rows))
         with _leaving_no_trace(trainer, functions) as trial, _Reading(trial) if are_ours else contextlib.nullcontext():
             own = {name: w.detach().clone() for name, w in weights.items()}
-            work(_CountingPasses(trainer, trial), own, x.clone(), y.clone())
+            work(_CountingPasses(trainer, trial), own, cloned(x), cloned(y))
         if are_ours and (trainer.stacks_passes or not trial.reads_values):
             self._known[key] = trial.products
         return trial.products

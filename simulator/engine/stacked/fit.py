@@ -80,10 +80,10 @@ class Fit:
         batch_size, most = trainer.local.batch_size, int(plan.count.max(initial=1))
         self._unit = rounded_up(most, batch_size)
         self.batches: list[Batches] = trainer.step_batches(plan, options.views, -(-most // self._unit) * self._unit)
-        self._shares = to_device(plan.shares(self.batches[0].real), device)
+        self._shares = self.batches[0].shares
         trained = {name: home for (group, name), home in self.homes.items() if group == "weights"}
         taken = torch.ones(len(plan.step), dtype=torch.bool, device=device)
-        self.result = FitResult(trained, torch.zeros_like(self._shares), self.batches[0].real, taken)
+        self.result = FitResult(trained, torch.zeros_like(self._shares), self.batches[0].amounts, taken)
 
     @functools.cached_property
     def functions(self) -> tuple[object, ...]:
@@ -98,8 +98,10 @@ class Fit:
         trees = str(self._own_tree), str(self._shared_tree)
         return self.functions, self.trained, self.options.views, len(self.batches), trees, *shapes
 
-    def batch_shapes(self, columns: int) -> tuple[tuple[int, ...], ...]:
-        """Of all the tensors of one client's step with so many samples."""
+    def batch_shapes(self, columns: int, cells: Cells | None = None) -> tuple[tuple[int, ...], ...]:
+        """Of all the tensors of one client's step with so many samples. For ragged ones, only its `cells` can tell."""
+        if cells and self.trainer.loader.is_ragged:
+            return tuple((columns, *tensor.shape[2:]) for tensor in cells.values())
         loader, tables = self.trainer.loader, (table for each in self.batches for table in each.tables.values())
         return tuple((columns, *shape) for shape in (loader.shape, loader.target_shape, *(t.shape[2:] for t in tables)))
 
@@ -136,12 +138,14 @@ class Fit:
             places[training[going]] += 1
             yield members[training[going]], entries[going], widest
 
-    def cells(self, entries: np.ndarray, columns: int) -> Cells:
-        """What the step of some entries needs of their samples, on the device."""
+    def cells(self, entries: np.ndarray, columns: int, of_first_row: bool = False) -> Cells:
+        """What the step of some entries needs of their samples, or of the data's first one, on the device."""
         index = {device: index_of(entries, device) for device in {self.device, self.batches[0].tables["rows"].device}}
         found = {SHARES: take(self._shares, index[self.device])[:, :columns]}
         for number, batches in enumerate(self.batches):
             cells = {name: take(table, index[table.device])[:, :columns] for name, table in batches.tables.items()}
+            if of_first_row:
+                cells["rows"] = 0 * cells["rows"]
             cells = batches.prepared(cells) if self._prepares else cells
             found |= {
                 (number, name): t if t.device == self.device else to_device(t, self.device) for name, t in cells.items()

@@ -19,7 +19,7 @@ from simulator.record.functional import functional
 from simulator.record.graph import Call, Record, Value, memory_of
 from simulator.record.padding import pads_alike
 from simulator.record.recorder import unrecorded
-from simulator.torch_internals import tree_flatten, tree_unflatten
+from simulator.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 
 Term = tuple[Value] | tuple[Value, Value, bool]
 """Of a gradient: a tensor; or two factors, and whether their product is to be transposed."""
@@ -79,7 +79,7 @@ class RecordedPasses:
     def record(
         self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str]
     ) -> ClientRecord:
-        key = *names, *(tensor.shape[1:] for tensor in (batch.x, batch.y, *batch.partner))
+        key = *names, *(tensor.shape[1:] for tensor in tree_leaves((batch.x, batch.y, batch.partner)))
         if key not in self._records:
             with unrecorded(), self._tracer.unchanging(options.loss):
                 self._records[key] = self.rewritten(*self.traced(weights, batch, options, shares, names))
@@ -91,15 +91,19 @@ class RecordedPasses:
         """The first client's passes as they ran, and which `names` have a gradient."""
         own, shared = self._inputs(weights, batch, shares)
         inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in (*(t[0] for t in own), *shared)]
-        gradients, (_, trees) = Gradients(), tree_flatten((batch.client_extras, batch.shared_extras))
+        gradients, (_, trees) = (
+            Gradients(),
+            tree_flatten((_samples(batch, shares), batch.client_extras, batch.shared_extras)),
+        )
 
         def passes(*given: Tensor) -> list[Tensor]:
             gradients.clear()
             stacks = iter([*(tensor[None] for tensor in given[: len(own)]), *given[len(own) :]])
             at = {name: next(stacks) for name in self.layout.shapes}
-            its_shares, x, y, rows, member, *partner = (next(stacks) for _ in range(5 + len(batch.partner)))
-            client_extras, shared_extras = tree_unflatten(list(stacks), trees)
-            one = Batch(x, y, rows, member, batch.criterion, tuple(partner), shared_extras, client_extras)
+            (its_shares, x, y, rows, member, partner), client_extras, shared_extras = tree_unflatten(
+                list(stacks), trees
+            )
+            one = Batch(x, y, rows, member, batch.criterion, partner, shared_extras, client_extras)
             losses = self._tracer.eager.backward(at, one, options, its_shares, names, gradients)
             return [losses, *(gradient.tensor()[0] for gradient in gradients.values())]
 
@@ -107,9 +111,8 @@ class RecordedPasses:
 
     def _inputs(self, weights: Weights, batch: Batch, shares: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Those with a client axis, and those without."""
-        own, shared = (tree_flatten(each)[0] if each else [] for each in (batch.client_extras, batch.shared_extras))
-        samples = shares, batch.x, batch.y, batch.rows, batch.member, *batch.partner
-        return [*(weights[name] for name in self.layout.shapes), *samples, *own], shared
+        own = tree_leaves((_samples(batch, shares), batch.client_extras))
+        return [*(weights[name] for name in self.layout.shapes), *own], tree_leaves(batch.shared_extras)
 
     def rewritten(self, graph: Record, names: list[str]) -> ClientRecord:
         graph, after = functional(graph)
@@ -126,6 +129,10 @@ class RecordedPasses:
         terms = {name: _terms(gradient, producers) for name, gradient in zip(names, gradients, strict=True)}
         values = [value for own in terms.values() for term in own for value in term[:2]]
         return ClientRecord(graph.giving([*forward.outputs, *values]), list(changed), terms, forward, operators)
+
+
+def _samples(batch: Batch, shares: Tensor) -> tuple[object, ...]:
+    return shares, batch.x, batch.y, batch.rows, batch.member, batch.partner
 
 
 def are_alike(one: ClientRecord, other: ClientRecord, sizes: tuple[int, int]) -> bool:

@@ -1,6 +1,6 @@
 """Passes without training, from a record of a measure on one client's chunk."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulator.data.tensors import Tensors, cloned, count_of, picked, tensors_of
 from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.batches.loader import Loader
 from simulator.engine.stacked.tracing import Tracer
@@ -20,10 +21,14 @@ from simulator.record.graph import Record
 from simulator.record.padding import Padding, pads_alike
 from simulator.runtime import signals
 from simulator.runtime.transfers import index_of, to_device
+from simulator.torch_internals import tree_flatten, tree_unflatten
 
 # A measure is known by its record on so many samples, since it is usually a new function in each call.
 SAMPLES = 8
 MOST_MEASURES = 6
+
+Chunk = tuple[Tensor, Tensors, Tensors]
+"""1 for each sample and 0 for padding; the features; and the targets."""
 
 
 class _Record(NamedTuple):
@@ -35,15 +40,15 @@ class _Record(NamedTuple):
 
 def _are_alike(one: Record, other: Record, sizes: tuple[int, int]) -> bool:
     """What a measure makes of its mask is its own affair."""
-    return pads_alike(one, other, sizes, trusted=one.inputs[2:3])
+    return pads_alike(one, other, sizes, trusted=one.inputs[:1])
 
 
 class Measures:
-    """Keeps the records of a trainer's latest measures, for each size of chunk."""
+    """Keeps the records of a trainer's latest measures, for each shape of chunk."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._known: dict[str, tuple[dict[int, _Record], Padding]] = {}
+        self._known: dict[str, tuple[dict[Hashable, _Record], Padding]] = {}
 
     def recorded(self, measure: MaskedMeasure, weights: Weights, loader: Loader) -> "RecordedMeasure":
         """`weights` are one client's."""
@@ -62,16 +67,16 @@ class RecordedMeasure:
     measure: MaskedMeasure
     weights: Weights
     loader: Loader
-    records: dict[int, _Record]
+    records: dict[Hashable, _Record]
     padding: Padding
 
     def signature(self) -> str:
-        graph, names = self._traced(SAMPLES)
+        graph, names = self._traced(self._example(SAMPLES))
         return f"{graph.signature()}{names}"
 
-    def of_one(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        record = self._record(len(x))
-        given = x, y, torch.ones(len(x), device=x.device), *self.weights.values()
+    def of_one(self, x: Tensors, y: Tensors) -> dict[str, Tensor]:
+        record = self._record(chunk := (torch.ones(count_of(x), device=self.loader.device), x, y))
+        given = *tensors_of(chunk), *self.weights.values()
         found = run_stacked(
             record.alone, {value: t[None] for value, t in zip(record.alone.inputs, given, strict=True)}, {}
         )
@@ -81,43 +86,47 @@ class RecordedMeasure:
         """A layer whose weights the clients share takes all their samples as one batch."""
         device, shapes = self.loader.device, self.tracer.eager.layout.shapes
         for members, counts, rows in chunks.stacks(
-            lambda size: may_pad and self.padding.allows(size, lambda n: self._record(n).plain)
+            lambda size: may_pad and self.padding.allows(size, lambda n: self._record(self._example(n)).plain)
         ):
             signals.check()
-            record, places = self._record(rows.shape[1]), index_of(members, device)
             real = to_device((np.arange(rows.shape[1]) < counts[:, None]).astype(np.float32), device)
+            stack, places = (real, *self.loader.fetch(self.loader.index(rows))), index_of(members, device)
+            record = self._record(picked(stack, 0))
             graph = record.alone if len(members) == 1 else record.stacked
-            given = dict(zip(graph.inputs[3:], (weights[name] for name in shapes), strict=True))
-            own = dict(zip(graph.inputs, (*self.loader.fetch(self.loader.index(rows)), real), strict=False))
+            own = dict(zip(graph.inputs, tensors_of(stack), strict=False))
+            given = dict(zip(graph.inputs[len(own) :], (weights[name] for name in shapes), strict=True))
             own |= {value: tensor[places] for value, tensor in given.items() if tensor.shape != value.shape}
             found = run_stacked(graph, own, {value: tensor for value, tensor in given.items() if value not in own})
             yield Measured(members.tolist(), counts.tolist(), dict(zip(record.names, found, strict=True)))
 
-    def _record(self, size: int) -> _Record:
-        if size not in self.records:
+    def _example(self, size: int) -> Chunk:
+        return torch.ones(size, device=self.loader.device), *self.loader.fetch(self.loader.index(np.zeros(size, int)))
+
+    def _record(self, chunk: Chunk) -> _Record:
+        if (size := tuple(tensor.shape for tensor in tensors_of(chunk))) not in self.records:
             with self.tracer.unchanging(self.measure):
-                graph, names = self._traced(size)
+                graph, names = self._traced(chunk)
             graph, changed = functional(graph)
-            if not changed.keys().isdisjoint(graph.inputs[3:]):
+            if not changed.keys().isdisjoint(graph.inputs[len(size) :]):
                 raise NotRecordable("it changes the module's weights")
             graph = graph.giving(graph.outputs)
             fast = with_pooled_convolutions(graph) if self.tracer.kernels else graph
             self.records[size] = _Record(graph, fast, with_products(fast) if self.tracer.kernels else fast, names)
         return self.records[size]
 
-    def _traced(self, size: int) -> tuple[Record, list[str]]:
-        eager, names = self.tracer.eager, list[str]()
-        x, y = self.loader.fetch(self.loader.index(np.zeros(size, int)))
+    def _traced(self, chunk: Chunk) -> tuple[Record, list[str]]:
+        eager, names, (tensors, form) = self.tracer.eager, list[str](), tree_flatten(cloned(chunk))
         weights = [self.weights[name].clone(memory_format=torch.contiguous_format) for name in eager.layout.shapes]
 
         @torch.no_grad()
-        def measured(x: Tensor, y: Tensor, real: Tensor, *own: Tensor) -> list[Tensor]:
-            with eager.on(dict(zip(eager.layout.shapes, own, strict=True))):
+        def measured(*given: Tensor) -> list[Tensor]:
+            real, x, y = tree_unflatten(given[: len(tensors)], form)
+            with eager.on(dict(zip(eager.layout.shapes, given[len(tensors) :], strict=True))):
                 found = self.measure(eager.module, x, y, real)
                 names[:] = found
                 return [tensor.detach() for tensor in found.values()]
 
-        graph = self.tracer.record(measured, [x, y, torch.ones(size, device=x.device), *weights])
+        graph = self.tracer.record(measured, [*tensors, *weights])
         if any(call.name == "rand" for call in graph.calls):
             raise NotRecordable("it draws random numbers")
         if eager.module.training:

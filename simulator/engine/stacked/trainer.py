@@ -19,7 +19,7 @@ from simulator.engine.route import LeftRoute
 from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import audit
 from simulator.engine.stacked.capturing import Capturing
-from simulator.engine.stacked.fit import Fit, rounded_up
+from simulator.engine.stacked.fit import Cells, Fit, rounded_up
 from simulator.engine.stacked.programs import run_programs
 from simulator.engine.stacked.scoring import Measures
 from simulator.engine.stacked.step import RecordedStep, Step
@@ -174,7 +174,7 @@ class StackedTrainer(SerialTrainer):
     def _audit(
         self, step: Step, fit: Fit, workspace: Workspace, entries: np.ndarray, size: tuple[int, int], audits: "_Audits"
     ) -> None:
-        shape = self._shape(fit, size)
+        shape = self._shape(fit, size, step.cells)
         if audits.is_due or not (shape in self.route.audited or shape in audits.done):
             if fault := audit.difference(step, fit, workspace.passes, self._tracer, entries):
                 raise self._leaving(f"the audit has failed: {fault}")
@@ -182,11 +182,11 @@ class StackedTrainer(SerialTrainer):
             audits.done.add(shape)
             self.route.news.audited.add(shape)
 
-    def _shape(self, fit: Fit, size: tuple[int, int]) -> str:
+    def _shape(self, fit: Fit, size: tuple[int, int], cells: Cells | None = None) -> str:
         """A name for a step of so many clients and columns, which is the same in any process."""
         names = [getattr(each, "co_name", None) or getattr(each, "__name__", "") for each in fit.functions]
         how = __version__, fit.device.type, self.precision.name, self._stacking.kernels, self.layout.sizes
-        return _hashed(repr((how, names, fit.trained, size[0], fit.batch_shapes(size[1]))))
+        return _hashed(repr((how, names, fit.trained, size[0], fit.batch_shapes(size[1], cells))))
 
     def _seed_poison(self, fit: Fit) -> None:
         if self.loader.poisoning:

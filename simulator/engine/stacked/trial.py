@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
+from simulator.data.tensors import Tensors, cloned, count_of, picked
 from simulator.engine.batches.batch import Batch
 from simulator.engine.stacked.passes import RecordedPasses
 from simulator.engine.stacked.tracing import Tracer
@@ -27,10 +27,11 @@ class Findings:
     pools_in_kernel: bool = False
 
 
-def try_recording(tracer: Tracer, task: TaskChoice, x: Tensor, y: Tensor) -> Findings:
+def try_recording(tracer: Tracer, task: TaskChoice, x: Tensors, y: Tensors) -> Findings:
     """Raises NotRecordable, or ConfigError for a model that can't train at all."""
-    layout, passes, places = tracer.eager.layout, RecordedPasses(tracer), torch.zeros(1, len(x), dtype=torch.long)
-    batch, shares = Batch(x[None].clone(), y[None], places, places, task.losses), torch.full((1, len(x)), 1 / len(x))
+    layout, passes, places = tracer.eager.layout, RecordedPasses(tracer), torch.zeros(1, count_of(x), dtype=torch.long)
+    batch = Batch(picked(cloned(x), None), picked(y, None), places, places, task.losses)
+    shares = torch.full(places.shape, 1 / count_of(x))
     arguments = layout.stacked(layout.copy(), 1), batch, FitOptions(0.0), shares, layout.parameters
     tracer.eager.module.train()
     before, records = tracer.python_state(), []

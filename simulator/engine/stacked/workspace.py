@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from simulator.engine.stacked.fit import SHARED, Fit
+from simulator.engine.stacked.fit import SHARED, Cells, Fit
 from simulator.engine.stacked.passes import ClientRecord, RecordedPasses, are_alike
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.step import RecordedStep, Step
@@ -29,7 +29,7 @@ class Workspace:
         self._slots: dict[int, Slots] = {}
         self._steps: dict[Hashable, RecordedStep] = {}
         self._padding = Padding(_usual_size(fit), are_alike)
-        may_compile = tracer.kernels and not called_because
+        may_compile = tracer.kernels and not called_because and not fit.trainer.loader.is_ragged
         self.compiles = may_compile and has_kernels(self._record(fit, _usual_size(fit)).graph)
 
     def slots(self, fit: Fit, lane: int, capacity: int) -> Slots:
@@ -38,19 +38,21 @@ class Workspace:
         self._slots[lane].forget()
         return self._slots[lane]
 
-    def known(self, fit: Fit, slots: Slots, width: int, columns: int) -> RecordedStep | None:
-        return self._steps.get((slots, width, fit.batch_shapes(columns)))
+    def known(
+        self, fit: Fit, slots: Slots, width: int, columns: int, cells: Cells | None = None
+    ) -> RecordedStep | None:
+        return self._steps.get((slots, width, fit.batch_shapes(columns, cells)))
 
     def step(self, fit: Fit, slots: Slots, entries: np.ndarray, columns: int, compiles: bool = False) -> RecordedStep:
         """Ready for these entries, whose clients the slots hold."""
         cells = fit.cells(entries, columns)
-        if step := self.known(fit, slots, len(entries), columns):
+        if step := self.known(fit, slots, len(entries), columns, cells):
             step.fill(cells)
             return step
         if len(self._steps) == MOST_STEPS:
             del self._steps[next(iter(self._steps))]
         step = RecordedStep(slots, cells, fit, self._tracer, self.passes, compiles)
-        return self._steps.setdefault((slots, len(entries), fit.batch_shapes(columns)), step)
+        return self._steps.setdefault((slots, len(entries), fit.batch_shapes(columns, cells)), step)
 
     def may_pad(self, fit: Fit, samples: int, padded: int) -> bool:
         if not isinstance(self.passes, RecordedPasses):
@@ -119,8 +121,8 @@ def _usual_size(fit: Fit) -> int:
 
 
 def _example(fit: Fit, samples: int, slots: Slots) -> Step:
-    """A step on so many samples: those of a real one, over and over."""
+    """A step on so many samples: those of a real one, over and over. Its shapes are the same in every fit."""
     first = np.array([fit.by_member[0]])
-    cells = fit.cells(first, int(fit.plan.count[first[0]]))
+    cells = fit.cells(first, int(fit.plan.count[first[0]]), fit.trainer.loader.is_ragged)
     repeats = -(-samples // int(fit.plan.count[first[0]]))
     return Step(slots, {key: torch.cat([tensor] * repeats, 1)[:, :samples] for key, tensor in cells.items()})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from simulator import randomness
+from simulator.data.tensors import Tensors, cloned, map_tensors, picked, tensors_of
 from simulator.engine.batches.batch import Batch
 from simulator.engine.step.gradients import Gradient, Gradients, StepGradient
 from simulator.engine.step.options import FitOptions
@@ -94,13 +95,13 @@ class LocalStep:
         self._has_losses = False
 
     @property
-    def x(self) -> Tensor:
+    def x(self) -> Tensors:
         """The batch's features [K, B, ...], augmented."""
-        return torch.cat([part.batch.x for part in self._batches], 1)
+        return map_tensors(lambda *parts: torch.cat(parts, 1), *(part.batch.x for part in self._batches))
 
     @property
-    def y(self) -> Tensor:
-        return torch.cat([part.batch.y for part in self._batches], 1)
+    def y(self) -> Tensors:
+        return map_tensors(lambda *parts: torch.cat(parts, 1), *(part.batch.y for part in self._batches))
 
     @property
     def real(self) -> Tensor:
@@ -136,6 +137,8 @@ class LocalStep:
         at, found = self._at(weights, keeps_buffers=True), []
         with self._draws.of_batch(batch):
             for part, given in self._parts(x, batch):
+                if not isinstance(given.x, Tensor):
+                    raise ConfigError("step.input_gradient: needs samples that are one tensor each, all of one size")
                 if not given.x.is_floating_point():
                     raise ConfigError("step.input_gradient: the features are whole numbers, which have no gradient")
                 self._passes.backward(
@@ -205,13 +208,16 @@ class LocalStep:
         """Each accumulated part with its batch, whose features are a copy, since a model may change them in place."""
         if not 0 <= number <= len(self._batches[0].others):
             raise ConfigError(f"step.gradient(batch={number}): needs pack.fit(batches={number + 1})")
-        if x is not None and x.shape != (wanted := self.x.shape):
-            raise ConfigError(f"a step's gradient is asked for with x of shape {tuple(x.shape)}, not {tuple(wanted)}")
+        for given, own in zip(tensors_of(x), tensors_of(self.x), strict=False) if x is not None else ():
+            if given.shape != own.shape:
+                raise ConfigError(
+                    f"a step's gradient is asked for with x of shape {tuple(given.shape)}, not {tuple(own.shape)}"
+                )
         start = 0
         for part in self._batches:
             batch, stop = (part.batch, *part.others)[number], start + part.shares.shape[1]
-            features = batch.x if x is None else x[:, start:stop]
-            yield part, self._options.with_extras(replace(batch, x=features.clone()))
+            features = batch.x if x is None else picked(x, (slice(None), slice(start, stop)))
+            yield part, self._options.with_extras(replace(batch, x=cloned(features)))
             start = stop
 
     def _scaled(self, shares: Tensor) -> Tensor:

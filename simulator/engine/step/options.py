@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from simulator.data.tensors import count_of
 from simulator.engine.batches.batch import Batch, Extras, Loss, task_loss
 from simulator.engine.step.learner import OptimizerState
 from simulator.engine.step.loss_scales import LossScales
@@ -46,13 +47,13 @@ class FitOptions:
         """Each sample's loss [B]. One number for the batch is taken for their mean."""
         found = self.loss(module, batch)
         with without_function_modes():  # A record would take this for the loss asking for the batch's size.
-            fits = isinstance(found, Tensor) and found.shape[:1] in ((), batch.y.shape[:1])
+            fits = isinstance(found, Tensor) and found.shape[:1] in ((), batch.rows.shape[:1])
         if not fits:
             what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
             raise ConfigError(
-                f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.y)} samples or their mean"
+                f"pack.fit: loss= gives {what}, not a loss for each of {len(batch.rows)} samples or their mean"
             )
-        return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(len(batch.y))
+        return found.flatten(1).sum(1) if found.dim() > 1 else found if found.dim() else found.expand(count_of(batch.y))
 
     def with_extras(self, batch: Batch) -> Batch:
         """The clients' batch, as the loss is to see it."""

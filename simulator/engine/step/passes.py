@@ -54,7 +54,7 @@ class EagerPasses:
         """`Passes.backward`, for a stack of one client."""
         batch = batch.map(operator.itemgetter(0))
         with self.on({name: stack[0] for name, stack in weights.items()}), torch.enable_grad():
-            leaves = self.layout.held() | {FEATURES: batch.x.detach().requires_grad_(FEATURES in names)}
+            leaves = self.layout.held() | ({FEATURES: batch.x.detach().requires_grad_()} if FEATURES in names else {})
             with self._casting():
                 x = leaves[FEATURES].clone() if FEATURES in names else batch.x
                 losses = options.losses(self.module, replace(batch, x=x))

@@ -13,6 +13,7 @@ from torch import Tensor
 from simulator.choices import NotNegative, option
 from simulator.data.sources import scenes
 from simulator.data.sources.scenes import STRIDE
+from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError
 from simulator.models.networks.ctpn import HEIGHTS, OUTPUTS
 from simulator.tasks.task import TaskChoice
@@ -48,7 +49,7 @@ class TextDetection(TaskChoice):
     def abridged(self, x: Tensor) -> Tensor:
         return x[..., : 4 * STRIDE, : 6 * STRIDE].contiguous()
 
-    def check_output(self, output: Any, x: Tensor, outputs: int) -> None:
+    def check_output(self, output: Any, x: Tensors, y: Tensors, outputs: int) -> None:
         expected = (len(x), x.shape[2] // STRIDE, x.shape[3] // STRIDE, len(HEIGHTS), OUTPUTS)
         if not isinstance(output, Tensor) or output.shape != expected:
             raise ConfigError(f"model: must return shape {expected} for pictures {tuple(x.shape)}; try model=ctpn")
