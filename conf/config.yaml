@@ -58,6 +58,7 @@ system:
 eval:
   every: 1
   metrics: []
+  answer_tokens: 128
   finetune:
     epochs: 0
     lr: null

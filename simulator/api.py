@@ -22,6 +22,7 @@ from simulator.cli.predict import predictions_of
 from simulator.config import catalog
 from simulator.config.config import Config
 from simulator.errors import ConfigError, Interrupted
+from simulator.job.adapter_files import has_adapters, on_first_base
 from simulator.job.job import Job
 from simulator.job.model import fitted_algorithm
 from simulator.models import building
@@ -108,22 +109,24 @@ def run(
     words += [f"data.collate={LIVE}collate"] if collate is not None else []
     words += [f"callbacks.python{number}._target_={LIVE}callback{number}" for number in range(len(callbacks))]
 
-    prepared: list[tuple[Config, nn.Module]] = []
+    prepared: list[tuple[Job, nn.Module]] = []
     with _leaving_no_trace(), catalog.users_folder(config_dir), launcher_here() as launcher:
         (config,) = launcher.configure(["nprocs=1", *words] if launcher.spawns else words, configure).values()
         scores = tuple(dict.fromkeys([*config.eval.metrics, *(f"{LIVE}metrics.{name}" for name in metrics or ())]))
         config = replace(config, live=live, eval=replace(config.eval, metrics=scores))
         try:
-            path = commands.train(launcher, config, lambda job: prepared.append((job.config, _saved_module(job))))
+            path = commands.train(launcher, config, lambda job: prepared.append((job, _saved_module(job))))
         except Interrupted as error:
             raise KeyboardInterrupt(str(error)) from None
         except CallbackFailed as error:
             raise error.original() from None
-    (config, module), trained = prepared[0], None
-    if (file := path / folder.MODEL).exists():
-        module.load_state_dict(read_weights(str(file), str(file)))
-        trained = building.unwrapped(module).eval()
-    return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path, config)
+        (job, module), trained = prepared[0], None
+        if (file := path / folder.MODEL).exists() and has_adapters(module):
+            trained = on_first_base(job, read_weights(str(file), str(file)))
+        elif file.exists():
+            module.load_state_dict(read_weights(str(file), str(file)))
+            trained = building.unwrapped(module).eval()
+    return Result(trained, read_metrics(path), json.loads((path / folder.SUMMARY).read_bytes()), path, job.config)
 
 
 def _saved_module(job: Job) -> nn.Module:

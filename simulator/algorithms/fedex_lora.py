@@ -8,15 +8,14 @@ has missed as factors, or whole if that is smaller.
 Departure: the mean is by samples held, unless aggregator.weighting=uniform.
 """
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from simulator import Algorithm, ConfigError, Federation, Pack, SetupContext, State, Update, derived, option, require
-from simulator.algorithms.adapters import Adapter, adapters_of
+from simulator import Algorithm, Federation, Pack, SetupContext, State, Update, derived, option
+from simulator.algorithms.adapters import Adapter, adapters_of, check_merging
 
 
 @option("algorithm=fedex_lora")
@@ -28,16 +27,7 @@ class FedExLora(Algorithm):
     refuses |= dict.fromkeys(("deadline", "over_selection"), "sends residuals, which the server doesn't foresee")
 
     def fitted(self, context: SetupContext) -> Algorithm:
-        adapters, parameter = adapters_of(context.module, self.name), context.module.get_parameter
-        layers = Counter(id(own) for layer in context.module.modules() for own in layer.parameters(recurse=False))
-        for each in adapters:
-            if layers[id(parameter(each.base))] > 1:
-                raise ConfigError(
-                    f"algorithm={self.name}: adds to the frozen {each.base}, which another layer shares and would "
-                    "change with it. Untie that weight, or leave its layer without an adapter"
-                )
-            fits = parameter(each.a).requires_grad and not parameter(each.base).requires_grad
-            require(fits, "algorithm", self.name, f"given a model in which {each.base} is frozen, and its A is not")
+        check_merging(context.module, adapters := adapters_of(context.module, self.name), self.name)
         return replace(self, adapters=adapters)
 
     def round(self, fed: Federation, state: State) -> State:
@@ -58,5 +48,5 @@ class FedExLora(Algorithm):
         for each in self.adapters:
             a, b = (out["updates"][name].to(fed.device) - out["update"][name] for name in (each.a, each.b))
             residual = each.scale * torch.einsum("kor,kri->oi", b * shares.view(-1, 1, 1), a)
-            residuals[each.base] = residuals.get(each.base, 0) + (residual.T if each.is_transposed else residual)
+            residuals[each.base] = residuals.get(each.base, 0) + each.oriented(residual)
         return fed.add_to_frozen(fed.step(state, out["update"]), residuals) | {"terms": terms + len(cohort) - 1}

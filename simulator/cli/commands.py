@@ -15,9 +15,11 @@ from simulator.cli.launchers import Launcher
 from simulator.components.privacy import Gaussian
 from simulator.config import saved
 from simulator.config.config import Config, to_dict
+from simulator.data.columns import Tree
+from simulator.data.sources.conversations import marked
 from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
 from simulator.job.compatibility import check_command
-from simulator.job.data import read_source, split
+from simulator.job.data import read_source, reader_of, split
 from simulator.job.identity import keeping_identity
 from simulator.job.job import Job
 from simulator.job.loop import probe_checkpoint, run_rounds, score_checkpoint, try_early_stop
@@ -125,6 +127,9 @@ def show_data(config: Config, out: Path | None) -> None:
     finally:
         for line in notes:
             say(line)
+    if (tokenizer := getattr(reader_of(config), "tokenizer", None)) and "template" in data.encoding:
+        ((x,), (y,)) = (own[data.rows[:1]] for own in (data.x, data.target) if isinstance(own, Tree))
+        say(f"a training sample, with its scored tokens in [[ ]]:\n{marked(tokenizer, x, y)}\n")
     show_split(data, sizes, out or config.folder or folder.new_folder("data"))
 
 

@@ -21,6 +21,7 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack study NAME|FILE [KEY=VALUE ...]     tune and run all the methods of a study, and write its report
        fedstack eval RUN_DIR [KEY=VALUE ...]        score a run's saved model, changing nothing
        fedstack predict RUN_DIR FILE [--out FILE]   apply a run's model to rows, texts or pictures
+       fedstack predict RUN_DIR --prompt TEXT       let a run's language model answer
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
@@ -77,8 +78,11 @@ def _command(arguments: list[str]) -> int:
         parser.error(f"{name} takes no --multirun")
     if options.out and name not in ("study", "predict", "detect", "data"):
         parser.error("--out is for report, study, predict, detect and data; run_dir says where a run's results go")
-    if options.client is not None and name != "predict":
-        parser.error("--client is for predict")
+    for option in ("client", "prompt"):
+        if getattr(options, option) is not None and name != "predict":
+            parser.error(f"--{option} is for predict")
+    if options.out and options.prompt is not None:
+        parser.error("--out is for a FILE; the answer to --prompt is printed")
     if options.config_name and name in (*ON_A_CHECKPOINT, "repeat", "list", "doctor"):
         parser.error(f"{name} takes no --config-name")
     if name == "list":
@@ -88,8 +92,8 @@ def _command(arguments: list[str]) -> int:
     files = [word for word in words[2:] if name in ("predict", "detect") and ("=" not in word or os.path.exists(word))]
     if name == "detect" and not files:
         parser.error("detect needs an IMAGE, or a folder of them")
-    if name == "predict" and len(files) != 1:
-        parser.error("predict needs one FILE, or a folder of pictures")
+    if name == "predict" and len(files) + (options.prompt is not None) != 1:
+        parser.error("predict needs one FILE, or a folder of pictures, or --prompt")
     words = [*words[:2], *(word for word in words[2:] if word not in files)]
     if not ("LOCAL_RANK" in os.environ or options.config_dir or options.config_name):
         spelling.check(words)
@@ -97,7 +101,7 @@ def _command(arguments: list[str]) -> int:
     with contextlib.nullcontext() if "torch" in sys.modules else importing():
         from simulator.cli import commands, doctor
         from simulator.cli.launchers import Launcher, launch
-        from simulator.cli.predict import detect, predict_file
+        from simulator.cli.predict import detect, predict_file, predict_prompt
         from simulator.cli.sweeps.study import run_study
         from simulator.cli.sweeps.sweep import run_sweep, sweeping
         from simulator.config import plugins, saved
@@ -120,6 +124,8 @@ def _command(arguments: list[str]) -> int:
             launcher.once(lambda: commands.show_data(config, options.out))
         elif name == "detect":
             launcher.once(lambda: detect(config, _path(words[1]), list(map(_path, files)), options.out))
+        elif options.prompt is not None:
+            launcher.once(lambda: predict_prompt(config, _path(words[1]), options.prompt, options.client))
         elif name == "predict":
             launcher.once(lambda: predict_file(config, _path(words[1]), _path(files[0]), options.client, options.out))
         elif name in ON_A_CHECKPOINT:
@@ -196,6 +202,7 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=_path, metavar="DIR", help="where predict, detect and data write, or a study its report"
     )
     parser.add_argument("--client", metavar="ID", help="predict with this client's own model")
+    parser.add_argument("--prompt", metavar="TEXT", help="predict for this one text")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     parser.add_argument("-cp", "--config-path", dest="config_dir", help=argparse.SUPPRESS)  # Hydra's other name.
     parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config, in that folder or here")

@@ -37,6 +37,10 @@ def predictions_of(config: Config, run: Path, rows: Any, client: object) -> Pred
     return found
 
 
+def predict_prompt(config: Config, run: Path, prompt: str, client: str | None) -> None:
+    say(str(predictions_of(config, run, [prompt], client).values[0]))
+
+
 def predict_file(config: Config, run: Path, file: Path, client: str | None, out: Path | None) -> None:
     """A CSV table with a row for each sample, in the file's order."""
     if out and out.exists():

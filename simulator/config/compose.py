@@ -39,6 +39,8 @@ def compose(overrides: list[Override], base: Values | None = None) -> Values:
     for override in overrides:
         if not _selects(override):
             _apply(values, override)
+    if values["model"]["name"] != base["model"]["name"] and base["local"] == _built_in(None)["local"]:
+        _suit_local(values, {override.key for override in overrides})
     return dict(resolved_but_secrets(values))
 
 
@@ -142,6 +144,14 @@ def _imply_task(values: Values) -> None:
     algorithm, data = (GROUPS[group][values[group]["name"]] for group in ("algorithm", "data"))
     if task := getattr(algorithm, "task", None) or (values["task"]["name"] == "auto" and data.task):
         _choose(values, "task", task)
+
+
+def _suit_local(values: Values, typed: set[str]) -> None:
+    """A model may bring its own defaults for local training. Its learning rate goes with its optimiser."""
+    usual = GROUPS["model"][values["model"]["name"]].usual_local(values["model"])
+    if values["local"]["optimizer"] == "sgd" and typed & {"local.optimizer", "local.momentum"}:
+        typed |= {"local.optimizer", "local.lr"}
+    values["local"] |= {key: value for key, value in usual.items() if not typed & {"local", f"local.{key}"}}
 
 
 def _apply(values: Values, override: Override) -> None:

@@ -15,5 +15,6 @@ OPERATIONAL |= {"device", "device_list", "nprocs", "profile", "label", "note", "
 NUMERICS = {"threads", "engine", "pack_size", "capture", "kernels", "deterministic", "local.fused"}
 
 FREE_ON_RESUME = OPERATIONAL | {"rounds", "eval", "probe", "early_stop.patience", "data.path", "system.trace"}
+FREE_ON_RESUME |= {"model.revision"}  # The hash of its files is compared.
 WARNED_ON_RESUME = NUMERICS | {"precision", "precision.loss_scale", "precision.opt_level"}
 IGNORED_IN_REPORTS = OPERATIONAL | NUMERICS | {"eval.every", "eval.metrics"}

@@ -21,6 +21,8 @@ class Language:
     """The most tokens that it takes."""
     start: int | None
     """If it has an encoder and a decoder, the token with which the decoder begins."""
+    labels: tuple[str, ...] = ()
+    """The names of its outputs, if it is a classifier."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ def federate(
     if source.has_cut_val:
         reader = replace(reader, val_fraction=0.0)
     if partition.by_label and len(labels) == 1 and first.target is not None:
-        raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity")
+        more = ", or name a column to skew by in data.label" if "template" in source.encoding else ""
+        raise ConfigError(f"partition={partition.name}: data={reader.name} has no labels to skew; try quantity{more}")
     if first.client is not None and not isinstance(partition, Natural | FromFile):
         notes.info(f"partition={partition.name} ignores the data's own clients; partition=natural keeps them")
     if reader.val_fraction and "val" in splits:

@@ -29,6 +29,12 @@ class Layout:
         self.parameters = list(parameters)
         self.buffers = [name for name in tensors if name not in parameters]
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.frozen = {
+            name: getattr(getattr(p, "quant_state", None), "shape", p.shape)
+            for name, p in module.named_parameters()
+            if name not in parameters
+        }
+        """The shapes of the other parameters, as they are before any quantising. An update may be for those too."""
         self.sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
         self._places: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in tensors}
         known = {id(tensor): name for name, tensor in tensors.items()}

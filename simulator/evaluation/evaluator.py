@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simulator import randomness
-from simulator.choices import NotNegative, Whole
+from simulator.choices import Count, NotNegative, Whole
 from simulator.engine.weights import Weights, moved, times
 from simulator.errors import Diverged, needs_memory, require
 from simulator.evaluation.dissimilarity import dissimilarity
@@ -27,6 +27,7 @@ from simulator.runtime.memory import bounded_heap
 from simulator.tasks.classification import labelled_rows
 from simulator.tasks.pooled_scores import pooled_scores
 from simulator.tasks.task import OUTPUT, Measure, lower_is_better
+from simulator.tasks.text_scores import TEXT_SCORES
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,11 @@ class EvalConfig:
     every: Whole
     metrics: tuple[str, ...]
     finetune: Finetune
+    answer_tokens: Count
 
     @property
     def pooled(self) -> list[str]:
-        return [name for name in self.metrics if name != "dissimilarity"]
+        return [name for name in self.metrics if name not in ("dissimilarity", *TEXT_SCORES)]
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Scores:
     by_client: ByClient
     model: Weights | None
     """The global model."""
+    outputs: dict[str, tuple[np.ndarray, np.ndarray]]
+    """If they are kept: for each split, some rows and their outputs, by the personal models if there are any."""
 
 
 class Evaluator:
@@ -102,6 +106,7 @@ class Evaluator:
             found = (models.scores or usual)(called, x, y)
             return {name: values for name, values in found.items() if name != OUTPUT or self._keeps_outputs}
 
+        self._outputs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         by_client: ByClient = {}
         own: ByClient = {}
         model: Weights | None = models.shared
@@ -121,7 +126,10 @@ class Evaluator:
             unseen = self._score_clients(data.unseen, Models(model), measure)[0]
 
         headline = fed.trainer.task.headline
-        personal = "" if fed.trainer.task.mixes_samples else headline  # All of the user's own scores count.
+        # All of the user's own scores count.
+        personal = (
+            ("",) if fed.task.mixes_samples else (headline, *TEXT_SCORES, *["loss"] * fed.data.has_ragged_targets)
+        )
         for prefix, scores in (("personal/", seen), ("unseen/personal_", unseen)):
             for key, (_, values) in scores.items():
                 if (name := _personal_name(key, personal)) and len(values):
@@ -144,7 +152,7 @@ class Evaluator:
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise self._diverged(f"{name} is {value}")
-        return Scores(metrics, by_client, model)
+        return Scores(metrics, by_client, model, self._outputs)
 
     def _diverged(self, what: str) -> Diverged:
         if not self._fed.round:
@@ -174,7 +182,7 @@ class Evaluator:
             else:
                 values = {name: end_to_end([each[name] for each in found])[:, None] for name in found[0]}
                 scored = Scored.of_chunks(owner, np.ones(len(owner), int), values)
-            self._check_outputs(scored, split)
+            self._keep_outputs(scored, split, rows)
             # Clients that only have validation data are there to validate.
             unseen = np.isin(scored.owners, fed.data.unseen if split == "test" else fed.data.set_aside)
             for prefix, chosen in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
@@ -192,9 +200,11 @@ class Evaluator:
             groups = np.split(order, np.flatnonzero(np.diff(owner[order])) + 1)
         return [chunk for rows in groups for chunk in in_chunks(rows, self._fed.splits.chunk)]
 
-    def _check_outputs(self, scored: Scored, split: str) -> None:
-        if scored.outputs is not None and not np.isfinite(scored.outputs).all():
-            raise self._diverged(f"the model's {split} outputs are not finite")
+    def _keep_outputs(self, scored: Scored, split: str, rows: np.ndarray) -> None:
+        if scored.outputs is not None:
+            if not np.isfinite(scored.outputs).all():
+                raise self._diverged(f"the model's {split} outputs are not finite")
+            self._outputs.setdefault(split, (rows, scored.outputs))
 
     def _score_clients(
         self, clients: np.ndarray, models: Models, measure: Measure
@@ -236,8 +246,9 @@ class Evaluator:
         for split in measured:
             if parts := [each for own in everyones for each in own[split]]:
                 scored = Scored.joined(parts)
-                self._check_outputs(scored := scored[np.argsort(scored.owners, kind="stable")], split)
+                scored = scored[np.argsort(scored.owners, kind="stable")]
                 rows = np.concatenate(fed.splits.rows_of_each(split, np.unique(scored.owners)))
+                self._keep_outputs(scored, split, rows)
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
                 pooled |= {prefix + name: value for name, value in self._summary.further(scored, split, rows).items()}
                 by_client |= self._summary.by_client(scored, split, rows)
@@ -249,9 +260,9 @@ def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:
     return {name: (clients[masks[name]], values[masks[name]]) for name, (clients, values) in scores.items()}
 
 
-def _personal_name(key: str, headline: str) -> str | None:
+def _personal_name(key: str, endings: tuple[str, ...]) -> str | None:
     """`test/accuracy` is reported for each client as `accuracy`, and `val/accuracy` as `val_accuracy`."""
     split, _, score = key.partition("/")
-    if "/" in score or not score.endswith(headline):
+    if "/" in score or not score.endswith(endings):
         return None
     return score if split == "test" else f"{split}_{score}"

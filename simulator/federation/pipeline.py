@@ -170,8 +170,8 @@ class UpdateReducer:
 
     def _split(self, update: Update) -> tuple[Weights, Weights]:
         """Its parameters, which become the `names`, and its buffers."""
-        buffers = _weights_in(update)
-        self.names = [name for name in self._resources.trainer.layout.parameters if name in buffers]
+        buffers, layout = _weights_in(update), self._resources.trainer.layout
+        self.names = [name for name in (*layout.parameters, *layout.frozen) if name in buffers]
         return {name: buffers.pop(name).detach() for name in self.names}, buffers
 
     def _altered(self, pack: Pack, parameters: Weights) -> Weights:
@@ -224,8 +224,10 @@ class UpdateReducer:
             context.metrics["privacy/clip"] = clip
             context.state["clip"] = privacy.next_clip(clip, votes, expected, context.rng)
         deviation, noised = privacy.update_multiplier(expected) * clip, {}
-        for name in self.names or filter(self._workload.shares, layout.parameters):
-            noise = torch.as_tensor(rng.standard_normal(layout.shapes[name], np.float32)) * deviation
+        frozen = [name for name in layout.frozen if name in (self._workload.shared or ())]
+        self.names = self.names or [*filter(self._workload.shares, layout.parameters), *frozen]
+        for name, shape in self._shapes.items():
+            noise = torch.as_tensor(rng.standard_normal(shape, np.float32)) * deviation
             noised[name] = update.get(name, 0) + to_device(noise, resources.device) / expected
         return noised
 
@@ -257,7 +259,10 @@ class UpdateReducer:
 
     @property
     def _shapes(self) -> dict[str, torch.Size]:
-        return {name: self._resources.trainer.layout.shapes[name] for name in self.names or ()}
+        layout = self._resources.trainer.layout
+        return {
+            name: layout.shapes[name] if name in layout.shapes else layout.frozen[name] for name in self.names or ()
+        }
 
     def _unflattened(self, flat: Tensor) -> Weights:
         shapes = self._shapes

@@ -19,8 +19,9 @@ FROZEN = "frozen weights"
 def server_step(server: Server, layout: Layout, state: State, update: Weights, key: str) -> State:
     """For the weights under `key` that are in `update`. Parameters go through the server's optimiser; buffers don't."""
     model, own = state[key], "server" if key == "model" else f"server of {key}"
-    parameters = {name: model[name] for name in layout.parameters if name in update}
-    before = state[own] if own in state else server.init({name: model[name] for name in layout.parameters})
+    held = {name: model[name] for name in (*layout.parameters, *layout.frozen) if name in model}
+    parameters = {name: weight for name, weight in held.items() if name in update}
+    before = state[own] if own in state else server.init(held)
     change, kept = server.step({name: update[name] for name in parameters}, before, parameters)
     return {**state, key: plus(model, update | change), own: kept}
 

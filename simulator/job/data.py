@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from simulator.choices import Custom
 from simulator.components.dp_sgd import DpSgd
 from simulator.components.privacy import Gaussian
 from simulator.config.config import Config
@@ -20,7 +19,7 @@ from simulator.data import channels, private
 from simulator.data.description import with_classes
 from simulator.data.federated import FederatedData, hash_of
 from simulator.data.partitions.partition import Auto
-from simulator.data.reader import OwnData
+from simulator.data.reader import OwnData, Reader
 from simulator.data.samples import Purpose, Source
 from simulator.data.sources.csv import Csv
 from simulator.data.splitting import federate
@@ -129,11 +128,12 @@ def read_source(
     trained: Trained | None = None,
 ) -> tuple[Config, Source]:
     """The source, and the config with the task and the partition that it implies."""
-    reader, task, partition = config.data, config.task, config.partition
+    config = replace(config, model=config.model.located())
+    reader, task, partition, language = reader_of(config), config.task, config.partition, config.model.language
     is_private = config.privacy.adds_noise and not reader.public
     encoding = trained.description.encoding if trained else {}
     count_inputs = functools.cache(config.model.count_inputs)
-    purpose = Purpose(count_inputs, mends_data, task.name, encoding, is_private, config.model.takes_ids)
+    purpose = Purpose(count_inputs, mends_data, task.name, encoding, is_private, config.model.takes_ids, language)
     source = replace(sources.read(reader, purpose) if sources else reader.read(purpose), purpose=purpose)
     classes = reader.classes if isinstance(reader, OwnData) else None
     source = reader.unified(source) if isinstance(reader, OwnData) else source
@@ -146,9 +146,20 @@ def read_source(
         source = with_classes(source, list(classes), "data.classes")
     if trained and "train" in source.splits:
         source = reuse.with_trained_classes(source, trained.description, bool(config.rounds), notes)
+    if language and source.task == "classification":
+        own = {str(name).lower(): str(name) for name in source.class_labels()}
+        if sorted(own) == sorted(theirs := [name.lower() for name in language.labels]):
+            source = replace(source, order=tuple(own[name] for name in theirs))
     if isinstance(partition, Auto):
         partition = partition.chosen(any(samples.client is not None for samples in source.splits.values()))
-    return replace(config, task=task, partition=partition), source
+    return replace(config, task=task, partition=partition, model=config.model.for_task(source.task)), source
+
+
+def reader_of(config: Config) -> Reader:
+    """Texts go through a published model's own tokenizer, unless another is named."""
+    if (language := config.model.language) and getattr(config.data, "tokenizer", "") is None:
+        return replace(config.data, tokenizer=language.tokenizer)  # type: ignore[call-arg]
+    return config.data
 
 
 def split(config: Config, source: Source, notes: Notes, trained: Trained | None = None) -> FederatedData:
@@ -159,7 +170,7 @@ def split(config: Config, source: Source, notes: Notes, trained: Trained | None 
         if trained:
             data, is_scaled = reuse.for_first_weights(data, config, trained, notes)
         if source.purpose.is_private:
-            private.check_sizes(data, config.model.is_built_in or isinstance(config.model, Custom))
+            private.check_sizes(data, config.model.language is None)
             private.check_classes(data, source, isinstance(config.privacy, DpSgd), notes)
             data = private.without_clients_facts(data, source, reader, not is_scaled, notes)
         if isinstance(reader, Columns) and reader.scaling and source.columns:

@@ -162,6 +162,8 @@ def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str 
         return f"algorithm={config.algorithm.name} trains one model under DDP"
     if config.engine == "serial":
         return "engine=serial trains with a torch optimiser"
+    if getattr(config.model, "packs", False):
+        return "each batch's texts are packed end to end, which saves more"
     if config.precision.serial_because:
         return config.precision.serial_because
     if config.local.fused:

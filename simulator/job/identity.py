@@ -5,8 +5,6 @@ Only what both sides have is compared, so a run that recorded less does not turn
 """
 
 import contextlib
-import functools
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +17,9 @@ from simulator.config.keys import PATHS
 from simulator.errors import ConfigError
 from simulator.job.code import code_hashes
 from simulator.job.states import State
+from simulator.models.language.published import hash_of_file
 
+PUBLISHED = "the pretrained model"
 PART_OF_THE_DATA = ("partition.path", "system.trace")
 """Reports go by these files' hashes too. A run that goes on compares them with its data."""
 
@@ -51,7 +51,9 @@ class Identity:
     def changes_since(self, saved: "Identity") -> list[str]:
         edited = [name for name, now in self.code.items() if not saved.code.get(name, now).endswith(now)]
         edited = [name for name in edited if name not in PART_OF_THE_DATA]
-        changes = [f"the {'content' if name in PATHS else 'code'} of {name} has changed" for name in edited]
+        changes = [
+            f"the {'content' if name in (*PATHS, PUBLISHED) else 'code'} of {name} has changed" for name in edited
+        ]
         for name, now in self.states.items():
             was = saved.states.get(name, now)
             if not was["hash"].endswith(now["hash"]):
@@ -119,15 +121,5 @@ def _file_hashes(config: Config) -> dict[str, str]:
         section, last = place(values, key)
         with contextlib.suppress(OSError):
             if isinstance(section.get(last), str) and (file := Path(section[last]).expanduser()).is_file():
-                facts = file.stat()
-                hashes[key] = _hash_of_file(file.resolve(), facts.st_ino, facts.st_size, facts.st_ctime_ns)
-    return hashes
-
-
-@functools.cache
-def _hash_of_file(file: Path, *version: int) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as opened:
-        while block := opened.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()[:8]
+                hashes[key] = hash_of_file(file)[:8]
+    return hashes | ({PUBLISHED: own} if (own := config.model.published_hash) else {})

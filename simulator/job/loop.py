@@ -15,18 +15,21 @@ from simulator.evaluation.evaluator import Evaluator, Models, Scores
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN
 from simulator.federation.stats import CLOCK
+from simulator.job.adapter_files import has_adapters, save_adapters
 from simulator.job.identity import users_objects
 from simulator.job.job import Job
 from simulator.job.limits import model_advice, round_advice
 from simulator.job.runner import Runner
 from simulator.job.steering import Steering
+from simulator.models.building import saved_state
 from simulator.models.parts import find_head, input_of
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, counted
+from simulator.runs.answers import save_answers
 from simulator.runs.callbacks import CallbackFailed, Callbacks
 from simulator.runs.checkpointer import Checkpointer
 from simulator.runs.early_stop import EarlyStopState
-from simulator.runs.folder import CHECKPOINTS, MODEL, PERSONAL, PROFILE
+from simulator.runs.folder import ANSWERS, CHECKPOINTS, MODEL, PERSONAL, PROFILE
 from simulator.runs.migrate import REVISION
 from simulator.runs.personal import save_personal
 from simulator.runs.writer import Metrics, RunWriter
@@ -217,9 +220,20 @@ class _Training:
         if scores.model is not None:
             fed.trainer.layout.load(scores.model)
             module = fed.trainer.module
-        results = module, fed.data, scores.by_client, fed.pipeline.attackers
+        changed = self._runner.state.get(FROZEN, {}).keys() | self._job.model.names
+        weights = None if module is None else saved_state(module, changed)
+        results = weights, fed.data, scores.by_client, fed.pipeline.attackers
         fed.group.together(lambda: writer.results(*results) if writer else None, interruptible=False)
         save_personal(self._folder / PERSONAL, fed, models)
+        fed.group.together(lambda: None, interruptible=False)  # All clients' files are there.
+
+        def save_for_users() -> None:
+            if answering := getattr(fed.task, "answering", None):
+                save_answers(self._folder / ANSWERS, answering, fed.data, scores.outputs)
+            if has_adapters(fed.trainer.module):
+                save_adapters(self._job, self._folder, None if scores.model is None else weights)
+
+        fed.group.together(save_for_users if writer else lambda: None, interruptible=False)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
         """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""

@@ -1,7 +1,9 @@
 """A job's model: built for its data, tried on a few samples, and given its first weights."""
 
 import contextlib
+import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,15 +31,18 @@ from simulator.job.data import Population, fit_channels, settle
 from simulator.job.forward_state import check_stateless
 from simulator.job.inputs import fitted_to_inputs
 from simulator.job.labels import with_old_positive
+from simulator.job.language import check_texts, with_answers, with_packing
 from simulator.job.outputs import fitted_to_outputs, output_of_trained, with_whole_outputs
 from simulator.job.privacy import calibrate_privacy, check_dp_sgd
 from simulator.job.resume import PreviousRun
 from simulator.models import building
 from simulator.models.architecture import CustomModel, WithArguments, takes_integers
 from simulator.models.arguments import check_for_built_in
-from simulator.models.modes import hold_modes
+from simulator.models.modes import hold_modes, turn_dropout_off
+from simulator.models.networks.huggingface import Transformers
 from simulator.models.outputs import hand_over
 from simulator.models.tying import tie, untie
+from simulator.models.unpacking import unpacker_of
 from simulator.notes import Notes
 from simulator.runs.checkpointer import model_tensors
 from simulator.runs.checkpoints import Checkpoint
@@ -53,6 +58,13 @@ class FirstModel:
     """Of its layers."""
     classes: int
     """What it was built for."""
+    reference: np.ndarray
+    """The `tensors` that the run began with, if its task compares with those."""
+
+    @property
+    def names(self) -> set[str]:
+        length = int.from_bytes(self.tensors[:8].tobytes(), "little")
+        return set(json.loads(self.tensors[8 : 8 + length].tobytes()))
 
 
 @dataclass(frozen=True)
@@ -75,14 +87,18 @@ def set_up_model(
     """Also gives the task and the data as they fit the model."""
     classes, config = population.data.outputs, with_whole_outputs(_of_its_revision(config, previous))
     module, data = fit_channels(config, population.data, _fitted_module, notes)
-    first = FirstModel(_saved(module), building.model_hash(module), classes)
+    first = FirstModel(_saved(module), building.model_hash(module), classes, np.zeros(0, np.uint8))
     config, data = fitted_to_inputs(config, module, data, notes)
+    config = with_packing(config, module, data, some_samples(config, data, trial.SAMPLES)[0], notes)
+    if config.model.language and not (getattr(config.model, "packs", False) or unpacker_of(module)):
+        module = restore_model(config, data, first)
     idle: dict[str, object] = {}
     algorithm = fitted_algorithm(config, data, module, notes, idle)
     if previous and (checkpoint := previous.checkpoint):
         resume.check_same_data(population.with_data(data).fingerprint(), data, previous, notes)
         data = _as_it_was_trained(config, data, checkpoint, notes)
     config = replace(config, task=replace(config.task.fitted(data), advice=config.task.advice_for(data)))
+    config = with_answers(config, module, data)
     compatibility.check_watchers(config, data, notes)
     planner = Planner(data, config.local, skips_single=smallest_batch(module, config.task) > 1)
     compatibility.check_model(config, data, population.has_clients, planner.skips_single)
@@ -130,29 +146,42 @@ def _as_it_was_trained(config: Config, data: FederatedData, checkpoint: Checkpoi
 
 def load_first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint | None, notes: Notes) -> FirstModel:
     """Only after the trial, so that its verdict is the same at every start of a run."""
+    tensors = _first_weights(config, model, checkpoint, notes)
+    if not config.task.has_reference:
+        return replace(model.first, tensors=tensors)
+    reference = _first_weights(config, model, None, Notes()) if checkpoint else tensors
+    return replace(model.first, tensors=tensors, reference=reference)
+
+
+def _first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint | None, notes: Notes) -> np.ndarray:
     if not (checkpoint or config.init_weights is not None or config.model.is_pretrained):
-        return model.first
+        return model.first.tensors
+    given: Collection[str] = ()
     module = restore_model(config, model.planner.data, model.first)
     if checkpoint:
-        if untied := building.load_checkpoint(module, model_tensors(checkpoint), f"checkpoint {checkpoint.path}"):
+        if untied := building.load_checkpoint(
+            module, given := model_tensors(checkpoint), f"checkpoint {checkpoint.path}"
+        ):
             notes.warn(
                 f"this run trained {untied[0]} apart from the weight whose memory it shares. "
                 "It now takes that weight's values, so the scores change; start a new run for sound ones"
             )
     elif config.init_weights is not None:
-        building.load_weights(module, config.init_weights, picked(model.x, slice(3)), notes)
+        given = building.load_weights(module, config.init_weights, picked(model.x, slice(3)), notes)
     else:
         config.model.load_pretrained(module)
-    return replace(model.first, tensors=_saved(module))
+    return _saved(module, given)
 
 
 def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
     chosen = config.model
-    if (data.inputs and not data.is_joined) or data.padding is not None:
+    if (data.inputs and not data.is_joined) or data.padding is not None or chosen.language:
         chosen = WithArguments(chosen, data.inputs, data.padding, name=chosen.name)
     algorithm = config.algorithm.build()
     architecture = config.task.architecture(algorithm.architecture(chosen))
     module = building.build(architecture, data.sample_shape, classes, config.seed)
+    if not config.task.has_dropout:
+        turn_dropout_off(module)
     algorithm.change_module(untie(module))  # It may freeze or replace a parameter by any of its names.
     return hand_over(tie(hold_modes(module)), config.task.output)
 
@@ -186,7 +215,8 @@ def fitted_algorithm(
 def restore_model(config: Config, data: FederatedData, first: FirstModel) -> nn.Module:
     module = build_model(config, data, first.classes)
     building.try_out(module, some_samples(config, data, 3)[0])
-    building.fill(building.every_tensor(module), safetensors.torch.load(first.tensors.tobytes()), "its first build")
+    tensors = safetensors.torch.load(first.tensors.tobytes())
+    building.fill(building.every_tensor(module, tensors), tensors, "its first build")
     return module
 
 
@@ -212,6 +242,9 @@ def _usual_size(data: FederatedData) -> float:
 
 def _fitted_module(config: Config, data: FederatedData, notes: Notes) -> tuple[nn.Module, FederatedData]:
     """The module, and the data in the form that it takes."""
+    if isinstance(config.model, Transformers):
+        check_texts(config.model, data)
+        data = replace(data, pads_to="bucket")
     if data.inputs and config.model.is_built_in and not data.inputs.collate:
         check_for_built_in(data.inputs)
         if len(data.inputs.leaves) > 1:
@@ -259,6 +292,8 @@ def _with_integers(config: Config, data: FederatedData, module: nn.Module) -> Fe
     return exact
 
 
-def _saved(module: nn.Module) -> np.ndarray:
-    tensors = {name: tensor.detach().contiguous().clone() for name, tensor in building.every_tensor(module).items()}
+def _saved(module: nn.Module, kept: Collection[str] = ()) -> np.ndarray:
+    tensors = {
+        name: tensor.detach().contiguous().clone() for name, tensor in building.every_tensor(module, kept).items()
+    }
     return np.frombuffer(safetensors.torch.save(tensors), np.uint8)

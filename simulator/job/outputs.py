@@ -28,7 +28,8 @@ def with_whole_outputs(config: Config) -> Config:
 def fitted_to_outputs(config: Config, module: nn.Module, x: Tensors, y: Tensor, outputs: int, notes: Notes) -> Config:
     """The config whose task knows what `module` returns for `x`. The task needs so many `outputs`."""
     task, is_old = config.task, config.model.is_old
-    if not isinstance(task, Supervised) or not (task.needs_logits or task.has_users_loss):
+    may_give_chances = isinstance(task, Supervised) and task.needs_logits and not config.model.language
+    if not isinstance(task, Supervised) or not (may_give_chances or task.has_users_loss):
         return config
     hand_over(module, None)
     in_evaluation, in_training = (module.train(mode)(cloned(x)) for mode in (False, True))

@@ -1,6 +1,7 @@
 """A finished run's model, applied to raw rows, pictures or texts. It needs the run's folder, and not its data."""
 
-from collections.abc import Set
+import sys
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,18 @@ from torch import Tensor, nn
 from simulator.config.config import Config
 from simulator.data.description import Description
 from simulator.data.federated import FederatedData
+from simulator.data.files.decoding import read_text
 from simulator.data.inputs import Inputs, Leaf
+from simulator.data.sources.chat_forms import conversation_of
+from simulator.data.sources.conversations import Template, without_middle
+from simulator.data.sources.instructions import Dialogues
 from simulator.data.sources.raw import features_of
+from simulator.data.tables.records import MOST_BYTES, SUFFIXES, read_records
 from simulator.engine.batches.loader import Loader
 from simulator.errors import ConfigError
-from simulator.job.model import model_to_predict
+from simulator.job.data import reader_of
+from simulator.job.language import answering_of
+from simulator.job.model import build_model, model_to_predict
 from simulator.job.prepare import trained_of
 from simulator.job.resume import PreviousRun, continued_identity
 from simulator.models import building
@@ -48,14 +56,15 @@ def predict(config: Config, run: PreviousRun, rows: Any, client: object, notes: 
         raise ConfigError(f"{run.path}: was trained for {task.name}, which predicts no labels. Try fedstack {command}")
     continued_identity(config, run, notes)
     description = trained_of(run).description
-    x, names, last = features_of(rows, config.data, description.encoding, description.sample, notes)
+    config = replace(config, model=config.model.located("cpu").for_task(task.takes))
+    if isinstance(reader := reader_of(config), Dialogues):
+        return _answers(config, reader, run, description, rows, client, notes)
+    x, names, last = features_of(rows, reader, description.encoding, description.sample, notes)
     data = _as_data(x, description)
     module = model_to_predict(config, data, run)
     size = int(np.clip(VALUES_A_BATCH // np.prod(x.shape[1:]), 1, LARGEST_BATCH))
     loader = Loader(data, torch.device("cpu"))
-    wanted = module.state_dict(keep_vars=True)
-    building.fill(wanted, _weights(run.path, wanted.keys(), client, notes), str(run.path / folder.MODEL))
-    module.eval()
+    _load(module, run.path, client, notes)
     with torch.no_grad():
         batches = (batch for batch, _ in loader.chunks(data.rows, size))
         outputs = [
@@ -63,6 +72,48 @@ def predict(config: Config, run: PreviousRun, rows: Any, client: object, notes: 
             for start, batch in zip(range(0, len(x), size), batches, strict=True)
         ]
     return _decoded(torch.cat(outputs), task.name, data, description)._replace(names=names)
+
+
+def _answers(
+    config: Config,
+    reader: Dialogues,
+    run: PreviousRun,
+    description: Description,
+    rows: Any,
+    client: object,
+    notes: Notes,
+) -> Predictions:
+    """`rows` are a prompt, several, or a file of them. Each may also be a record or a list of messages."""
+    language = config.model.language
+    template = Template(str(reader.tokenizer), reader.template, bool(language and language.start is not None))
+    if isinstance(rows, Path) and rows.suffix.lower() in SUFFIXES:
+        asked = [reader.conversation(*each, is_asked=True) for each in read_records(rows)]
+    else:
+        rows = list(filter(str.strip, read_text(rows, MOST_BYTES).split("\n"))) if isinstance(rows, Path) else rows
+        asked = [
+            reader.conversation(f"prompt {number}", row, True)
+            if isinstance(row, Mapping)
+            else conversation_of({"prompt": row}, (), None, True)
+            for number, row in enumerate([rows] if isinstance(rows, str | Mapping) else rows, 1)
+        ]
+    room = (language and language.longest) or sys.maxsize
+    texts = template.tokens([["".join(template.texts(own.messages))] for own in asked])
+    prompts = [
+        without_middle(own, reader.length or max(room - config.eval.answer_tokens, room // 2)) for (own,) in texts
+    ]
+    module = building.unwrapped(build_model(config, _as_data(np.zeros((1, 1), int), description, False), 0))
+    (answering := answering_of(config, description.encoding, "predict")).check(module, "predict")
+    _load(module, run.path, client, notes)
+    batches = (
+        prompts[start : start + config.local.batch_size] for start in range(0, len(prompts), config.local.batch_size)
+    )
+    answers = [answering.text(own) for batch in batches for own in answering.answers(module, batch)]
+    return Predictions(np.array(answers, object), None, [], None)
+
+
+def _load(module: nn.Module, run: Path, client: object, notes: Notes) -> None:
+    weights = _weights(run, building.saved_state(module).keys(), client, notes)
+    building.fill(building.saved_state(module.eval(), weights), weights, str(run / folder.MODEL))
 
 
 def _weights(run: Path, names: Set[str], client: object, notes: Notes) -> dict[str, Tensor]:
@@ -83,12 +134,12 @@ def _weights(run: Path, names: Set[str], client: object, notes: Notes) -> dict[s
     return whole
 
 
-def _as_data(x: Any, description: Description) -> FederatedData:
+def _as_data(x: Any, description: Description, is_named: bool = True) -> FederatedData:
     sample, numbers = description.sample, np.arange(len(x))
     data = FederatedData(
         x, 0 * numbers, numbers, np.array([0, len(x)]), {}, np.array(description.classes), numbers[:1], None
     )
-    inputs = Inputs((Leaf(tuple(sample["argument"]), (), "float"),)) if sample["argument"] else None
+    inputs = Inputs((Leaf(tuple(sample["argument"]), (), "float"),)) if sample["argument"] and is_named else None
     facts = {key: sample[key] for key in ("outputs", "keep_integers", "has_gaps", "padding")}
     return replace(data.with_scaling(description.scaling, "the model"), inputs=inputs, **facts)
 

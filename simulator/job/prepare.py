@@ -1,5 +1,6 @@
 """From a config to a job that trains or scores: all that can be loaded, checked and decided before any rank starts."""
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -48,6 +49,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
     made_by = continued_identity(config, previous, notes)
     torch.set_num_threads(config.threads)
     devices = Devices.find(config.device, config.device_list, notes)
+    config = replace(config, model=config.model.located(devices.kind))
     config.precision.check(devices)
     if config.nprocs != "auto":
         devices.check_room(config.nprocs)
@@ -57,7 +59,7 @@ def _prepare(config: Config, previous: PreviousRun | None, notes: Notes, sources
         population = build_population(config, source, notes, previous)
     splits = {name: samples.client is not None for name, samples in source.splits.items()}
     del source
-    with within_memory(host_memory(), limits.model_advice(config)):
+    with within_memory(sys.maxsize if config.model.language else host_memory(), limits.model_advice(config)):
         config, population, model = set_up_model(config, population, previous, notes)
     if previous:
         check_same_model(config, model.module, model.first.hash, previous, notes)

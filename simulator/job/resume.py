@@ -193,8 +193,11 @@ def continued_identity(config: Config, previous: PreviousRun | None, notes: Note
     if previous is None or not (record := previous.record):
         return now
     summary, saved = folder.summary_of(previous.path), Identity.read(record)
-    if previous.config is None:  # It is only scored, so the files that it began from don't matter.
-        saved = replace(saved, code={name: own for name, own in saved.code.items() if name not in PATHS})
+    if (
+        previous.config is None
+    ):  # It is only scored, so the files that it began from don't matter, unless for a reference.
+        past = {*PATHS} - {"init_weights" if config.task.has_reference else ""}
+        saved = replace(saved, code={name: own for name, own in saved.code.items() if name not in past})
     elif (fault := fault_of(previous.path, previous.config, summary)) and fault.is_certain:
         raise trained_wrongly(previous, fault.what)
     changes = now.changes_since(saved)

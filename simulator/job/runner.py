@@ -12,7 +12,7 @@ from torch import nn
 from simulator.choices import import_from
 from simulator.components.dp_sgd import DpSgd
 from simulator.custom import ComponentContexts, CustomComponent
-from simulator.engine.batches.chunks import Splits
+from simulator.engine.batches.chunks import LARGEST_CHUNK, Splits
 from simulator.engine.batches.loader import Loader
 from simulator.engine.route import Route
 from simulator.engine.serial import SerialTrainer
@@ -34,6 +34,7 @@ from simulator.job.compatibility import note_shared_batches
 from simulator.job.effects import Activity
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
+from simulator.job.reference import with_reference
 from simulator.models.building import try_out
 from simulator.notes import Notes
 from simulator.population.selection import Selection
@@ -55,6 +56,10 @@ class Runner:
         job.devices.platform.set_deterministic(config.deterministic)
         group.connect(device, config.timeout)
         group.together(lambda: config.precision.check_claimed(device, config.engine != "serial"), interruptible=False)
+        room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu", job.execution.pools_in_kernel)
+        if config.model.language:  # Its passes are bound by reading the weights, unless they take several texts.
+            room = max(room, config.local.batch_size)
+        population = population.with_data(with_reference(job, group, device, min(room, LARGEST_CHUNK)))
         module = job.module()
         first = Layout(module).copy()
         self.algorithm = fitted_algorithm(config, job.data, module, Notes())
@@ -69,7 +74,6 @@ class Runner:
         if job.checkpoint:
             trainer.route = Route.restored(job.checkpoint.manifest.get("route", {}))
             trainer.route.is_left &= not job.execution.is_chosen_anew
-        room = packing.samples_a_pass(job.execution.packer.cost, device.type == "cpu", job.execution.pools_in_kernel)
         parts = config.attack, population.attackers, config.compression, config.privacy, config.aggregator
         sampler = population.sampler
         self.fed = fed = (PrivateFederation if isinstance(config.privacy, DpSgd) else Federation)(
@@ -79,7 +83,7 @@ class Runner:
             planner=job.execution.planner,
             packer=job.execution.packer,
             trainer=trainer,
-            splits=Splits(job.data, trainer.loader, room),
+            splits=Splits(population.data, trainer.loader, room),
             clients=ClientStore(group, config.state_memory),
             group=group,
             stopwatch=Stopwatch(device),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from simulator import randomness
 from simulator.choices import LIVE, Choice, Custom, Reasons, locate, option
 from simulator.data.inputs import Inputs, Leaf
+from simulator.data.samples import Language
 from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError, one_line
 from simulator.models.arguments import Arguments, Signature, for_users
@@ -42,6 +43,32 @@ class Architecture(Choice, ABC):
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
         """A new module for samples of `shape`, which has no batch axis."""
 
+    @classmethod
+    def usual_local(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Given its own settings, the `local.*` ones that suit it better than the defaults."""
+        return {}
+
+    def located(self, device: str | None = None) -> "Architecture":
+        """With any files of its own at hand, for this kind of device."""
+        return self
+
+    @property
+    def language(self) -> Language | None:
+        """Of a published language model, once that is located."""
+        return None
+
+    @property
+    def published_hash(self) -> str | None:
+        """Of weights that a run keeps by name alone."""
+        return None
+
+    def for_task(self, task: str) -> "Architecture":
+        return self
+
+    def attach(self, module: nn.Module, unpacker: Unpacker) -> None:
+        """Let a new module be called with `x`."""
+        unpack_with(module, unpacker, self.by_size)
+
     def abridged(self, x: Tensors, y: Tensors) -> tuple[Tensors, Tensors]:
         """A part of each sample that is enough to try it on."""
         return x, y
@@ -49,7 +76,7 @@ class Architecture(Choice, ABC):
     def check_task(self, task: str) -> None:
         """Refuse data for a task that it is not made for."""
         made_for = {"next_token": "char_lstm or transformer", "text_detection": "ctpn", "segmentation": "unet"}
-        made_for["tagging"] = "huggingface or custom"
+        made_for |= dict.fromkeys(("tagging", "dpo"), "huggingface or custom")
         if advice := made_for.get(task):
             raise ConfigError(f"model={self.name}: is not for {task}; try model={advice}")
 
@@ -149,7 +176,7 @@ class WithArguments(Architecture):
         if self.padding is not None and filler is not None and filler >= 0:
             give_inner_masks(module, filler)
         unpacker = Unpacker(inputs, arguments, self.padding, max(filler or 0, 0))
-        unpack_with(module, unpacker, self.inner.by_size)
+        self.inner.attach(module, unpacker)
         return module
 
 

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,9 @@ from simulator.models.tying import named_aliases, owners, tie, untie
 from simulator.models.unpacking import remove_unpacking
 from simulator.models.weight_files import read_weights
 from simulator.notes import Notes, some
-from simulator.torch_internals import hook_table
+from simulator.torch_internals import hook_table, pre_hook_table
 
+PUBLISHED = "_published_weights"
 COPIES = 4  # Of its weights, the fewest that the host holds at once when a run starts.
 
 
@@ -66,10 +67,48 @@ def try_out(module: nn.Module, x: Tensors) -> object:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module, which takes and returns what its `forward` does again, and whose layers have their own classes."""
-    remove_unpacking(release_modes(untie(module)))
+    remove_unpacking(release_modes(untie(module)).modules())
     for layer in module.modules():
         hand_over(layer, None)
     return module
+
+
+@contextlib.contextmanager
+def as_written(module: nn.Module) -> Iterator[None]:
+    """In this block the module itself takes and returns what its `forward` does."""
+    tables, own = (pre_hook_table(module), hook_table(module)), vars(module).get("forward")
+    hooks = [dict(table) for table in tables]
+    remove_unpacking([hand_over(module, None)])
+    try:
+        yield
+    finally:
+        for table, kept in zip(tables, hooks, strict=True):
+            table.clear()
+            table.update(kept)
+        if own:
+            vars(module)["forward"] = own
+
+
+def mark_published(module: nn.Module, weights: Iterable[Tensor]) -> nn.Module:
+    """Those of these `weights` that are frozen can be loaded again by name, so no run keeps them."""
+    frozen = {id(weight) for weight in weights if not weight.requires_grad}
+    vars(module)[PUBLISHED] = {name for name, p in module.named_parameters(remove_duplicate=False) if id(p) in frozen}
+    return module
+
+
+def unpublished(module: nn.Module, tensors: Mapping[str, Tensor], kept: Collection[str] = ()) -> dict[str, Tensor]:
+    """Those of the module's `tensors` that a run keeps. A quantised weight has some more, under its own name."""
+    names = vars(module).get(PUBLISHED, set()) - set(kept)
+    return {name: t for name, t in tensors.items() if re.sub(r"(?<=\.weight)\..*", "", name) not in names}
+
+
+def saved_state(module: nn.Module, kept: Collection[str] = ()) -> dict[str, Tensor]:
+    """The very tensors of its `state_dict`, without the published ones that are not `kept`."""
+    return unpublished(module, module.state_dict(keep_vars=True), kept)
+
+
+def frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
+    return unpublished(module, {name: p.detach() for name, p in module.named_parameters() if not p.requires_grad})
 
 
 @contextlib.contextmanager
@@ -80,7 +119,7 @@ def watching_state(module: nn.Module) -> Iterator[list[str]]:
     """
 
     def frozen() -> dict[str, bytes]:
-        named = ((name, p.detach()) for name, p in module.named_parameters() if not p.requires_grad)
+        named = frozen_parameters(module).items()
         return {
             name: hashlib.sha1(p.contiguous().view(-1).view(torch.uint8).numpy().data).digest() for name, p in named
         }
@@ -113,18 +152,19 @@ def check_trainable(module: nn.Module) -> None:
             raise ConfigError(f"model: the trainable parameter {name} is {parameter.dtype}, not torch.float32")
 
 
-def every_tensor(module: nn.Module) -> dict[str, Tensor]:
-    """Trainable or not, persistent or not."""
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+def every_tensor(module: nn.Module, kept: Collection[str] = ()) -> dict[str, Tensor]:
+    """Trainable or not, persistent or not. Of the published ones, only those that are `kept`."""
+    return unpublished(module, dict(itertools.chain(module.named_parameters(), module.named_buffers())), kept)
 
 
-def load_weights(module: nn.Module, path: str, x: Tensors, notes: Notes) -> None:
+def load_weights(module: nn.Module, path: str, x: Tensors, notes: Notes) -> list[str]:
     """Load a `state_dict` that fits exactly, or the backbone of a self-supervised run. `x` is a batch for the module.
 
-    A tied tensor may be there under any of its names.
+    A tied tensor may be there under any of its names. Returns the names in the file.
     """
     source = f"init_weights={path}"
-    wanted, found = module.state_dict(keep_vars=True), read_weights(path, source)
+    found = read_weights(path, source)
+    wanted = saved_state(module, found)
     if _has_projector(found) and not _has_projector(wanted):
         found = {name.removeprefix("backbone."): t for name, t in found.items() if name.startswith("backbone.")}
         steps = find_head(module, x, None, "task.head").split(".")
@@ -133,6 +173,7 @@ def load_weights(module: nn.Module, path: str, x: Tensors, notes: Notes) -> None
             wanted = {name: tensor for name, tensor in wanted.items() if not name.startswith(head)}
             notes.info(f"the backbone comes from {path}, and the layer {head[:-1]} is new")
     _fill_tied(module, wanted, found, source)
+    return list(found)
 
 
 def _fill_tied(module: nn.Module, wanted: dict[str, Tensor], found: dict[str, Tensor], source: str) -> None:
@@ -151,7 +192,7 @@ def _fill_tied(module: nn.Module, wanted: dict[str, Tensor], found: dict[str, Te
 def load_checkpoint(module: nn.Module, found: dict[str, Tensor], source: str) -> list[str]:
     """Checkpoints from before version 0.3 hold the aliases too. Those are dropped; returns the ones that differed."""
     aliases = {name: alias for name, alias in named_aliases(module).items() if name in found}
-    fill(every_tensor(module), {name: tensor for name, tensor in found.items() if name not in aliases}, source)
+    fill(every_tensor(module, found), {name: tensor for name, tensor in found.items() if name not in aliases}, source)
     return [name for name, alias in aliases.items() if not torch.allclose(alias.of(alias.owner), found[name])]
 
 

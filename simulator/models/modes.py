@@ -50,3 +50,21 @@ def _evaluate(layer: nn.Module, mode: bool = True) -> nn.Module:
 
 def _is_held(layer: nn.Module) -> bool:
     return getattr(vars(layer).get("train"), "func", None) is _evaluate
+
+
+def _dropouts(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each layer with a rate of dropout above 0, and that attribute's name."""
+    for layer in module.modules():
+        for name, rate in vars(layer).items():
+            is_rate = name == "p" if isinstance(layer, AnyDropout) else name.endswith("dropout")
+            if is_rate and isinstance(rate, float) and rate > 0:
+                yield layer, name
+
+
+def has_dropout(module: nn.Module) -> bool:
+    return any(_dropouts(module))
+
+
+def turn_dropout_off(module: nn.Module) -> None:
+    for layer, name in list(_dropouts(module)):
+        setattr(layer, name, 0.0)

@@ -1,6 +1,6 @@
 """Hooks that turn a batch `x` into the arguments of the user's `forward`, masks included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -221,13 +221,17 @@ def give_inner_masks(module: nn.Module, padding: int) -> None:
 
 def unpack_with(module: nn.Module, unpacker: Unpacker, by_size: bool) -> None:
     """From now on the module is called with `x`."""
-    _remove(module, Unpacker)
     if unpacker.inputs.collate:
-        vars(module)["forward"] = Collated(unpacker, module.forward, Signature.of(module))
+        replace_forward(module, Collated(unpacker, module.forward, Signature.of(module)))
     elif by_size:
-        vars(module)["forward"] = BySize(unpacker, module.forward)
+        replace_forward(module, BySize(unpacker, module.forward))
     else:
         module.register_forward_pre_hook(unpacker, with_kwargs=True, prepend=True)
+
+
+def replace_forward(module: nn.Module, forward: OwnForward) -> None:
+    _remove(module, Unpacker)
+    vars(module)["forward"] = forward
 
 
 def unpacker_of(module: nn.Module) -> Unpacker | None:
@@ -239,8 +243,8 @@ def by_size_of(module: nn.Module) -> BySize | None:
     return forward if isinstance(forward := vars(module).get("forward"), BySize) else None
 
 
-def remove_unpacking(module: nn.Module) -> None:
-    for layer in module.modules():
+def remove_unpacking(layers: Iterable[nn.Module]) -> None:
+    for layer in layers:
         _remove(layer, (Unpacker, TokenMask))
         if isinstance(own := vars(layer).get("forward"), OwnForward):
             del vars(layer)["forward"]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,15 @@ SHOWN_CLIENTS, SHOWN_CLASSES = 20, 12
 FILES = ("partition.json", "counts.csv", "partition.png")
 
 
+def _classes(data: FederatedData) -> list[Any]:
+    """Or the values of the column by which texts are skewed."""
+    return data.labels.tolist() if "template" in data.encoding and len(data.labels) > 1 else data.class_names
+
+
 def class_counts(data: FederatedData, clients: int | None = None) -> np.ndarray:
     """The training samples of the first clients, by class [clients, classes]. Without classes there is one column."""
     sizes = np.diff(data.offsets)[:clients]
-    if not data.class_names:
+    if not _classes(data):
         return sizes[:, None]
     y = data.y[data.rows[: sizes.sum()]]
     cells = (np.arange(len(sizes)).repeat(sizes) * len(data.labels) + y)[y >= 0]  # The others have no label.
@@ -42,7 +48,7 @@ class Counts:
 
     @classmethod
     def of(cls, data: FederatedData) -> "Counts":
-        counts, names = class_counts(data, DRAWN_CLIENTS), list(map(str, data.class_names)) or [""]
+        counts, names = class_counts(data, DRAWN_CLIENTS), list(map(str, _classes(data))) or [""]
         if len(names) > DRAWN_CLASSES:
             kept = DRAWN_CLASSES - 1
             names = [*names[:kept], f"{len(names) - kept} others"]
@@ -61,7 +67,7 @@ class Counts:
 def show_split(data: FederatedData, source_sizes: dict[str, int], out: Path) -> None:
     if taken := next((out / name for name in FILES if (out / name).exists()), None):
         raise ConfigError(f"{taken}: exists, and is never overwritten. Name another folder with --out")
-    sizes, classes = np.diff(data.offsets), data.class_names
+    sizes, classes = np.diff(data.offsets), _classes(data)
     held_out = {name: np.bincount(s.owner[s.owner >= 0], minlength=data.clients) for name, s in data.held_out.items()}
     others = "".join(f", {len(split.y):,} {name}" for name, split in data.held_out.items())
     total = len(data.rows) + sum(len(split.y) for split in data.held_out.values())

@@ -22,6 +22,7 @@ from simulator.errors import RunError, system_errors
 from simulator.federation.client_state import ClientStore
 from simulator.federation.federation import Federation
 from simulator.federation.server_step import FROZEN as CHANGED_FROZEN, State
+from simulator.models.building import frozen_parameters
 from simulator.models.tying import named_aliases
 from simulator.runs import checkpoints, migrate
 from simulator.runs.checkpoints import SERVER, Checkpoint
@@ -104,11 +105,7 @@ class Checkpointer:
     def _commit(self, state: State, progress: dict[str, Any]) -> None:
         trainer = self._fed.trainer
         if FROZEN not in self._checksums:
-            frozen = {
-                name: p.cpu().contiguous().clone()
-                for name, p in trainer.module.named_parameters()
-                if not p.requires_grad
-            }
+            frozen = {name: p.cpu().contiguous().clone() for name, p in frozen_parameters(trainer.module).items()}
             if frozen:
                 self._checksums |= checkpoints.write_shared(self._root, FROZEN, safetensors.torch.save(frozen))
         names = [FROZEN] if FROZEN in self._checksums else []

@@ -22,7 +22,7 @@ CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", 
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
 REPORT, SECRET = "report.html", "privacy.secret"
-TRAINED = "trained.npz"
+TRAINED, ADAPTER, MERGED, ANSWERS = "trained.npz", "adapter", "merged", "answers.jsonl"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (
     CONFIG,
@@ -40,6 +40,9 @@ RESERVED = (
     REPORT,
     TRAINED,
     SECRET,
+    ADAPTER,
+    MERGED,
+    ANSWERS,
 )
 FINISHED = ("finished", "stopped_early")
 STALE = ".stale-"

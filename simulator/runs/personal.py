@@ -11,6 +11,7 @@ from simulator.federation.federation import Federation
 from simulator.federation.messages import Message
 from simulator.federation.pack import Pack
 from simulator.federation.surveys import survey_in_chunks
+from simulator.models.building import unpublished
 from simulator.models.tying import named_aliases, owners
 from simulator.runs.files import fitting_name, replace_file, writing
 
@@ -30,7 +31,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
     def work(pack: Pack) -> dict[str, Message]:
         weights, trainer = personal(pack), pack.resources.trainer
         names = {id(tensor): name for name, tensor in trainer.layout.held().items()}
-        entries = [(key, names.get(id(t)), t) for key, t in owners(trainer.module).items()]
+        entries = [(key, names.get(id(t)), t) for key, t in unpublished(trainer.module, owners(trainer.module)).items()]
         aliases = named_aliases(trainer.module)
         with writing(path):
             path.mkdir(exist_ok=True)

@@ -9,7 +9,19 @@ from typing import Any
 
 from simulator.errors import printable
 
-HEADLINES = ("accuracy", "auroc", "f1", "dice", "iou", "rmse", "perplexity", "knn_accuracy", "probe_accuracy")
+HEADLINES = (
+    "accuracy",
+    "auroc",
+    "f1",
+    "dice",
+    "iou",
+    "rmse",
+    "perplexity",
+    "rouge_l",
+    "exact_match",
+    "knn_accuracy",
+    "probe_accuracy",
+)
 SPLITS = ("test", "val", "personal", "unseen")
 
 _listeners: list[Callable[[float], None]] = []

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch import nn
 
 from simulator.data.description import Description
 from simulator.data.federated import FederatedData
+from simulator.engine.weights import Weights
 from simulator.errors import printable
 from simulator.evaluation.scored import ByClient
 from simulator.federation.stats import CLOCK
@@ -71,10 +71,10 @@ class RunWriter(contextlib.ExitStack):
         """A checkpoint must not reach the disk before the metrics that it follows."""
         self._metrics.sync()
 
-    def results(self, module: nn.Module | None, data: FederatedData, scores: ByClient, attackers: np.ndarray) -> None:
-        if module is not None:
+    def results(self, weights: Weights | None, data: FederatedData, scores: ByClient, attackers: np.ndarray) -> None:
+        if weights is not None:
             # Each name of a tied tensor gets a copy, so that the file loads strictly.
-            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
+            tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
             replace_file(self._path / folder.MODEL, model_file(tensors, Description.of(data)))
         if scaling := data.plain_scaling():
             replace_file(self._path / folder.SCALING, json.dumps(scaling) + "\n")

@@ -12,6 +12,7 @@ from simulator.data.federated import FederatedData
 from simulator.errors import require
 from simulator.tasks.classification import Binary, Classification, MultiLabel
 from simulator.tasks.custom import BARE, CustomTask
+from simulator.tasks.dpo import Dpo
 from simulator.tasks.next_token import NextToken, Tagging
 from simulator.tasks.regression import Regression
 from simulator.tasks.segmentation import Segmentation
@@ -40,6 +41,9 @@ def implied_task(task: TaskChoice, name: str) -> TaskChoice:
     require(task.class_weights == "none", "task.class_weights", task.class_weights, f"none for {name}")
     if name == "custom":
         return _bare_custom(task.loss)
+    if name == "dpo":
+        require(task.loss is None, "task.loss", task.loss, "null for dpo")
+        return Dpo(0.1, name=name)
     if name == "segmentation":
         return Segmentation(task.loss, "auto", name=name)
     kinds = {"regression": Regression, "multi_label": MultiLabel, "next_token": NextToken, "tagging": Tagging}

@@ -12,6 +12,7 @@ from simulator.errors import ConfigError, nearest
 from simulator.models.outputs import Output
 from simulator.notes import Notes, typed
 from simulator.tasks.task import TaskChoice
+from simulator.tasks.text_scores import TEXT_SCORES
 
 Score = Callable[[np.ndarray, np.ndarray], Any]
 """Of the outputs [N, ...] and the targets. None where it is not defined."""
@@ -34,7 +35,7 @@ def pooled_scores(names: Sequence[str], task: TaskChoice, data: FederatedData, n
     positive = _positive(data, sorted(shorts.keys() & ONE_SIDED), notes)
     for name, short in shorts.items():
         if name == short and name not in OF_CLASSES:
-            hint = nearest(name, [*OF_CLASSES, "dissimilarity"])
+            hint = nearest(name, [*OF_CLASSES, *TEXT_SCORES, "dissimilarity"])
             raise ConfigError(f"eval.metrics={name}: unknown. {hint} Name your own as module.function")
         if task.name not in (WITH_CLASSES if name == short else WITH_OUTPUTS):
             raise ConfigError(f"eval.metrics={name}: doesn't apply to task={task.name}")

@@ -60,6 +60,9 @@ class TaskChoice(Choice, ABC):
     """Whether one sample alone gives BatchNorm its statistics."""
     pooled: ClassVar[tuple[str, ...]] = ()
     """Scores of `eval.metrics` that it always has."""
+    has_reference: ClassVar[bool] = False
+    """Whether its loss compares with the run's first model."""
+    has_dropout: ClassVar[bool] = True
     mixes_samples: ClassVar[bool] = False
     """Whether a sample's loss may depend on its batch in scoring too. Then no batch holds two clients' samples."""
 

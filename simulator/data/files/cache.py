@@ -72,20 +72,20 @@ def _drained(held: list[np.ndarray], rest: Iterator[np.ndarray]) -> Iterator[np.
 def cached(chunks: Iterable[np.ndarray]) -> Mapped:
     folder, digest = cache_folder() / "arrays", hashlib.sha256()
     with contextlib.ExitStack() as stack:
-        with _caching(folder):
+        with caching(folder):
             folder.mkdir(parents=True, exist_ok=True)
             partial = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="partial-", dir=folder))) / "samples"
             file = stack.enter_context(partial.open("wb"))
         for chunk in chunks:
             content: Any = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
             digest.update(content)
-            with _caching(folder):
+            with caching(folder):
                 file.write(content)
-        with _caching(folder):
+        with caching(folder):
             file.flush()
             os.fsync(file.fileno())
             return Mapped(partial.replace(folder / digest.hexdigest()), chunk.shape[1:], chunk.dtype)
 
 
-def _caching(folder: Path) -> contextlib.AbstractContextManager[None]:
+def caching(folder: Path) -> contextlib.AbstractContextManager[None]:
     return system_errors(f"can't write to {folder}", "Set FEDSTACK_CACHE to a folder with room", ConfigError)

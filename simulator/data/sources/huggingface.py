@@ -58,23 +58,10 @@ class HuggingFace(Columns):
 
     def _loaded(self, notes: Notes) -> Any:
         """All splits in one, with a column that names them."""
-        with needs_extra("huggingface", "data=huggingface"):
-            import datasets
-        path = Path(self.path).expanduser().absolute()
-        if not path.exists() and (path.suffix.lower() in FILES or self.path.startswith(("/", ".", "~"))):
-            raise ConfigError(f"data.path={self.path}: no such file or folder")
-        if path.is_file() and path.suffix.lower() not in FILES:
-            raise ConfigError(f"data.path={self.path}: a single file's name must end in one of {', '.join(FILES)}")
+        parts = load_parts(self.path, self.subset, "data=huggingface")
+        import datasets
+
         with refusing(f"data.path={self.path}: can't be loaded as a data set"):
-            if path.is_file():
-                more = {"delimiter": "\t"} if path.suffix.lower() == ".tsv" else {}
-                loaded = getattr(datasets.Dataset, f"from_{FILES[path.suffix.lower()]}")(str(path), **more)
-            elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-                loaded = datasets.load_from_disk(str(path))
-            else:
-                loaded = datasets.load_dataset(str(path) if path.exists() else self.path, self.subset)
-            parts = loaded if isinstance(loaded, dict) else {"train": loaded}
-            parts = {"train": next(iter(parts.values()))} if len(parts) == 1 else dict(parts)
             for name, part in list(parts.items()):
                 is_classes = isinstance(part.features.get(self.label), datasets.ClassLabel)
                 if name not in SPLITS or (is_classes and part.unique(self.label) == [-1]):
@@ -189,6 +176,27 @@ class HuggingFace(Columns):
         return super().without_effect(run) | {
             "data.length data.tokenizer": not self.text and "data.text names no column"
         }
+
+
+def load_parts(name: str, subset: str | None, setting: str) -> dict[str, Any]:
+    """A data set's splits, by their names. If it has only one, that is `train`."""
+    with needs_extra("huggingface", setting):
+        import datasets
+    path = Path(name).expanduser().absolute()
+    if not path.exists() and (path.suffix.lower() in FILES or name.startswith(("/", ".", "~"))):
+        raise ConfigError(f"data.path={name}: no such file or folder")
+    if path.is_file() and path.suffix.lower() not in FILES:
+        raise ConfigError(f"data.path={name}: a single file's name must end in one of {', '.join(FILES)}")
+    with refusing(f"data.path={name}: can't be loaded as a data set"):
+        if path.is_file():
+            more = {"delimiter": "\t"} if path.suffix.lower() == ".tsv" else {}
+            loaded = getattr(datasets.Dataset, f"from_{FILES[path.suffix.lower()]}")(str(path), **more)
+        elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+            loaded = datasets.load_from_disk(str(path))
+        else:
+            loaded = datasets.load_dataset(str(path) if path.exists() else name, subset)
+    parts = loaded if isinstance(loaded, dict) else {"train": loaded}
+    return {"train": next(iter(parts.values()))} if len(parts) == 1 else dict(parts)
 
 
 def _table(dataset: Any, source: str) -> Table:

@@ -24,6 +24,13 @@ class Tokens(NamedTuple):
     """Of the texts, before any was cut."""
 
 
+def load_tokenizer(name: str) -> Any:
+    with needs_extra("huggingface", f"data.tokenizer={name}"):
+        from transformers import AutoTokenizer
+    with refusing(f"data.tokenizer={name}: can't be loaded"):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def tokenized(
     texts: Sequence[str],
     tokenizer: str | None,
@@ -41,10 +48,7 @@ def tokenized(
     """
     if tokenizer is None:
         return _characters(texts, (known or {}).get("characters"), notes)
-    with needs_extra("huggingface", f"data.tokenizer={tokenizer}"):
-        from transformers import AutoTokenizer
-    with refusing(f"data.tokenizer={tokenizer}: can't be loaded"):
-        loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    loaded = load_tokenizer(tokenizer)
     found = loaded(list(texts), add_special_tokens=special or ends, verbose=False)["input_ids"]
     padding, lengths = loaded.pad_token_id, list(map(len, found))
     too_long = [row for row, own in enumerate(found) if longest and len(own) > longest]

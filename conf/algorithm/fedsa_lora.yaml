@@ -1,0 +1,2 @@
+# LoRA in which A is averaged, and each client keeps its B
+name: fedsa_lora

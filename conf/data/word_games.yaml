@@ -1,0 +1,21 @@
+# Small generated instructions on made-up words, with a client for each game
+name: word_games
+samples: 1200
+client: game
+tokenizer: null
+template: none
+length: null
+test_fraction: 0.2
+val_fraction: 0.0
+server_fraction: 0.0
+seed: 0
+normalize: false
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2
+public: false
+unlabelled: auto
+classes: null
+merge: null
+distinct: null

@@ -1,0 +1,1 @@
+"""Pretrained language models: their files, their packed passes, and their answers."""
