@@ -35,6 +35,7 @@ docs: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python benchmarks/peers.py --pfl-python $(PEER)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/language.py
 	$(BIN)/python benchmarks/stacking.py
 	$(BIN)/python benchmarks/engines.py
 	$(BIN)/python benchmarks/scoring.py

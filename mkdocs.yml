@@ -26,6 +26,7 @@ nav:
   - Coming from Flower or pfl: flower-and-pfl.md
   - Guides:
       - your-data.md
+      - language-models.md
       - your-algorithm.md
       - your-components.md
       - python.md

@@ -58,7 +58,7 @@ class Running:
         self.accuracy = float("nan")
 
     def _await_end(self) -> None:
-        self.accuracy = float(re.findall(r"/accuracy ([\d.]+)", self._read("finished"))[0])
+        self.accuracy = float([*re.findall(r"/accuracy ([\d.]+)", self._read("finished")), "nan"][0])
         self._process.communicate()
 
     def _read(self, start: str) -> str:

@@ -11,7 +11,8 @@ NEEDS = {
     "data=npz": "data.path=file",
     "data=rendered_text": "data.normalize=false data.augment=none",
     "data=icdar": "data.normalize=false data.augment=none data.path=place",
-    **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface")},
+    **{f"data={name}": "data.path=place" for name in ("leaf", "image_folder", "text", "huggingface", "instructions")},
+    "model=huggingface": "model.pretrained=name",
     "data=csv": "data.path=file data.label=y",
     "partition=file": "partition.path=file",
     "privacy=gaussian": "privacy.epsilon=1",
@@ -20,8 +21,8 @@ NEEDS = {
 
 UNDER_DDP = ["centralized", "fedgkt"]
 WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
-WITHOUT_GLOBAL_MODEL = ["local", "fedproto", "ifca"]
-WITH_ADAPTERS = ["ffa_lora", "fedex_lora"]
+WITHOUT_GLOBAL_MODEL = ["local", "fedproto", "ifca", "fedsa_lora"]
+WITH_ADAPTERS = ["ffa_lora", "fedex_lora", "hetlora", "flora", "flexlora", "fedsa_lora"]
 DIGITS = (
     "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
     "local.batch_size=16 local.momentum=0.5 data.val_fraction=0.1 schedule=cosine partition.unseen=0.1 eval.every=2"

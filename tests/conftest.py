@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cases
+import language_models
 import numpy as np
 import pretend_gpu
 import pretend_streams
@@ -157,6 +158,12 @@ def few_digits(tmp_path_factory):
     return f"{cases.DIGITS} data=npz data.path={path} partition.clients=14 clients_per_round=9"
 
 
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """The folder of a tiny language model, by its kind."""
+    return functools.partial(language_models.published, parent=tmp_path_factory.mktemp("published"))
+
+
 @pytest.fixture
 def npz(tmp_path):
     """Save arrays, and give the overrides that read them."""
@@ -287,6 +294,7 @@ def some(algorithm):
     more |= {"simclr": projector, "fedgc": projector, "simsiam": f"{projector} task.predictor=8 task.layers=2"}
     more |= {"fedbuff": "algorithm.buffer=5 system.speed_spread=1"}
     more |= dict.fromkeys(cases.WITH_ADAPTERS, custom("Adapted +model.inputs=64 +model.classes=10"))
+    more |= {name: f"{more[name]} algorithm.ranks=[1,2]" for name in ("hetlora", "flora", "flexlora")}
     more |= {"heterofl": "algorithm.widths=[1,0.5] algorithm.redraw=true"}
     more |= {"feddf": "data.server_fraction=0.2 algorithm.server_steps=2 algorithm.server_lr=1e-4"}
     more |= {

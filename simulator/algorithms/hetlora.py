@@ -9,7 +9,7 @@ floor(gamma r_k) on. A client whose sum of those ends a round smaller than it be
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -25,12 +25,12 @@ class HetLora(UnlikeRanks):
     gamma: Annotated[float, Range(above=0, most=1)]
     penalty: NotNegative
 
-    @property
-    def refuses(self) -> Mapping[Any, str]:  # type: ignore[override]
+    def __post_init__(self) -> None:
+        super().__post_init__()
         by_norms = "weighs clients by their norms, unless algorithm.weighting=samples"
-        others = ("privacy", "aggregator", "weighting") if self.weighting == "norms" else ()
-        pruning = {"dp_sgd": "prunes ranks, which must stay 0"} if self.gamma < 1 else {}
-        return {**super().refuses, **dict.fromkeys(others, by_norms), **pruning}
+        more = dict.fromkeys(("privacy", "aggregator", "weighting") if self.weighting == "norms" else (), by_norms)
+        more |= {"dp_sgd": "prunes ranks, which must stay 0"} if self.gamma < 1 else {}
+        vars(self)["refuses"] = {**self.refuses, **more}
 
     def round(self, fed: Federation, state: State) -> State:
         out = fed.exchange(fed.sample(), lambda pack: {"update": self._work(pack, state["model"])})

@@ -4,9 +4,8 @@ A client of rank r has the model's adapters with all but the first r rows of A a
 gradient, so clients of any ranks train in one stack.
 """
 
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -28,11 +27,11 @@ class UnlikeRanks(Algorithm):
     """The model's."""
 
     shared = ("ranks",)
+    refuses = dict.fromkeys(("compression",), "sends each client's factors at its own rank")
 
-    @property
-    def refuses(self) -> Mapping[Any, str]:  # type: ignore[override]
-        found = {"compression": "sends each client's factors at its own rank"}
-        return found | ({"dp_sgd": "needs the ranks that a client lacks to stay 0"} if self.ranks else {})
+    def __post_init__(self) -> None:
+        if self.ranks:
+            vars(self)["refuses"] = {**self.refuses, "dp_sgd": "needs the ranks that a client lacks to stay 0"}
 
     def fitted(self, context: SetupContext) -> Algorithm:
         adapters = adapters_of(context.module, self.name)

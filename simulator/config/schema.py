@@ -54,18 +54,16 @@ def _hints(kind: Any) -> dict[str, Any]:
 
 def every_key() -> Iterator[tuple[str, Any, str | None]]:
     """Each key, its type, and the choice that has it, if it depends on one."""
+
+    def below(key: str, hint: Any, choice: str | None) -> Iterator[tuple[str, Any, str | None]]:
+        if not is_dataclass(hint):
+            yield key, hint, choice
+        for inner, of in _hints(hint).items() if is_dataclass(hint) else ():
+            yield from below(f"{key}.{inner}", of, choice)
+
     for key, hint in _hints(Config).items():
-        if key in GROUPS:
-            for name, kind in GROUPS[key].items():
-                yield from ((f"{key}.{inner}", of, f"{key}={name}") for inner, of in _hints(kind).items())
-        elif is_dataclass(hint):
-            for inner, of in _hints(hint).items():
-                below = (
-                    {f"{inner}.{last}": each for last, each in _hints(of).items()} if is_dataclass(of) else {inner: of}
-                )
-                yield from ((f"{key}.{rest}", each, None) for rest, each in below.items())
-        else:
-            yield key, hint, None
+        for name, kind in GROUPS.get(key, {"": hint}).items():
+            yield from below(key, kind, f"{key}={name}" if name else None)
 
 
 def _instance(kind: Any, values: dict[str, Any], prefix: str) -> Any:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from simulator.data.columns import Ragged, columns_of
+from simulator.data.federated import FederatedData
 from simulator.engine.batches.plan import Planner
 from simulator.engine.counting.cost import Cost
 from simulator.engine.local import LocalConfig
@@ -63,6 +65,8 @@ class Packer:
     size: int
     cost: Cost
     stacked: bool
+    sample_sizes: np.ndarray | None = None
+    """Where they differ: the size of each client's samples, relative to the usual one."""
 
     def for_scoring(self, clients: int) -> "Packer":
         """Scoring so many clients keeps no activations or moments, so its packs can be wider."""
@@ -84,8 +88,24 @@ class Packer:
             [order[first::count] for first in range(count)] if self.cost.is_compiled else np.array_split(order, count)
         )
         arithmetic = self.cost.seconds(steps, batch)
+        if self.sample_sizes is not None:
+            arithmetic = arithmetic * self.sample_sizes[turns[0].clients]
         in_turn = np.max if self.stacked else np.sum
         return packs, [arithmetic[pack].sum() + in_turn(steps[pack]) * self.cost.seconds_a_step for pack in packs]
+
+
+def sample_sizes(data: FederatedData, packed_batch: int | None) -> np.ndarray | None:
+    """For `Packer`. Texts that are packed in batches of some size cost their shared beginning once."""
+    columns = [own for own in columns_of(data.x).values() if isinstance(own, Ragged)]
+    if not (data.is_ragged and columns):
+        return None
+    totals = np.append(0, np.cumsum(sum(own.sizes[data.rows].prod(1) for own in columns)))
+    sizes = np.diff(totals[data.offsets]) / np.diff(data.offsets).clip(min=1)
+    for client in np.flatnonzero(sizes) if packed_batch else ():
+        texts = columns[0][data.rows[data.offsets[client] : data.offsets[client + 1]][:packed_batch]]
+        ids = texts.padded(-1).reshape(-1, texts.sizes[:, -1].max())
+        sizes[client] -= (ids == ids[0]).all(0).cumprod().sum() * (len(ids) - 1) / len(texts)
+    return np.asarray(sizes.clip(min=1) / sizes.clip(min=1).mean())
 
 
 def deal(seconds: list[float], ranks: int) -> list[int]:

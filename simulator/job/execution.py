@@ -95,9 +95,10 @@ def plan_execution(
         notes.warn(f"the run goes on without compiled kernels, which changes its rounding: {no_kernels}")
     elif stacking and no_kernels and no_kernels == library.missing_because():
         notes.info(f"running more slowly, without compiled kernels, since {no_kernels}")
+    sizes = packing.sample_sizes(model.planner.data, config.local.batch_size if config.model.packs else None)
     return config, Execution(
         model.planner,
-        packing.Packer(int(config.pack_size), cost, stacking is not None and stacking.width > 1),
+        packing.Packer(int(config.pack_size), cost, stacking is not None and stacking.width > 1, sizes),
         stacking,
         central and most_ranks(*central, config.task),
         found.pools_in_kernel,
@@ -162,7 +163,7 @@ def _serial_because(config: Config, devices: Devices, model: TrialModel) -> str 
         return f"algorithm={config.algorithm.name} trains one model under DDP"
     if config.engine == "serial":
         return "engine=serial trains with a torch optimiser"
-    if getattr(config.model, "packs", False):
+    if config.model.packs:
         return "each batch's texts are packed end to end, which saves more"
     if config.precision.serial_because:
         return config.precision.serial_because

@@ -90,7 +90,7 @@ def set_up_model(
     first = FirstModel(_saved(module), building.model_hash(module), classes, np.zeros(0, np.uint8))
     config, data = fitted_to_inputs(config, module, data, notes)
     config = with_packing(config, module, data, some_samples(config, data, trial.SAMPLES)[0], notes)
-    if config.model.language and not (getattr(config.model, "packs", False) or unpacker_of(module)):
+    if config.model.language and not (config.model.packs or unpacker_of(module)):
         module = restore_model(config, data, first)
     idle: dict[str, object] = {}
     algorithm = fitted_algorithm(config, data, module, notes, idle)

@@ -25,6 +25,8 @@ class Architecture(Choice, ABC):
 
     by_size: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether padding would change its output, so that it gets the samples of each size in turn."""
+    packs: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
+    """Whether it takes a batch's texts end to end, without padding."""
     is_old: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"derived": True})
     """Whether its run began before revision 3, and so gets its inputs as it did then."""
 

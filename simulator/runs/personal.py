@@ -30,6 +30,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
 
     def work(pack: Pack) -> dict[str, Message]:
         weights, trainer = personal(pack), pack.resources.trainer
+        shared = fed.narrow(models.shared, pack.width)
         names = {id(tensor): name for name, tensor in trainer.layout.held().items()}
         entries = [(key, names.get(id(t)), t) for key, t in unpublished(trainer.module, owners(trainer.module)).items()]
         aliases = named_aliases(trainer.module)
@@ -37,7 +38,7 @@ def save_personal(path: Path, fed: Federation, models: Models) -> None:
             path.mkdir(exist_ok=True)
         for member, client in enumerate(fed.data.names[pack.clients]):
             own = {
-                key: weights[name][member] if name in weights else tensor
+                key: weights[name][member] if name in weights else shared.get(name or "", tensor)
                 for key, name, tensor in entries
                 if name in weights or models.global_model == "none"
             }

@@ -37,6 +37,8 @@ class CustomData(Custom, OwnData):
         if self.test:
             given = {"train": given, "test": replace(self, arguments=self.arguments | self.test).instantiate("data")}
         notes, keys, collate = Notes(), Keys(set(self.named("ignore"))), self.collate
+        if collate:  # How many arguments the model takes then says nothing of a sample.
+            purpose = replace(purpose, count_inputs=NEW_RUN.count_inputs)
         with naming(f"data._target_={self._target_}", Exception):
             parts = given if isinstance(given, Mapping) and set(given) <= set(SPLITS) else {"train": given}
             if all(map(_is_arrays, parts.values())):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,12 +31,16 @@ def folder_of(name: str, revision: str | None) -> Path:
             raise ConfigError(f"model.pretrained={name}: is no folder with a model's config.json")
         return path
     for weights in WEIGHTS:
-        with refusing(f"model.pretrained={name}: no such folder, and the hub doesn't give it"):
+        with refusing(f"model.pretrained={name}: no such folder, and the hub doesn't give it"), _bars_on_a_terminal():
             wanted = [*BESIDE_WEIGHTS, weights]
             path = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
         if weight_files(path):
             break
     return path
+
+
+def _bars_on_a_terminal() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if sys.stderr.isatty() else quietly()
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -46,7 +46,6 @@ class Transformers(Architecture):
     is_shared: bool = derived()
     """Whether the ranks compute on the host's copy of the frozen weights."""
     task: str = derived()
-    packs: bool = derived()
 
     takes_ids, is_built_in = True, False
 
@@ -137,7 +136,7 @@ class Transformers(Architecture):
         model.name_or_path = model.config.name_or_path = getattr(self, "pretrained", str(self.folder))
         if self.gradient_checkpointing:
             with refusing("model.gradient_checkpointing=true: doesn't work for this model"):
-                model.gradient_checkpointing_enable({"use_reentrant": False})
+                model.activation_checkpointing_enable({"use_reentrant": False})
         from_files = [weight for name, weight in model.named_parameters() if name not in new]
         module = self._with_adapters(model, new) if self.lora.rank else model
         return mark_published(module, from_files).train()
