@@ -14,7 +14,7 @@ kernels = [
         [str(file) for file in files if file.suffix == ".c"],
         depends=[str(file) for file in files],
         define_macros=[("LANES", str(lanes)), ("SOURCES_HASH", f"0x{sources_hash}")],
-        extra_compile_args=["-O3", "-g0", "-ffp-contract=fast"],
+        extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"],
         libraries=["m"],
         py_limited_api=True,  # It is a plain C library, which one wheel can carry for every Python.
         optional=True,

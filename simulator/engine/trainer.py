@@ -23,6 +23,9 @@ from simulator.randomness import seed_globals
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import Measure, TaskChoice
 
+Scorer = Callable[[Loader, np.ndarray], dict[str, Tensor]]
+"""A measure of a chunk of a loader's rows."""
+
 
 @dataclass(frozen=True)
 class FitResult:
@@ -57,6 +60,10 @@ class Trainer(ABC):
         """Whether `apply` takes many clients at once."""
         return False
 
+    @property
+    def has_kernels(self) -> bool:
+        return False
+
     def batches(self, plan: Plan, views: int, columns: int | None = None) -> Batches:
         return Batches(self.loader, plan, self.local.batch_size, self.criterion, views or self.task.views, columns)
 
@@ -64,15 +71,13 @@ class Trainer(ABC):
         """The plan's own, and then those of its `others`."""
         return [self.batches(each, views, columns) for each in (plan, *plan.others)]
 
-    def scorer(
-        self, measure: Measure, weights: Weights, loader: Loader, samples: int
-    ) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
-        """For a pass of one model, in evaluation mode, over so many samples: the measure of a chunk's x and y."""
+    def scorer(self, measure: Measure, weights: Weights, samples: int) -> Scorer:
+        """For a pass of one model, in evaluation mode, over so many samples."""
         self.layout.load(weights)
 
-        def score(x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        def score(loader: Loader, rows: np.ndarray) -> dict[str, Tensor]:
             self.layout.load_buffers(weights)  # Some modules change theirs even in evaluation.
-            return measure(self.module.eval(), x, y)
+            return measure(self.module.eval(), *loader.fetch(loader.index(rows)))
 
         return score
 

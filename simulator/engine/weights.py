@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.runtime.sums import Rows
 from simulator.runtime.transfers import to_device
 from simulator.torch_internals import buffer_table, parameter_table, relist_weights
 
@@ -44,6 +45,11 @@ class Layout:
                     if id(tensor) in known:
                         self._places[known[id(tensor)]].append((table, key))
         self._recurrent: list[Any] = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+
+    def resize(self, name: str, rows: int) -> None:
+        """For a trainer that gives the module a table of another length."""
+        self.sizes[name] = self.sizes[name] // self.shapes[name][0] * rows
+        self.shapes[name] = torch.Size([rows, *self.shapes[name][1:]])
 
     def held(self) -> Weights:
         """The very tensors that the module holds now."""
@@ -92,10 +98,17 @@ class Layout:
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in expanded.items()}
 
     def difference(self, trained: Weights, start: Weights) -> Weights:
-        """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`."""
+        """The update from `start` to `trained`, in floating point. It reuses the memory of `trained`.
+
+        `Rows` are a change already.
+        """
         buffers = set(self.buffers)
         return {
-            name: buffer_change(w, start[name]) if name in buffers else w.sub_(start[name])
+            name: buffer_change(w, start[name])
+            if name in buffers
+            else w
+            if isinstance(w, Rows)
+            else w.sub_(start[name])
             for name, w in trained.items()
         }
 

@@ -11,6 +11,7 @@ from simulator.engine.route import News
 from simulator.engine.weights import Weights
 from simulator.evaluation.scored import end_to_end
 from simulator.federation.federation import Federation
+from simulator.runtime import signals
 from simulator.runtime.memory import bounded_heap
 from simulator.runtime.transfers import Readback
 from simulator.tasks.task import Measure
@@ -43,13 +44,14 @@ def measure_chunks(
 
     @torch.no_grad()
     def measure_own() -> tuple[dict[tuple[str, int], dict[str, np.ndarray]], News]:
-        readback, score = Readback(fed.device), fed.trainer.scorer(measure, weights, fed.trainer.loader, samples)
+        readback, score = Readback(fed.device), fed.trainer.scorer(measure, weights, samples)
         with bounded_heap() as check_heap:
             for split, place in mine:
                 check_heap()
+                signals.check()
                 randomness.seed_globals(randomness.key(fed.seed, f"score {split}", fed.round, place), fed.device)
-                ((x, y),) = fed.splits.chunks(split, chunks[split][place])
-                readback.later(functools.partial(keep, (split, place)), readable(score(x, y)))
+                values = score(fed.splits.loaders[split], chunks[split][place])
+                readback.later(functools.partial(keep, (split, place)), readable(values))
         readback.wait()
         return found, fed.trainer.route.news
 

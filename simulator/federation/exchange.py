@@ -50,7 +50,9 @@ class Exchange:
     def __post_init__(self) -> None:
         device, whole = self.resources.device, None if self.widths is None else self.resources.trainer.layout.shapes
         self._shares, self._readback = (self.weights / max(self.weights.sum(), 1)).astype(np.float32), Readback(device)
-        self._messages = MessageReducer(device, self._readback, whole, self.info.constant)
+        self._messages = MessageReducer(
+            device, self._readback, whole, self.info.constant, self.resources.trainer.has_kernels
+        )
         self._stats: list[PackStats] = []
         self._records: Records = {}
         self._changes: Records = {}

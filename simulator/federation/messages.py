@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from simulator.errors import ConfigError, RunError
+from simulator.kernels.program import add_digits
 from simulator.models.narrowing import corner
 from simulator.runtime.group import Group
 from simulator.runtime.platforms import platform_of
-from simulator.runtime.sums import LARGEST, NotFinite, OrderlessSum, peaks_of
+from simulator.runtime.sums import LARGEST, NotFinite, OrderlessSum, Rows, peaks_of, values_of
 from simulator.runtime.transfers import Readback, index_of, to_device
 
 
@@ -80,18 +81,19 @@ class MessageReducer:
         readback: Readback,
         whole: Mapping[str, torch.Size] | None = None,
         constant: frozenset[str] = frozenset(),
+        has_kernels: bool = False,
     ) -> None:
         """Where clients differ in width, `whole` has the shapes of the weights, of which each sends a corner.
 
         The `constant` buffers cost no bytes.
         """
         self._device, self._readback, self._whole, self._constant = device, readback, whole or {}, constant
-        self._sum = OrderlessSum(device)
+        self._sum = OrderlessSum(device, add_digits if has_kernels else None)
         self._gathered: dict[Hashable, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     def add(self, places: np.ndarray, shares: Tensor, messages: dict[str, Message], blame: Blame) -> int:
         """Fold in one pack, given its clients' places in the cohort and their shares of a mean. Returns its bytes."""
-        terms: dict[Hashable, Tensor] = {}
+        terms: dict[Hashable, Any] = {}
         added, size = {}, 0
 
         def gather(key: str, name: str | None, is_checked: bool, values: Tensor) -> None:
@@ -105,7 +107,9 @@ class MessageReducer:
                 if tensor.shape[:1] != (len(places),):
                     raise ValueError(f"message {key!r} has shape {tuple(tensor.shape)} in a pack of {len(places)}")
                 size += tensor.nbytes * (message.counted and name not in self._constant)
-                if isinstance(message, Gather):
+                if isinstance(tensor, Rows):
+                    added[name or key], terms[_Path(key, name)] = tensor.values, tensor.weighted_sum(shares)
+                elif isinstance(message, Gather):
                     stack = self._padded(name, tensor.detach())
                     self._readback.later(functools.partial(gather, key, name, message.counted), stack)
                 else:
@@ -171,7 +175,9 @@ class MessageReducer:
         if not self._readback.is_immediate:
             # Each client's largest value is enough to find the one at fault, and lets the stacks be freed.
             sent = {label: t.reshape(len(t), -1).norm(torch.inf, 1) for label, t in sent.items() if t.numel()}
-        self._readback.later(fold, peaks_of(terms.values()), sent, holding=sum(t.nbytes for t in terms.values()))
+        self._readback.later(
+            fold, peaks_of(terms.values()), sent, holding=sum(values_of(t).nbytes for t in terms.values())
+        )
 
     @property
     def header(self) -> Any:

@@ -22,6 +22,7 @@ class Pack(Fitting, Measuring):
     """K of a cohort's clients. Tensors about them lead with a client axis. Weights without one are shared by all."""
 
     _latest: Plan
+    _is_updating = False
 
     @property
     def last_batches(self) -> Plan:
@@ -86,6 +87,7 @@ class Pack(Fitting, Measuring):
                 {key: to_device(t, where[1]) for key, t in moments.items()} or self._fresh_moments(names, where[0])
             )
         options = FitOptions(self.info.lr if lr is None else lr, proximal, anchor, loss, names, views, moments)
+        options = replace(options, is_update=True) if self._is_updating else options
         options = with_extras(options, extras, client_extras, *where)
         if correct:
             self._receive(correct)
@@ -111,4 +113,8 @@ class Pack(Fitting, Measuring):
 
     def update(self, weights: Weights, **how: Any) -> Weights:
         """What `fit` changes, given the same arguments: each client's trained weights minus `weights`."""
-        return self.difference(self.fit(weights, checked=False, **how), weights)
+        self._is_updating = True
+        try:
+            return self.difference(self.fit(weights, checked=False, **how), weights)
+        finally:
+            self._is_updating = False

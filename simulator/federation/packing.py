@@ -71,7 +71,8 @@ class Packer:
     def for_scoring(self, clients: int) -> "Packer":
         """Scoring so many clients keeps no activations or moments, so its packs can be wider."""
         fitting = min(SCORING_BYTES // (4 * self.cost.weights), WIDEST_FOR_SCORING, -(-clients // ENOUGH_PACKS))
-        return replace(self, size=max(self.size, fitting))
+        # A pack for training may be wide only because its clients hold few of a table's rows.
+        return replace(self, size=max(min(self.size, WIDE_BYTES // (16 * self.cost.weights)), fitting, 1))
 
     def cut(self, planner: Planner, turns: list[Cohort]) -> tuple[list[np.ndarray], list[float]]:
         """Each pack's places in the cohort, and its estimated seconds.

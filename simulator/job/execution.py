@@ -11,6 +11,7 @@ from simulator.choices import Custom
 from simulator.config.config import Config
 from simulator.engine.batches.plan import Planner
 from simulator.engine.ddp import most_ranks
+from simulator.engine.stacked.tables import Tables
 from simulator.engine.stacked.trainer import Stacking, tracer_of
 from simulator.engine.stacked.trial import Findings, try_recording
 from simulator.errors import ConfigError
@@ -63,7 +64,7 @@ def plan_execution(
     central, client = model.algorithm.central(config.local, model.module), _client_bytes(config, model)
     is_forced = config.engine != "auto" and not _was_automatic(config, previous)
     no_kernels = _no_kernels_because(config, devices, checkpoint)
-    size, widest = _pack_size(config, devices, client, cohort), _widest_step(config, devices, model)
+    size, widest = _pack_size(config, devices, client, cohort), _widest_step(config, devices, model, client)
 
     found = _serial_because(config, devices, model) or _tried(config, devices, model, not no_kernels, is_forced)
     if isinstance(found, str):
@@ -71,8 +72,16 @@ def plan_execution(
         stacking, found, no_kernels = None, Findings(), no_kernels or "the serial engine has none"
         config = replace(config, engine="serial", pack_size=1 if config.pack_size == "auto" else size)
     else:
-        compiles = found.compiles and not model.planner.data.is_ragged
-        if compiles and not model.algorithm.has_own_loss and config.privacy.name != "dp_sgd":
+        tables = tuple(filter(None, (each.fitted(model.planner.data) for each in found.tables)))
+        if sends_rows := bool(tables) and _only_adds_updates(config, model, tables):
+            held = ((model.module.get_parameter(name), each.rows) for each in tables for name in each.names)
+            client -= 4 * (2 + len(config.local.moments)) * sum((len(w) - rows) * w.shape[1] for w, rows in held)
+            size, widest = _pack_size(config, devices, client, cohort), _widest_step(config, devices, model, client)
+        if (
+            found.compiles
+            and not (model.planner.data.is_ragged or model.algorithm.has_own_loss)
+            and config.privacy.name != "dp_sgd"
+        ):
             cost = replace(cost, is_compiled=True)
             if config.pack_size == "auto":
                 size = packing.automatic_size(client, cohort, True, packing.WIDEST_COMPILED)
@@ -88,6 +97,9 @@ def plan_execution(
             is_forced=is_forced,
             retraces=isinstance(config.algorithm, Custom),
             products=cost.products,
+            has_front=found.has_front,
+            tables=tables,
+            sends_rows=sends_rows,
         )
     if no_kernels and config.kernels is True:
         raise ConfigError(f"kernels=true: {no_kernels}. Use kernels=auto")
@@ -104,6 +116,16 @@ def plan_execution(
         found.pools_in_kernel,
         is_chosen_anew=checkpoint is not None and checkpoint.manifest["config"]["engine"] != config.engine,
     )
+
+
+def _only_adds_updates(config: Config, model: TrialModel, tables: tuple[Tables, ...]) -> bool:
+    """Whether every update can hold just the touched rows, and nothing but their sum will see it."""
+    components = config.attack.name, config.privacy.name, config.compression.name
+    is_plain = (
+        set(components) == {"none"} and not config.aggregator.needs_all and not model.planner.data.augmentation.names
+    )
+    decays = any(config.local.decay(name) for each in tables for name in each.names)
+    return is_plain and not decays and config.algorithm.name in ("fedavg", "fedprox")
 
 
 def _was_automatic(config: Config, previous: PreviousRun | None) -> bool:
@@ -132,8 +154,8 @@ def _pack_size(config: Config, devices: Devices, client: int, cohort: int) -> in
     return packing.wide_size(client, cohort, ranks)
 
 
-def _widest_step(config: Config, devices: Devices, model: TrialModel) -> int:
-    """The most clients in one step."""
+def _widest_step(config: Config, devices: Devices, model: TrialModel, client: int) -> int:
+    """The most clients of so many bytes in one step."""
     batch = _batch(config, model)
     if config.engine == "lanes":
         return 1
@@ -142,7 +164,7 @@ def _widest_step(config: Config, devices: Devices, model: TrialModel) -> int:
     units = [layer.hidden_size for layer in model.module.modules() if isinstance(layer, nn.LSTM)]
     if max(units, default=0) >= WIDE_LSTM or model.cost.outweighs_calls(batch):
         return 1
-    return packing.widest_step(_client_bytes(config, model))
+    return packing.widest_step(client)
 
 
 def _no_kernels_because(config: Config, devices: Devices, checkpoint: Checkpoint | None) -> str | None:

@@ -98,14 +98,16 @@ def with_addends(calls: list[Call]) -> list[Call]:
 
 def has_types(call: Call, name: str) -> bool:
     """Only labels, indices and a pooling's winners may be whole numbers, and only comparisons give truth values."""
-    kind = name.partition("_")[0]
-    whole = {"index": torch.int64, "nll": torch.int64, "eq": torch.int64, "convolve": torch.uint8}.get(kind)
-    results = [value.dtype for value in (call.inputs[:1] if call.writes else call.outputs) if value]
-    if kind == "index" and call.inputs[-1].dtype != whole:
+    kind, results = (
+        name.partition("_")[0],
+        [each.dtype for each in (call.inputs[:1] if call.writes else call.outputs) if each],
+    )
+    whole = {"convolve": torch.uint8} | dict.fromkeys(("index", "embedding", "nll", "eq"), torch.int64)
+    if kind in ("index", "embedding") and call.inputs[-1].dtype != torch.int64:
         return False
     is_float = results[0] == (torch.bool if name in ("lt", "le", "gt", "ge", "eq") else torch.float32)
-    return is_float and all(
-        each.dtype in (torch.float32, torch.bool, whole) and 0 not in each.shape for each in call.inputs
+    return (is_float or (name, results[0]) == ("_to_copy", torch.int64)) and all(
+        each.dtype in (torch.float32, torch.bool, whole.get(kind)) and 0 not in each.shape for each in call.inputs
     )
 
 

@@ -14,7 +14,15 @@ Rule = Callable[..., None]
 Given = Operand | float
 
 
-def _loop(program: Program, kernel: str, shape: Sequence[int], given: Sequence[Given], alpha: float, lead: int) -> None:
+def _loop(
+    program: Program,
+    kernel: str,
+    shape: Sequence[int],
+    given: Sequence[Given],
+    alpha: float,
+    lead: int,
+    beta: float = 0,
+) -> None:
     """Over `shape`, with as few axes as can be, in the order in which the operand at `lead` lies in memory."""
     operands = [(each if isinstance(each, Operand) else program.number(each)).expanded(shape) for each in given]
     axes: list[list[int]] = []  # Each has a size, and then the operands' strides.
@@ -26,7 +34,9 @@ def _loop(program: Program, kernel: str, shape: Sequence[int], given: Sequence[G
     if len(axes) > AXES:
         raise NoKernel
     sizes, *columns = zip(*[[1] * (1 + len(given))] * (AXES - len(axes)), *axes, strict=True)
-    program.add(kernel, sizes, [each._replace(stride=own) for each, own in zip(operands, columns, strict=True)], alpha)
+    program.add(
+        kernel, sizes, [each._replace(stride=own) for each, own in zip(operands, columns, strict=True)], alpha, beta
+    )
 
 
 def _map(program: Program, kernel: str, out: Operand, *given: Given, alpha: float = 1) -> None:
@@ -98,12 +108,12 @@ def _cat(program: Program, out: Operand, parts: list[Operand], dim: int = 0) -> 
         out = out._replace(offset=out.offset + 4 * part.shape[dim] * out.stride[dim])
 
 
-def _by_row(program: Program, kernel: str, dim: int, *operands: Operand) -> None:
+def _by_row(program: Program, kernel: str, dim: int, *operands: Operand, alpha: float = 0) -> None:
     shape = operands[0].shape
     _require(0 < len(shape) <= AXES)
     order = sorted(range(len(shape)), key=lambda axis: axis == dim % len(shape))
     turned = [each.permuted(order) for each in operands]
-    program.add(kernel, (1, 1, 1, *turned[0].shape)[-AXES:], turned)
+    program.add(kernel, (1, 1, 1, *turned[0].shape)[-AXES:], turned, alpha)
 
 
 def _pick(program: Program, out: Operand, source: Operand, labels: Operand, *settings: Any) -> None:
@@ -121,12 +131,83 @@ def _is_label(program: Program, out: Operand, labels: Operand, label: Given) -> 
     program.add("is_label", (1, 1, 1, *out.shape), (out, labels), label)  # type: ignore[arg-type]
 
 
-def _look_up(program: Program, out: Operand, table: Operand, indices: list[Operand | None]) -> None:
+def _look_up(program: Program, out: Operand, table: Operand, indices: list[Operand | None], wraps: bool = True) -> None:
     rows = indices[0]
     _require(len(indices) == 1 and rows and len(rows.shape) == 1 and len(table.shape) <= 2)
     assert rows is not None
     operands = [each._replace(stride=(*each.stride, 0)[:2]) for each in (out, table, rows)]
-    program.add("look_up", (1, 1, *(*out.shape, 1)[:2], table.shape[0]), operands)
+    program.add("look_up", (1, 1, *(*out.shape, 1)[:2], table.shape[0]), operands, wraps)
+
+
+def _rows(tensor: Operand, axes: int = 1) -> Operand:
+    """As one axis of rows and, with 2 `axes`, that of their entries."""
+    kept, rows, step = len(tensor.shape) - axes + 1, 1, 0
+    for size, stride in reversed([*zip(tensor.shape[:kept], tensor.stride, strict=False)]):
+        _require(1 in (rows, size) or stride == rows * step)
+        rows, step = rows * size, stride if rows == 1 else step
+    return tensor._replace(shape=(rows, *tensor.shape[kept:]), stride=(step, *tensor.stride[kept:]))
+
+
+def _embed(program: Program, out: Operand, table: Operand, ids: Operand, *_: Any) -> None:
+    _look_up(program, _rows(out, 2), table, [_rows(ids)], wraps=False)
+
+
+def _embed_backward(
+    program: Program, out: Operand, gradient: Operand, ids: Operand, rows: int, padding: int, by_frequency: bool
+) -> None:
+    _require(not by_frequency)
+    gradient, ids = _rows(gradient, 2), _rows(ids)
+    _copy(program, out, 0)
+    program.add(
+        "add_rows", (1, 1, *gradient.shape, rows), (out, gradient, ids._replace(stride=(*ids.stride, 0))), 0, padding
+    )
+
+
+def _convert(program: Program, out: Operand, source: Operand, **_: Any) -> None:
+    if out.dtype != torch.int64:
+        return _copy(program, out, source)
+    return _loop(program, "to_whole", out.shape, (out, source), 1, 0)
+
+
+def _by_pixel(channel_axes: range, *tensors: Operand | None) -> None:
+    """Require that they lie without gaps, with the channels innermost."""
+    for tensor in filter(None, tensors):
+        order = sorted(range(len(tensor.shape)), key=lambda axis: axis in channel_axes)
+        flat = _rows(tensor.permuted(order))
+        _require(flat.stride[0] == 1 or flat.shape[0] == 1)
+
+
+def _norm_sizes(x: Operand, how: Any, pictures: Sequence[Any], others: Sequence[Any]) -> tuple[int, ...]:
+    """Samples, pixels, channels and groups. `how` are the groups of a GroupNorm, or a LayerNorm's shape."""
+    _by_pixel(range(1, 2 * isinstance(how, int)), x, *pictures)
+    _by_pixel(range(0), *others)
+    if isinstance(how, int):
+        return x.shape[0], math.prod(x.shape[2:]), x.shape[1], how
+    return math.prod(x.shape) // math.prod(how), 1, math.prod(how), 1
+
+
+def _laid_out_as(program: Program, tensor: Operand, like: Operand | None) -> Operand:
+    """A copy of the tensor, if it lies otherwise."""
+    if like is None or tensor.stride == like.stride:
+        return tensor
+    copy = like._replace(slot=0, offset=program.memory(torch.empty_strided(like.shape, like.stride)))
+    _copy(program, copy, tensor)
+    return copy
+
+
+def _normalize(
+    program: Program, results: Sequence[Any], x: Operand, affine: Sequence[Any], how: Any, eps: float
+) -> None:
+    x = _laid_out_as(program, x, results[0])
+    program.add("normalize", _norm_sizes(x, how, results[:1], (*results[1:], *affine)), (*results, x, *affine), eps)
+
+
+def _normalize_backward(program: Program, operands: Sequence[Any], how: Any) -> None:
+    """The three results; the gradient and x; the mean, the scale and the weight."""
+    of_x, of_weight, of_bias, gradient, x, *others = operands
+    gradient, x = (_laid_out_as(program, each, of_x) for each in (gradient, x))
+    sizes = _norm_sizes(x, how, (of_x, gradient), (of_weight, of_bias, *others))
+    program.add("normalize_backward", sizes, (*operands[:3], gradient, x, *others))
 
 
 def product(
@@ -167,6 +248,31 @@ def multiply(*tensors: Tensor, beta: float = 1, alpha: float = 1, out: Tensor | 
     return out
 
 
+def _select_backward(program: Program, out: Operand, gradient: Operand, _: Any, dim: int, index: int) -> None:
+    _copy(program, out, 0)
+    strides = list(out.stride)
+    offset = out.offset + 4 * strides.pop(dim) * (index % out.shape[dim])
+    _copy(program, out._replace(shape=gradient.shape, stride=tuple(strides), offset=offset), gradient)
+
+
+def _write_adam(program: Program, *given: Any) -> None:
+    _loop(program, "adam", given[0].shape, given[:6], given[6], 0, given[7])
+
+
+def _adam(*given: Any) -> Any:
+    run_now(_write_adam, given[:6], *given[6:])
+    return given[0]
+
+
+# It is registered with torch, so that a step's record sees it.
+convolution.OPERATORS.define(
+    "adam_(Tensor(a!) weights, Tensor(b!) first, Tensor(c!) second, Tensor gradient, Tensor epsilon, Tensor rate, "
+    "float beta1, float beta2) -> Tensor(a!)"
+)
+convolution.OPERATORS.impl("adam_", _adam, "CPU")
+adam_step = torch.ops.fedstack.adam_.default
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise NoKernel
@@ -198,7 +304,7 @@ RULES: dict[str, Rule] = {
     "leaky_relu": lambda p, out, x, slope=0.01: _map(p, "leak", out, x, x, alpha=slope),
     "leaky_relu_backward": lambda p, out, g, x, slope, _: _map(p, "leak", out, g, x, alpha=slope),
     "clone": _copy,
-    "_to_copy": _copy,
+    "_to_copy": _convert,
     "copy": lambda p, out, _, source, *__: _copy(p, out, source),
     **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], lambda p, out, *_, **__: _copy(p, out, 0)),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda p, out, *_, **__: _copy(p, out, 1)),
@@ -210,11 +316,22 @@ RULES: dict[str, Rule] = {
     "linalg_vector_norm": _norm,
     "_log_softmax": lambda p, out, x, dim, _: _by_row(p, "log_softmax", dim, out, x),
     "_log_softmax_backward_data": lambda p, out, g, y, dim, _: _by_row(p, "log_softmax_backward", dim, out, g, y),
+    "_softmax": lambda p, out, x, dim, _: _by_row(p, "softmax", dim, out, x),
+    "_safe_softmax": lambda p, out, x, dim, *_: _by_row(p, "softmax", dim, out, x, alpha=1),
+    "_softmax_backward_data": lambda p, out, g, y, dim, _: _by_row(p, "softmax_backward", dim, out, g, y),
+    "native_group_norm": lambda p, *a: _normalize(p, a[:3], a[3], a[4:6], *a[9:]),
+    "native_layer_norm": lambda p, *a: _normalize(p, a[:3], a[3], a[5:7], a[4], a[7]),
+    "native_group_norm_backward": lambda p, *a: _normalize_backward(p, a[:8], a[11]),
+    "native_layer_norm_backward": lambda p, *a: _normalize_backward(p, (*a[:5], *a[6:9]), a[5]),
+    "select_backward": _select_backward,
+    "adam": lambda p, _, *given: _write_adam(p, *given),
+    "embedding": _embed,
+    "embedding_dense_backward": _embed_backward,
     "nll_loss_forward": _pick,
     "nll_loss_backward": lambda p, out, g, _, *others: _pick(p, out, g, *others),
     "index": _look_up,
     **dict.fromkeys(["mm", "bmm"], lambda p, out, left, right: product(p, out, left, right, None, 1, 0)),
     **dict.fromkeys(["addmm", "baddbmm"], _add_product),
-    "convolve_and_pool": convolution.write_forward,
-    "convolve_and_pool_backward": convolution.write_backward,
+    **dict.fromkeys(convolution.NAMES.values(), convolution.write_forward),
+    **{f"{name}_backward": convolution.write_backward for name in convolution.NAMES.values()},
 }

@@ -14,8 +14,8 @@
     KERNEL int name(const Instruction *i, float **at) {                                  \
         const float alpha = i->alpha;                                                    \
         const int64_t length = i->size[3];                                               \
-        int64_t step[4] = {0};                                                           \
-        float *row[4] = {0};                                                             \
+        int64_t step[OPERANDS] = {0};                                                    \
+        float *row[OPERANDS] = {0};                                                      \
         EACH(o, operands) step[o] = STRIDE(o, 3);                                        \
         ROWS {                                                                           \
             EACH(o, operands) row[o] = ROW(o);                                           \
@@ -111,10 +111,56 @@ OVER_ROWS(pick, 2, {
 /* Whether each label equals alpha. */
 OVER_ROWS(is_label, 1, FOR(k, length) ENTRY(0) = ((const int64_t *)at[1])[k * STRIDE(1, 3)] == i->alpha;)
 
-/* Copies, to each row of the result, the row of a table that operand 2 names. */
+/* Copies, to each row of the result, the row of a table that operand 2 names. With alpha, it may count from the end. */
 OVER_ROWS(look_up, 2, {
     int64_t named = ((const int64_t *)at[2])[r * STRIDE(2, 2)], rows = i->size[4];
-    if (named < -rows || named >= rows) return OUT_OF_RANGE;
+    if (named < (alpha ? -rows : 0) || named >= rows) return OUT_OF_RANGE;
     row[1] = at[1] + (named < 0 ? named + rows : named) * STRIDE(1, 2);
     VECTORS PUT(GET(1));
+})
+
+/* Adds each row of operand 1 to the row of the result that operand 2 names, unless that is beta. */
+OVER_ROWS(add_rows, 2, {
+    int64_t named = ((const int64_t *)at[2])[r * STRIDE(2, 2)];
+    if (named == i->beta) continue;
+    if (named < 0 || named >= i->size[4]) return OUT_OF_RANGE;
+    row[0] = at[0] + named * STRIDE(0, 2);
+    VECTORS PUT(GET(0) + GET(1));
+})
+
+/* The result is int64. What that can't hold becomes its least number, as in torch. */
+OVER_ROWS(to_whole, 2, FOR(k, length) {
+    int64_t *to = (int64_t *)at[0] + p * STRIDE(0, 0) + q * STRIDE(0, 1) + r * STRIDE(0, 2) + k * step[0];
+    *to = fabsf(ENTRY(1)) < 0x1p63f ? (int64_t)ENTRY(1) : INT64_MIN;
+})
+
+OVER_ROWS(softmax, 2, {
+    float top = -INFINITY;
+    vector total = {0};
+    FOR(k, length) top = ENTRY(1) > top ? ENTRY(1) : top;
+    top = top == -INFINITY && alpha ? 0 : top; /* With alpha, a row that is all masked gives zeros. */
+    VECTORS {
+        const vector power = first(exponential(GET(1) - top), left);
+        total += power, PUT(power);
+    }
+    const float sum = sum_of(total);
+    VECTORS PUT(GET(0) * (sum ? 1 / sum : 0));
+})
+
+/* From the gradient of the output, and the output. */
+OVER_ROWS(softmax_backward, 3, {
+    vector total = {0};
+    VECTORS total += first(GET(1) * GET(2), left);
+    const float sum = sum_of(total);
+    VECTORS PUT(GET(2) * (GET(1) - sum));
+})
+
+/* Adam's step on the weights and its two moments, from the gradient, epsilon and the rate. The betas are alpha and beta. */
+OVER_ROWS(adam, 6, {
+    const float of_first = 1 - i->alpha, beta = i->beta, of_second = 1 - i->beta;
+    VECTORS {
+        const vector g = GET(3), mean = GET(1) + of_first * (g - GET(1)), square = beta * GET(2) + of_second * g * g;
+        store(row[1] + k * step[1], step[1], left, mean), store(row[2] + k * step[2], step[2], left, square);
+        PUT(GET(0) + mean / (square_root(square) + GET(4)) * GET(5));
+    }
 })

@@ -51,3 +51,14 @@ KERNEL int fill_uniform(float *rows, const uint64_t *seeds, int64_t count, int64
     }
     return DONE;
 }
+
+/* Adds so many numbers, as whole multiples of 2^exponent, to `digits`. With `keeps_rest`, what that leaves stays in them. */
+KERNEL int add_digits(int64_t *restrict digits, float *restrict numbers, int64_t count, int64_t exponent, int64_t keeps_rest) {
+    const float unit = __builtin_ldexpf(1, exponent), inverse = __builtin_ldexpf(1, -exponent);
+    if (!keeps_rest) FOR(k, count) digits[k] += (int64_t)__builtin_rintf(numbers[k] * inverse);
+    else FOR(k, count) {
+        const float whole = __builtin_rintf(numbers[k] * inverse);
+        digits[k] += (int64_t)whole, numbers[k] -= whole * unit;
+    }
+    return DONE;
+}

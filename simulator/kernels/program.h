@@ -2,7 +2,7 @@
 
 #include "vectors.h"
 
-enum { AXES = 4, OPERANDS = 7, NUMBERS = 19 };
+enum { AXES = 4, OPERANDS = 8, NUMBERS = 19 };
 enum { DONE, NO_MEMORY, OUT_OF_RANGE };
 
 typedef struct {

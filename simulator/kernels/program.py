@@ -12,7 +12,7 @@ from torch import Tensor
 
 from simulator.kernels import library
 
-AXES, OPERANDS, NUMBERS = 4, 7, 19
+AXES, OPERANDS, NUMBERS = 4, 8, 19
 
 
 class NoKernel(Exception):
@@ -87,3 +87,8 @@ def fill_uniform(rows: Tensor, seeds: np.ndarray) -> Tensor:
     seeds = np.ascontiguousarray(seeds)
     library.call("fill_uniform", rows.data_ptr(), seeds.ctypes.data, *rows.shape)
     return rows
+
+
+def add_digits(digits: Tensor, numbers: Tensor, exponent: int, keeps_rest: bool) -> None:
+    """An `OrderlessSum`'s conversion in one pass, with the same result. Both tensors are contiguous."""
+    library.call("add_digits", digits.data_ptr(), numbers.data_ptr(), numbers.numel(), exponent, keeps_rest)

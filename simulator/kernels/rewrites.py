@@ -19,8 +19,8 @@ RISING = {"relu": "threshold_backward", "leaky_relu": "leaky_relu_backward", "ta
 SMALLEST_PRODUCT = 2**17
 
 
-def with_pooled_convolutions(graph: Record) -> Record:
-    """In a functional record: a convolution, perhaps an activation, and 2x2 max-pooling as one, in both passes."""
+def with_convolutions(graph: Record) -> Record:
+    """For a functional record. One that is followed by 2x2 max-pooling, perhaps after an activation, takes that in."""
     users = collections.defaultdict[Value | None, list[Call | None]](list)
     for call in graph.calls:
         for value in dict.fromkeys(call.inputs):
@@ -33,8 +33,18 @@ def with_pooled_convolutions(graph: Record) -> Record:
             swaps |= _fused(*found)
     calls = []
     for call in graph.calls:
-        calls += swaps.get(call, [call])
+        calls += swaps.get(call, [_alone(call)])
     return replace(graph, calls=calls)
+
+
+def _alone(call: Call) -> Call:
+    if call.name == "convolution" and _suits(call, pools=False):
+        return Call(convolution.FORWARD[False], [*call.args[:3], *_geometry(call)], {}, call.outputs)
+    if call.name == "convolution_backward" and call.named()["output_mask"][1] and _suits(call, pools=False):
+        of_x, of_weight, of_bias = call.outputs
+        arguments = [*call.args[:3], None, *_geometry(call), [of_bias is not None, of_x is not None]]
+        return Call(convolution.BACKWARD[False], arguments, {}, [of_weight, of_bias, of_x])
+    return call
 
 
 def _halves(call: Call) -> bool:
@@ -54,7 +64,9 @@ def _chain(
         forward.insert(0, before)
         if before.name == "convolution" or len(forward) == 3:
             break
-    if not _suits(forward[0]) or any(call.named().get("negative_slope", 0) < 0 for call in forward):
+    if forward[0].name != "convolution" or not _suits(forward[0], pools=True):
+        return None
+    if any(call.named().get("negative_slope", 0) < 0 for call in forward):
         return None
     backward = users[pool.outputs[1]][:1] if pool.outputs[1] else []
     while backward and backward[-1] and len(backward) < len(forward) and len(users[backward[-1].outputs[0]]) == 1:
@@ -69,13 +81,13 @@ def _chain(
     return (forward, backward) if is_closed and flows and is_its_own else None
 
 
-def _suits(call: Call) -> bool:
-    if call.name != "convolution" or len(call.output.shape) != 4:
-        return False
+def _suits(call: Call, pools: bool) -> bool:
     given = call.named()
+    if len(given["input"].shape) != 4 or given["input"].dtype != torch.float32:
+        return False
     is_plain = not given["transposed"] and given["groups"] == 1 and set(given["dilation"]) == {1}
-    shapes = given["input"].shape, given["weight"].shape
-    return is_plain and call.output.dtype == torch.float32 and convolution.suits(*shapes, *_geometry(call))
+    shapes, (stride, padding) = (given["input"].shape, given["weight"].shape), _geometry(call)
+    return is_plain and convolution.suits(*shapes, stride, padding, pools)
 
 
 def _geometry(call: Call) -> list[list[int]]:
@@ -87,7 +99,7 @@ def _fused(forward: list[Call], backward: list[Call]) -> dict[Call, list[Call]]:
     first, *activation, pool = forward
     pooled, winners = replace(pool.output) if activation else pool.output, replace(pool.output, dtype=torch.uint8)
     swaps = {call: list[Call]() for call in (*forward, *backward)}
-    swaps[pool] = [Call(convolution.FORWARD, [*first.args[:3], *_geometry(first)], {}, [pooled, winners])]
+    swaps[pool] = [Call(convolution.FORWARD[True], [*first.args[:3], *_geometry(first)], {}, [pooled, winners])]
     swaps[pool] += [replace(call, args=[pooled, *call.args[1:]], outputs=[pool.output]) for call in activation]
     if backward:
         gradient, last = backward[0].args[0], backward[-1]
@@ -95,8 +107,8 @@ def _fused(forward: list[Call], backward: list[Call]) -> dict[Call, list[Call]]:
             seen = pooled if call.args[1] is first.output else pool.output
             swaps[call] = [replace(call, args=[gradient, seen, *call.args[2:]], outputs=[gradient := replace(pooled)])]
         of_x, of_weight, of_bias = last.outputs
-        arguments = [gradient, *first.args[:2], winners, *_geometry(first), of_x is not None]
-        swaps[last] = [Call(convolution.BACKWARD, arguments, {}, [of_weight, of_bias, of_x])]
+        arguments = [gradient, *first.args[:2], winners, *_geometry(first), [True, of_x is not None]]
+        swaps[last] = [Call(convolution.BACKWARD[True], arguments, {}, [of_weight, of_bias, of_x])]
     return swaps
 
 

@@ -37,11 +37,13 @@ INLINE vector choose(mask where, vector yes, vector no) { return (vector)((where
 
 INLINE vector splat(float value) { return value - (vector){0}; }
 
-INLINE mask lanes_below(int64_t count) {
+INLINE mask lane_numbers(void) {
     mask lanes;
     EACH(l, LANES) lanes[l] = l;
-    return lanes < (int32_t)(count < LANES ? count : LANES);
+    return lanes;
 }
+
+INLINE mask lanes_below(int64_t count) { return lane_numbers() < (int32_t)(count < LANES ? count : LANES); }
 
 /* With zeros after its first `count` lanes. */
 INLINE vector first(vector v, int64_t count) { return (vector)((mask)v & lanes_below(count)); }
@@ -50,6 +52,9 @@ INLINE vector first(vector v, int64_t count) { return (vector)((mask)v & lanes_b
 #define LOAD_SOME(from, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, from)
 #define STORE_SOME(to, count, v) _mm512_mask_storeu_ps(to, (1u << (count)) - 1, v)
 #define square_root _mm512_sqrt_ps
+#define bits_of(where) (uint64_t)_mm512_movepi32_mask((__m512i)(where))
+#define GATHER(from, stride, count) \
+    _mm512_mask_i32gather_ps(splat(0), (count) < LANES ? (1u << (count)) - 1 : -1, (__m512i)(lane_numbers() * (int32_t)(stride)), from, 4)
 #elif defined(__x86_64__) && LANES == 8
 #define LOAD_SOME(from, count) _mm256_maskload_ps(from, (__m256i)lanes_below(count))
 /* AMD's processors take dozens of cycles for AVX's masked store. */
@@ -61,11 +66,14 @@ INLINE void STORE_SOME(float *to, int64_t count, vector v) {
 }
 #define STORE_SOME STORE_SOME
 #define square_root _mm256_sqrt_ps
+#define bits_of(where) (uint64_t)_mm256_movemask_ps((__m256)(where))
 #else
 INLINE vector square_root(vector v) {
     EACH(l, LANES) v[l] = __builtin_sqrtf(v[l]);
     return v;
 }
+
+INLINE uint64_t bits_of(mask where) { return (where[0] & 1) | (where[1] & 2) | (where[2] & 4) | (where[3] & 8); }
 #endif
 
 /* So many numbers, or a whole vector if they are more. No memory past them is touched. */
@@ -75,6 +83,9 @@ INLINE vector load(const float *from, int64_t stride, int64_t count) {
     if (stride == 1) return LOAD_SOME(from, count);
 #endif
     if (!stride) return splat(*from);
+#ifdef GATHER
+    if (stride < INT32_MAX / LANES) return GATHER(from, stride, count);
+#endif
     float some[LANES] = {0};
     for (int l = 0; l < LANES && l < count; l++) some[l] = from[l * stride];
     return AT(some);

@@ -1,7 +1,13 @@
 """The compiled kernels against torch and the serial trainer, and what a run says of them."""
 
 import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,12 +27,13 @@ from simulator.errors import ConfigError, Diverged
 from simulator.kernels import convolution, library
 from simulator.kernels.compiling import compiled, mixed
 from simulator.kernels.operators import multiply
-from simulator.kernels.program import fill_uniform, run_steps
-from simulator.kernels.rewrites import with_pooled_convolutions
+from simulator.kernels.program import add_digits, fill_uniform, run_steps
+from simulator.kernels.rewrites import with_convolutions
 from simulator.randomness import hashed
 from simulator.record.batching import run_stacked
 from simulator.record.functional import functional
 from simulator.record.recorder import record
+from simulator.runtime import sums
 
 pytestmark = pytest.mark.skipif(library.missing_because() is not None, reason=str(library.missing_because()))
 
@@ -42,9 +49,9 @@ def by_torch(x, weight, bias, geometry):
 
 @given(
     pairs(1, 3),
-    st.sampled_from([1, 2, 3, 6, 9]),
-    st.sampled_from([1, 6, 8, 11, 17]),
-    pairs(2, 13),
+    st.sampled_from([1, 2, 3, 6, 9, 16]),
+    st.sampled_from([1, 6, 8, 11, 17, 32, 70]),
+    pairs(2, 19),
     pairs(1, 5),
     st.tuples(pairs(1, 3), pairs(0, 3)),
     st.booleans(),
@@ -61,17 +68,66 @@ def test_the_fused_layer_is_conv2d_and_max_pool2d(leading, channels, filters, si
     expected = by_torch(x, weight, bias if biased else None, geometry)
     gradient = torch.randint(-1, 2, expected.shape).float()
     with torch.no_grad():
-        pooled, winners = convolution.FORWARD.function(x, weight, bias if biased else None, *geometry)
-        of_weight, of_bias, of_x = convolution.BACKWARD.function(gradient, x, weight, winners, *geometry, True)
+        pooled, winners = convolution.FORWARD[True].function(x, weight, bias if biased else None, *geometry)
+        of_weight, of_bias, of_x = convolution.BACKWARD[True].function(
+            gradient, x, weight, winners, *geometry, [True, True]
+        )
     found = [pooled, of_x, of_weight, of_bias][: 3 + biased]
     torch.testing.assert_close(found, [expected, *torch.autograd.grad(expected, given, gradient)], atol=0, rtol=0)
+
+
+@settings(max_examples=120)
+@given(
+    pairs(1, 3),
+    st.tuples(*[st.sampled_from([1, 3, 8, 16, 16, 32, 48, 70])] * 2),
+    pairs(1, 15),
+    st.tuples(st.just((3, 3)), st.just((1, 1))) | st.tuples(pairs(1, 5), pairs(1, 3)),
+    pairs(0, 2),
+    st.tuples(st.booleans(), st.booleans()),
+    st.just((0, 1, 3, 4, 2)) | st.permutations(range(5)),
+)
+def test_a_layer_alone_is_conv2d(leading, widths, sides, form, padding, wanted, order):
+    """Some of these take Winograd's way, which rounds."""
+    torch.manual_seed(0)
+    shapes = (*leading, widths[0], *sides), (leading[0], widths[1], widths[0], *form[0]), (leading[0], widths[1])
+    x, weight, bias = (torch.randint(-2, 3, shape).float() for shape in shapes)
+    assume(convolution.suits(x.shape[1:], weight.shape[1:], form[1], padding, pools=False))
+    assert_is_conv2d(
+        x.permute(order).contiguous().permute(np.argsort(order).tolist()), weight, bias, (form[1], padding), wanted
+    )
+
+
+def assert_is_conv2d(x, weight, bias, geometry, wanted):
+    given = [tensor.requires_grad_() for tensor in (weight, bias, x)]
+    expected = torch.stack([F.conv2d(x[k], weight[k], bias[k] * wanted[0], *geometry) for k in range(len(x))])
+    gradient = torch.randint(-1, 2, expected.shape).float()
+    with torch.no_grad():
+        output = convolution.FORWARD[False].function(x, weight, bias if wanted[0] else None, *geometry)
+        found = convolution.BACKWARD[False].function(gradient, x, weight, None, *geometry, list(wanted))
+    assert [each is not None for each in found] == [True, *wanted]
+    for own, theirs in zip((output, *found), (expected, *torch.autograd.grad(expected, given, gradient)), strict=True):
+        assert own is None or (own - theirs).abs().max() <= 2e-5 * (1 + theirs.abs().max())
+
+
+@settings(max_examples=40)
+@given(pairs(1, 4), st.tuples(*[st.sampled_from([16, 32, 48, 80])] * 2), pairs(5, 18), pairs(0, 2), st.booleans())
+def test_winograds_way_is_conv2d(leading, widths, sides, padding, of_x):
+    torch.manual_seed(0)
+    x, weight = (
+        torch.randn(*leading, *sides, widths[0]).movedim(4, 2),
+        torch.randn(leading[0], widths[1], widths[0], 3, 3),
+    )
+    assert_is_conv2d(x, weight, torch.zeros(leading[0], widths[1]), ((1, 1), padding), (False, of_x))
 
 
 def test_the_fused_layer_passes_nan_on():
     torch.manual_seed(0)
     x, weight, geometry = torch.randn(2, 2, 3, 7, 7), torch.randn(2, 4, 3, 2, 2), ((1, 1), (0, 0))
     x[0, 1, 2, 3, 2] = torch.nan
-    found, expected = convolution.FORWARD.function(x, weight, None, *geometry)[0], by_torch(x, weight, None, geometry)
+    found, expected = (
+        convolution.FORWARD[True].function(x, weight, None, *geometry)[0],
+        by_torch(x, weight, None, geometry),
+    )
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
@@ -99,6 +155,7 @@ OPERATORS = [
     lambda a, b: (a * (a > b), a.where(a <= 0, b), a.masked_fill(b >= 1, 5), (a < b).float()),
     lambda a, b: (a.sum(), a.sum(0), a.sum((1, 2), keepdim=True), a.mean(-1), a.norm(dim=1), (a * b).mean((0, 2))),
     lambda a, b: ((30 * a).log_softmax(0), a.log_softmax(-1), torch.cat([a, a + b], 1), torch.stack([a, a], -2)),
+    lambda a, b: ((30 * a).softmax(0), a.softmax(-1), F.layer_norm(a.contiguous(), a.shape[1:], eps=0.1)),
     lambda a, b: (a.clone().add_(b).mul_(2), torch.zeros_like(a).copy_(b), a.mT.contiguous(), torch.full((3,), 2.5)),
 ]
 
@@ -208,7 +265,7 @@ def test_only_what_commutes_is_fused_and_any_use_gives_torchs_result(fused, forw
         return [output, *(() if forward is changes_the_input else torch.autograd.grad(output.sin().sum(), weight))]
 
     graph = functional(record(passes, [xs[0].clone(), weights[0].clone()], CPU))[0]
-    graph = with_pooled_convolutions(graph.giving(graph.outputs))
+    graph = with_convolutions(graph.giving(graph.outputs))
     assert sum(call.name == "convolve_and_pool" for call in graph.calls) == fused
     expected = [torch.stack(each) for each in zip(*map(passes, xs, weights.clone()), strict=True)]
     torch.testing.assert_close(
@@ -276,6 +333,98 @@ def test_fused_convolutions_agree_with_the_serial_trainer(data, sizes, local, mu
         assert_engines_agree(module.append(nn.Softsign()), (2, 9, 8), sizes, local, mu, Stacking(3, kernels=True))
 
 
+class Residual(nn.Module):
+    def __init__(self, channels, groups, size, stride, affine, activation):
+        super().__init__()
+        self.first, self.activation = nn.Conv2d(2, channels, size, stride, size // 2), activation
+        layers = nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.GroupNorm(groups, channels, affine=affine)
+        self.block, self.head = nn.Sequential(*layers), nn.Linear(channels, 3)
+
+    def forward(self, x):
+        x = self.activation(self.first(x))
+        return self.head(torch.tanh(x + self.block(x)).mean((2, 3)))
+
+
+@settings(max_examples=20)
+@given(st.data(), sizes, locals_, mus)
+def test_a_compiled_residual_network_agrees_with_the_serial_trainer(data, sizes, local, mu):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    choices = [6, 16, 32], [1, 2], [1, 3, 5], [1, 2], [True, False], [nn.Tanh(), nn.LeakyReLU()]
+    module = Residual(*(data.draw(st.sampled_from(each)) for each in choices))
+    assert_compiled(module, (2, 11, 10), sizes, local, mu)
+
+
+class Attending(nn.Module):
+    def __init__(self, width, heads, is_first, padding):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(9, width, padding), nn.Linear(width, 3)
+        self.layer = nn.TransformerEncoderLayer(width, heads, 20, 1e-9, batch_first=True, norm_first=is_first)
+
+    def forward(self, x):
+        return self.head(self.layer(self.tokens((x.relu() * 3).clamp(max=8).long())).mean(1))
+
+
+@settings(max_examples=12)
+@given(st.data(), sizes, locals_)
+def test_a_compiled_encoder_agrees_with_the_serial_trainer(data, sizes, local):
+    """Its dropout is too rare to act, and makes torch take attention apart."""
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    module = Attending(*(data.draw(st.sampled_from(each)) for each in ([6, 34], [1, 2], [True, False], [None, 0])))
+    assert_compiled(module, (data.draw(st.sampled_from([3, 17])),), sizes, local, 0)
+
+
+@given(st.sampled_from([1, 19, 100]), st.integers(-126, 84), st.integers(-5, 41), st.booleans())
+def test_the_digits_of_a_sum_are_those_that_torch_makes(count, exponent, bits, keeps_rest):
+    torch.manual_seed(0)
+    numbers = (
+        torch.cat([torch.rand(count) * 2 - 1, torch.tensor([0.5, 1.5, -2.5]) / 2.0**bits]).double()
+        * 2.0 ** (exponent + bits)
+    ).float()
+    found, expected = ([torch.arange(count + 3), numbers.clone()] for _ in range(2))
+    add_digits(*found, exponent, keeps_rest)
+    sums._add_digits(*expected, exponent, keeps_rest)
+    torch.testing.assert_close(found[: 1 + keeps_rest], expected[: 1 + keeps_rest], atol=0, rtol=0)
+
+
+SOURCES = sorted(map(str, Path(library.__file__).parent.glob("*.c")))
+
+
+def build(compiler, lanes, path, *flags):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    settings = f"-DLANES={lanes}", "-DSOURCES_HASH=0", "-shared", "-fPIC", "-Wall", "-Werror"
+    subprocess.run([compiler, *settings, *flags, *SOURCES, "-o", path], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiler", "lanes"), [("clang", 8), ("clang", 16), ("aarch64-linux-gnu-gcc", 4)])
+def test_other_compilers_take_the_sources(tmp_path, compiler, lanes):
+    build(compiler, lanes if platform.machine() == "x86_64" else 4, tmp_path / "kernels.so", "-O0")
+    assert (tmp_path / "kernels.so").stat().st_size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_the_kernels_stay_within_their_memory_under_the_address_sanitiser(tmp_path, lanes):
+    if lanes > {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 4):
+        pytest.skip("this processor's vectors are narrower")
+    build("gcc", lanes, path := tmp_path / "kernels.so", "-O1", "-fsanitize=address")
+    names = ("libasan.so", "libstdc++.so")
+    preloaded = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in names]
+    script = (
+        "import ctypes, sys, pytest; from simulator.kernels import library; "
+        "built = ctypes.CDLL(sys.argv[1]); library._library = lambda: built; sys.exit(pytest.main(sys.argv[2:]))"
+    )
+    chosen = "conv2d or a_product or a_program or digits or uniform or residual or encoder"
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(preloaded),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
+    command = [sys.executable, "-c", script, path, __file__, "-qs", "-p", "no:cacheprovider", "-k", chosen]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout[-3000:] + ended.stderr[:3000]
+
+
 @pytest.fixture
 def pictures(npz):
     return f"{npz(**clients_of([9, 4, 7, 12, 5, 8], (1, 8, 8)))} data.test_fraction=0.3 local.batch_size=4 pack_size=2"
@@ -336,6 +485,7 @@ def test_an_attack_that_draws_gives_the_same_bits_on_any_ranks(run):
     "setting",
     [
         "clients_per_round=1",
+        "local.optimizer=adam local.lr=0.001 local.epochs=2",
         "local.optimizer=adamw local.amsgrad=true local.lr=0.01 local.weight_decay=0.1 local.clip=1",
         "model=lenet5 data.augment=[flip,mixup] algorithm=scaffold",
         "algorithm=fedpac",

@@ -1,7 +1,7 @@
 """Gathering samples from the data's columns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -114,6 +114,7 @@ class Loader:
         self.is_resident = is_array and platform_of(device).keeps(device, torch.from_numpy(x))
         """Whether `fetch` is the device's work alone."""
         self._home, self._data = device if self.is_resident else torch.device("cpu"), data
+        self._split = split
         self._y = {path: self._column(own, None) for path, own in columns_of(y).items()}
         self._x = {}
         for path, own in columns_of(x).items():
@@ -130,6 +131,21 @@ class Loader:
     def _column(self, stored: Column, dtype: torch.dtype | None) -> _Column:
         held = torch.from_numpy(stored).to(self._home) if isinstance(stored, np.ndarray) else stored
         return _Column(held, self.device, self._data.pads_to, dtype)
+
+    def rows_by_client(self) -> np.ndarray:
+        """All rows, with each client's together."""
+        data = self._data
+        if self._split != "train":
+            return np.argsort(data.held_out[self._split].owner, kind="stable")
+        owner = np.full(len(data.y), -1)
+        owner[data.rows] = np.arange(data.clients).repeat(np.diff(data.offsets))
+        return np.argsort(owner, kind="stable")
+
+    def with_own_features(self) -> tuple["Loader", np.ndarray, Tensor]:
+        """A loader of features that the caller writes; this one's features; and the tensor to write the others to."""
+        x = np.asarray(self._data.x)
+        other = Loader(replace(self._data, x=np.zeros(x.shape, x.dtype)), self.device)
+        return other, x, other._x[()].stored  # type: ignore[return-value]
 
     def index(self, rows: np.ndarray) -> Tensor:
         """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""

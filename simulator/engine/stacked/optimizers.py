@@ -12,6 +12,7 @@ from simulator.engine.step.learner import OptimizerState
 from simulator.engine.step.loss_scales import LossScales
 from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights, each, norms
+from simulator.kernels.operators import adam_step
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -27,7 +28,8 @@ def fresh_moments(local: LocalConfig, parameters: Weights) -> OptimizerState:
 class StackedOptimizer:
     """For one step of K clients, whose `options` have each one's moments, rate [K] and proximal factor [K]."""
 
-    def __init__(self, local: LocalConfig, options: FitOptions, parameters: Weights) -> None:
+    def __init__(self, local: LocalConfig, options: FitOptions, parameters: Weights, kernels: bool = False) -> None:
+        self._kernels = kernels
         assert isinstance(options.lr, Tensor) and options.moments is not None
         self._local, self._lr, self._descent = local, options.lr, -options.lr
         self._proximal, self._anchors = (
@@ -98,12 +100,16 @@ class StackedOptimizer:
     ) -> None:
         g = gradient.tensor()
         steps.add_(1)
-        first.lerp_(g, 1 - BETA1)
-        second.mul_(BETA2).addcmul_(g, g, value=1 - BETA2)
-        if largest:
-            second = torch.maximum(largest[0], second, out=largest[0])
         # 1 - beta ** steps, without the cancellation that float32 would suffer.
         correction1, correction2 = (-torch.expm1(steps * math.log(beta)) for beta in (BETA1, BETA2))
         # Both sides of the fraction are multiplied by the second correction's root, which spares a pass.
         root = correction2.sqrt()
-        w.addcmul_(first / second.sqrt().add_(EPSILON * root), each(self._descent, w) * root / correction1)
+        epsilon, rate = EPSILON * root, each(self._descent, w) * root / correction1
+        if self._kernels and not largest and g.is_contiguous():
+            adam_step(w, first, second, g, epsilon, rate, BETA1, BETA2)
+            return
+        first.lerp_(g, 1 - BETA1)
+        second.mul_(BETA2).addcmul_(g, g, value=1 - BETA2)
+        if largest:
+            second = torch.maximum(largest[0], second, out=largest[0])
+        w.addcmul_(first / second.sqrt().add_(epsilon), rate)

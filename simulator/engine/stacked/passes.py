@@ -1,19 +1,22 @@
 """A stack's gradients, from a record of one client's forward and backward pass."""
 
 import collections
+import functools
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from simulator.data.tensors import picked
 from simulator.engine.batches.batch import Batch
+from simulator.engine.stacked.fronts import Fronts, Traced
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.step.gradients import Gradient, Gradients
 from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights
-from simulator.kernels.rewrites import with_pooled_convolutions
+from simulator.kernels.rewrites import with_convolutions
 from simulator.record.batching import run_stacked
 from simulator.record.functional import functional
 from simulator.record.graph import Call, Record, Value, memory_of
@@ -44,8 +47,9 @@ class ClientRecord:
 class RecordedPasses:
     """For one loss. It keeps a record for each shape of the batch's tensors."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.layout, self._tracer = tracer.eager.layout, tracer
+    def __init__(self, tracer: Tracer, fronts: Fronts | None = None) -> None:
+        """With `fronts`, a batch's features must be those of its rows."""
+        self.layout, self._tracer, self._fronts = tracer.eager.layout, tracer, fronts
         self._records: dict[Hashable, ClientRecord] = {}
 
     def backward(
@@ -82,8 +86,25 @@ class RecordedPasses:
         key = *names, *(tensor.shape[1:] for tensor in tree_leaves((batch.x, batch.y, batch.partner)))
         if key not in self._records:
             with unrecorded(), self._tracer.unchanging(options.loss):
-                self._records[key] = self.rewritten(*self.traced(weights, batch, options, shares, names))
+                trace = functools.partial(self._of_size, weights, batch, options, shares, names)
+                self._records[key] = self.rewritten(*self.traced(weights, batch, options, shares, names), batch, trace)
         return self._records[key]
+
+    def _of_size(
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str], size: int
+    ) -> Traced:
+        x, y, rows, member, shares = picked(
+            (batch.x, batch.y, batch.rows, batch.member, shares), (slice(1), [0] * size)
+        )
+        graph = functional(
+            self.traced(weights, replace(batch, x=x, y=y, rows=rows, member=member), options, shares, names)[0]
+        )[0]
+        return graph.giving(graph.outputs), self.samples_in(graph, batch)[0]
+
+    def samples_in(self, graph: Record, batch: Batch) -> tuple[list[Value], Value]:
+        """Among a record's inputs, the batch's features and its rows."""
+        first, count = len(self.layout.shapes) + 1, len(tree_leaves(batch.x))
+        return graph.inputs[first : first + count], graph.inputs[first + count + len(tree_leaves(batch.y))]
 
     def traced(
         self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str]
@@ -114,7 +135,9 @@ class RecordedPasses:
         own = tree_leaves((_samples(batch, shares), batch.client_extras))
         return [*(weights[name] for name in self.layout.shapes), *own], tree_leaves(batch.shared_extras)
 
-    def rewritten(self, graph: Record, names: list[str]) -> ClientRecord:
+    def rewritten(
+        self, graph: Record, names: list[str], batch: Batch, trace: Callable[[int], Traced] | None = None
+    ) -> ClientRecord:
         graph, after = functional(graph)
         losses, *gradients = graph.outputs
         changed = {
@@ -123,8 +146,11 @@ class RecordedPasses:
         graph = graph.giving([*graph.outputs, *changed.values()])
         forward = graph.giving([losses, *changed.values()])
         operators = collections.Counter(c.operator for c in graph.calls if not c.operator.is_view and c.name != "clone")
+        if self._fronts and trace:
+            features, rows = self.samples_in(graph, batch)
+            graph = self._fronts.looking_up((graph, features), rows, trace)
         if self._tracer.kernels:
-            graph = with_pooled_convolutions(graph)
+            graph = with_convolutions(graph)
         producers = graph.producers()
         terms = {name: _terms(gradient, producers) for name, gradient in zip(names, gradients, strict=True)}
         values = [value for own in terms.values() for term in own for value in term[:2]]

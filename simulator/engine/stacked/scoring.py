@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simulator.data.tensors import Tensors, cloned, count_of, picked, tensors_of
+from simulator.data.tensors import Tensors, cloned, picked, tensors_of
 from simulator.engine.batches.chunks import ClientChunks, MaskedMeasure, Measured
 from simulator.engine.batches.loader import Loader
+from simulator.engine.stacked.fronts import Fronts, Traced
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.weights import Weights
-from simulator.kernels.rewrites import with_pooled_convolutions, with_products
+from simulator.kernels.rewrites import with_convolutions, with_products
 from simulator.record.batching import run_stacked
 from simulator.record.draws import NotRecordable
 from simulator.record.functional import functional
@@ -27,8 +28,8 @@ from simulator.torch_internals import tree_flatten, tree_unflatten
 SAMPLES = 8
 MOST_MEASURES = 6
 
-Chunk = tuple[Tensor, Tensors, Tensors]
-"""1 for each sample and 0 for padding; the features; and the targets."""
+Chunk = tuple[Tensor, Tensor, Tensors, Tensors]
+"""1 for each sample and 0 for padding; their rows; the features; and the targets."""
 
 
 class _Record(NamedTuple):
@@ -50,9 +51,11 @@ class Measures:
         self._tracer = tracer
         self._known: dict[str, tuple[dict[Hashable, _Record], Padding]] = {}
 
-    def recorded(self, measure: MaskedMeasure, weights: Weights, loader: Loader) -> "RecordedMeasure":
+    def recorded(
+        self, measure: MaskedMeasure, weights: Weights, loader: Loader, fronts: Fronts | None
+    ) -> "RecordedMeasure":
         """`weights` are one client's."""
-        found = RecordedMeasure(self._tracer, measure, weights, loader, {}, Padding(SAMPLES, _are_alike))
+        found = RecordedMeasure(self._tracer, measure, weights, loader, fronts, {}, Padding(SAMPLES, _are_alike))
         signature = self._tracer.signature(found.signature, [measure], self._known)
         self._known[signature] = self._known.pop(signature, (found.records, found.padding))
         found.records, found.padding = self._known[signature]
@@ -67,15 +70,16 @@ class RecordedMeasure:
     measure: MaskedMeasure
     weights: Weights
     loader: Loader
+    fronts: Fronts | None
     records: dict[Hashable, _Record]
     padding: Padding
 
     def signature(self) -> str:
         graph, names = self._traced(self._example(SAMPLES))
-        return f"{graph.signature()}{names}"
+        return f"{graph.signature()}{names}{self.fronts and id(self.fronts)}"
 
-    def of_one(self, x: Tensors, y: Tensors) -> dict[str, Tensor]:
-        record = self._record(chunk := (torch.ones(count_of(x), device=self.loader.device), x, y))
+    def of_one(self, rows: np.ndarray) -> dict[str, Tensor]:
+        record = self._record(chunk := self._chunk(rows, torch.ones(len(rows), device=self.loader.device)))
         given = *tensors_of(chunk), *self.weights.values()
         found = run_stacked(
             record.alone, {value: t[None] for value, t in zip(record.alone.inputs, given, strict=True)}, {}
@@ -90,7 +94,7 @@ class RecordedMeasure:
         ):
             signals.check()
             real = to_device((np.arange(rows.shape[1]) < counts[:, None]).astype(np.float32), device)
-            stack, places = (real, *self.loader.fetch(self.loader.index(rows))), index_of(members, device)
+            stack, places = self._chunk(rows, real), index_of(members, device)
             record = self._record(picked(stack, 0))
             graph = record.alone if len(members) == 1 else record.stacked
             own = dict(zip(graph.inputs, tensors_of(stack), strict=False))
@@ -100,7 +104,22 @@ class RecordedMeasure:
             yield Measured(members.tolist(), counts.tolist(), dict(zip(record.names, found, strict=True)))
 
     def _example(self, size: int) -> Chunk:
-        return torch.ones(size, device=self.loader.device), *self.loader.fetch(self.loader.index(np.zeros(size, int)))
+        rows = self.loader.index(np.zeros(size, int))
+        return (
+            torch.ones(size, device=self.loader.device),
+            to_device(rows, self.loader.device),
+            *self.loader.fetch(rows),
+        )
+
+    def _chunk(self, rows: np.ndarray, real: Tensor) -> Chunk:
+        if self.fronts:
+            self.fronts.need(rows.ravel())
+        index = self.loader.index(rows)
+        return real, to_device(index, self.loader.device), *self.loader.fetch(index)
+
+    def _of_size(self, size: int) -> Traced:
+        graph = functional(self._traced(chunk := self._example(size))[0])[0]
+        return graph.giving(graph.outputs), graph.inputs[2:][: len(tensors_of(chunk[2]))]
 
     def _record(self, chunk: Chunk) -> _Record:
         if (size := tuple(tensor.shape for tensor in tensors_of(chunk))) not in self.records:
@@ -109,8 +128,11 @@ class RecordedMeasure:
             graph, changed = functional(graph)
             if not changed.keys().isdisjoint(graph.inputs[len(size) :]):
                 raise NotRecordable("it changes the module's weights")
-            graph = graph.giving(graph.outputs)
-            fast = with_pooled_convolutions(graph) if self.tracer.kernels else graph
+            graph = fast = graph.giving(graph.outputs)
+            if self.fronts:
+                features = graph.inputs[2:][: len(tensors_of(chunk[2]))]
+                fast = self.fronts.looking_up((graph, features), graph.inputs[1], self._of_size)
+            fast = with_convolutions(fast) if self.tracer.kernels else fast
             self.records[size] = _Record(graph, fast, with_products(fast) if self.tracer.kernels else fast, names)
         return self.records[size]
 
@@ -120,7 +142,7 @@ class RecordedMeasure:
 
         @torch.no_grad()
         def measured(*given: Tensor) -> list[Tensor]:
-            real, x, y = tree_unflatten(given[: len(tensors)], form)
+            real, _, x, y = tree_unflatten(given[: len(tensors)], form)
             with eager.on(dict(zip(eager.layout.shapes, given[len(tensors) :], strict=True))):
                 found = self.measure(eager.module, x, y, real)
                 names[:] = found

@@ -59,7 +59,9 @@ class Step:
         for name in options.correction or ():
             if name in fit.trained and name not in gradients:  # It is corrected even if the loss hasn't used it.
                 gradients[name].dense.append(torch.zeros_like(weights[name]))
-        optimizer = StackedOptimizer(local, options, {name: weights[name] for name in fit.trained})
+        optimizer = StackedOptimizer(
+            local, options, {name: weights[name] for name in fit.trained}, fit.trainer.has_kernels
+        )
         if not options.scales:
             optimizer.step(weights, gradients)
         elif isinstance(taken := optimizer.scaled_step(weights, gradients, options.scales), Tensor):

@@ -2,8 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -20,14 +20,16 @@ from simulator.engine.serial import SerialTrainer
 from simulator.engine.stacked import audit
 from simulator.engine.stacked.capturing import Capturing
 from simulator.engine.stacked.fit import Cells, Fit, rounded_up
+from simulator.engine.stacked.fronts import Fronts
 from simulator.engine.stacked.programs import run_programs
-from simulator.engine.stacked.scoring import Measures
+from simulator.engine.stacked.scoring import Measures, RecordedMeasure
 from simulator.engine.stacked.step import RecordedStep, Step
+from simulator.engine.stacked.tables import Tables, TouchedRows
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.stacked.workspace import Workspace, Workspaces
 from simulator.engine.step.options import FitOptions
 from simulator.engine.step.passes import EagerPasses
-from simulator.engine.trainer import FitResult
+from simulator.engine.trainer import FitResult, Scorer
 from simulator.engine.weights import Layout, Weights
 from simulator.errors import ConfigError
 from simulator.randomness import seed_globals
@@ -62,6 +64,12 @@ class Stacking:
     """Whether the algorithm is the user's, whose losses and hooks may close over values that change."""
     products: int = 0
     """Of the model's forward pass, for one sample."""
+    has_front: bool = False
+    """Whether a frozen part of the model could be computed once for each sample."""
+    tables: tuple[Tables, ...] = ()
+    """Embeddings of which a client touches few rows."""
+    sends_rows: bool = False
+    """Whether an update may hold only those rows, since nothing but the sum will see it."""
 
 
 class StackedTrainer(SerialTrainer):
@@ -79,13 +87,35 @@ class StackedTrainer(SerialTrainer):
         super().__init__(module, task, local, precision, loader)
         self._stacking, self._platform = stacking, platform_of(loader.device)
         self._tracer = tracer_of(module, task, loader.device, precision.dtype, stacking.width, stacking.kernels)
-        self._workspaces, self._measures = Workspaces(self._tracer), Measures(self._tracer)
+        self._fronts = functools.cache(self._fronts_of)
+        is_as_stored = not (loader.augmentation.names or loader.augmentation.draws_for_images or loader.poisoning)
+        self._training_fronts = self._fronts(loader) if is_as_stored else None
+        self._workspaces, self._measures = Workspaces(self._tracer, self._training_fronts), Measures(self._tracer)
+        self._touched = None
+        if stacking.tables and is_as_stored:
+            plain = replace(stacking, tables=(), has_front=False)
+            small = functools.partial(StackedTrainer, module, task, local, precision, stacking=plain)
+            self._touched = TouchedRows(stacking.tables, loader, small)
         self._capturing = Capturing(stacking.captures, stacking.requires_capture)
         self._stream = functools.cache(lambda lane: self._platform.stream(loader.device))
+
+    def _fronts_of(self, loader: Loader) -> Fronts | None:
+        is_kept = self._stacking.has_front and not loader.is_ragged
+        return Fronts(self.module, loader, self._stacking.kernels) if is_kept else None
+
+    @property
+    def has_kernels(self) -> bool:
+        return self._stacking.kernels
 
     def fit(self, weights: Weights, plan: Plan, options: FitOptions) -> FitResult:
         if self.route.is_left:
             return super().fit(weights, plan, options)
+        if self._touched and self._touched.serves(options):
+            return self._touched.fit(
+                weights, plan, options, self.route, options.is_update and self._stacking.sends_rows
+            )
+        if self._training_fronts:
+            self._training_fronts.need(plan.rows)
         fit = Fit(self, weights, plan, options, self._stacking.captures)
         if not len(plan.step):
             return fit.result
@@ -206,29 +236,31 @@ class StackedTrainer(SerialTrainer):
             self.module.eval()
             first = {name: stack[0] for name, stack in self.layout.expanded(weights, len(chunks.rows)).items()}
             try:
-                return list(self._measures.recorded(measure, first, chunks.loader).of_stacks(weights, chunks, may_pad))
+                return list(self._recorded(measure, first, chunks.loader).of_stacks(weights, chunks, may_pad))
             except NotRecordable as reason:
                 self.route.note(f"a pass without training takes the clients in turn, since {reason}")
         return super().apply(measure, weights, chunks, may_pad)
 
-    def scorer(
-        self, measure: Measure, weights: Weights, loader: Loader, samples: int
-    ) -> Callable[[Tensor, Tensor], dict[str, Tensor]]:
-        plain = super().scorer(measure, weights, loader, samples)
-        if self.route.is_left or not self._stacking.kernels or samples * self._stacking.products < SCORED_PRODUCTS:
+    def _recorded(self, measure: MaskedMeasure, weights: Weights, loader: Loader) -> RecordedMeasure:
+        return self._measures.recorded(measure, weights, loader, self._fronts(loader))
+
+    def scorer(self, measure: Measure, weights: Weights, samples: int) -> Scorer:
+        plain, stacking = super().scorer(measure, weights, samples), self._stacking
+        gains = stacking.kernels or (stacking.has_front and self.stacks_passes)
+        if self.route.is_left or not gains or samples * stacking.products < SCORED_PRODUCTS:
             return plain
         self.module.eval()
         own = {name: weights[name] for name in self.layout.shapes}
         recorded = functools.cache(
-            lambda: self._measures.recorded(lambda module, x, y, _: measure(module, x, y), own, loader)
+            functools.partial(self._recorded, lambda module, x, y, _: measure(module, x, y), own)
         )
 
-        def score(x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        def score(loader: Loader, rows: np.ndarray) -> dict[str, Tensor]:
             try:
-                return recorded().of_one(x, y)
+                return recorded(loader).of_one(rows)
             except NotRecordable as reason:
-                self.route.note(f"scoring goes without the kernels, since {reason}")
-            return plain(x, y)
+                self.route.note(f"scoring calls the model itself, since {reason}")
+            return plain(loader, rows)
 
         return score
 

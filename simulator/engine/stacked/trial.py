@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from simulator.data.tensors import Tensors, cloned, count_of, picked
 from simulator.engine.batches.batch import Batch
+from simulator.engine.stacked.fronts import front_of
 from simulator.engine.stacked.passes import RecordedPasses
+from simulator.engine.stacked.tables import Tables, find_tables
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.step.gradients import Gradients
 from simulator.engine.step.options import FitOptions
@@ -25,6 +28,8 @@ class Findings:
     is_dense: bool = False
     compiles: bool = False
     pools_in_kernel: bool = False
+    has_front: bool = False
+    tables: tuple[Tables, ...] = ()
 
 
 def try_recording(tracer: Tracer, task: TaskChoice, x: Tensors, y: Tensors) -> Findings:
@@ -48,6 +53,11 @@ def try_recording(tracer: Tracer, task: TaskChoice, x: Tensors, y: Tensors) -> F
         return records[-1][0].signature()
 
     tracer.signature(signature, ())
-    graph = passes.rewritten(*records[-1]).graph
+    record = passes.rewritten(*records[-1], batch)
+    graph, forward, (features, _) = record.graph, record.forward, passes.samples_in(record.graph, batch)
+    weights = dict(zip(graph.inputs, layout.parameters, strict=False))
+    tables = find_tables(forward, weights, features[0]) if isinstance(x, Tensor) else ()
     pools = any(call.name == "convolve_and_pool" for call in graph.calls)
-    return Findings(is_dense(graph), tracer.kernels and has_kernels(graph), pools)
+    return Findings(
+        is_dense(graph), tracer.kernels and has_kernels(graph), pools, front_of(forward, features) is not None, tables
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from simulator.engine.stacked.fit import SHARED, Cells, Fit
+from simulator.engine.stacked.fronts import Fronts
 from simulator.engine.stacked.passes import ClientRecord, RecordedPasses, are_alike
 from simulator.engine.stacked.slots import Slots
 from simulator.engine.stacked.step import RecordedStep, Step
@@ -74,8 +75,8 @@ class Workspaces:
     of theirs, and after a change to a value that the module can see.
     """
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._python = tracer, PythonState()
+    def __init__(self, tracer: Tracer, fronts: Fronts | None) -> None:
+        self._tracer, self._python, self._fronts = tracer, PythonState(), fronts
         self._signatures: dict[Hashable, str] = {}
         self._kept: dict[tuple[Hashable, str], Workspace] = {}
 
@@ -87,7 +88,9 @@ class Workspaces:
         if may_have_changed or key not in self._kept:
             signature, called_because = self._signature(fit, may_be_called)
             if (key := (fit.kind, f"{signature}{called_because}")) not in self._kept:
-                passes = RecordedPasses(self._tracer) if signature else self._tracer.eager
+                # A hook may give a pass other features.
+                fronts = None if fit.options.gradient or fit.options.views or fit.trainer.task.views else self._fronts
+                passes = RecordedPasses(self._tracer, fronts) if signature else self._tracer.eager
                 self._kept[key] = Workspace(self._tracer, fit, passes, called_because)
             self._signatures[fit.kind], self._python = key[1], self._tracer.python_state()
         self._kept[key] = self._kept.pop(key)

@@ -42,6 +42,8 @@ class FitOptions:
     gradient: GradientHook | None = None
     memory: Weights = field(default_factory=dict)
     """The hook's own tensors [K, ...], which are changed in place."""
+    is_update: bool = False
+    """Whether the result will only be turned into an update."""
 
     def losses(self, module: nn.Module, batch: Batch) -> Tensor:
         """Each sample's loss [B]. One number for the batch is taken for their mean."""
