@@ -186,6 +186,7 @@ def ours(assignment: Assignment, *overrides: str) -> list[str]:
     given += [f"local.batch_size={assignment.batch}", f"eval.every={int(assignment.scores)}"]
     given += [f"local.optimizer={assignment.optimizer}", f"local.lr={assignment.lr}"]
     given += [f"local.momentum={assignment.momentum}", f"local.weight_decay={assignment.weight_decay}"]
+    given += [f"algorithm={assignment.algorithm}"] * (not assignment.mu) + [f"local.clip={assignment.clip or 'null'}"]
     if assignment.mu:
         given += ["algorithm=fedprox", f"algorithm.mu={assignment.mu}"]
     if assignment.turn:

@@ -1,5 +1,8 @@
 """The benchmark's models, written as a user would write them. Every contender trains these same classes."""
 
+import itertools
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -137,11 +140,12 @@ class ResNet8(ResNet18):
 class Encoder(nn.Module):
     """Takes 20 tokens out of 1,000. Its layers have torch's default dropout."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 96, layers: int = 2, **layer: Any) -> None:
         super().__init__()
-        self.embedding, self.positions = nn.Embedding(1000, 96), nn.Parameter(torch.zeros(20, 96))
-        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(96, 4, 384, batch_first=True) for _ in range(2)))
-        self.out = nn.Linear(96, 10)
+        layer = {"nhead": 4, "dim_feedforward": 384, "batch_first": True} | layer
+        self.embedding, self.positions = nn.Embedding(1000, width), nn.Parameter(torch.zeros(20, width))
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(width, **layer) for _ in range(layers)))
+        self.out = nn.Linear(width, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.layers(self.embedding(x.long()) + self.positions).mean(1))
@@ -156,3 +160,117 @@ class Table(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.embedding(x.long()).mean(1))
+
+
+# Two neighbours of each workload, to show that no short cut knows one model.
+
+
+def perceptron(*widths: int, activation: type[nn.Module] = nn.ReLU, dropout: float = 0) -> list[nn.Module]:
+    """With any dropout before each layer."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [*[nn.Dropout(dropout)] * (dropout > 0), nn.Linear(inputs, outputs), activation()]
+    return layers[:-1]
+
+
+def stage(inputs: int, outputs: int, size: int, padding: int, *after: nn.Module) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, size, padding=padding), *after]
+
+
+class DropoutA(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(*perceptron(784, 200, 200, 10, dropout=0.1))
+
+
+class DropoutB(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(*perceptron(784, 100, 10, activation=nn.LeakyReLU, dropout=0.3))
+
+
+class AdamA(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(*perceptron(784, 50, 30, 10, activation=nn.Tanh))
+
+
+class AdamB(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(*perceptron(784, 128, 10))
+
+
+class Cnn4A(nn.Sequential):
+    """The shape of McMahan et al.'s CNN."""
+
+    def __init__(self) -> None:
+        first, second = (stage(*sizes, 5, 2, nn.ReLU(), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64)))
+        super().__init__(*first, *second, *perceptron(3136, 512, 10))
+
+
+class Cnn4B(nn.Sequential):
+    def __init__(self) -> None:
+        first, second = (stage(*sizes, 3, 1, nn.MaxPool2d(2), nn.LeakyReLU()) for sizes in ((1, 24), (24, 48)))
+        super().__init__(*first, *second, *perceptron(2352, 100, 10))
+
+
+class EmnistA(nn.Sequential):
+    def __init__(self) -> None:
+        first, second = stage(1, 16, 3, 1, nn.ReLU()), stage(16, 32, 3, 1, nn.ReLU(), nn.MaxPool2d(2))
+        super().__init__(*first, *second, *perceptron(6272, 64, 10, dropout=0.3))
+
+
+class EmnistB(nn.Sequential):
+    def __init__(self) -> None:
+        first, second = stage(1, 24, 5, 0, nn.LeakyReLU(), nn.Dropout(0.1)), stage(24, 48, 3, 0, nn.ReLU())
+        super().__init__(*first, *second, nn.MaxPool2d(2), *perceptron(5808, 100, 10))
+
+
+class ResNet8A(ResNet18):
+    def __init__(self) -> None:
+        super().__init__(channels=1, widths=(32, 32, 64))
+
+
+class ResNet8B(ResNet18):
+    """Its widths fill no vector."""
+
+    def __init__(self) -> None:
+        super().__init__(channels=1, widths=(12, 12, 24, 24, 48))
+
+
+class EncoderA(Encoder):
+    def __init__(self) -> None:
+        super().__init__(width=64, layers=3, nhead=2, dim_feedforward=128, norm_first=True)
+
+
+class EncoderB(Encoder):
+    def __init__(self) -> None:
+        super().__init__(width=128, layers=1, nhead=8, dim_feedforward=256, activation="gelu")
+
+
+class ProbeA(ResNet8):
+    def __init__(self) -> None:
+        super().__init__()
+        self.requires_grad_(False).out.requires_grad_()
+
+
+class ProbeB(LeNet):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1.requires_grad_(False)
+        self.conv2.requires_grad_(False)
+
+
+class TableA(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.out = nn.Embedding(50_000, 32, padding_idx=0), nn.Sequential(*perceptron(640, 20, 10))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(self.embedding(x.long()))
+
+
+class TableB(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.out = nn.EmbeddingBag(40_000, 100), nn.Linear(100, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(self.embedding(x.long()))

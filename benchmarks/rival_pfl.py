@@ -14,10 +14,12 @@ from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.algorithm.fedprox import FedProx, FedProxParams
+from pfl.algorithm.scaffold import SCAFFOLD, SCAFFOLDParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.callback.central_evaluation import CentralEvaluationCallback
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
+from pfl.data.user_state import InMemoryUserStateStorage
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
@@ -58,13 +60,21 @@ def main() -> None:
     algorithm, settings = FederatedAveraging(), NNAlgorithmParams(assignment.rounds, **schedule)
     if assignment.mu:
         algorithm, settings = FedProx(), FedProxParams(assignment.rounds, **schedule, mu=assignment.mu)
+    if assignment.algorithm == "scaffold":
+        own = {"use_gradient_as_control_variate": False, "user_state_storage": InMemoryUserStateStorage()}
+        algorithm, settings = SCAFFOLD(), SCAFFOLDParams(assignment.rounds, **schedule, population=len(users), **own)
     kind = {"sgd": functools.partial(torch.optim.SGD, momentum=assignment.momentum), "adam": torch.optim.Adam}
     local = functools.partial(kind[assignment.optimizer], weight_decay=assignment.weight_decay, fused=True)
     algorithm.run(
         settings,
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
         PyTorchModel(module, local, torch.optim.SGD(module.parameters(), 1.0)),
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=assignment.lr, local_batch_size=assignment.batch),
+        NNTrainHyperParams(
+            local_num_epochs=1,
+            local_learning_rate=assignment.lr,
+            local_batch_size=assignment.batch,
+            local_max_grad_norm=assignment.clip,
+        ),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[*central, Clock()],
         send_metrics_to_platform=False,

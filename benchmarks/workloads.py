@@ -124,6 +124,10 @@ class Assignment:
     weight_decay: float = 0.0
     mu: float = 0.0
     """FedProx's."""
+    clip: float | None = None
+    """Of each step's gradient."""
+    algorithm: str = "fedavg"
+    """Or `scaffold`. Beside any other, pfl runs FedAvg, which is no more work."""
 
     def first_weights(self) -> Arrays:
         return dict(np.load(f"{self.weights}.npz"))
@@ -173,13 +177,21 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "eval": {"scores": True},
     "momentum": {"momentum": 0.9, "weight_decay": 5e-4},
     "fedprox": {"mu": 0.1},
+    "clip": {"clip": 5.0},
+    "scaffold": {"algorithm": "scaffold"},
+    "fedlc": {"algorithm": "fedlc"},
 }
 WORKLOADS |= {
     f"{name}+{variant}": replace(WORKLOADS[name], settings=settings)
-    for name in ("mlp", "cnn")
-    for variant, settings in VARIANTS.items()
+    for name, count in {"mlp": 3, "cnn": 3, "emnist": 1, "cnn4": len(VARIANTS)}.items()
+    for variant, settings in list(VARIANTS.items())[:count]
 }
-WORKLOADS |= {f"{name}+eval": replace(WORKLOADS[name], settings=VARIANTS["eval"]) for name in ("cnn4", "emnist")}
+NEIGHBOURS = {
+    f"{name}.{letter}": replace(WORKLOADS[name], network=f"{network}{letter.upper()}", turns=5)
+    for network in ("Dropout", "Adam", "Cnn4", "Emnist", "ResNet8", "Encoder", "Probe", "Table")
+    for name, letter in ((network.lower(), "a"), (network.lower(), "b"))
+}
+WORKLOADS |= NEIGHBOURS
 
 
 @dataclass(frozen=True)

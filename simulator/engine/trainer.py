@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -98,6 +98,9 @@ class Trainer(ABC):
             for x, y in chunks.loader.chunks(rows, chunks.size):
                 values = measure(module, x, y, torch.ones(count := count_of(x), device=chunks.loader.device))
                 found.append(Measured([member], [count], {name: value[None] for name, value in values.items()}))
+        if chunks.other:
+            again = Trainer.apply(self, measure, weights | chunks.other, replace(chunks, other={}), may_pad)
+            found = [first._replace(with_other=second.values) for first, second in zip(found, again, strict=True)]
         return found
 
 

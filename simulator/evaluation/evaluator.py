@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -84,6 +84,13 @@ class Scores:
     """If they are kept: for each split, some rows and their outputs, by the personal models if there are any."""
 
 
+class _Part(NamedTuple):
+    """Of a split."""
+
+    scored: Scored
+    rows: np.ndarray
+
+
 class Evaluator:
     def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
@@ -109,12 +116,16 @@ class Evaluator:
         self._outputs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         by_client: ByClient = {}
         own: ByClient = {}
-        model: Weights | None = models.shared
+        clients, done = data.among_seen(np.arange(data.population)), dict[str, _Part]()
+        averaged = self._averaged(clients, models) if models.personal and models.global_model == "mean" else {}
+        model = None if models.global_model == "none" else models.shared | averaged
         if models.personal or finetunes:
-            own, model, pooled = self._score_clients(data.among_seen(np.arange(data.population)), models, measure)
+            # The global model then differs from each client's only in the personal weights, and they share a pass.
+            shares_pass = fed.trainer.stacks_passes and not (finetunes or models.widths)
+            own, pooled, done = self._score_clients(clients, models, measure, averaged if shares_pass else {})
             metrics |= pooled
         if model is not None:
-            pooled, by_client = self._score_pooled(model, measure)
+            pooled, by_client = self._score_pooled(model, measure, done)
             metrics |= pooled | attack_success(fed, model, measure)
             if "dissimilarity" in self._settings.metrics:
                 metrics["train/dissimilarity"] = dissimilarity(fed)
@@ -166,39 +177,45 @@ class Evaluator:
         found = measure_pooled(fed, weights, measure, {"train": rows})["train"]
         return {name: torch.from_numpy(values).to(fed.device) for name, values in found.items()}
 
-    def _score_pooled(self, weights: Weights, measure: Measure) -> tuple[dict[str, float], ByClient]:
+    def _score_pooled(
+        self, weights: Weights, measure: Measure, done: dict[str, _Part]
+    ) -> tuple[dict[str, float], ByClient]:
+        """Some samples of each split may be `done` already."""
         fed, is_apart = self._fed, self._fed.trainer.task.mixes_samples
-        chunks = {split: self._chunks(samples.owner, is_apart) for split, samples in fed.data.held_out.items()}
+        chunks = {
+            split: self._chunks(samples.owner, is_apart, done[split].rows if split in done else samples.owner[:0])
+            for split, samples in fed.data.held_out.items()
+        }
         metrics: dict[str, float] = {}
         by_client: ByClient = {}
         for split, found in measure_chunks(fed, weights, measure, chunks).items():
-            owner, rows = fed.data.held_out[split].owner, np.concatenate(chunks[split])
+            owner, parts = fed.data.held_out[split].owner, [done[split]] if split in done else []
             if is_apart:
-                parts = [
-                    (owner[own[:1]], np.array([len(own)]), {n: v[None] for n, v in values.items()})
-                    for own, values in zip(chunks[split], found, strict=True)
-                ]
-                scored = Scored.joined([Scored.of_chunks(*part) for part in parts])
-            else:
-                values = {name: end_to_end([each[name] for each in found])[:, None] for name in found[0]}
-                scored = Scored.of_chunks(owner, np.ones(len(owner), int), values)
+                for own, values in zip(chunks[split], found, strict=True):
+                    stacks = {name: each[None] for name, each in values.items()}
+                    parts.append(_Part(Scored.of_chunks(owner[own[:1]], np.array([len(own)]), stacks), own))
+            elif found:
+                own = np.concatenate(chunks[split])
+                stacks = {name: end_to_end([each[name] for each in found])[:, None] for name in found[0]}
+                parts.append(_Part(Scored.of_chunks(owner[own], np.ones(len(own), int), stacks), own))
+            scored, rows = Scored.joined([part.scored for part in parts]), np.concatenate([part.rows for part in parts])
             self._keep_outputs(scored, split, rows)
             # Clients that only have validation data are there to validate.
             unseen = np.isin(scored.owners, fed.data.unseen if split == "test" else fed.data.set_aside)
             for prefix, chosen in ((split, ~unseen), ("unseen", unseen & (split == "test"))):
                 if chosen.any():
-                    own, its_rows = (scored, rows) if chosen.all() else (scored[chosen], rows[scored.places(chosen)])
-                    scores = self._summary.usual(own) | self._summary.further(own, split, its_rows)
+                    among, its_rows = (scored, rows) if chosen.all() else (scored[chosen], rows[scored.places(chosen)])
+                    scores = self._summary.usual(among) | self._summary.further(among, split, its_rows)
                     metrics |= {f"{prefix}/{name}": value for name, value in scores.items()}
             by_client |= self._summary.by_client(scored, split, rows)
         return metrics, by_client
 
-    def _chunks(self, owner: np.ndarray, by_owner: bool) -> list[np.ndarray]:
-        groups = [np.arange(len(owner))]
+    def _chunks(self, owner: np.ndarray, by_owner: bool, done: np.ndarray) -> list[np.ndarray]:
+        groups = [left := np.delete(np.arange(len(owner)), done)]
         if by_owner:
-            order = np.argsort(owner, kind="stable")
+            order = left[np.argsort(owner[left], kind="stable")]
             groups = np.split(order, np.flatnonzero(np.diff(owner[order])) + 1)
-        return [chunk for rows in groups for chunk in in_chunks(rows, self._fed.splits.chunk)]
+        return [chunk for rows in groups if len(rows) for chunk in in_chunks(rows, self._fed.splits.chunk)]
 
     def _keep_outputs(self, scored: Scored, split: str, rows: np.ndarray) -> None:
         if scored.outputs is not None:
@@ -206,53 +223,64 @@ class Evaluator:
                 raise self._diverged(f"the model's {split} outputs are not finite")
             self._outputs.setdefault(split, (rows, scored.outputs))
 
-    def _score_clients(
-        self, clients: np.ndarray, models: Models, measure: Measure
-    ) -> tuple[ByClient, Weights | None, dict[str, float]]:
-        """The scores of each client's own model on its own data; the global model; and those of all their outputs."""
-        fed, finetune = self._fed, self._settings.finetune
-        samples = max(int(fed.data.sizes(clients).sum()), 1)
-
-        measured: dict[str, list[Scored]] = {split: [] for split in fed.data.held_out}
-        may_pad = not fed.trainer.task.mixes_samples
-
-        def keep(split: str, owners: np.ndarray, counts: np.ndarray, values: dict[str, Tensor]) -> None:
-            check_heap()
-            measured[split].append(Scored.of_chunks(owners, counts, {name: t.numpy() for name, t in values.items()}))
+    def _averaged(self, clients: np.ndarray, models: Models) -> Weights:
+        """The mean of the personal weights, by samples held."""
+        fed, samples, mean = self._fed, max(int(self._fed.data.sizes(clients).sum()), 1), dict[str, Tensor]()
 
         def work(pack: Pack) -> dict[str, Message]:
-            personal = models.personal(pack) if models.personal else {}
-            weights = fed.narrow(models.shared, pack.width) | personal
+            changes = fed.trainer.layout.difference(models.personal(pack) if models.personal else {}, models.shared)
+            return {"change": Sum(times(changes, pack.sizes / samples))}
+
+        for out in survey_in_chunks(fed, clients, work, models.adapts, models.widths):
+            for name, change in out.get("change", {}).items():
+                mean[name] = moved(mean.get(name, models.shared[name]), change)
+        return mean
+
+    def _score_clients(
+        self, clients: np.ndarray, models: Models, measure: Measure, other: Weights | None = None
+    ) -> tuple[ByClient, dict[str, float], dict[str, _Part]]:
+        """The scores of each client's own model on its own data, and those of all their outputs.
+
+        Last comes what is found on the same samples with the `other` weights in place of the personal ones.
+        """
+        fed, finetune, may_pad = self._fed, self._settings.finetune, not self._fed.trainer.task.mixes_samples
+        measured = {(split, is_own): list[Scored]() for split in fed.data.held_out for is_own in (True, False)}
+
+        def keep(found: list[Scored], owners: np.ndarray, counts: np.ndarray, values: dict[str, Tensor]) -> None:
+            check_heap()
+            found.append(Scored.of_chunks(owners, counts, {name: t.numpy() for name, t in values.items()}))
+
+        def work(pack: Pack) -> dict[str, Message]:
+            weights = fed.narrow(models.shared, pack.width) | (models.personal(pack) if models.personal else {})
             if finetune.epochs:
                 lr = fed.trainer.local.lr if finetune.lr is None else finetune.lr
                 weights = pack.fit(weights, epochs=finetune.epochs, lr=lr)
-            for split in measured:
-                for members, counts, values in pack.chunks(lambda *chunk: measure(*chunk[:3]), weights, split, may_pad):
-                    own = functools.partial(keep, split, pack.clients[members], np.array(counts))
-                    pack.readback.later(own, readable(values))
-            messages: dict[str, Message] = {}
-            if models.global_model == "mean":
-                changes = fed.trainer.layout.difference(personal, models.shared)
-                messages["change"] = Sum(times(changes, pack.sizes / samples))
-            return messages
+            for split in fed.data.held_out:
+                for members, counts, *both in pack.chunks(lambda *c: measure(*c[:3]), weights, split, may_pad, other):
+                    for is_own, values in zip((True, False), filter(None, both), strict=False):
+                        own = functools.partial(keep, measured[split, is_own], pack.clients[members], np.array(counts))
+                        pack.readback.later(own, readable(values))
+            return {}
 
-        model = dict(models.shared)
         with bounded_heap() as check_heap:
-            for out in survey_in_chunks(fed, clients, work, models.adapts or finetune.epochs > 0, models.widths):
-                model |= {name: moved(model[name], change) for name, change in out.get("change", {}).items()}
+            list(survey_in_chunks(fed, clients, work, models.adapts or finetune.epochs > 0, models.widths))
         everyones = fed.group.gather(measured)
         by_client: ByClient = {}
-        pooled: dict[str, float] = {}
-        for split in measured:
-            if parts := [each for own in everyones for each in own[split]]:
-                scored = Scored.joined(parts)
-                scored = scored[np.argsort(scored.owners, kind="stable")]
-                rows = np.concatenate(fed.splits.rows_of_each(split, np.unique(scored.owners)))
+        pooled, with_other = dict[str, float](), dict[str, _Part]()
+        for split, is_own in measured:
+            if not (parts := [each for own in everyones for each in own[split, is_own]]):
+                continue
+            scored = Scored.joined(parts)
+            scored = scored[np.argsort(scored.owners, kind="stable")]
+            rows = np.concatenate(fed.splits.rows_of_each(split, np.unique(scored.owners)))
+            if is_own:
                 self._keep_outputs(scored, split, rows)
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
                 pooled |= {prefix + name: value for name, value in self._summary.further(scored, split, rows).items()}
                 by_client |= self._summary.by_client(scored, split, rows)
-        return by_client, None if models.global_model == "none" else model, pooled
+            else:
+                with_other[split] = _Part(scored, rows)
+        return by_client, pooled, with_other
 
 
 def _among(scores: ByClient, chosen: np.ndarray, inside: bool) -> ByClient:

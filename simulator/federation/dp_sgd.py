@@ -40,10 +40,12 @@ class PrivatePack(Pack):
         self.state.set(STEPS, self.all_steps)
         return trained
 
-    def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:
+    def chunks(
+        self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool, other: Weights | None = None
+    ) -> list[Measured]:
         if split != SERVER:
             raise _unprotected()
-        return super().chunks(measure, weights, split, may_pad)
+        return super().chunks(measure, weights, split, may_pad, other)
 
     def outputs(self, weights: Weights, batches: Plan) -> list[torch.Tensor]:
         raise _unprotected()

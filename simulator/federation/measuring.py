@@ -61,7 +61,9 @@ class Measuring(Members):
         """The outputs of each client's model for the server's N samples [K, N, ...], in evaluation mode."""
         pieces: list[list[Tensor]] = [[] for _ in self.clients]
         logits = self.resources.trainer.task.logits
-        for members, _, values in self.chunks(lambda module, x, *_: {BARE: logits(module(x))}, weights, SERVER, False):
+        for members, _, values, _ in self.chunks(
+            lambda module, x, *_: {BARE: logits(module(x))}, weights, SERVER, False
+        ):
             for member, outputs in zip(members, values[BARE], strict=True):
                 pieces[member].append(outputs)
         return torch.stack([torch.cat(own) for own in pieces])
@@ -82,7 +84,9 @@ class Measuring(Members):
             found[member] = torch.cat([module(picked(x, (0, slice(at, at + size)))) for at in range(0, count, size)])
         return found
 
-    def chunks(self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool) -> list[Measured]:
+    def chunks(
+        self, measure: MaskedMeasure, weights: Weights, split: str, may_pad: bool, other: Weights | None = None
+    ) -> list[Measured]:
         """What `measure` returns for each chunk of each client's samples."""
         resources, clients = self.resources, self.clients.tolist()
         rows = resources.splits.rows_of_each(split, self.clients)
@@ -96,6 +100,7 @@ class Measuring(Members):
             resources.splits.chunk,
             resources.splits.room,
             lambda member: randomness.key(resources.seed, f"apply {split}", self.info.number, clients[member]),
+            other or {},
         )
         return resources.trainer.apply(measure, weights, chunks, may_pad)
 

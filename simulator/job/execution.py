@@ -74,8 +74,8 @@ def plan_execution(
     else:
         tables = tuple(filter(None, (each.fitted(model.planner.data) for each in found.tables)))
         if sends_rows := bool(tables) and _only_adds_updates(config, model, tables):
-            held = ((model.module.get_parameter(name), each.rows) for each in tables for name in each.names)
-            client -= 4 * (2 + len(config.local.moments)) * sum((len(w) - rows) * w.shape[1] for w, rows in held)
+            whole = ((model.module.get_parameter(name), each.rows) for each in tables for name in each.names)
+            client -= 4 * (2 + len(config.local.moments)) * sum((len(w) - rows) * w.shape[1] for w, rows in whole)
             size, widest = _pack_size(config, devices, client, cohort), _widest_step(config, devices, model, client)
         if (
             found.compiles

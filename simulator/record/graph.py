@@ -28,6 +28,11 @@ class Value:
     identity: Hashable = None
     """What tells a constant from another."""
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether it is a constant that was made from Python's numbers."""
+        return isinstance(self.identity, tuple) and isinstance(self.identity[-1], bytes)
+
 
 @dataclass(eq=False)
 class Call:
@@ -128,6 +133,21 @@ class Record:
                 kept.append(call)
                 needed.update(call.inputs)
         return replace(self, calls=kept[::-1], outputs=list(outputs))
+
+    def forked(self, inputs: Sequence[Value]) -> "Record":
+        """It takes these inputs a second time, and gives its outputs a second time. All else is computed once."""
+        copies, calls = {value: replace(value) for value in inputs}, list(self.calls)
+
+        def second(value: Value) -> Value:
+            return copies.get(value, value)
+
+        for call in self.calls:
+            if not copies.keys().isdisjoint(call.inputs):
+                args, kwargs = call.given(second)
+                copies.update((value, replace(value)) for value in call.outputs if value)
+                calls.append(Call(call.operator, args, kwargs, [value and copies[value] for value in call.outputs]))
+        outputs = [*self.outputs, *map(second, self.outputs)]
+        return replace(self, inputs=[*self.inputs, *map(copies.__getitem__, inputs)], calls=calls, outputs=outputs)
 
     def producers(self) -> dict[Value, Call]:
         return {value: call for call in self.calls for value in call.outputs if value}

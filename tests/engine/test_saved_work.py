@@ -9,7 +9,8 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import simulator
-from simulator.engine.stacked import fronts, tables, trainer
+from simulator.engine.stacked import fronts, scoring, tables, trainer
+from simulator.engine.trainer import Trainer
 
 COMMON = "data.test_fraction=0.25 local.batch_size=4 local.lr=0.1 local.epochs=2 clients_per_round=3"
 
@@ -171,3 +172,35 @@ def test_the_bits_are_the_same_on_two_ranks_and_after_a_resume(run, npz, picture
         run("resume=true rounds=4", folder=part.path, nprocs=2).outcome
         == run(common, "rounds=4 pack_size=1", nprocs=3).outcome
     )
+
+
+class Scaled(simulator.FedAvg):
+    """Its loss reads a tensor that it changes in place."""
+
+    scale = torch.ones(())
+
+    def update(self, pack, model):
+        Scaled.scale.fill_(pack.info.number)
+        return pack.update(model, loss=lambda module, batch: batch.loss(module(batch.x * Scaled.scale)))
+
+
+def test_a_front_holds_no_tensor_that_may_change_unseen(pictures, tmp_path):
+    own = both_engines(tmp_path, f"{pictures} {model('Probe')} algorithm=custom algorithm._target_={__name__}.Scaled")
+    assert not own._training_fronts._kept
+
+
+@pytest.mark.parametrize("more", ["", "partition.unseen=[1] eval.metrics=[auroc] data.val_fraction=0.2"])
+def test_a_shared_body_sees_each_test_sample_once_with_personal_heads(npz, tmp_path, monkeypatch, more):
+    overrides = f"{npz(**clients_of([40] * 4, (7,)))} {COMMON} model.hidden=[11] algorithm=fedper kernels=false {more}"
+    both_engines(tmp_path, overrides)
+    rows, run_stacked = [], scoring.run_stacked
+
+    def counting(graph, own, shared):
+        bodies = [call for call in graph.calls if call.name == "addmm" and call.output.shape[1] == 11]
+        rows.append(len(bodies) * own[graph.inputs[0]].sum().item())
+        return run_stacked(graph, own, shared)
+
+    monkeypatch.setattr(scoring, "run_stacked", counting)
+    monkeypatch.setattr(Trainer, "scorer", lambda *given, plain=Trainer.scorer: plain(*given) if more else None)
+    simulator.run(f"{overrides} engine=stacked rounds=1 device=cpu run_dir={tmp_path}/once")
+    assert sum(rows) == (3 * (10 + 6) if more else 40)

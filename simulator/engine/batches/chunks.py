@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from simulator.data.federated import FederatedData
 from simulator.engine.batches.loader import Loader
+from simulator.engine.weights import Weights
 from simulator.errors import ConfigError
 from simulator.runtime.transfers import index_of
 
@@ -29,6 +30,8 @@ class Measured(NamedTuple):
     """Of real samples."""
     values: dict[str, Tensor]
     """[G, ...]"""
+    with_other: dict[str, Tensor] = {}  # noqa: RUF012 (a default)
+    """The same with the chunks' `other` weights."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class ClientChunks:
     """The most in all the chunks that are stacked."""
     seed: Callable[[int], int]
     """For a member's random layers."""
+    other: Weights = field(default_factory=dict)
+    """Some shared weights with which every chunk is measured too. A stacked pass does once what they don't touch."""
 
     def stacks(self, may_pad: Callable[[int], bool]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Chunks that can go together: their members [G], their sizes [G], and their rows, padded [G, B].

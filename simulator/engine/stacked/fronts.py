@@ -1,8 +1,8 @@
 """A model's frozen front, computed once for each sample.
 
-The front of a record is what follows from the features and constants alone: no weight that can change, no buffer and
-no draw flows into it. If it keeps the samples apart, a look-up by row can take its place. Rows are computed when first
-needed, in fixed chunks, so their bits don't depend on who needed them first.
+The front of a record is what follows from the features and frozen weights alone: no weight that can change, no buffer
+and no draw flows into it. If it keeps the samples apart, a look-up by row can take its place. Rows are computed when
+first needed, in fixed chunks, so their bits don't depend on who needed them first.
 """
 
 import math
@@ -17,7 +17,7 @@ from simulator.data.tensors import tensors_of
 from simulator.engine.batches.loader import Loader
 from simulator.kernels.rewrites import with_convolutions, with_products
 from simulator.record.batching import run_stacked
-from simulator.record.graph import Call, Record, Value
+from simulator.record.graph import Call, Record, Value, memory_of
 from simulator.record.padding import pads_alike
 from simulator.record.recorder import unrecorded
 from simulator.torch_internals import version_of
@@ -31,10 +31,12 @@ Traced = tuple[Record, Sequence[Value]]
 """A functional record, and those of its inputs that are the features."""
 
 
-def front_of(graph: Record, features: Sequence[Value]) -> Record | None:
+def front_of(graph: Record, features: Sequence[Value], module: nn.Module) -> Record | None:
     """As a record of its own, if it is worth keeping. Its outputs are what the rest of the graph takes of it."""
     varying, of_features, makers = set(graph.inputs) - set(features), set(features), graph.producers()
-    needed = dict[Value, None]()
+    needed, frozen = dict[Value, None](), {memory_of(weight)[0] for weight in module.parameters()}
+    # Any other tensor from outside may change unseen.
+    varying.update(value for value in graph.constants if value.storage not in frozen and not value.is_literal)
 
     def need(value: Value) -> None:
         while value in of_features and value in makers and makers[value].operator.is_view:
@@ -87,6 +89,7 @@ class Fronts:
     """For one loader, whose features must be the same whenever a row is fetched."""
 
     def __init__(self, module: nn.Module, loader: Loader, kernels: bool) -> None:
+        self._module = module
         self._frozen = [weight for weight in module.parameters() if not weight.requires_grad]
         self._loader, self._kernels, self._kept = loader, kernels, dict[str, _Kept]()
         self._order = loader.rows_by_client()
@@ -101,9 +104,11 @@ class Fronts:
     def looking_up(self, traced: Traced, rows: Value, trace: Callable[[int], Traced]) -> Record:
         """The record with a look-up of its `rows` for a front. `trace` records the same function on so many samples."""
         graph, size = traced[0], rows.shape[0]
-        if (own := front_of(*traced)) is None or (usual := front_of(*trace(CHUNK))) is None:
+        if (own := front_of(*traced, self._module)) is None or (usual := front_of(*trace(CHUNK), self._module)) is None:
             return graph
-        other, sizes = (own, (CHUNK, size)) if size != CHUNK else (front_of(*trace(CHUNK - 1)), (CHUNK, CHUNK - 1))
+        other, sizes = (
+            (own, (CHUNK, size)) if size != CHUNK else (front_of(*trace(CHUNK - 1), self._module), (CHUNK, CHUNK - 1))
+        )
         if other is None or not _are_alike(usual, other, sizes) or (kept := self._kept_for(usual)) is None:
             return graph
         calls = []

@@ -37,6 +37,7 @@ class _Record(NamedTuple):
     stacked: Record
     alone: Record
     names: list[str]
+    forks: dict[Hashable, Record]
 
 
 def _are_alike(one: Record, other: Record, sizes: tuple[int, int]) -> bool:
@@ -100,8 +101,15 @@ class RecordedMeasure:
             own = dict(zip(graph.inputs, tensors_of(stack), strict=False))
             given = dict(zip(graph.inputs[len(own) :], (weights[name] for name in shapes), strict=True))
             own |= {value: tensor[places] for value, tensor in given.items() if tensor.shape != value.shape}
+            if chunks.other:
+                if (key := (graph, *chunks.other)) not in record.forks:
+                    inputs = dict(zip(shapes, given, strict=True))
+                    record.forks[key] = graph.forked([inputs[name] for name in chunks.other])
+                graph = record.forks[key]
+                given |= zip(graph.inputs[-len(chunks.other) :], chunks.other.values(), strict=True)
             found = run_stacked(graph, own, {value: tensor for value, tensor in given.items() if value not in own})
-            yield Measured(members.tolist(), counts.tolist(), dict(zip(record.names, found, strict=True)))
+            parts = (dict(zip(record.names, found[at:], strict=False)) for at in (0, len(record.names)))
+            yield Measured(members.tolist(), counts.tolist(), *parts)
 
     def _example(self, size: int) -> Chunk:
         rows = self.loader.index(np.zeros(size, int))
@@ -133,7 +141,7 @@ class RecordedMeasure:
                 features = graph.inputs[2:][: len(tensors_of(chunk[2]))]
                 fast = self.fronts.looking_up((graph, features), graph.inputs[1], self._of_size)
             fast = with_convolutions(fast) if self.tracer.kernels else fast
-            self.records[size] = _Record(graph, fast, with_products(fast) if self.tracer.kernels else fast, names)
+            self.records[size] = _Record(graph, fast, with_products(fast) if self.tracer.kernels else fast, names, {})
         return self.records[size]
 
     def _traced(self, chunk: Chunk) -> tuple[Record, list[str]]:

@@ -59,5 +59,9 @@ def try_recording(tracer: Tracer, task: TaskChoice, x: Tensors, y: Tensors) -> F
     tables = find_tables(forward, weights, features[0]) if isinstance(x, Tensor) else ()
     pools = any(call.name == "convolve_and_pool" for call in graph.calls)
     return Findings(
-        is_dense(graph), tracer.kernels and has_kernels(graph), pools, front_of(forward, features) is not None, tables
+        is_dense(graph),
+        tracer.kernels and has_kernels(graph),
+        pools,
+        front_of(forward, features, tracer.eager.module) is not None,
+        tables,
     )
