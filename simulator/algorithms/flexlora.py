@@ -44,4 +44,6 @@ class FlexLora(ByProducts):
         signs = right.gather(1, right.abs().argmax(1, keepdim=True)).sign()  # The SVD leaves them open.
         b, a = (left * values * signs.T)[:, : self.rank], (right * signs)[: self.rank]
         lacking = self.rank - len(a)
-        return torch.nn.functional.pad(b, (0, lacking)).contiguous(), torch.nn.functional.pad(a, (0, 0, 0, lacking))
+        return torch.nn.functional.pad(b, (0, lacking)).contiguous(), torch.nn.functional.pad(
+            a.contiguous(), (0, 0, 0, lacking)
+        )

@@ -77,10 +77,22 @@ KERNEL static void dot_products(const Product *p) {
     }
 }
 
+/* Columns that have no gaps themselves are turned four by four. */
+INLINE void pack_with_gaps(float *packed, Matrix from, int64_t depth, int64_t columns) {
+    typedef float four __attribute__((vector_size(16), aligned(4)));
+    const int64_t deep = from.down == 1 ? depth / 4 * 4 : 0, wide = columns / 4 * 4;
+    for (int64_t c = 0; c < wide; c += 4) for (int64_t d = 0; d < deep; d += 4) {
+        four own[4];
+        EACH(k, 4) own[k] = *(const four *)ENTRY(from, d, c + k);
+        EACH(k, 4) *(four *)(packed + (d + k) * COLUMNS + c) = (four){own[0][k], own[1][k], own[2][k], own[3][k]};
+    }
+    FOR(c, columns) for (int64_t d = c < wide ? deep : 0; d < depth; d++) packed[d * COLUMNS + c] = *ENTRY(from, d, c);
+}
+
 KERNEL static void multiply(Product p) {
     static _Thread_local float packed[DEPTH * COLUMNS] __attribute__((aligned(64)));
     const int64_t depth = p.depth, has_gaps = p.right.right != 1 && p.columns > 1;
-    if (has_gaps && p.rows <= 2 * THIN && p.left.right == 1 && p.right.down == 1) return dot_products(&p);
+    if (has_gaps && p.rows <= 2 * THIN && depth > THIN && p.left.right == 1 && p.right.down == 1) return dot_products(&p);
     if (!has_gaps && depth <= THIN) { /* A step of SGD: the result is the large one, so it is gone through in order. */
         for (int64_t row = 0; row < p.rows; row += ROWS) for (int64_t column = 0; column < p.columns; column += COLUMNS)
             tiles(&p, row, column, p.right.at + column, p.right.down);
@@ -92,7 +104,7 @@ KERNEL static void multiply(Product p) {
         for (int64_t column = 0; column < p.columns; column += COLUMNS) {
             const int64_t columns = p.columns - column < COLUMNS ? p.columns - column : COLUMNS;
             const float *from = ENTRY(p.right, done, column);
-            if (has_gaps) FOR(c, columns) FOR(d, p.depth) packed[d * COLUMNS + c] = from[d * p.right.down + c * p.right.right];
+            if (has_gaps) pack_with_gaps(packed, (Matrix){(float *)from, p.right.down, p.right.right}, p.depth, columns);
             else if (packs) FOR(d, p.depth) memcpy(packed + d * COLUMNS, from + d * p.right.down, 4 * columns);
             for (int64_t row = 0; row < p.rows; row += ROWS) tiles(&p, row, column, packs ? packed : from, packs ? COLUMNS : p.right.down);
         }

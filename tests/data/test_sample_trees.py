@@ -175,7 +175,7 @@ def test_npz_files_arrays_and_hugging_face_give_what_the_dataset_does(run, npz, 
         ({"x.a": (6, 2), "x.b": (5, 2)}, "'y' must hold one value for each of 5 samples"),
         ({"x.a": (6, 2), "x.b": (6,), "x_test.a": (6, 2), "y_test": (6,)}, "has the tensors x.a, x.b, but 'x_test'"),
         ({"x.a": (6, 2), "x_test.a": (6, 3), "y_test": (6,)}, r"'x.a' holds float64 rows of shape \(2,\)"),
-        ({"x": (6, 2), "y.a": (6,)}, "unknown array 'y.a'"),
+        ({"x": (6, 2), "y.a": (6,)}, "'y' must be one tensor, .* there are y, y.a"),
     ],
 )
 def test_arrays_that_make_no_tree_are_refused(npz, arrays, message):

@@ -54,6 +54,8 @@ def first_round(overrides):
 def test_every_pair_takes_effect_is_idle_or_is_refused_as_the_manual_says(npz, name):
     first = f"{npz(**clients_of([4] * 18, (1, 8, 8), 10))} engine=serial clients_per_round=12 system.speed=4 "
     first += "system.speed_spread=1 " + (COMPONENTS.get(name) or some(name).replace("server.momentum=0.5", ""))
+    # In a first step B is 0, so that A has no gradient.
+    first = first.replace("algorithm.ranks=[1,2]", "") + " local.batch_size=2" * (name == "fedsa_lora")
     alone = first_round(first)
     for other, cell in table()[name].items():
         pair = f"{first} {COMPONENTS[other]}"

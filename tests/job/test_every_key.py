@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from conftest import Run, clients_of
+from cases import WITH_ADAPTERS
+from conftest import Run, clients_of, custom
 from PIL import Image
 
 from simulator import Selection, Task
@@ -49,6 +50,7 @@ TEXT = "data=text data.path=play.txt data.length=4 partition=natural rounds=1 mo
 SHAPES = "data=shapes data.pictures=10 partition.clients=2 model=unet model.width=2 rounds=1"
 TABLE = "data.label=kind data.normalize=false"
 CONTRASTIVE = f"{PICTURES} task.width=4 probe.epochs=0 local.batch_size=8"
+TALKS = "data=word_games model=random_llama partition.clients=2 rounds=1 local.steps=2"
 # What a choice needs in order to run, and a key in order to be put to the test.
 CONTEXTS = {
     "algorithm=custom": "algorithm._target_=methods.Remembering",
@@ -97,6 +99,11 @@ CONTEXTS = {
     "model=char_lstm": TEXT,
     "model=transformer": f"{TEXT} model=transformer model.heads=1",
     "model=ctpn": RENDERED,
+    **dict.fromkeys(("data=word_games", "model=random_llama"), TALKS),
+    "data=instructions": f"{TALKS} data=instructions data.path=chats.jsonl",
+    "model=huggingface": f"{TALKS} model=huggingface model.pretrained=llama",
+    "task=dpo": f"{TALKS} data=instructions data.path=pairs.jsonl",
+    **{f"algorithm={name}": custom("Adapted +model.inputs=6 +model.classes=3") for name in WITH_ADAPTERS},
     "model=unet": f"{SHAPES} model.groups=1",
     "data=shapes": SHAPES,
     "task=segmentation": SHAPES,
@@ -186,7 +193,7 @@ def every_key():
     for group, options in GROUPS.items():
         for name, kind in options.items():
             for key, hint in keys_of(kind, f"{group}."):
-                owner = next(each for each in kind.__mro__ if key.partition(".")[2] in inspect.get_annotations(each))
+                owner = next(each for each in kind.__mro__ if key.split(".")[1] in inspect.get_annotations(each))
                 found.setdefault((owner, key), (f"{group}={name}", key, hint))
     return list(found.values())
 

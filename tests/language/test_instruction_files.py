@@ -136,7 +136,8 @@ def test_a_column_skews_the_partition_and_a_group_stays_in_one_split(read):
     rows = [row | {"topic": f"t{number // 6}"} for number, row in enumerate(samples())]
     more = "partition=dirichlet partition.alpha=0.01 partition.clients=3 partition.min_size=1"
     data, _ = read(rows, f"{more} data.label=user data.group=topic data.test_fraction=0.25")
-    assert sum(np.bincount(data.y[own]).max() for own in np.split(data.rows, data.offsets[1:-1])) > 0.9 * len(data.rows)
+    held = np.stack([np.bincount(data.y[own], minlength=3) for own in np.split(data.rows, data.offsets[1:-1])])
+    assert held.max(0).sum() > 0.9 * len(data.rows)
     assert not set(data.index // 6) & set(data.held_out["test"].index // 6)
     with pytest.raises(ConfigError, match=r"name a column to skew by in data\.label"):
         read(rows, more)

@@ -51,7 +51,12 @@ def test_a_network_is_cut_after_its_first_pooling_and_refuses_tiny_images(name, 
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in GROUPS["model"] if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer")]
+    "name",
+    [
+        name
+        for name in GROUPS["model"]
+        if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer", "huggingface", "random_llama")
+    ],
 )
 def test_models_size_themselves_from_the_data(name):
     architecture = config_of(f"model={name}").model

@@ -65,9 +65,9 @@ def test_a_round_waits_for_its_slowest_client_or_its_deadline(three, overrides, 
 )
 def test_who_is_late_is_judged_by_the_time_that_a_client_really_takes(name):
     common = f"{some(name)} partition.clients=4 system.partial_work=drop system.speed_spread=1 system.bandwidth=1e4"
-    common += " compression=qsgd" * (name not in ("local", "feddyn")) + " algorithm.personal_epochs=2" * (
-        name == "ditto"
-    )
+    common += " compression=qsgd" * (
+        name != "local" and "compression" not in GROUPS["algorithm"][name].refuses
+    ) + " algorithm.personal_epochs=2" * (name == "ditto")
 
     def first_round(deadline):
         return next(itertools.islice(rounds_of(f"{common} system.deadline={deadline}"), 1, None))[0].metrics

@@ -42,19 +42,22 @@ def run_programs(fit: Fit, steps: dict[int, RecordedStep]) -> None:
             clients.append((*by_client(tensor.expand(2, *tensor.shape) if key[0] == SHARED else tensor), 0, 0, 0, 0))
 
     draws = max(step.uniform.numel() for step in steps.values())
-    size, weights = (
-        sum(t.nbytes for t in widest.cells.values()) + 4 * draws,
-        sum(fit.trainer.layout.sizes.values()) // 4,
-    )
-    at_once, losses = max(min(BYTES_A_CALL // size, WEIGHTS_A_CALL // weights), 1), torch.zeros_like(fit.result.losses)
-    for part in (slice(first, first + at_once) for first in range(0, len(order), at_once)):
+    size, weights = sum(t.nbytes for t in widest.cells.values()), sum(fit.trainer.layout.sizes.values()) // 4
+    gathered = max(min(BYTES_A_CALL // size, WEIGHTS_A_CALL // weights), 1)
+    uniform = torch.empty(min(gathered, len(order), max(BYTES_A_CALL // (size + 4 * draws), 1)), draws)
+    seeds, losses = plan.layer_seeds(order) if draws else order, torch.zeros_like(fit.result.losses)
+    for first in range(0, len(order), gathered):
         signals.check()
-        entries, uniform = order[part], torch.empty(len(order[part]), draws)
-        if draws:
-            fill_uniform(uniform, plan.layer_seeds(entries))
-        cells = [tensor.contiguous() for tensor in fit.cells(entries, max(steps)).values()]
+        part = slice(first, last := min(first + gathered, len(order)))
+        cells = [tensor.contiguous() for tensor in fit.cells(order[part], max(steps)).values()]
         by_step = [
             (t.data_ptr(), 0, t.nbytes // len(t), 0, 0, 0) for t in (*cells, losses[part], widest.taken, uniform)
         ]
-        run_steps(table[part], np.array([*clients, *by_step], np.int64))
+        slots = np.array([*clients, *by_step], np.int64)
+        for start in range(first, last, len(uniform)):
+            now = slice(start, min(start + len(uniform), last))
+            if draws:
+                fill_uniform(uniform[: now.stop - start], seeds[now])
+            run_steps(table[now], slots)
+            slots[:-2, 0] += len(uniform) * slots[:-2, 2]
     fit.result.losses.numpy()[order] = losses.numpy()
