@@ -38,8 +38,8 @@ API = {
         "algorithm-api.md#localstep": "LocalStep StepGradient",
         "algorithm-api.md#models": "Models",
         "algorithm-api.md#setupcontext": "SetupContext Graph LocalConfig SystemConfig",
-        "algorithm-api.md#functions": "plus minus times norms input_of output_of batch_norms holding map_tensors Padded "
-        "require option derived Choice Range Count Whole Positive NotNegative",
+        "algorithm-api.md#functions": "plus minus times norms input_of output_of batch_norms holding "
+        "map_tensors Padded require option derived Choice Range Count Whole Positive NotNegative",
     },
     "Your components": {
         "component-api.md#state-and-randomness": "Context",

@@ -1,5 +1,8 @@
 """No setting is ignored in silence: it changes the result or the output, is refused, or is warned about."""
 
+import language_models
+import shutil
+import json
 import contextlib
 import inspect
 import io
@@ -39,6 +42,9 @@ RIGHTLY_IDLE = {
     "code_dir": "a place to search, where nothing needs to be",
     "checkpoint.keep": "a limit, which a short run doesn't reach",
     "system.partial_work": "a rule for stragglers, which a study may give for settings with and without them",
+    "model.gradient_checkpointing": "it changes the speed and the memory",
+    "model.packing": "it changes the speed, and at most the rounding",
+    "eval.answer_tokens": "a limit on generated answers",
     "data.alpha": "as the FedProx paper defines it, it shifts all of a client's logits alike",
 }
 
@@ -158,6 +164,8 @@ VALUES = {
     "sweep.parallel": 2, "data.decimal": "comma", "data.by": "file",
     "data.classes": "[0,1,2,3]",
     "data.categories": "{site:[other]}", "data.scaling": "{a:[3,2]}",
+    "algorithm.ranks": "[1,2]", "model.revision": "other", "model.lora.rank": 2, "model.lora.alpha": 3,
+    "model.lora.targets": "[q_proj]", "model.packing": "false", "data.prompt": "completion", "data.response": "prompt",
     "data.header": "false", "data.length": 5, "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
 
@@ -219,6 +227,7 @@ def outcome_of(tmp_path_factory):
     """Runs overrides once, beside a small file for each source. Gives the status, the output and the results."""
     folder, numbers, known, rng = tmp_path_factory.mktemp("keys"), itertools.count(), {}, np.random.default_rng(0)
     x, y = arrays()
+    shutil.copytree(language_models.published("llama", tmp_path_factory.mktemp("llama")), folder / "llama")
     np.savez(folder / "flat", x=x, y=y)
     np.savez(folder / "pictures", x=rng.random((60, 3, 8, 8), np.float32), y=np.arange(60) % 3)
     weights = {"body.1.weight": (4, 6), "body.1.bias": (4,), "head.weight": (3, 4), "head.bias": (3,)}
@@ -231,6 +240,8 @@ def outcome_of(tmp_path_factory):
     users = {name: {"x": x[k::2].tolist(), "y": y[k::2].tolist()} for k, name in enumerate("uv")}
     texts = {
         "table/rows.csv": f"a,b,kind,site\n{rows}",
+        "chats.jsonl": "\n".join(map(json.dumps, language_models.samples())),
+        "pairs.jsonl": "\n".join(json.dumps({"prompt": f"q{k}", "chosen": "yes", "rejected": "no"}) for k in range(20)),
         "trace.csv": "client,speed\n0,1\n1,2\n2,3\n3,4\n",
         "play.txt": "".join(f"{who}:\n{'to be or not, ' * 3}{who.lower()}\n\n" for who in ("Anna", "Bert") * 3),
         "leaf.json": str({"users": ["u", "v"], "num_samples": [24, 24], "user_data": users}).replace("'", '"'),
