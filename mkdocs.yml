@@ -27,6 +27,9 @@ nav:
   - Guides:
       - your-data.md
       - language-models.md
+      - changing-data.md
+      - forgetting.md
+      - privacy-audits.md
       - your-algorithm.md
       - your-components.md
       - python.md

@@ -4,6 +4,7 @@ defaults:
   - algorithm: fedavg
   - data: digits
   - partition: auto
+  - stream: none
   - model: mlp
   - task: auto
   - schedule: constant
@@ -13,6 +14,7 @@ defaults:
   - privacy: none
   - compression: none
   - attack: none
+  - forget: none
   - precision: fp32
 
 experiment: null

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from simulator.components.server import ServerOptimizer as ServerOptimizer
     from simulator.custom import Context as Context
     from simulator.data.partitions.custom import Partition as Partition
+    from simulator.data.streams import Stream as Stream
     from simulator.data.tensors import Padded as Padded, map_tensors as map_tensors
     from simulator.engine.batches.batch import Batch as Batch
     from simulator.engine.local import LocalConfig as LocalConfig
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from simulator.federation.workload import Workload as Workload
     from simulator.interface import Algorithm as Algorithm, SetupContext as SetupContext
     from simulator.models.architecture import Architecture as Architecture
+    from simulator.models.networks.parties import Parties as Parties
     from simulator.models.parts import batch_norms as batch_norms, input_of as input_of, output_of as output_of
     from simulator.population.clock import SystemConfig as SystemConfig
     from simulator.population.cohort import Cohort as Cohort

@@ -69,6 +69,7 @@ def run(
     algorithm: Any = None,
     task: Any = None,
     partition: Any = None,
+    stream: Any = None,
     selection: Any = None,
     server: Any = None,
     aggregator: Any = None,
@@ -91,7 +92,7 @@ def run(
     if not isinstance(callbacks, list | tuple) or not isinstance(metrics or {}, Mapping):
         raise ConfigError("simulator.run: callbacks must be a list, and metrics a dictionary of functions by name")
     chosen = {"model": model, "data": data, "algorithm": algorithm, "task": task}
-    chosen |= {"partition": partition, "selection": selection, "server": server}
+    chosen |= {"partition": partition, "stream": stream, "selection": selection, "server": server}
     chosen |= {"aggregator": aggregator, "attack": attack, "compression": compression}
     given = chosen | {"loss": loss, "collate": collate}
     given |= {f"callback{number}": each for number, each in enumerate(callbacks)}

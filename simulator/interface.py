@@ -32,7 +32,7 @@ from simulator.tasks.task import TaskChoice
 
 Component = Literal[
     "server", "weighting", "aggregator", "privacy", "compression", "attack", "label_flip",
-    "dp_sgd", "selection", "server_update", "absence", "deadline", "over_selection",
+    "dp_sgd", "selection", "server_update", "absence", "deadline", "over_selection", "secure_sum", "stream",
 ]  # fmt: skip
 
 
@@ -79,6 +79,10 @@ class SetupContext:
     @property
     def classes(self) -> int:
         return len(self.data.labels)
+
+    @property
+    def is_augmented(self) -> bool:
+        return bool(self.data.augmentation.names)
 
     @property
     def target_bytes(self) -> int:
@@ -165,6 +169,11 @@ class Algorithm(Choice, ABC):
     """The one task that it can train, if it can't train any."""
     keeps_features: ClassVar[bool] = False
     """Whether a narrower model gives its head as many features as the whole does."""
+
+    uses_unlabelled: ClassVar[bool] = False
+    """Whether its clients keep their rows without a label, whose class is negative. A user's algorithm always does."""
+    usual_clients: ClassVar[int | None] = None
+    """How many `partition=auto` makes, if not as the data suggests."""
 
     def build(self) -> "Algorithm":
         return self

@@ -16,12 +16,15 @@ NEEDS = {
     "data=csv": "data.path=file data.label=y",
     "partition=file": "partition.path=file",
     "privacy=gaussian": "privacy.epsilon=1",
+    "privacy=ftrl": "privacy.epsilon=1",
+    "stream=labels": "stream.rounds=[2]",
+    **{f"forget={name}": "forget.clients=[1]" for name in ("retrain", "federaser", "ascent")},
     **{f"{group}=custom": f"{group}._target_=a.B" for group in GROUPS if group != "task"},
 }
 
 UNDER_DDP = ["centralized", "fedgkt"]
 WITHOUT_LABELS = ["simclr", "simsiam", "fedgc"]
-WITHOUT_GLOBAL_MODEL = ["local", "fedproto", "ifca", "fedsa_lora"]
+WITHOUT_GLOBAL_MODEL = ["local", "fedproto", "ifca", "fedsa_lora", "lg_fedavg"]
 WITH_ADAPTERS = ["ffa_lora", "fedex_lora", "hetlora", "flora", "flexlora", "fedsa_lora"]
 DIGITS = (
     "rounds=3 partition=dirichlet partition.clients=30 clients_per_round=12 system.stragglers=0.25 local.epochs=2 "
@@ -31,7 +34,7 @@ NORMED_WITH_DROPOUT = "model=custom model._target_=nets.NormedWithDropout +model
 
 
 def with_random_layers(name):
-    if name == "feddct":
+    if name in ("feddct", "vertical"):
         return "model.dropout=0.3"
     if name in WITH_ADAPTERS:
         return "+model.dropout=0.3"

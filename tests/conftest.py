@@ -299,6 +299,9 @@ def some(algorithm):
     more |= {"feddf": "data.server_fraction=0.2 algorithm.server_steps=2 algorithm.server_lr=1e-4"}
     more |= {
         "pfedme": "algorithm.personal_steps=2",
+        "fedala": "algorithm.threshold=10",
+        "pseudo_label": "partition.unlabelled=0.4 algorithm.threshold=0.12 algorithm.warmup=1",
+        "vertical": "algorithm.width=8",
         "ifca": "algorithm.clusters=2",
         "hierarchical": "algorithm.edges=3",
     }

@@ -13,6 +13,9 @@ scaling: null
 group: null
 split: null
 split_by: null
+ids: null
+window: null
+horizon: 1
 positive: null
 decimal: auto
 test_fraction: 0.2

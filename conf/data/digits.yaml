@@ -1,5 +1,6 @@
 # 1,797 handwritten digits of 8x8 pixels; needs no download
 name: digits
+rotations: null
 test_fraction: 0.2
 val_fraction: 0.0
 server_fraction: 0.0

@@ -8,3 +8,8 @@ uniform: 0.2
 samples: null
 test_samples: null
 unseen: 0.0
+held_out: null
+label_noise: 0.0
+noise_kind: symmetric
+unlabelled: 0.0
+unlabelled_by: rows

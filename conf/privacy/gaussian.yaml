@@ -4,6 +4,7 @@ clip: 1.0
 noise_multiplier: null
 epsilon: null
 delta: 1.0e-5
+canaries: 0
 quantile: null
 clip_lr: 0.2
 count_noise: null

@@ -25,7 +25,7 @@ class SplitFed(Algorithm):
 
     has_own_loss = False
     refuses = dict.fromkeys(
-        ("privacy", "dp_sgd", "compression", "attack", "deadline", "over_selection"),
+        ("privacy", "dp_sgd", "compression", "attack", "deadline", "over_selection", "secure_sum"),
         "sends each sample's activations, and trains the upper layers on the server",
     )
 

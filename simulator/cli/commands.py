@@ -12,12 +12,13 @@ from torch import nn
 
 from simulator.choices import LIVE, import_from
 from simulator.cli.launchers import Launcher
-from simulator.components.privacy import Gaussian
+from simulator.components.privacy import ClientLevel
 from simulator.config import saved
 from simulator.config.config import Config, to_dict
 from simulator.data.columns import Tree
 from simulator.data.sources.conversations import marked
-from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, warn
+from simulator.errors import ENDINGS, ConfigError, RunError, as_run_error, require, warn
+from simulator.job.audit import audit_checkpoint
 from simulator.job.compatibility import check_command
 from simulator.job.data import read_source, reader_of, split
 from simulator.job.identity import keeping_identity
@@ -30,12 +31,16 @@ from simulator.job.secret import choose_secret
 from simulator.job.sources import Sources
 from simulator.notes import Notes
 from simulator.reports.counts import Counts, show_split
+from simulator.reports.pictures import beside_originals
 from simulator.reports.run_page import write_page
 from simulator.runs import checkpoints, folder
+from simulator.runs.files import replace_file, writing
 from simulator.runs.migrate import REVISION
 from simulator.runs.progress import say
 from simulator.runs.summary import RunFolder
 from simulator.runtime.spawn import Work
+
+ITERATIONS = 2000
 
 
 def train(
@@ -118,6 +123,24 @@ def probe(launcher: Launcher, config: Config, path: Path) -> None:
     score(launcher, config, path, probe_checkpoint)
 
 
+def audit(
+    launcher: Launcher, config: Config, path: Path, client: str | None, iterations: int | None, out: Path | None
+) -> None:
+    """Print what the attacks find, as JSON, and save it with the recovered pictures."""
+    require(launcher.spawns, "audit", "torchrun", "run as one process, with fedstack audit")
+    require(iterations is None or iterations >= 1, "--iterations", iterations, "1 or more")
+    run, out = PreviousRun(path, None, latest_checkpoint(path), []), out or path / folder.AUDIT
+    job, size = launcher.prepare(replace(config, nprocs=1), lambda config: prepare(config, run))
+    findings, pictures = launcher.submit(size, audit_checkpoint, (job, client, iterations or ITERATIONS))()
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    if pictures is not None:
+        replace_file(file := out / "inversion.png", beside_originals(*pictures))
+        findings["inversion"]["picture"] = str(file)
+    replace_file(out / "audit.json", text := json.dumps(findings, indent=2) + "\n")
+    launcher.say(text.rstrip())
+
+
 def show_data(config: Config, out: Path | None) -> None:
     import_from(config.code_dir)
     notes = Notes()
@@ -176,6 +199,6 @@ def _describe(job: Job, size: int, typed: Config, previous: PreviousRun | None, 
         if isinstance(getattr(job.config.live.get(f"{LIVE}model"), "value", None), nn.Module):
             first = folder.summary_of(path).get("first_weights") if job.checkpoint else None
             facts["first_weights"] = first or hashlib.sha256(job.model.tensors.data).hexdigest()[:8]
-    if isinstance(job.config.privacy, Gaussian):
-        facts["noise_multiplier"] = job.config.privacy.accountant.multiplier
+    if isinstance(job.config.privacy, ClientLevel):
+        facts["noise_multiplier"] = job.config.privacy.multiplier
     return RunFolder(path, {**facts, "start": start}, functools.partial(write_page, path, Counts.of(job.data)))

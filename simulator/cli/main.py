@@ -25,12 +25,14 @@ USAGE = """fedstack [-m] [--cfg job] [KEY=VALUE ...]    train
        fedstack probe RUN_DIR [KEY=VALUE ...]       score a linear layer on its frozen backbone, changing nothing
        fedstack detect RUN_DIR IMAGE... [--out DIR] find the text in pictures
        fedstack repeat RUN_DIR [KEY=VALUE ...]      start a new run from a run's config
+       fedstack forget RUN_DIR clients=[ID] ...     start a new run that forgets some of a run's clients
+       fedstack audit RUN_DIR [--out DIR] ...       attack a run's model, to see what it gives away
        fedstack data [KEY=VALUE ...] [--out DIR]    show a split, and save it, without training
        fedstack report DIR... [--out DIR] ...       compare runs and sweeps, in a table and figures
        fedstack list [GROUP ...]                    name the experiments, algorithms, data sets, models and more
        fedstack doctor [KEY=VALUE ...]              check this machine's devices against the CPU"""
 
-ON_A_CHECKPOINT = ("eval", "predict", "probe", "detect")
+ON_A_CHECKPOINT = ("eval", "predict", "probe", "detect", "audit")
 TOPICS = ("plugins", "searchpath", "defaults-tree", "defaults", "config")
 
 EXAMPLES = """examples:
@@ -69,21 +71,23 @@ def _command(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     words, sweep = options.overrides, options.multirun
     name = words[0] if words else ""
-    if name in (*ON_A_CHECKPOINT, "repeat") and len(words) == 1:
+    if name in (*ON_A_CHECKPOINT, "repeat", "forget") and len(words) == 1:
         parser.error(f"{name} needs a RUN_DIR")
     if name == "study" and len(words) == 1:
         parser.error("study needs a FILE, or a name from fedstack list study")
     sweep = sweep or name == "study"
-    if name in (*ON_A_CHECKPOINT, "doctor", "data", "list") and sweep:
+    if name in (*ON_A_CHECKPOINT, "forget", "doctor", "data", "list") and sweep:
         parser.error(f"{name} takes no --multirun")
-    if options.out and name not in ("study", "predict", "detect", "data"):
-        parser.error("--out is for report, study, predict, detect and data; run_dir says where a run's results go")
-    for option in ("client", "prompt"):
-        if getattr(options, option) is not None and name != "predict":
-            parser.error(f"--{option} is for predict")
+    if options.out and name not in ("study", "predict", "detect", "data", "audit"):
+        parser.error(
+            "--out is for report, study, predict, detect, data and audit; run_dir says where a run's results go"
+        )
+    for option, takers in {"client": ("predict", "audit"), "prompt": ("predict",), "iterations": ("audit",)}.items():
+        if getattr(options, option) is not None and name not in takers:
+            parser.error(f"--{option} is for {' and '.join(takers)}")
     if options.out and options.prompt is not None:
         parser.error("--out is for a FILE; the answer to --prompt is printed")
-    if options.config_name and name in (*ON_A_CHECKPOINT, "repeat", "list", "doctor"):
+    if options.config_name and name in (*ON_A_CHECKPOINT, "repeat", "forget", "list", "doctor"):
         parser.error(f"{name} takes no --config-name")
     if name == "list":
         with catalog.users_folder(options.config_dir):
@@ -100,6 +104,7 @@ def _command(arguments: list[str]) -> int:
     # These take seconds, which --help and a typo don't wait for. A program that calls `main` keeps its collector.
     with contextlib.nullcontext() if "torch" in sys.modules else importing():
         from simulator.cli import commands, doctor
+        from simulator.cli.forget import forget
         from simulator.cli.launchers import Launcher, launch
         from simulator.cli.predict import detect, predict_file, predict_prompt
         from simulator.cli.sweeps.study import run_study
@@ -113,6 +118,9 @@ def _command(arguments: list[str]) -> int:
     def command(launcher: Launcher) -> int:
         if name == "doctor":
             return doctor.examine(launcher, words[1:], configure)
+        if name == "forget":
+            forget(launcher, words[1:], configure)
+            return 0
         if name == "study":
             return run_study(launcher, typed[1:], options.out)
         jobs = launcher.configure(words, lambda words: configure(words, sweep))
@@ -128,6 +136,8 @@ def _command(arguments: list[str]) -> int:
             launcher.once(lambda: predict_prompt(config, _path(words[1]), options.prompt, options.client))
         elif name == "predict":
             launcher.once(lambda: predict_file(config, _path(words[1]), _path(files[0]), options.client, options.out))
+        elif name == "audit":
+            commands.audit(launcher, config, _path(words[1]), options.client, options.iterations, options.out)
         elif name in ON_A_CHECKPOINT:
             (commands.score if name == "eval" else commands.probe)(launcher, config, _path(words[1]))
         else:
@@ -199,9 +209,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-m", "--multirun", action="store_true", help="run a job for each combination of listed values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and stop")
     parser.add_argument(
-        "--out", type=_path, metavar="DIR", help="where predict, detect and data write, or a study its report"
+        "--out", type=_path, metavar="DIR", help="where predict, detect, data and audit write, or a study its report"
     )
-    parser.add_argument("--client", metavar="ID", help="predict with this client's own model")
+    parser.add_argument("--client", metavar="ID", help="predict with this client's own model, or audit its update")
+    parser.add_argument("--iterations", type=int, metavar="N", help="of audit's gradient inversion")
     parser.add_argument("--prompt", metavar="TEXT", help="predict for this one text")
     parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own experiment/NAME.yaml")
     parser.add_argument("-cp", "--config-path", dest="config_dir", help=argparse.SUPPRESS)  # Hydra's other name.

@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--columns", **keys, help="by default the data, split, attack and stragglers, where they differ")
     add("--order", action="extend", nargs="+", metavar="NAME", help="rows and columns that come first, in this order")
     add("--headings", action="append", nargs=2, metavar=("NAME", "TEXT"), help="your words for a row, column or key")
+    add("--average", action=argparse.BooleanOptionalAction, help="add the mean of the columns to each row")
     add("--percent", action=argparse.BooleanOptionalAction, help="by default for accuracy and its like")
     add("--decimals", type=int, metavar="N", help="by default 1 for per cent, and otherwise 3")
     add("--width", type=float, metavar="POINTS", help="of the paper's column; by default 229")

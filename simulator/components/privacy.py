@@ -14,7 +14,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from simulator.choices import Choice, Positive, Range, Reasons, Share, derived, option
+from simulator.custom import Context
 from simulator.errors import ConfigError, require
 
 SMALLEST_CLIP, LARGEST_CLIP = 1e-30, 1e30  # An adaptive bound stays within float32.
@@ -29,9 +30,8 @@ DECIMALS = 3  # A calibrated multiplier is rounded up to these, so that it can b
 
 
 class Accountant(NamedTuple):
-    """The noise multiplier, and one round's Renyi divergence at each order."""
+    """One round's Renyi divergence at each order."""
 
-    multiplier: float
     orders: np.ndarray
     divergences: np.ndarray
 
@@ -47,21 +47,25 @@ class Privacy(Choice):
     def adds_noise(self) -> bool:
         return False
 
-    def fitted(self, rate: float, rounds: int) -> "Privacy":
-        """For clients that take part with chance `rate`. A target epsilon is to last for `rounds`."""
+    def fitted(self, drawn: int, population: int, rounds: int) -> "Privacy":
+        """For so many clients a round, of so many. A target epsilon is to last for `rounds`."""
         return self
 
 
-@option("privacy=gaussian")
-class Gaussian(Privacy):
+@dataclass(frozen=True)
+class ClientLevel(Privacy):
+    """Updates are clipped, and their sum gets noise."""
+
     clip: Positive
     noise_multiplier: float | None
     epsilon: Positive | None
     delta: Annotated[float, Range(above=0, below=1)]
-    quantile: Share | None
-    clip_lr: Annotated[float, Range(0, 100)]
-    count_noise: Annotated[float, Range(0, 1e9)] | None
-    accountant: Accountant = derived()
+    canaries: Annotated[int, Range(0, 10**5)]
+    _: KW_ONLY
+    multiplier: float = derived()
+    """As given, or for the budget."""
+    rounds: int = derived()
+    """That the run is planned for."""
 
     rivals = ("noise_multiplier", "epsilon")
 
@@ -69,18 +73,12 @@ class Gaussian(Privacy):
         check_noise(self.noise_multiplier)
         if (self.noise_multiplier is None) == (self.epsilon is None):
             raise ConfigError(
-                "privacy=gaussian: needs either privacy.noise_multiplier or privacy.epsilon, and not both"
+                f"privacy={self.name}: needs either privacy.noise_multiplier or privacy.epsilon, and not both"
             )
 
     @property
     def adds_noise(self) -> bool:
         return self.noise_multiplier != 0
-
-    def fitted(self, rate: float, rounds: int) -> Privacy:
-        multiplier = self.noise_multiplier
-        if multiplier is None:
-            multiplier = _calibrated(self.epsilon, self.delta, rate, rounds)
-        return replace(self, accountant=_accountant(multiplier, rate))
 
     def clipping(self, updates: dict[str, Tensor], clip: float) -> Tensor:
         """The factor [K] that brings each client's update within the bound."""
@@ -89,9 +87,58 @@ class Gaussian(Privacy):
         whole = torch.linalg.vector_norm(norms.double() if norms.is_cpu else norms, dim=0)
         return torch.full_like(whole, clip) / whole.clamp(min=clip)
 
+    @property
+    def assumption(self) -> str:
+        """What its accounting rests on, in words."""
+        raise NotImplementedError
+
     def update_multiplier(self, clients: int) -> float:
         """The noise's standard deviation over the bound, for the sum of the updates of so many expected clients."""
-        multiplier, count = self.accountant.multiplier, self._count_deviation(clients)
+        return self.multiplier
+
+    def chosen(self, context: Context, rng: np.random.Generator) -> np.ndarray | None:
+        """The round's clients, by their places among those that train. None if each joins by chance."""
+        return None
+
+    def joining(self, count: int, context: Context, rng: np.random.Generator) -> np.ndarray:
+        """Which of so many canaries join the round, as a client might."""
+        raise NotImplementedError
+
+    def correlated(self, noise: np.ndarray, context: Context) -> np.ndarray:
+        """The round's noise [d], given independent draws."""
+        return noise
+
+    def spent(self, rounds: int) -> float | None:
+        """Epsilon after so many rounds; None where it is infinite."""
+        raise NotImplementedError
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {"aggregator.weighting": "privacy weighs all alike"}
+
+
+@option("privacy=gaussian")
+class Gaussian(ClientLevel):
+    quantile: Share | None
+    clip_lr: Annotated[float, Range(0, 100)]
+    count_noise: Annotated[float, Range(0, 1e9)] | None
+    rate: float = derived()
+    accountant: Accountant = derived()
+
+    def fitted(self, drawn: int, population: int, rounds: int) -> Privacy:
+        rate, multiplier = drawn / population, self.noise_multiplier
+        if multiplier is None:
+            multiplier = _calibrated(self.epsilon, self.delta, rate, rounds)
+        return replace(self, multiplier=multiplier, rounds=rounds, rate=rate, accountant=_accountant(multiplier, rate))
+
+    @property
+    def assumption(self) -> str:
+        return f"at sampling rate {self.rate:.4g}"
+
+    def joining(self, count: int, context: Context, rng: np.random.Generator) -> np.ndarray:
+        return rng.random(count) < self.rate
+
+    def update_multiplier(self, clients: int) -> float:
+        multiplier, count = self.multiplier, self._count_deviation(clients)
         if self.quantile is None or not multiplier:
             return multiplier
         if multiplier >= 2 * count:
@@ -110,13 +157,12 @@ class Gaussian(Privacy):
         return clients / 20 if self.count_noise is None else self.count_noise
 
     def spent(self, rounds: int) -> float | None:
-        """Epsilon after so many rounds; None where it is infinite."""
         epsilon = _epsilon(self.accountant, rounds, self.delta)
         return epsilon if math.isfinite(epsilon) else None
 
     def without_effect(self, run: Any) -> Reasons:
         return {
-            "aggregator.weighting": "privacy weighs all alike",
+            **super().without_effect(run),
             "privacy.clip_lr privacy.count_noise": self.quantile is None and "the clip is fixed",
         }
 
@@ -157,7 +203,7 @@ def _accounting() -> Iterator[Any]:
 def _accountant(multiplier: float, rate: float) -> Accountant:
     with _accounting() as dp:
         rdp = dp.rdp.RdpAccountant().compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier)))
-    return Accountant(multiplier, rdp.orders, rdp.rdp)
+    return Accountant(rdp.orders, rdp.rdp)
 
 
 @functools.cache

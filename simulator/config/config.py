@@ -28,6 +28,7 @@ from simulator.components.server import Server
 from simulator.custom import CustomComponent
 from simulator.data.partitions.partition import PartitionChoice
 from simulator.data.reader import Reader
+from simulator.data.streams import StreamChoice
 from simulator.engine.local import LocalConfig
 from simulator.engine.schedules import Cosine, Schedule
 from simulator.errors import require
@@ -40,10 +41,12 @@ from simulator.runs.checkpointer import CheckpointConfig
 from simulator.runs.early_stop import EarlyStop
 from simulator.runtime.precision import Precision
 from simulator.tasks.task import TaskChoice
+from simulator.unlearning.forget import Forget
 
 MOST_PROCESSES = 1024
-WITH_OPTIONS = ("algorithms", "components", "data.sources", "data.partitions", "models.networks", "tasks")
-ORDER = "algorithm data partition model task schedule selection server aggregator privacy compression attack precision"
+WITH_OPTIONS = ("algorithms", "components", "data.sources", "data.partitions", "models.networks", "tasks", "unlearning")
+ORDER = "algorithm data partition stream model task schedule selection server aggregator privacy compression attack"
+ORDER += " forget precision"
 # Each option names itself with `@option`, so a new one needs only its module in one of these, and its file in conf/.
 for _package in map(importlib.import_module, (f"simulator.{name}" for name in WITH_OPTIONS)):
     for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
@@ -69,6 +72,7 @@ class Config:
     algorithm: Algorithm
     data: Reader
     partition: PartitionChoice
+    stream: StreamChoice
     model: Architecture
     init_weights: str | None
     task: TaskChoice
@@ -80,6 +84,7 @@ class Config:
     privacy: Privacy
     compression: CompressionChoice
     attack: AttackChoice
+    forget: Forget
     system: SystemConfig
     eval: EvalConfig
     probe: Probe
@@ -149,7 +154,7 @@ class Config:
 def to_dict(value: Any) -> Any:
     """A config as the dictionaries and lists that config.yaml holds."""
     if not is_dataclass(value):
-        return list(value) if isinstance(value, tuple) else value
+        return list(map(to_dict, value)) if isinstance(value, tuple) else value
     values = {field.name: to_dict(getattr(value, field.name)) for field in settings_of(value)}
     if isinstance(value, Custom):
         values |= values.pop("arguments")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from simulator.data.columns import Ragged, Stored, Tree, columns_of, name_of
 from simulator.data.files.cache import IN_MEMORY
 from simulator.data.inputs import Inputs
 from simulator.data.lazy import Lazy
-from simulator.data.samples import Samples
+from simulator.data.samples import Samples, numbers_among
 from simulator.data.scaling import Scaling
 from simulator.errors import ConfigError
 
@@ -30,10 +31,14 @@ class Split:
     owner: np.ndarray
     target: np.ndarray | Tree | None = None
     index: np.ndarray | None = None
+    time: np.ndarray | None = None
 
     @classmethod
     def of(cls, samples: Samples, owner: np.ndarray) -> "Split":
-        return cls(samples.x, samples.y, owner, samples.target, samples.index)
+        return cls(samples.x, samples.y, owner, samples.target, samples.index, samples.time)
+
+    def __getitem__(self, rows: np.ndarray) -> "Split":
+        return replace(self, **{name: own[rows] for name, own in vars(self).items() if own is not None})
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,10 @@ class FederatedData:
     """Whether a model gets a sample's tensors as one, flattened and side by side."""
     weights: np.ndarray | None = None
     """How much each training sample counts in the loss of its step [N], if they don't count alike."""
+    time: np.ndarray | None = None
+    """For a stream, numbers in the order of the samples' times [N]."""
+    whole: "FederatedData | None" = None
+    """If the clients hold only some of their rows for now, the data with all."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A rank gets its arrays as `np.memmap`, which is several times slower to index."""
@@ -152,6 +161,8 @@ class FederatedData:
             y=self.y[rows],
             target=None if self.target is None else self.target[rows],
             index=None,
+            time=None,
+            whole=None,
             weights=None if self.weights is None else self.weights[rows],
             rows=np.arange(len(rows)),
             offsets=np.array([0, len(rows)]),
@@ -161,6 +172,19 @@ class FederatedData:
             set_aside=rows[:0],
             server_rows=rows[:0],
         )
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The client of each of `rows`."""
+        return np.arange(self.clients).repeat(np.diff(self.offsets))
+
+    def keeping(self, kept: np.ndarray) -> "FederatedData":
+        """With only some of `rows`, by a mask."""
+        return replace(self, rows=self.rows[kept], offsets=np.append(0, np.cumsum(kept))[self.offsets])
+
+    def numbers_of(self, ids: Sequence[object], key: str) -> np.ndarray:
+        """Of the clients that a setting names."""
+        return numbers_among(self.names, ids, key)
 
     def held_by(self, clients: np.ndarray) -> np.ndarray:
         """For each of `rows`, whether one of these clients holds it."""

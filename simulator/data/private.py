@@ -78,12 +78,15 @@ def with_given_scaling(data: FederatedData, source: Source, table: Columns) -> F
     def changed(scaling: Scaling | None, pairs: list[list[float] | None]) -> Scaling | None:
         if scaling is None:
             return None
-        both = np.stack(scaling, 1)
-        return Scaling(*np.array([pair or own for pair, own in zip(pairs, both, strict=True)], np.float32).T.copy())
+        both = np.stack(scaling, -1).reshape(-1, 2)
+        found = np.array([pair or own for pair, own in zip(pairs, both, strict=True)], np.float32)
+        return Scaling(*found.T.reshape(2, *scaling.shift.shape).copy())
 
     numbers = set(_numbers(source))
     pairs = [table.given("scaling", name) if name in numbers else None for name in data.encoding["features"]]
-    of_target = changed(data.target_scaling, [table.given("scaling", name) for name in table.labels])
+    of_target = changed(
+        data.target_scaling, [table.given("scaling", name) for name in table.labels] * (table.horizon or 1)
+    )
     return replace(data, scaling=changed(data.scaling, pairs), target_scaling=of_target)
 
 
@@ -113,14 +116,14 @@ def _with_servers_categories(
             f"Say {example}, {BY_SERVER}. {ELSE}"
         )
         return data, source
-    kept = np.flatnonzero(~is_open | np.asarray(data.x[data.server_rows]).any(0))
+    kept = np.flatnonzero(~is_open | np.asarray(data.x[data.server_rows]).reshape(-1, len(is_open)).any(0))
 
     def narrowed(x: Stored) -> Features:
         size = CHUNK_VALUES // x.shape[1] + 1
-        return joined(np.asarray(x[start : start + size]).take(kept, 1) for start in range(0, len(x), size))
+        return joined(np.asarray(x[start : start + size]).take(kept, -1) for start in range(0, len(x), size))
 
     held_out = {name: replace(split, x=narrowed(split.x)) for name, split in data.held_out.items()}
-    encoding = {"features": [data.encoding["features"][k] for k in kept]}
+    encoding = data.encoding | {"features": [data.encoding["features"][k] for k in kept]}
     source = replace(source, columns=tuple(source.columns[k] for k in kept), numeric=source.numeric[kept])
-    scaling = data.scaling and Scaling(*(each[kept] for each in data.scaling))
+    scaling = data.scaling and Scaling(*(each[..., kept] for each in data.scaling))
     return replace(data, x=narrowed(data.x), held_out=held_out, encoding=encoding, scaling=scaling), source

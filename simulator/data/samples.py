@@ -9,6 +9,7 @@ import numpy as np
 
 from simulator.data.columns import Stored, Tree
 from simulator.data.inputs import Inputs
+from simulator.errors import ConfigError, nearest
 from simulator.notes import FAULT, Notes
 
 
@@ -41,6 +42,8 @@ class Purpose:
     """Whether the model may look tokens up. Any other needs them counted."""
     language: Language | None = None
     """Of a pretrained model."""
+    time: str | None = None
+    """The column by which a stream releases a table's rows."""
 
     def mends(self, fault: str, remedy: str, notes: Notes) -> bool:
         """Whether to mend a fault in the data, which is noted either way. An older run has trained with it."""
@@ -64,6 +67,8 @@ class Samples:
     """Samples with the same value [N] stay in one split."""
     index: np.ndarray | None = None
     """Each one's row in the source's split [N]."""
+    time: np.ndarray | None = None
+    """Numbers in the order of their times [N]."""
 
     def __getitem__(self, rows: np.ndarray) -> "Samples":
         return replace(self, **{name: own[rows] for name, own in vars(self).items() if own is not None})
@@ -124,5 +129,13 @@ def with_samples(source: Source, samples: Samples, rows: np.ndarray | None = Non
     for name, of_rows in source.splits.items():
         inside = np.isin(rows, numbers := np.asarray(of_rows.x))
         owners = of_rows[np.searchsorted(numbers, rows[inside])]
-        splits[name] = replace(samples[inside], client=owners.client, group=owners.group)
+        splits[name] = replace(samples[inside], client=owners.client, group=owners.group, time=owners.time)
     return replace(source, splits=splits)
+
+
+def numbers_among(names: np.ndarray, ids: Sequence[object], key: str) -> np.ndarray:
+    """The places among the clients' `names` of those that the setting `key` lists, in ascending order."""
+    known, wanted = names.astype(str), np.array(list(map(str, ids)), str)
+    if len(unknown := np.setdiff1d(wanted, known)):
+        raise ConfigError(f"{key}: there is no client {unknown[0]}. {nearest(unknown[0], known, known[:8])}")
+    return np.flatnonzero(np.isin(known, wanted))

@@ -24,7 +24,8 @@ def scaling_of(x: Features, rows: np.ndarray, normalize: bool, numeric: np.ndarr
     if not normalize:
         is_image = x.dtype == np.uint8 and x.ndim >= 3
         return Scaling(np.array(0, np.float32), np.array(255, np.float32)) if is_image else None
-    axes = (0, 1, 2) if x.ndim == 3 or channels.are_last(x) else (0, 2, 3) if x.ndim == 4 else (0,)
+    axes: tuple[int, ...] = (0, 1, 2) if x.ndim == 3 or channels.are_last(x) else (0, 2, 3) if x.ndim == 4 else (0,)
+    axes = axes if numeric is None else tuple(range(x.ndim - 1))  # A table's windows have their features last.
     chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * math.prod(x.shape[1:]) // 2**22))
 
     def moment(centre: np.ndarray | None) -> np.ndarray:
@@ -33,7 +34,7 @@ def scaling_of(x: Features, rows: np.ndarray, normalize: bool, numeric: np.ndarr
             values = np.asarray(x[chunk]) if centre is None else np.square(np.asarray(x[chunk]) - centre)
             known = np.True_ if numeric is None else ~np.isnan(values)
             total = total + (part := values.sum(axes, np.float64, keepdims=True, where=known))
-            count = count + (values.size // part.size if numeric is None else known.sum(0))
+            count = count + (values.size // part.size if numeric is None else known.sum(axes))
         return total / np.maximum(count, 1)
 
     mean = moment(None)

@@ -15,7 +15,7 @@ from simulator.data.partitions.dominant import Dominant
 from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Counted, Natural, PartitionChoice, rows_by_label, shuffled_by
 from simulator.data.reader import Reader
-from simulator.data.samples import Samples, Source
+from simulator.data.samples import Samples, Source, numbers_among
 from simulator.data.scaling import scaling_of
 from simulator.data.tables.columns import Columns
 from simulator.errors import ConfigError
@@ -60,13 +60,20 @@ def federate(
     fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
     if mends and source.purpose.mends_data and any(fractions.values()):
         splits["train"] = first = with_copies_grouped(first, labels, notes)
+    is_held_out = _held_out(first, partition)
     if isinstance(partition, FromFile):
         layout, partition = _listed(splits, partition, rng, notes)
     else:
+        cut = is_held_out
         if fraction := fractions.pop("test"):
             clients = first.y if first.client is None else np.unique(first.client, return_inverse=True)[1]
-            cut = _cut(clients, first.y, first.group, fraction, reader.seed, "test")
-            splits["train"], splits["test"] = first[~cut], first[cut]
+            cut = cut | _cut(clients, first.y, first.group, fraction, reader.seed, "test")
+        if cut.any():
+            tests = [first[cut], *([splits["test"]] if "test" in splits else [])]
+            if is_held_out.any() and (val := splits.get("val")) and val.client is not None:
+                is_its = val.client.astype(str) == str(partition.held_out)
+                splits["val"], tests = val[~is_its], [*tests, val[is_its]]
+            splits["train"], splits["test"] = first[~cut], _joined(tests)
         layout = _drawn(splits, len(labels), reader, partition, rng, notes)
 
     train, rows, owner, held_out, names = layout
@@ -99,6 +106,7 @@ def federate(
         target=train.target,
         outputs=source.outputs or len(labels),
         index=train.index,
+        time=train.time,
         has_gaps=source.numeric is not None,
         encoding=source.encoding
         | ({"inputs": source.inputs.plain()} if source.inputs and source.inputs.is_tree else {}),
@@ -129,8 +137,8 @@ def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: boo
 
 def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Notes) -> None:
     """An array holds the features that the user chose, but a table's columns are taken unasked."""
-    if source.purpose.encoding or data.encoding.keys() & {"characters", "words", "tokens"}:
-        return  # The features are a trained model's; or a text's, whose words may well tell the label.
+    if source.purpose.encoding or data.encoding.keys() & {"characters", "words", "tokens", "window"}:
+        return  # The features are a trained model's; or a text's, whose words may well tell the label; or its past.
     if source.unlabelled is not None and data.target is None:
         is_labelled = data.labels[data.y[data.seen_rows]] != source.unlabelled
         data = replace(data, rows=data.seen_rows[is_labelled], unseen=data.unseen[:0])
@@ -148,6 +156,31 @@ def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Not
                 f"{reader.adding('ignore', name)}. If it is known before the label is, say "
                 f"{reader.adding('numeric' if is_number else 'categorical', name)}, or list it in data.features"
             )
+
+
+def _held_out(train: Samples, partition: PartitionChoice) -> np.ndarray:
+    """Which samples are those of `partition.held_out`."""
+    if partition.held_out is None:
+        return np.zeros(len(train.y), bool)
+    if not isinstance(partition, Natural) or train.client is None:
+        raise ConfigError("partition.held_out: names one of the data's own clients, so it needs partition=natural")
+    names, owners = np.unique(train.client, return_inverse=True)
+    if len(names) < 2:
+        raise ConfigError("partition.held_out: would leave no client to train")
+    return np.isin(owners, numbers_among(names, [partition.held_out], "partition.held_out"))
+
+
+def _joined(parts: list[Samples]) -> Samples:
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: [getattr(part, name) for part in parts] for name, own in vars(parts[0]).items() if own is not None}
+    columns.pop("group", None)
+    if not all(isinstance(own, np.ndarray) for each in columns.values() for own in each):
+        raise ConfigError(
+            "partition.held_out: can't join this source's own splits, unless they are arrays that name their clients. "
+            "Give the data as one split, or use partition.unseen"
+        )
+    return Samples(**{name: np.concatenate(each) for name, each in columns.items()})
 
 
 def _unseen(

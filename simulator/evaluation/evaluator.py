@@ -94,9 +94,8 @@ class _Part(NamedTuple):
 class Evaluator:
     def __init__(self, fed: Federation, settings: EvalConfig) -> None:
         self._fed, self._settings = fed, settings
-        pooled = pooled_scores(settings.pooled, fed.trainer.task, fed.data, Notes())
-        self._keeps_outputs = bool(pooled) or fed.trainer.task.has_metrics
-        self._summary = Summary(fed.trainer.task, fed.data, pooled)
+        self._pooled = pooled_scores(settings.pooled, fed.trainer.task, fed.all_data, Notes())
+        self._keeps_outputs = bool(self._pooled) or fed.trainer.task.has_metrics
 
     def score(self, models: Models) -> Scores:
         advice = f"Lower {'task.bank' if self._fed.trainer.task.views else 'data.test_fraction'} or the model's size"
@@ -114,6 +113,7 @@ class Evaluator:
             return {name: values for name, values in found.items() if name != OUTPUT or self._keeps_outputs}
 
         self._outputs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._summary = Summary(fed.trainer.task, data, self._pooled)
         by_client: ByClient = {}
         own: ByClient = {}
         clients, done = data.among_seen(np.arange(data.population)), dict[str, _Part]()

@@ -35,7 +35,7 @@ class PrivatePack(Pack):
         expected = np.minimum(self.sizes, self.resources.planner.local.samples_a_step).astype(np.float32)
         how |= {"gradient": self._privacy.gradient, "memory": {EXPECTED: torch.from_numpy(expected)}, "poisson": True}
         trained = super().fit(weights, **how)
-        taken = torch.from_numpy(np.bincount(self._latest.member, minlength=len(self.clients)))
+        taken = torch.from_numpy(np.bincount(self.latest_plan.member, minlength=len(self.clients)))
         self.all_steps = self.state.get(STEPS, torch.tensor(0)) + taken
         self.state.set(STEPS, self.all_steps)
         return trained

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from simulator import randomness
+from simulator.components.privacy import ClientLevel
+from simulator.data.federated import FederatedData
 from simulator.engine.local import LocalConfig
 from simulator.engine.weights import Weights
 from simulator.errors import ConfigError, Diverged, require
@@ -63,6 +65,12 @@ class Federation(Rounds):
         """The numbers of those that may train and have samples, in ascending order."""
         return self.data.trainers
 
+    def hold(self, data: FederatedData) -> None:
+        """From now on, the clients hold this view of the run's data."""
+        self.planner, self.splits = replace(self.planner, data=data), self.splits.of(data)
+        for cached in ("all_clients", "_whole_weight"):
+            vars(self).pop(cached, None)
+
     def online(self) -> np.ndarray:
         """Those of `all_clients` that can be asked now."""
         return self.all_clients[self.sampler.clock.online(self.all_clients, self.now)]
@@ -89,6 +97,9 @@ class Federation(Rounds):
             clients = self.sampler.checked(clients, "fed.sample(clients=)")
         elif self.selection:
             clients = self._selected(self.selection)
+        elif isinstance(privacy := self.pipeline.privacy, ClientLevel):
+            places = privacy.chosen(self.components["privacy"], self.sampler.generator(self.round, turn).spawn(1)[0])
+            clients = None if places is None else self.sampler.data.among_seen(places)
         forecast = self.forecast(workload, self._rehearsed(len(stats.askings)))
         draw = functools.partial(self.sampler.draw, self.round, self.now, forecast, clients, turn)
         # Waiting for a client to come online heeds signals, on which the ranks must agree.

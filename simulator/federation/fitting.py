@@ -1,7 +1,7 @@
 """A fit: checking what the algorithm asks for, the trainer's call, and the losses, loss scales and cost around it."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulator import randomness
 from simulator.engine.batches.batch import Extras
-from simulator.engine.batches.plan import Plan
+from simulator.engine.batches.plan import Plan, Planner
 from simulator.engine.stacked.optimizers import fresh_moments
 from simulator.engine.step.hook import LocalStep
 from simulator.engine.step.learner import OptimizerState
@@ -30,15 +31,38 @@ BATCHES = "1, or more with gradient= and without poisson="
 
 
 class Fitting(Members):
-    def _plan(self, epochs: int | None = None, steps: int | None = None, poisson: bool = False) -> Plan:
+    _draws = 0
+
+    def _plan(self, planner: Planner, epochs: int | None, steps: int | None, poisson: bool, draw: str | None) -> Plan:
         for name, value in (("epochs", epochs), ("steps", steps)):
             require(
                 value is None or (isinstance(value, Integral) and value >= 1), f"pack.fit: {name}", value, "1 or more"
             )
         require(None in (epochs, steps), "pack.fit: steps", steps, "given without epochs")
-        key, self._key = self._key, (self._key + 1) % 2**64  # Another fit draws other batches.
-        planner = self.resources.planner.with_epochs(epochs, steps)
-        return (planner.poisson_plan if poisson else planner.plan)(self.cohort, key)
+        key = self._key + self._draws if draw is None else randomness.key(self._key, draw)
+        self._draws += draw is None  # Another fit draws other batches.
+        planner = planner.with_epochs(epochs, steps)
+        return (planner.poisson_plan if poisson else planner.plan)(self.cohort, key % 2**64)
+
+    def _planner(self, rows: Sequence[Any] | None, labels: Sequence[Any] | None) -> Planner:
+        """For the `rows` and `labels` of a fit."""
+        planner, data = self.resources.planner, self.resources.all_data
+        if rows is None and labels is None:
+            return planner
+        chosen = self.rows if rows is None else [torch.as_tensor(own).cpu().numpy() for own in rows]
+        require(len(chosen) == len(self.clients), "pack.fit: rows", "[...]", "an array for each of the pack's clients")
+        for client, own in zip(self.clients, chosen, strict=True):
+            if own.ndim != 1 or (len(own) and own.dtype.kind not in "iu"):
+                raise ConfigError(f"pack.fit: rows= takes row numbers, not {own.dtype} of shape {own.shape}")
+            if len(others := np.setdiff1d(own, data.rows[data.offsets[client] : data.offsets[client + 1]])):
+                raise ConfigError(f"pack.fit: rows= has row {others[0]}, which is not client {data.names[client]}'s")
+        given = None if labels is None else [torch.as_tensor(own).cpu().numpy() for own in labels]
+        if given is not None:
+            fits = data.target is None and [own.shape for own in given] == [own.shape for own in chosen]
+            fits = fits and all(np.isin(own, np.arange(len(data.labels))).all() for own in given)
+            require(fits, "pack.fit: labels", "[...]", "a class's number for each of each client's rows")
+            given = [own.astype(np.int64) for own in given]
+        return replace(planner, chosen=[own.astype(np.int64) for own in chosen], labels=given)
 
     def _follow(self, weights: Weights, plan: Plan, options: FitOptions, reported: bool, checked: bool) -> Weights:
         trainer, scales, clients = self.resources.trainer, self._scales(), len(self.clients)

@@ -57,6 +57,18 @@ class Measuring(Members):
         losses, amounts = self.apply(sums, weights, masked=True).unbind(1)
         return losses / amounts.masked_fill(amounts == 0, 1)
 
+    @torch.no_grad()
+    def by_row(self, measure: Callable[..., Tensor], weights: Weights) -> list[Tensor]:
+        """For each client, what `measure(module, x, y)` [B, ...] gives for its `rows`, in evaluation mode."""
+        pieces: list[list[Tensor]] = [[] for _ in self.clients]
+        for members, counts, values, _ in self.chunks(
+            lambda *given: {BARE: measure(*given[:3])}, weights, "train", True
+        ):
+            for member, count, own in zip(members, counts, values[BARE], strict=True):
+                pieces[member].append(own[:count])
+        self.count_pass(measure, weights)
+        return [torch.cat(own) if own else torch.zeros(0) for own in pieces]
+
     def server_outputs(self, weights: Weights) -> Tensor:
         """The outputs of each client's model for the server's N samples [K, N, ...], in evaluation mode."""
         pieces: list[list[Tensor]] = [[] for _ in self.clients]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simulator import randomness
 from simulator.engine.weights import Weights
 from simulator.errors import Diverged
 from simulator.federation.client_state import PackState
@@ -54,6 +55,21 @@ class Members:
     def parameters(self) -> list[str]:
         """The names of the trainable weights. The others are buffers."""
         return self.resources.trainer.layout.parameters
+
+    @property
+    def lr(self) -> float:
+        """The round's local learning rate."""
+        return self.info.lr
+
+    @property
+    def rows(self) -> list[np.ndarray]:
+        """The training rows that each client holds now, as `batch.rows` numbers them."""
+        return [own.copy() for own in self.resources.splits.rows_of_each("train", self.clients)]
+
+    def generators(self, purpose: str) -> list[np.random.Generator]:
+        """One for each client, which depends on the run's seed, the round, the client and `purpose` alone."""
+        seed, number = self.resources.seed, self.info.number
+        return [randomness.generator(seed, f"clients' {purpose}", number, k) for k in self.clients.tolist()]
 
     def count(self, up: int | np.ndarray = 0, down: int | np.ndarray = 0) -> None:
         """Bytes that the pack's clients send or receive, besides their messages and what they `receive`.

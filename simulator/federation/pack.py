@@ -1,6 +1,6 @@
 """The pack that an algorithm's work runs on, and its call for local training."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from simulator.engine.batches.plan import Plan
 from simulator.engine.step.learner import OptimizerState
 from simulator.engine.step.options import FitOptions, GradientHook
 from simulator.engine.weights import Weights
+from simulator.errors import ConfigError, require
 from simulator.federation.fitting import Fitting, named_weights, with_extras, with_hook
 from simulator.federation.ledger import Length
 from simulator.federation.measuring import Measuring
@@ -21,13 +22,14 @@ from simulator.torch_internals import tree_leaves
 class Pack(Fitting, Measuring):
     """K of a cohort's clients. Tensors about them lead with a client axis. Weights without one are shared by all."""
 
-    _latest: Plan
+    latest_plan: Plan
+    reported_plan: Plan | None = None
     _is_updating = False
 
     @property
     def last_batches(self) -> Plan:
         """Those of each client's last step in the latest `fit`, augmented as they were."""
-        return self._latest.last_steps()
+        return self.latest_plan.last_steps()
 
     @property
     def steps(self) -> np.ndarray:
@@ -60,6 +62,10 @@ class Pack(Fitting, Measuring):
         reported: bool = True,
         checked: bool = True,
         share: float | np.ndarray = 1.0,
+        rows: Sequence[Any] | None = None,
+        labels: Sequence[Any] | None = None,
+        repeats: int = 1,
+        draw: str | None = None,
     ) -> Weights:
         """Each client's weights after local training from `weights`, on loss + proximal / 2 * |w - anchor|^2.
 
@@ -73,6 +79,9 @@ class Pack(Fitting, Measuring):
         `again` is an earlier fit's `last_batches`, on which to take one more step.
         The loss is `reported` as `train/loss`. The weights need not be `checked` for divergence if all are sent.
         The clock charges each client for this `share` of the arithmetic, where others do the rest.
+        Each client trains on its `rows`, if those are given, and with its `labels` for them. A batch serves for so many
+        steps in a row as it `repeats`. A fit that only some packs make needs a name to `draw` its batches by, so that
+        later fits keep theirs.
         """
         layout, where = self.resources.trainer.layout, (len(self.clients), self.resources.device)
         chosen = set(layout.shapes) if only is None else named_weights(self.resources.trainer, only)
@@ -93,17 +102,20 @@ class Pack(Fitting, Measuring):
             self._receive(correct)
             options = replace(options, correction=self.expand(correct))
         options = with_hook(options, gradient, memory, batches, poisson, *where)
-        plan, *others = (again or self._plan(epochs, steps, poisson) for _ in range(batches))
+        planner = self._planner(rows, labels)
+        require(repeats >= 1, "pack.fit: repeats", repeats, "1 or more")
+        if poisson and (planner.chosen is not None or repeats > 1):
+            raise ConfigError("pack.fit: steps that samples join by chance take no rows=, labels= or repeats=")
+        plans = (again or self._plan(planner, epochs, steps, poisson, draw and f"{draw} {k}") for k in range(batches))
+        plan, *others = (each.repeated(repeats) if repeats > 1 else each for each in plans)
         self.traffic.receive([t for t in tree_leaves(extras) if np.ndim(t)])  # A number is a setting, and is not sent.
-        trained, self._latest = (
-            self._follow(weights, replace(plan, others=tuple(others)), options, reported, checked),
-            plan,
-        )
+        trained = self._follow(weights, replace(plan, others=tuple(others)), options, reported, checked)
+        self.latest_plan, self.reported_plan = plan, plan if reported else self.reported_plan
         cost = share * self._step_cost(weights, plan, replace(options, gradient=gradient), batches)
-        if again:
+        if again or planner.chosen is not None:
             self.ledger.passes += cost * np.bincount(plan.member, plan.count, len(self.clients))
         else:
-            self.ledger.add_fit(Length(epochs, steps, poisson), cost)
+            self.ledger.add_fit(Length(epochs, steps, poisson), cost * repeats)
         if isinstance(optimizer, str) and moments:
             self.state.set(optimizer, moments)
         for name in layout.buffers:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from simulator import randomness
 from simulator.components.attacks.attack import AttackChoice
+from simulator.components.canaries import Canaries
 from simulator.components.compression import CompressionChoice
-from simulator.components.privacy import Gaussian, Privacy
+from simulator.components.privacy import ClientLevel, Gaussian, Privacy
 from simulator.components.rules.aggregator import AggregatorChoice
+from simulator.components.rules.secure_sum import SecureSum
 from simulator.components.senders import Attackers, Compressors, OwnState
 from simulator.components.updates import Updates
 from simulator.engine.weights import Weights
@@ -21,6 +23,7 @@ from simulator.errors import ConfigError, RunError
 from simulator.federation.messages import Gather, Mean, Message, Sum, Update, refuse_infinite
 from simulator.federation.pack import Pack
 from simulator.federation.resources import Resources
+from simulator.federation.secure import SecureRound
 from simulator.federation.update_store import UpdateStore
 from simulator.federation.workload import Workload
 from simulator.models.tying import named_aliases
@@ -43,11 +46,11 @@ class UpdatePipeline:
 
     @property
     def is_private(self) -> bool:
-        return isinstance(self.privacy, Gaussian)
+        return isinstance(self.privacy, ClientLevel)
 
     @property
     def is_plain(self) -> bool:
-        return not (self.attack.falsifies or self.compression.is_lossy or self.is_private or self.aggregator.needs_all)
+        return not (self.attack.falsifies or self.compression.is_lossy or self.is_private) and self.aggregator.is_mean
 
 
 class UpdateReducer:
@@ -64,8 +67,13 @@ class UpdateReducer:
         clients: np.ndarray,
         sizes: np.ndarray,
         workload: Workload,
+        silent: int,
     ) -> None:
-        """`clients` send the updates, each of which stands for so many samples."""
+        """`clients` send the updates, each of which stands for so many samples. Others were asked, and are `silent`."""
+        rule = pipeline.aggregator
+        self._secure = (
+            SecureRound(rule, resources, round_number, sizes, silent) if isinstance(rule, SecureSum) else None
+        )
         self._workload, self._clients, self._sizes = workload, clients, sizes
         self._resources, self._round, self._pipeline = resources, round_number, pipeline
         self._trained, self._arrived = UpdateStore(resources.group), UpdateStore(resources.group)
@@ -105,7 +113,7 @@ class UpdateReducer:
         if pipeline.is_plain:
             return shares, sent | {EACH_UPDATE: Gather(update.value, counted=False)} if update.each else sent
         if (update.weights is not None or update.groups is not None) and (
-            pipeline.is_private or pipeline.aggregator.needs_all
+            pipeline.is_private or not pipeline.aggregator.is_mean
         ):
             raise ConfigError("Update(weights=, groups=): is a mean, so it takes no other aggregator, and no privacy")
         if self.waits:
@@ -120,15 +128,20 @@ class UpdateReducer:
             pack.events.add("honest copies")
 
         parameters, sizes = self._compressed(pack, parameters)
+        if self._secure:
+            if update.each or any(isinstance(m, Gather) and m.counted for m in sent.values()):
+                raise ConfigError("aggregator=secure_sum: the algorithm needs single clients' messages, which it hides")
+            if parameters:
+                parameters, sizes = {}, np.full(len(sizes), self._secure.add(pack, _flattened(parameters)))
         of_buffers = sum(tensor[0].nbytes for name, tensor in buffers.items() if name not in pack.info.constant)
         pack.count(up=(sizes + of_buffers) * update.counted)
         if update.each:
             sent = sent | {EACH_UPDATE: Gather(parameters | buffers, counted=False)}
-        if isinstance(privacy := pipeline.privacy, Gaussian):
+        if isinstance(privacy := pipeline.privacy, ClientLevel):
             pack.readback.later(_refuse_changes, {name: change.any() for name, change in buffers.items()})
             factors = privacy.clipping(parameters, self._clip(privacy))
             shares = (factors / self._resources.sampler.clients_per_round).float()
-            if privacy.quantile is not None:
+            if isinstance(privacy, Gaussian) and privacy.quantile is not None:
                 sent = sent | {VOTES: Sum((factors == 1).float() - 0.5, counted=False)}
                 pack.count(up=len(shares))
         if pipeline.aggregator.needs_all:
@@ -144,7 +157,10 @@ class UpdateReducer:
             merged = pipeline.aggregator.merge(self._updates_in(self._arrived)[1], resources.components["aggregator"])
             combined = to_device(self._agreed("aggregator", merged), resources.device)
             return out | {UPDATE: {name: t.clone() for name, t in self._unflattened(combined).items()} | update}
-        if isinstance(pipeline.privacy, Gaussian):
+        if self._secure and self.names:
+            mean = self._secure.mean(sum(shape.numel() for shape in self._shapes.values()))
+            return {} if mean is None else out | {UPDATE: self._unflattened(mean) | update}
+        if isinstance(pipeline.privacy, ClientLevel):
             # A round that nobody joins gets its noise too, or the model would tell of that.
             return {UPDATE: self._noised(pipeline.privacy, update, float(out.get(VOTES, 0)))}
         return out
@@ -211,24 +227,27 @@ class UpdateReducer:
             pack.state.set(UNSENT, updates - sent)
         return self._unflattened(sent), sizes
 
-    def _clip(self, privacy: Gaussian) -> float:
+    def _clip(self, privacy: ClientLevel) -> float:
         return float(self._resources.components["privacy"].state.get("clip", privacy.clip))
 
-    def _noised(self, privacy: Gaussian, update: Weights, votes: float) -> Weights:
+    def _noised(self, privacy: ClientLevel, update: Weights, votes: float) -> Weights:
         """An adaptive bound moves too."""
         resources, layout, clip = self._resources, self._resources.trainer.layout, self._clip(privacy)
-        rng = randomness.generator(privacy.secret or resources.seed, "noise", self._round)
-        expected = resources.sampler.clients_per_round
-        if privacy.quantile is not None:
-            context = resources.components["privacy"]
+        seed, expected = privacy.secret or resources.seed, resources.sampler.clients_per_round
+        rng, context = randomness.generator(seed, "noise", self._round), resources.components["privacy"]
+        if isinstance(privacy, Gaussian) and privacy.quantile is not None:
             context.metrics["privacy/clip"] = clip
             context.state["clip"] = privacy.next_clip(clip, votes, expected, context.rng)
-        deviation, noised = privacy.update_multiplier(expected) * clip, {}
         frozen = [name for name in layout.frozen if name in (self._workload.shared or ())]
         self.names = self.names or [*filter(self._workload.shares, layout.parameters), *frozen]
-        for name, shape in self._shapes.items():
-            noise = torch.as_tensor(rng.standard_normal(shape, np.float32)) * deviation
-            noised[name] = update.get(name, 0) + to_device(noise, resources.device) / expected
+        drawn = rng.standard_normal(size := sum(shape.numel() for shape in self._shapes.values()), np.float32)
+        added = torch.from_numpy(privacy.correlated(drawn, context)) * (privacy.update_multiplier(expected) * clip)
+        if canaries := privacy.canaries and Canaries(privacy, seed, size, context):
+            added += torch.from_numpy(canaries.directions_sum()) * clip
+        parts = self._unflattened(to_device(added, resources.device) / expected)
+        noised = {name: update.get(name, 0) + part for name, part in parts.items()}
+        if canaries:
+            canaries.observe(torch.cat([part.flatten() for part in noised.values()]).cpu().numpy())
         return noised
 
     def _keep(self, store: UpdateStore, pack: Pack, parameters: Weights) -> None:

@@ -48,6 +48,11 @@ class Resources:
         return self.planner.data
 
     @property
+    def all_data(self) -> FederatedData:
+        """With the rows that don't exist now, too."""
+        return self.data.whole or self.data
+
+    @property
     def device(self) -> torch.device:
         return self.trainer.loader.device
 

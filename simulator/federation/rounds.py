@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from simulator import randomness
-from simulator.components.privacy import Gaussian
+from simulator.components.privacy import ClientLevel
 from simulator.components.server import Server
 from simulator.engine.counting.meter import Meter
 from simulator.engine.route import LeftRoute, News
@@ -79,7 +79,7 @@ class Rounds(Resources):
             self.group.alike(functools.partial(self.selection.observe, clients, losses, self.components["selection"]))
         self.metrics |= self.components.metrics
         stats.check_metrics(self.round)
-        if isinstance(privacy, Gaussian):
+        if isinstance(privacy, ClientLevel):
             self.metrics["privacy/epsilon"] = privacy.spent(self.round)
 
     def on_safe_route(self, work: Callable[[], T]) -> T:
@@ -132,7 +132,8 @@ class Rounds(Resources):
         """Its ledgers join those of the exchanges that a drawn cohort has `done`."""
         stats, clients = self.stats, np.stack([turn.clients for turn in turns], 1)
         sizes = self.data.sizes(clients)
-        reducer = UpdateReducer(self, self.round, self.pipeline, clients[:, 0], sizes.sum(1), stats.workload)
+        silent = len(stats.askings[-1].silent) if stats.askings else 0
+        reducer = UpdateReducer(self, self.round, self.pipeline, clients[:, 0], sizes.sum(1), stats.workload, silent)
         info = self.info._replace(meter=self._meter, constant=self.constant, is_first_exchange=done == [])
         with self.stopwatch.phase("aggregate"):
             combined, packs = Exchange(self, info, turns, weights, key, reducer, **how).run(work, self.packer)

@@ -42,7 +42,7 @@ class Variants:
             trainer = self.make_trainer(on_device(module, whole.device))
             trainer.route = whole.trainer.route
             self._made[width] = replace(whole, trainer=trainer)
-        return self._made[width]
+        return replace(whole, trainer=self._made[width].trainer)
 
     def of_server(self, whole: Resources, width: float, settings: Mapping[str, Any] | None) -> Resources:
         """The server as the one client of its own data. `settings` are `local.*` keys, over their defaults."""

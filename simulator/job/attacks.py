@@ -46,7 +46,8 @@ def check_attack(config: Config, population: Population, notes: Notes) -> None:
 
 
 def training_loader(config: Config, population: Population, device: torch.device, round: Callable[[], int]) -> Loader:
-    loader = Loader(config.attack.poisoned(population.data, population.attackers), device)
+    data = config.attack.poisoned(population.data, population.attackers)
+    loader = Loader(replace(data, y=data.y.copy()) if config.stream.changes else data, device)
     if config.attack.uses("poison"):
         loader.poisoning = _poisoning(config, population, _setup(config, population, device, Notes().warn), round)
     return loader

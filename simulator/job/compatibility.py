@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from simulator.components.dp_sgd import DpSgd
-from simulator.components.privacy import Gaussian
+from simulator.components.privacy import ClientLevel
+from simulator.components.rules.secure_sum import SecureSum
 from simulator.config.config import Config
 from simulator.data.federated import FederatedData
 from simulator.errors import ConfigError, require
@@ -19,10 +20,13 @@ from simulator.runs import callbacks
 from simulator.tasks.pooled_scores import pooled_scores
 
 ON_UPDATES: tuple[Component, ...] = ("server", "weighting", "aggregator", "privacy", "compression", "attack")
-NOT_PRIVATE = {
-    "aggregator": "the accountant assumes a sum of the clipped updates",
-    "selection": "the accountant assumes that clients join by chance",
-    "over_selection": "the accountant assumes that no client's place depends on another's",
+CLASHES: dict[tuple[Component, Component], str] = {
+    ("aggregator", "privacy"): "the accountant assumes the exact sum of the clipped updates",
+    ("selection", "privacy"): "the accountant assumes that clients join by chance",
+    ("over_selection", "privacy"): "the accountant assumes that no client's place depends on another's",
+    ("selection", "dp_sgd"): "losses get no noise",
+    ("stream", "dp_sgd"): "the accountant assumes that a client's samples stay the same",
+    ("compression", "secure_sum"): "only whole vectors of integers can be masked",
 }
 
 
@@ -75,10 +79,12 @@ def components_in_use(config: Config, clock: Clock) -> dict[Component, str]:
     absence = "client_dropout" if system.client_dropout else "availability" if system.availability < 1 else "trace"
     components: dict[Component, tuple[object, str]] = {
         "server": (not config.server.is_plain, "server"),
-        "aggregator": (aggregator.needs_all, f"aggregator={aggregator.name}"),
+        "aggregator": (not aggregator.is_mean, f"aggregator={aggregator.name}"),
+        "secure_sum": (isinstance(aggregator, SecureSum), f"aggregator={aggregator.name}"),
+        "stream": (config.stream.changes, f"stream={config.stream.name}"),
         "server_update": (getattr(aggregator, "needs_server_data", False), f"aggregator={aggregator.name}"),
         "weighting": (not aggregator.by_samples, "aggregator.weighting"),
-        "privacy": (isinstance(config.privacy, Gaussian), f"privacy={config.privacy.name}"),
+        "privacy": (isinstance(config.privacy, ClientLevel), f"privacy={config.privacy.name}"),
         "dp_sgd": (isinstance(config.privacy, DpSgd), f"privacy={config.privacy.name}"),
         "selection": (isinstance(config.selection, Selection), f"selection={config.selection.name}"),
         "compression": (config.compression.is_lossy, f"compression={config.compression.name}"),
@@ -104,17 +110,14 @@ def check_components(config: Config, algorithm: Algorithm, sampler: Sampler) -> 
         refused.setdefault("selection", "has no whole global model with a loss for clients to report")
     if not algorithm.has_global_model:
         refused.setdefault("server_update", "has no whole global model for the server to train")
-    if "selection" in components and "dp_sgd" in components:
-        raise ConfigError(
-            f"{components['selection']}: can't be combined with privacy=dp_sgd, since losses get no noise"
-        )
+    for (one, other), reason in CLASHES.items():
+        if one in components and other in components:
+            raise ConfigError(f"{components[one]}: can't be combined with {components[other]}, since {reason}")
+    if unfit := [components[each] for each in config.forget.refuses if each in components]:
+        raise ConfigError(f"{unfit[0]}: can't be combined with forget={config.forget.name}. Retraining takes any run")
     for component, setting in components.items():
         if component in refused:
             raise ConfigError(f"{setting}: can't be combined with algorithm={name}, which {refused[component]}")
-        if component in NOT_PRIVATE and "privacy" in components:
-            raise ConfigError(
-                f"{setting}: can't be combined with {components['privacy']}, since {NOT_PRIVATE[component]}"
-            )
     if "privacy" in components and config.task.views:
         raise ConfigError(
             f"{components['privacy']}: can't be combined with task={config.task.name}, "

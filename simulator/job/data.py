@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from simulator.components.dp_sgd import DpSgd
-from simulator.components.privacy import Gaussian
+from simulator.components.privacy import ClientLevel
 from simulator.config.config import Config
 from simulator.custom import HOST
 from simulator.data import channels, private
@@ -28,9 +28,10 @@ from simulator.engine.batches.loader import Loader
 from simulator.engine.schedules import Cosine
 from simulator.errors import ConfigError, require
 from simulator.job import compatibility, resume, reuse
-from simulator.job.labels import with_final_classes, with_labels_read
+from simulator.job.labels import seed_of_partition, with_final_classes, with_labels_read
 from simulator.job.resume import PreviousRun
 from simulator.job.sources import Sources
+from simulator.job.staging import stages_of
 from simulator.notes import FAULT, QUESTION, WARNING, Notes
 from simulator.population.clock import Clock
 from simulator.population.sampling import Sampler
@@ -97,8 +98,11 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
     drawn = config.clients_per_round or data.population
     require(drawn <= data.population, "clients_per_round", drawn, f"at most the {data.population} clients that train")
     trace = read_trace(config.system.trace, data, notes) if config.system.trace else None
-    sampler = Sampler(Clock(config.system, config.seed, trace), data, drawn, isinstance(config.privacy, Gaussian))
+    sampler = Sampler(Clock(config.system, config.seed, trace), data, drawn, isinstance(config.privacy, ClientLevel))
     attackers = config.attack.attackers(data, config.seed)
+    if stages := stages_of(config, data):
+        for stage in range(len(stages.starts)):  # The stream may object.
+            stages.data_of(stage), stages.test_of(stage)
     compatibility.check_components(config, algorithm, sampler)
     reporting = algorithm.cohort_size(drawn, config.system)
     if not config.system.reporting(drawn) and algorithm.has_clients and not sampler.poisson:
@@ -132,12 +136,21 @@ def read_source(
     reader, task, partition, language = reader_of(config), config.task, config.partition, config.model.language
     is_private = config.privacy.adds_noise and not reader.public
     encoding = trained.description.encoding if trained else {}
+    if (column := getattr(config.stream, "column", None)) and not isinstance(reader, Columns):
+        raise ConfigError(f"stream.column={column}: data={reader.name} has no columns. Without one, its order counts")
     count_inputs = functools.cache(config.model.count_inputs)
-    purpose = Purpose(count_inputs, mends_data, task.name, encoding, is_private, config.model.takes_ids, language)
+    purpose = Purpose(
+        count_inputs, mends_data, task.name, encoding, is_private, config.model.takes_ids, language, column
+    )
     source = replace(sources.read(reader, purpose) if sources else reader.read(purpose), purpose=purpose)
     classes = reader.classes if isinstance(reader, OwnData) else None
     source = reader.unified(source) if isinstance(reader, OwnData) else source
     wanted = task.takes if task.name != "auto" else "classification" if classes else "auto"
+    if window := source.encoding.get("window"):
+        require(wanted in ("auto", "regression", "custom"), "data.window", window, "null unless the task is regression")
+        wanted = "regression" if wanted == "auto" else wanted
+    if config.stream.changes and (train := source.splits.get("train")) and train.time is None:
+        source = replace(source, splits=source.splits | {"train": replace(train, time=np.arange(len(train.y)))})
     with _with_questions(source.notes):
         task, source = with_labels_read(config, source, wanted)
     notes.extend(source.notes)
@@ -151,7 +164,10 @@ def read_source(
         if sorted(own) == sorted(theirs := [name.lower() for name in language.labels]):
             source = replace(source, order=tuple(own[name] for name in theirs))
     if isinstance(partition, Auto):
-        partition = partition.chosen(any(samples.client is not None for samples in source.splits.values()))
+        partition = partition.chosen(
+            any(samples.client is not None for samples in source.splits.values()),
+            config.algorithm.build().usual_clients,
+        )
     return replace(config, task=task, partition=partition, model=config.model.for_task(source.task)), source
 
 
@@ -164,7 +180,7 @@ def reader_of(config: Config) -> Reader:
 
 def split(config: Config, source: Source, notes: Notes, trained: Trained | None = None) -> FederatedData:
     """Refuses with all the questions that the data has raised. `trained` is the model that the run starts from."""
-    reader, seed = config.data, config.seed if config.partition.seed is None else config.partition.seed
+    reader, seed = config.data, seed_of_partition(config)
     with _with_questions(notes):
         data, is_scaled = federate(source, reader, config.partition, seed, notes), False
         if trained:

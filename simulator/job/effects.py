@@ -31,7 +31,7 @@ EVENTS: dict[Event, tuple[str, str]] = {
         "Update(..., each=True) gives each update as it arrives",
     ),
     "merged update": (
-        " ".join([*(f"aggregator={name}" for name in GROUPS["aggregator"]), "privacy=gaussian"]),
+        " ".join([*(f"aggregator={name}" for name in GROUPS["aggregator"]), "privacy=gaussian privacy=ftrl"]),
         "the algorithm doesn't read the Update's result",
     ),
 }

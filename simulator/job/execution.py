@@ -120,10 +120,8 @@ def plan_execution(
 
 def _only_adds_updates(config: Config, model: TrialModel, tables: tuple[Tables, ...]) -> bool:
     """Whether every update can hold just the touched rows, and nothing but their sum will see it."""
-    components = config.attack.name, config.privacy.name, config.compression.name
-    is_plain = (
-        set(components) == {"none"} and not config.aggregator.needs_all and not model.planner.data.augmentation.names
-    )
+    components = config.attack.name, config.privacy.name, config.compression.name, config.forget.name
+    is_plain = set(components) == {"none"} and config.aggregator.is_mean and not model.planner.data.augmentation.names
     decays = any(config.local.decay(name) for each in tables for name in each.names)
     return is_plain and not decays and config.algorithm.name in ("fedavg", "fedprox")
 

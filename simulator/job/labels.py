@@ -9,7 +9,8 @@ from simulator.choices import Custom
 from simulator.config.config import Config
 from simulator.data import labels, masks, sequences
 from simulator.data.federated import FederatedData
-from simulator.data.samples import Samples, Source
+from simulator.data.partitions.spoiling import with_spoilt_labels
+from simulator.data.samples import Source
 from simulator.errors import ConfigError, require
 from simulator.notes import Notes, counted
 from simulator.tasks.implied import implied_task
@@ -50,8 +51,22 @@ def with_old_positive(data: FederatedData, saved: dict[str, Any], notes: Notes) 
 def with_final_classes(config: Config, data: FederatedData, source: Source, notes: Notes) -> FederatedData:
     """The split data, whose classes are its sorted labels, with the classes as the model numbers them."""
     data, names = _without_unlabelled(config, data, source, notes), list(source.order)
-    if data.target is not None or not set(data.class_names) <= set(names):
-        return data
+    data = data if data.target is not None or not set(data.class_names) <= set(names) else _in_order(data, names)
+    spoilt = with_spoilt_labels(data, config.partition, seed_of_partition(config), notes)
+    if spoilt is data or _uses_unlabelled(config):
+        return spoilt
+    return replace(spoilt, y=np.where(spoilt.y < 0, data.y, spoilt.y)).keeping(spoilt.y[data.rows] >= 0)
+
+
+def seed_of_partition(config: Config) -> int:
+    return config.seed if config.partition.seed is None else config.partition.seed
+
+
+def _uses_unlabelled(config: Config) -> bool:
+    return bool(config.task.views) or isinstance(config.algorithm, Custom) or config.algorithm.uses_unlabelled
+
+
+def _in_order(data: FederatedData, names: list[str]) -> FederatedData:
     numbers = np.array([names.index(label) for label in data.class_names])
     held_out = {name: replace(split, y=numbers[split.y]) for name, split in data.held_out.items()}
     y = np.where(data.y < 0, data.y, numbers[data.y.clip(min=0)])
@@ -61,19 +76,18 @@ def with_final_classes(config: Config, data: FederatedData, source: Source, note
 def _without_unlabelled(config: Config, data: FederatedData, source: Source, notes: Notes) -> FederatedData:
     """The label that stands for none is no class, and its samples are never scored.
 
-    Only a self-supervised task and the user's own algorithm have a use for them. They get them with a negative class.
+    Whatever has a use for them gets them with a negative class.
     """
     if source.unlabelled is None or data.target is not None:
         return data
     number = int(np.searchsorted(data.labels, source.unlabelled))
-    keeps = bool(config.task.views) or isinstance(config.algorithm, Custom)
+    keeps = _uses_unlabelled(config)
     mark = source.unlabelled if isinstance(source.unlabelled, int) and source.unlabelled < 0 else labels.NO_LABEL
     is_labelled, held_out = data.y != number, {}
     for name, split in data.held_out.items():
         if not (kept := split.y != number).any():
             raise ConfigError(f"no {name} sample has a label; raise data.{name}_fraction")
-        own = Samples(split.x, split.y - (split.y > number), index=split.index)[kept]
-        held_out[name] = replace(split, x=own.x, y=own.y, owner=split.owner[kept], index=own.index)
+        held_out[name] = replace(split, y=split.y - (split.y > number))[kept]
     fate = f"batch.y is {mark} for them, and they count in no supervised loss" if keeps else "they count in no loss"
     lacking = counted(int((~is_labelled[data.rows]).sum()), "training sample")
     notes.info(f"the label {source.unlabelled} of {lacking} stands for none: {fate} and no score")
@@ -83,6 +97,4 @@ def _without_unlabelled(config: Config, data: FederatedData, source: Source, not
         raise ConfigError(f"no training sample has a label, since {source.unlabelled} stands for none")
     if keeps:
         return data
-    kept, server_rows = is_labelled[data.rows], data.server_rows[is_labelled[data.server_rows]]
-    offsets = np.concatenate([[0], np.cumsum(kept)])[data.offsets]
-    return replace(data, rows=data.rows[kept], offsets=offsets, server_rows=server_rows)
+    return replace(data.keeping(is_labelled[data.rows]), server_rows=data.server_rows[is_labelled[data.server_rows]])

@@ -51,7 +51,8 @@ def run_rounds(assignment: tuple[Job, Path], group: Group) -> Metrics:
 
 def score_checkpoint(job: Job, group: Group) -> Metrics:
     """Score the job's checkpoint, and write nothing."""
-    with _at_checkpoint(job, group) as (fed, models):
+    with at_checkpoint(job, group) as (runner, models):
+        fed = runner.fed
         metrics = Evaluator(fed, job.config.eval).score(models).metrics
         is_whole = job.checkpoint is not None and job.checkpoint.round == fed.round
         return {"round": fed.round, **{key: v for key, v in metrics.items() if is_whole or "personal" not in key}}
@@ -59,8 +60,8 @@ def score_checkpoint(job: Job, group: Group) -> Metrics:
 
 def probe_checkpoint(job: Job, group: Group) -> Metrics:
     """Train a linear probe on the job's checkpoint, and write nothing."""
-    with _at_checkpoint(job, group) as (fed, models):
-        return {"round": fed.round, **_probed(job, fed, models.shared)}
+    with at_checkpoint(job, group) as (runner, models):
+        return {"round": runner.fed.round, **_probed(job, runner.fed, models.shared)}
 
 
 def try_early_stop(job: Job, group: Group) -> None:
@@ -79,10 +80,11 @@ def try_early_stop(job: Job, group: Group) -> None:
 
 
 @contextlib.contextmanager
-def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]]:
+def at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Runner, Models]]:
     assert job.checkpoint is not None
     with signals.watchdog(job.config.timeout, group.rank), contextlib.closing(_runner(job, group)) as runner:
         (fed := runner.fed).begin(best := job.checkpoint.saved_round)
+        runner.staging.enter(best)
         models = runner.algorithm.models(fed, runner.state)
         if best != job.checkpoint.round:  # The best round's checkpoint is gone, which leaves the global model's file.
             path = job.checkpoint.path.parents[1]
@@ -90,7 +92,7 @@ def _at_checkpoint(job: Job, group: Group) -> Iterator[tuple[Federation, Models]
                 raise ConfigError(f"{path}: has no checkpoint of its best round, {best}; see summary.json").by_all()
             models = replace(models, shared=_saved_weights(path, runner), personal=None, global_model="shared")
             models = replace(models, evaluate=None, adapts=False, widths=None)
-        yield fed, models
+        yield runner, models
 
 
 def _saved_weights(folder: Path, runner: Runner) -> Weights:
@@ -222,7 +224,7 @@ class _Training:
             module = fed.trainer.module
         changed = self._runner.state.get(FROZEN, {}).keys() | self._job.model.names
         weights = None if module is None else saved_state(module, changed)
-        results = weights, fed.data, scores.by_client, fed.pipeline.attackers
+        results = weights, fed.all_data, scores.by_client, fed.pipeline.attackers
         fed.group.together(lambda: writer.results(*results) if writer else None, interruptible=False)
         save_personal(self._folder / PERSONAL, fed, models)
         fed.group.together(lambda: None, interruptible=False)  # All clients' files are there.
@@ -242,12 +244,15 @@ class _Training:
         for number in numbers:
             if config.early_stop.has_stopped(self._standing):
                 break
-            scored = number == config.rounds or (config.eval.every and number % config.eval.every == 0)
+            ends_stage = self._runner.staging.is_due(number)
+            scored = ends_stage or number == config.rounds or (config.eval.every and number % config.eval.every == 0)
             with needs_memory(f"round {number}", advice), self._runner.round(number) as state:
                 metrics = fed.metrics | {key: fed.metrics[key] + self._metrics.get(key, 0) for key in TOTALS}
                 if scored:
                     with fed.stopwatch.phase("evaluate", whole=True):
-                        scores = self._evaluator.score(self._runner.algorithm.models(fed, state))
+                        scores = self._evaluator.score(models := self._runner.algorithm.models(fed, state))
+                        if ends_stage:
+                            metrics |= self._stage_scores(models)
                     metrics |= scores.metrics
             elapsed = round(time.monotonic() - self._started, 6)
             self._metrics = {"round": number, "elapsed": elapsed, **metrics, **fed.stopwatch.lap()}
@@ -266,6 +271,10 @@ class _Training:
             if config.callbacks:  # One may end the run by raising, and all ranks then stop after this round.
                 fed.group.together(self._call_back, interruptible=False)
         return scores
+
+    def _stage_scores(self, models: Models) -> dict[str, float]:
+        evaluator = Evaluator(self._fed, replace(self._config.eval, metrics=()))
+        return self._runner.staging.scores(lambda: evaluator.score(models).metrics, self._runner.algorithm.is_personal)
 
     def _checkpoint(self) -> None:
         with self._fed.stopwatch.phase("checkpoint"), needs_memory("a checkpoint", model_advice(self._config)):

@@ -174,11 +174,11 @@ def _first_weights(config: Config, model: TrialModel, checkpoint: Checkpoint | N
 
 
 def build_model(config: Config, data: FederatedData, classes: int) -> nn.Module:
-    chosen = config.model
+    chosen = config.model.for_columns(data.encoding)
     if (data.inputs and not data.is_joined) or data.padding is not None or chosen.language:
         chosen = WithArguments(chosen, data.inputs, data.padding, name=chosen.name)
     algorithm = config.algorithm.build()
-    architecture = config.task.architecture(algorithm.architecture(chosen))
+    architecture = config.task.architecture(algorithm.architecture(chosen).for_columns(data.encoding))
     module = building.build(architecture, data.sample_shape, classes, config.seed)
     if not config.task.has_dropout:
         turn_dropout_off(module)
@@ -209,7 +209,7 @@ def fitted_algorithm(
         note=notes.info,
         warn=notes.warn,
     )
-    return config.algorithm.build().fitted(context)
+    return config.forget.applied(config.algorithm.build().fitted(context), context)
 
 
 def restore_model(config: Config, data: FederatedData, first: FirstModel) -> nn.Module:

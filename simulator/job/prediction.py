@@ -141,7 +141,9 @@ def _as_data(x: Any, description: Description, is_named: bool = True) -> Federat
     )
     inputs = Inputs((Leaf(tuple(sample["argument"]), (), "float"),)) if sample["argument"] and is_named else None
     facts = {key: sample[key] for key in ("outputs", "keep_integers", "has_gaps", "padding")}
-    return replace(data.with_scaling(description.scaling, "the model"), inputs=inputs, **facts)
+    return replace(
+        data.with_scaling(description.scaling, "the model"), inputs=inputs, encoding=description.encoding, **facts
+    )
 
 
 def _output(module: nn.Module, x: Tensor, task: str, last: np.ndarray | None) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from simulator import randomness
 from simulator.components.dp_sgd import DpSgd
-from simulator.components.privacy import Gaussian
+from simulator.components.ftrl import Ftrl
+from simulator.components.privacy import ClientLevel
 from simulator.config.config import Config
 from simulator.custom import HOST, seeded
 from simulator.data.federated import FederatedData
@@ -65,7 +66,9 @@ def _check_early_stop(config: Config, has_own_validation: bool) -> None:
 
 def _check_attack(config: Config) -> None:
     attack = config.attack
-    forges = attack.uses("forge") and isinstance(config.privacy, Gaussian)  # DP-SGD's updates have their noise by then.
+    forges = attack.uses("forge") and isinstance(
+        config.privacy, ClientLevel
+    )  # DP-SGD's updates have their noise by then.
     if forges or attack.name == "backdoor":
         seen = "the honest clients' updates" if forges else "the largest value of all clients' data"
         raise ConfigError(
@@ -133,21 +136,26 @@ def _is_near(one: Tensor | float, other: Tensor) -> bool:
 def calibrate_privacy(config: Config, drawn: int, population: int, notes: Notes) -> Config:
     """Work out the noise, and refuse to spend past a budget."""
     planned = config.schedule.rounds or 1
-    if not isinstance(privacy := config.privacy.fitted(drawn / population, planned), Gaussian):
+    if not isinstance(privacy := config.privacy.fitted(drawn, population, planned), ClientLevel):
         return config
-    if (multiplier := privacy.update_multiplier(drawn)) != privacy.accountant.multiplier:
+    if (multiplier := privacy.update_multiplier(drawn)) != privacy.multiplier:
         notes.info(f"privacy: beside the count for adaptive clipping, the updates get noise multiplier {multiplier:g}")
     if (epsilon := privacy.spent(config.rounds)) is None:
         notes.warn("without noise there is no privacy, so epsilon is null")
     else:
         notes.info(
-            f"privacy: noise multiplier {privacy.accountant.multiplier:g} at sampling rate {drawn / population:.4g} "
+            f"privacy: noise multiplier {privacy.multiplier:g} {privacy.assumption} "
             f"gives epsilon {epsilon:.4g} at delta {privacy.delta:g} after {config.rounds} rounds"
         )
     if epsilon is not None and privacy.delta >= 1 / population:
         notes.warn(
             f"privacy.delta={privacy.delta:g} is at least 1 / {population:,} clients, which allows a client's data "
             f"to be given away whole, whatever epsilon is. Set it well below {1 / population:.2g}"
+        )
+    if isinstance(privacy, Ftrl) and config.rounds * drawn > population * privacy.participations:
+        raise ConfigError(
+            f"rounds={config.rounds}: every client will have joined {privacy.participations:,} times before that, the "
+            f"most that privacy=ftrl accounts for. Start a new run with rounds={config.rounds}"
         )
     if privacy.epsilon and config.rounds > planned and (epsilon is None or epsilon > privacy.epsilon):
         raise ConfigError(

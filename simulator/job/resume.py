@@ -121,7 +121,12 @@ def inherit(config: Config, device: str, previous: PreviousRun) -> Config:
     if schedule.rounds is None:
         config = replace(config, schedule=replace(schedule, rounds=saved["schedule"]["rounds"]))
     if isinstance(config.partition, Auto):
-        config = replace(config, partition=config.partition.chosen(saved["partition"]["name"] == "natural"))
+        config = replace(
+            config,
+            partition=config.partition.chosen(
+                saved["partition"]["name"] == "natural", config.algorithm.build().usual_clients
+            ),
+        )
     if config.system.partial_work == "auto":
         config = replace(config, system=replace(config.system, partial_work=saved["system"]["partial_work"]))
     # The engine was chosen for a device, a precision and an optimiser, and another of them may not allow it.

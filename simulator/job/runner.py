@@ -35,6 +35,7 @@ from simulator.job.effects import Activity
 from simulator.job.job import Job
 from simulator.job.model import build_model, fitted_algorithm, some_samples
 from simulator.job.reference import with_reference
+from simulator.job.staging import Staging
 from simulator.models.building import try_out
 from simulator.notes import Notes
 from simulator.population.selection import Selection
@@ -99,6 +100,8 @@ class Runner:
             ),
             pipeline=UpdatePipeline(*parts, self._on_server),
         )
+        self.staging = Staging(config, fed)
+        self.staging.enter(job.checkpoint.round if job.checkpoint else 0)
         if central := self.algorithm.central(config.local, trainer.module):
             fed.central = Central(fed, *central)
         self.activity = Activity(job.settings, is_first_start=not (job.checkpoint and job.checkpoint.round))
@@ -126,6 +129,7 @@ class Runner:
     def round(self, number: int) -> Iterator[State]:
         """The block gets the state after the round. If either fails, the round leaves no trace."""
         self.fed.model = self.state["model"]
+        self.staging.enter(number)
 
         def train() -> State:
             self.fed.begin(number)

@@ -67,6 +67,10 @@ class Architecture(Choice, ABC):
     def for_task(self, task: str) -> "Architecture":
         return self
 
+    def for_columns(self, encoding: dict[str, Any]) -> "Architecture":
+        """Given what the data's features stand for."""
+        return self
+
     def attach(self, module: nn.Module, unpacker: Unpacker) -> None:
         """Let a new module be called with `x`."""
         unpack_with(module, unpacker, self.by_size)
@@ -163,6 +167,10 @@ class WithArguments(Architecture):
     @property
     def stem(self) -> str | None:  # type: ignore[override]
         return self.inner.stem
+
+    @property
+    def is_built_in(self) -> bool:  # type: ignore[override]
+        return False
 
     def divided(self, split: int) -> Architecture:
         return replace(self, inner=self.inner.divided(split))

@@ -53,6 +53,22 @@ def drawn(chart: Chart, kind: str) -> bytes:
         return _saved(figure, kind, bbox_inches="tight")
 
 
+def drawn_matrix(scores: np.ndarray, name: str) -> bytes:
+    """Of a stream's stages, as an `svg`: the score on each column's samples after each row's training."""
+    with _figure((4.6, 3.4), {}) as figure:
+        axes, (rows, columns) = figure.subplots(), scores.shape
+        cells = axes.pcolormesh(np.arange(columns) + 1, np.arange(rows) + 1, scores, cmap="Blues", shading="nearest")
+        figure.colorbar(cells, label=literal(name))
+        for (row, column), score in np.ndenumerate(scores) if columns <= 10 else ():
+            if not np.isnan(score):
+                colour = "white" if np.asarray(cells.norm(score)) > 0.6 else "black"
+                axes.text(column + 1, row + 1, f"{score:.2f}", ha="center", va="center", color=colour, fontsize=7)
+        axes.set(xlabel="scored on stage", ylabel="after stage", ylim=(rows + 0.5, 0.5))
+        axes.locator_params(integer=True)
+        axes.grid(False)
+        return _saved(figure, "svg", bbox_inches="tight")
+
+
 def fits(panels: Panels) -> bool:
     return len(panels.charts) <= MOST_PANELS and len(panels.legend) <= MOST_LINES
 

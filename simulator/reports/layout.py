@@ -14,7 +14,7 @@ from simulator.reports.options import ReportOptions, conditions_in
 from simulator.reports.reading import SEEDS
 from simulator.reports.versions import DATA
 
-SCENARIO = ("data", DATA, "partition", "attack", "system.stragglers", "system.client_dropout")
+SCENARIO = ("data", DATA, "partition", "stream", "attack", "system.stragglers", "system.client_dropout")
 # These are the method's choice, although they stand under `data`.
 PREPROCESSING = ("data.normalize", "data.augment", "data.crop_padding", "data.crop_area", "data.mixup_alpha")
 # The choices that a paper lists first, since the others are measured against them.

@@ -8,18 +8,21 @@ from simulator.config.config import GROUPS
 
 METHOD = "method"
 """Stands for a run's label, or else its algorithm."""
+HELD_OUT = "partition.held_out"
 Settings = Mapping[str, Any]
 
 # Any other word only gets a capital at the start of a heading.
 SPELLINGS = """FedAvg FedBN FedBuff FedDCT FedDyn FedGC FedGKT FedNova FedPAC FedPer FedProx FedRep MOON SCAFFOLD SimCLR
 SimSiam Ditto MNIST LEAF ICDAR NPZ CSV IID MLP CNN LSTM CTPN SGD Adam AdamW Yogi Adagrad Nesterov AMSGrad Krum QSGD
 Gaussian Dirichlet FP32 FP16 BF16 AUROC AUPRC F1 IoU Dice RMSE MSE MAE kNN ResNet
-FedBABU FedDF FedLC FedProto FedSAM HeteroFL IFCA pFedMe SplitFed FLTrust Bulyan ALIE IPM"""
+FedBABU FedDF FedLC FedProto FedSAM HeteroFL IFCA pFedMe SplitFed FLTrust Bulyan ALIE IPM
+APFL FedALA FedRoD FedEraser"""
 WORDS = {word.lower(): word for word in SPELLINGS.split()}
 WORDS |= {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "fashion_mnist": "Fashion-MNIST", "lenet5": "LeNet-5"}
 WORDS |= {f"resnet{depth}": f"ResNet-{depth}" for depth in (8, 18, 20, 56, 110)}
 WORDS |= {"unet": "U-Net", "topk": "top-k", "multi_krum": "Multi-Krum", "huggingface": "Hugging Face", "r2": "R²"}
 WORDS |= {"fedex_lora": "FedEx-LoRA", "ffa_lora": "FFA-LoRA", "per_fedavg": "Per-FedAvg", "qfedavg": "q-FedAvg"}
+WORDS |= {"lg_fedavg": "LG-FedAvg", "ftrl": "DP-FTRL"}
 WORDS |= {"dp_sgd": "DP-SGD", "min_max": "Min-Max", "power_of_choice": "Power-of-Choice"}
 WORDS |= {"lr": "learning rate", "val": "validation", "train": "training", "eval": "evaluation", "init": "initial"}
 WORDS |= {"std": "standard deviation", "worst10": "of the worst 10%", "min": "least", "_target_": "class"}
@@ -73,6 +76,8 @@ def key_in_words(key: str) -> str:
 
 def heading_of(settings: Settings, keys: Sequence[str], renamed: Mapping[str, str], begins: bool = True) -> str:
     """Some settings of one section in words, as in `Dir(0.1), clients = 20`. It `begins` a heading, or follows."""
+    if list(keys) == [HELD_OUT] and settings.get(HELD_OUT) is not None:
+        return shown(settings[HELD_OUT])
     section, parts = keys[0].partition(".")[0], []
     present = [key for key in keys if key in settings and key != section]
     is_choice = section in GROUPS or section == METHOD

@@ -109,6 +109,8 @@ class ReportOptions:
     """The user's words for a row, a column, a key or a metric."""
     baseline: str | None = None
     """The method that the others are compared with, seed by seed."""
+    average: bool | None = None
+    """Whether the table ends in the mean of its columns. By default it does if they are held-out domains."""
     percent: bool | None = None
     """By default for accuracy and its like."""
     decimals: int | None = None
@@ -129,7 +131,7 @@ class ReportOptions:
     @property
     def shapes_the_table(self) -> bool:
         """Whether anything is asked for that only the paper's tables show."""
-        asked = self.rows or self.columns or self.order or self.headings or self.baseline
+        asked = self.rows or self.columns or self.order or self.headings or self.baseline or self.average
         return bool(asked) or self.percent is not None or self.decimals is not None
 
     def sign(self, metric: str) -> int:

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from html import escape
 
+import numpy as np
+
 from simulator.reports.charts import Chart
-from simulator.reports.figures import drawn, drawn_panels, fits
+from simulator.reports.figures import drawn, drawn_matrix, drawn_panels, fits
 from simulator.reports.panels import Panels
 from simulator.reports.tables import PaperTable
 
@@ -86,6 +88,11 @@ def charts(all_charts: Iterable[Chart]) -> str:
     """Those that have anything to show."""
     shown = (element("figcaption", chart.title) + _inline(drawn(chart, "svg")) for chart in all_charts if chart.series)
     return f'<div class="charts">{"".join(f"<figure>{each}</figure>" for each in shown)}</div>'
+
+
+def matrix(title: str, scores: np.ndarray, name: str) -> str:
+    figure = element("figcaption", title) + _inline(drawn_matrix(scores, name))
+    return f'<div class="charts"><figure>{figure}</figure></div>'
 
 
 def _inline(svg: bytes) -> str:

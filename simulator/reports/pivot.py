@@ -11,7 +11,7 @@ from simulator.notes import Notes, counted, some
 from simulator.reports.comparison import endings, endings_of, moments
 from simulator.reports.grouping import RunGroup
 from simulator.reports.layout import Grid, nearest_heading
-from simulator.reports.names import is_fraction, title_of
+from simulator.reports.names import HELD_OUT, is_fraction, title_of
 from simulator.reports.options import ReportOptions
 from simulator.reports.tables import DAGGER, Cell, PaperTable
 
@@ -79,7 +79,29 @@ def means_table(layout: Grid, scales: Sequence[Scale], chosen: Sequence[str], op
     caption = f"Mean ± standard deviation over {seeds}" if most > 1 else "One seed"
     caption += f"{_when(options)}." + (f" Tuned on {_in_a_sentence(options.select)}." if chosen else "")
     fields = ["mean", "std", "count", *(["setting"] if chosen else [])]
-    return _table(layout, scales, entries, fields, caption, "the best", f"Fewer than {most} finished runs.")
+    has_average = HELD_OUT in layout.axes.columns if options.average is None else options.average
+    averages = [_averages(layout, scale, len(fields), options) for scale in scales] if has_average else []
+    footnote = f"Fewer than {most} finished runs."
+    return _table(layout, scales, entries, fields, caption, "the best", footnote, averages=averages)
+
+
+def _averages(layout: Grid, scale: Scale, fields: int, options: ReportOptions) -> dict[int, Entry]:
+    """By row: the mean of its columns, for each seed that all of them have."""
+    found = {}
+    for row in range(len(layout.rows)):
+        groups = [layout.cells.get((row, column)) for column in range(len(layout.columns))]
+        cells = [scale.values(group) if group else {} for group in groups]
+        if seeds := [each for each in cells[0] if all(each in own for own in cells)]:
+            found[row] = [statistics.fmean(own[each] for own in cells) for each in seeds]
+    means = {
+        row: round(options.sign(scale.metric) * statistics.fmean(own), scale.decimals) for row, own in found.items()
+    }
+    most, entries = max(map(len, found.values()), default=0), {}
+    for row, values in found.items():
+        text = " ± ".join(scale.written(each) for each in moments(values) if each is not None)
+        is_best = len(found) > 1 and not layout.axes.is_transposed and means[row] == max(means.values())
+        entries[row] = Entry(Cell(text, is_best, len(values) < most), [*moments(values), len(values), ""][:fields])
+    return entries
 
 
 def paired_table(layout: Grid, scales: Sequence[Scale], options: ReportOptions, notes: Notes) -> PaperTable:
@@ -140,8 +162,12 @@ def _table(
     bold: str,
     footnote: str,
     left_out: set[int] | None = None,
+    averages: Sequence[dict[int, Entry]] = (),
 ) -> PaperTable:
-    """`entries` fills the cells of one contest. `left_out` are places among the compared lines."""
+    """`entries` fills the cells of one contest. `left_out` are places among the compared lines.
+
+    Each scale may have `averages`, by row.
+    """
     rows, columns = (
         {
             place: line
@@ -151,8 +177,11 @@ def _table(
         for lines in (layout.rows, layout.columns)
     )
     found = [{p: e for rivals in layout.contests() for p, e in entries(scale, rivals).items()} for scale in scales]
-    body = [[own.get((row, column), Entry(Cell("-"), ())) for own in found for column in columns] for row in rows]
-    headings = [(scale.title, *line.texts) for scale in scales for line in columns.values()]
+    texts = {column: line.texts for column, line in columns.items()} | ({-1: ("Average",)} if averages else {})
+    for own_entries, average in zip(found, averages, strict=False):
+        own_entries.update({(row, -1): entry for row, entry in average.items()})
+    body = [[own.get((row, column), Entry(Cell("-"), ())) for own in found for column in texts] for row in rows]
+    headings = [(scale.title, *own) for scale in scales for own in texts.values()]
     records: list[list[object]] = [[layout.corner, *(f"{', '.join(h)}: {field}" for h in headings for field in fields)]]
     for line, own in zip(rows.values(), body, strict=True):
         records.append([line.heading, *(n for entry in own for n in entry.numbers or [None] * len(fields))])

@@ -1,5 +1,6 @@
 """A run's own report.html."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from simulator.components.canaries import LOWER_BOUND
 from simulator.reports import page
 from simulator.reports.charts import Chart, Series, mean_curve
 from simulator.reports.counts import Counts
@@ -18,6 +20,7 @@ from simulator.runs.progress import headlines
 from simulator.runs.summary import warnings_of
 
 SPLITS = ("train", "val", "test", "personal", "unseen")
+STAGE = re.compile(r"stage(\d+)/(.*)")
 PHASES = ("train", "aggregate", "server", "evaluate", "checkpoint")
 
 
@@ -29,7 +32,12 @@ def write_page(path: Path, counts: Counts) -> None:
     facts += f" Engine: {summary['engine']}."
     if "best" in summary:
         facts += f" The scores are those of the saved model, from round {summary['best']['round']}."
-    scores = [key for key in run.scores if key.partition("/")[2] in (*_headlines(run), "loss", "epsilon")]
+    scores = [
+        key
+        for key in run.scores
+        if key.partition("/")[2] in (*_headlines(run), "loss", "epsilon") and not STAGE.match(key)
+    ]
+    scores += [key for key in run.scores if key.startswith("stream/") or key == LOWER_BOUND]
     html = page.page(
         f"{name_of(settings, METHOD)} on {name_of(settings, 'data')}: {path.resolve().name}",
         page.element("p", facts),
@@ -37,6 +45,7 @@ def write_page(path: Path, counts: Counts) -> None:
         page.warnings([*filter(None, [summary.get("error")]), *warnings_of(path)]),
         page.table([scores, [f"{run.scores[key]:.4f}" for key in scores]], 0),
         page.charts([*_curves(run), counts.chart(), *_spread(run), _time(run), _bytes(run)]),
+        _stages(run),
         page.element("h2", "Config"),
         page.element("pre", "\n".join(f"{key}={shown(value)}" for key, value in settings.items())),
     )
@@ -65,6 +74,16 @@ def _spread(run: Run) -> Iterator[Chart]:
             bars = Series("", (edges[1:] + edges[:-1]) / 2, clients)
             title = f"Spread over {len(values):,} clients, each on its own test data"
             yield Chart(title, f"personal/{score}", "clients", [bars], edges[1] - edges[0])
+
+
+def _stages(run: Run) -> str:
+    """Each round that ends a stream's stage has a row of scores."""
+    rows = [{int(found[1]): row[key] for key in row if (found := STAGE.match(key))} for row in run.metrics]
+    if not (rows := [row for row in rows if row]):
+        return ""
+    stages = range(1, max(map(max, rows)) + 1)
+    name = next(found[2] for row in run.metrics for key in row if (found := STAGE.match(key)))
+    return page.matrix("Each stage's score", np.array([[row.get(k, np.nan) for k in stages] for row in rows]), name)
 
 
 def _time(run: Run) -> Chart:

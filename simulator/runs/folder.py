@@ -21,7 +21,7 @@ from simulator.runs.yaml_files import checked_yaml
 CONFIG, METRICS, SUMMARY, LOG = "config.yaml", "metrics.jsonl", "summary.json", "run.log"
 MODEL, SCALING, ENCODING, CLIENTS = "model.safetensors", "scaling.json", "encoding.json", "clients.csv"
 CHECKPOINTS, TENSORBOARD, PROFILE, PERSONAL = "checkpoints", "tensorboard", "profile", "clients"
-REPORT, SECRET = "report.html", "privacy.secret"
+REPORT, SECRET, AUDIT = "report.html", "privacy.secret", "audit"
 TRAINED, ADAPTER, MERGED, ANSWERS = "trained.npz", "adapter", "merged", "answers.jsonl"
 # A folder that holds any of these is in use, by a run or by the user.
 RESERVED = (

@@ -42,7 +42,8 @@ def headlines(keys: Iterable[str], task: str) -> tuple[str, ...]:
 
 def headline_scores(metrics: dict[str, Any], task: str) -> list[str]:
     names = headlines(metrics, task)
-    return formatted(metrics, [*(f"{split}/{name}" for split in SPLITS for name in names), "privacy/epsilon"])
+    more = "privacy/epsilon", "privacy/epsilon_lower_bound", "stream/forgetting"
+    return formatted(metrics, [*(f"{split}/{name}" for split in SPLITS for name in names), *more])
 
 
 def formatted(metrics: dict[str, Any], keys: Iterable[str]) -> list[str]:

@@ -1,15 +1,15 @@
 """No setting is ignored in silence: it changes the result or the output, is refused, or is warned about."""
 
-import language_models
-import shutil
-import json
 import contextlib
 import inspect
 import io
 import itertools
+import json
+import shutil
 import typing
 from dataclasses import is_dataclass
 
+import language_models
 import numpy as np
 import pytest
 import safetensors.torch
@@ -65,6 +65,17 @@ CONTEXTS = {
     "algorithm=fedgc": CONTRASTIVE,
     "algorithm=feddf": "data.server_fraction=0.25 algorithm.server_steps=2 algorithm.server_batch_size=4",
     "algorithm=hierarchical": "algorithm.edges=2",
+    "algorithm=replay": "stream=time stream.stages=3 stream.window=1 algorithm.memory=2",
+    "algorithm=pseudo_label": "partition.unlabelled=0.5 algorithm.warmup=1 algorithm.threshold=0.4",
+    "algorithm=fedala": "algorithm.threshold=1e-3",
+    **{f"stream={name}": "stream.stages=2" for name in ("classes", "time")},
+    "stream=labels": "stream.rounds=[2]",
+    "stream=custom": "stream._target_=a.B",
+    "forget": "forget.clients=[1] local.epochs=4",
+    "forget=ascent": "forget.distance=0.001",
+    "privacy=ftrl": "privacy.noise_multiplier=1 clients_per_round=1 rounds=6",
+    "model=recommender": f"data=csv data.path=table/rows.csv {TABLE} data.ids=site",
+    "aggregator=secure_sum": "partition.clients=8 system.client_dropout=0.3 aggregator.levels=99",
     "algorithm.label_mask": "partition=shards",
     "algorithm.edge_chance": "algorithm.topology=random",
     "selection": "clients_per_round=1",
@@ -166,6 +177,9 @@ VALUES = {
     "data.categories": "{site:[other]}", "data.scaling": "{a:[3,2]}",
     "algorithm.ranks": "[1,2]", "model.revision": "other", "model.lora.rank": 2, "model.lora.alpha": 3,
     "model.lora.targets": "[q_proj]", "model.packing": "false", "data.prompt": "completion", "data.response": "prompt",
+    "data.ids": "site", "data.window": 2, "data.rotations": "[0,30]", "partition.held_out": 1, "stream.column": "a",
+    "stream.window": 1, "stream.pairs": "[[1,2]]", "stream._target_": "c.D", "aggregator.bits": 8,
+    "aggregator.neighbours": 3, "privacy.min_separation": 1, "privacy.max_participations": 1, "algorithm.width": 2,
     "data.header": "false", "data.length": 5, "data.scenes": 9, "compression.fraction": 0.5,
 }  # fmt: skip
 
@@ -300,7 +314,8 @@ def test_every_key_acts_or_is_refused_or_warned_about(outcome_of, choice, key, h
         assert status == 2, output
         # Only what needs a download or another device may be refused whatever the key is.
         assert (
-            choice in ("data=mnist", "data=cifar10", "partition=file", "precision=apex") or not outcome_of(context)[0]
+            choice in ("data=mnist", "data=cifar10", "partition=file", "precision=apex", "stream=custom")
+            or not outcome_of(context)[0]
         )
     elif not any(key in line for line in output.splitlines() if line.startswith("warning")):
         assert results != outcome_of(context)[2]

@@ -33,6 +33,11 @@ class AggregatorChoice(Choice):
     """Whether it must have all updates at once. Otherwise they are added up pack by pack."""
 
     @property
+    def is_mean(self) -> bool:
+        """Whether it takes the plain mean of the updates as they are."""
+        return self.name == "mean"
+
+    @property
     def by_samples(self) -> bool:
         """Whether a client weighs by the samples that it holds. Otherwise all weigh the same."""
         return False

@@ -99,7 +99,7 @@ def among_trained(samples: Split | Samples, labels: np.ndarray, trained: np.ndar
 def _rest(split: Split, copies: np.ndarray, name: str) -> Split:
     if copies.all():
         raise ConfigError(f"every {name} sample is also a training sample, so there is nothing to score. Give others")
-    return Split(*(None if each is None else each[~copies] for each in vars(split).values()))  # type: ignore[arg-type]
+    return split[~copies]
 
 
 def _are_too_many(copies: np.ndarray, trained: np.ndarray) -> bool:

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from simulator.choices import Choice, Count, Range, Reasons, Whole, option
-from simulator.data.samples import Samples
-from simulator.errors import ConfigError, nearest, require
+from simulator.choices import Choice, Count, Fraction, Range, Reasons, Share, Whole, option
+from simulator.data.samples import Samples, numbers_among
+from simulator.errors import ConfigError, require
 
 USUAL_CLIENTS = 100
 MOST_CLIENTS = 10_000_000
@@ -21,26 +21,34 @@ MOST_DRAWS, LEAST_CAPPED = 1000, 10
 class PartitionChoice(Choice):
     seed: Whole | None
     unseen: float | tuple[int | str, ...] = field(default=0.0, kw_only=True)
+    held_out: str | int | None = field(default=None, kw_only=True)
+    """The client that is left out of training, and scored on all its samples."""
+    label_noise: Share | tuple[Share, ...] = field(default=0.0, kw_only=True)
+    noise_kind: Literal["symmetric", "pairs"] = field(default="symmetric", kw_only=True)
+    unlabelled: Fraction = field(default=0.0, kw_only=True)
+    unlabelled_by: Literal["rows", "clients"] = field(default="rows", kw_only=True)
 
-    shared = ("clients", "seed", "unseen")
+    shared = ("clients", "seed", "unseen", "held_out", "label_noise", "noise_kind", "unlabelled", "unlabelled_by")
     by_label: ClassVar[bool] = False
     """Whether its point is to skew the labels."""
 
     def __post_init__(self) -> None:
         sound = isinstance(self.unseen, tuple) or 0 <= self.unseen < 1
         require(sound, "partition.unseen", self.unseen, "a fraction from 0 to below 1, or ids in brackets")
+        require(self.label_noise != (), "partition.label_noise", [], "a rate, or some rates")
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {
+            "partition.noise_kind": not self.label_noise and "partition.label_noise is 0",
+            "partition.unlabelled_by": not self.unlabelled and "partition.unlabelled is 0",
+        }
 
     def choose_unseen(self, names: np.ndarray, able: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The numbers of the clients that never train, given all clients' ids. A fraction is of the `able` ones."""
         if not self.unseen:
             return np.zeros(0, int)
         if isinstance(self.unseen, tuple):
-            ids, wanted = names.astype(str), np.array([str(each) for each in self.unseen])
-            if len(unknown := np.setdiff1d(wanted, ids)):
-                raise ConfigError(
-                    f"partition.unseen: there is no client {unknown[0]}. {nearest(unknown[0], ids, ids[:8])}"
-                )
-            chosen = np.flatnonzero(np.isin(ids, wanted))
+            chosen = numbers_among(names, self.unseen, "partition.unseen")
         else:
             chosen = able[np.sort(rng.choice(len(able), round(self.unseen * len(able)), replace=False))]
         expectation = f"at least one of the {len(names)} clients, and not all"
@@ -53,8 +61,11 @@ class Natural(PartitionChoice):
     """The data's own client ids."""
 
     def without_effect(self, run: Any) -> Reasons:
-        is_given = not self.unseen and all(run.splits.values())
-        return {"partition.seed": is_given and "nothing about the data's own clients is drawn"}
+        is_given = not (self.unseen or self.label_noise or self.unlabelled) and all(run.splits.values())
+        return {
+            **super().without_effect(run),
+            "partition.seed": is_given and "nothing about the data's own clients is drawn",
+        }
 
 
 @option("partition=auto")
@@ -63,10 +74,12 @@ class Auto(PartitionChoice):
 
     clients: Count | None
 
-    def chosen(self, has_clients: bool) -> PartitionChoice:
-        if has_clients and self.clients is None:
-            return Natural(self.seed, unseen=self.unseen, name="natural")
-        return Iid(self.seed, USUAL_CLIENTS if self.clients is None else self.clients, unseen=self.unseen, name="iid")
+    def chosen(self, has_clients: bool, usual: int | None = None) -> PartitionChoice:
+        """An algorithm may have a `usual` number of clients, whatever the data."""
+        common = {key: getattr(self, key) for key in self.shared if key != "clients"}
+        if has_clients and not (self.clients or usual):
+            return Natural(**common, name="natural")
+        return Iid(**common, clients=self.clients or usual or USUAL_CLIENTS, name="iid")
 
 
 @dataclass(frozen=True)
@@ -214,7 +227,10 @@ class Dirichlet(_Skewed):
 
     def without_effect(self, run: Any) -> Reasons:
         reason = f"partition.capped gives each client at least {LEAST_CAPPED} samples"
-        return {"partition.min_size": self.capped and self.min_size < LEAST_CAPPED and reason}
+        return {
+            **super().without_effect(run),
+            "partition.min_size": self.capped and self.min_size < LEAST_CAPPED and reason,
+        }
 
 
 def check_clients(clients: int, samples: int) -> None:

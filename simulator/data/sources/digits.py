@@ -8,16 +8,31 @@ import numpy as np
 from simulator.choices import Fraction, option
 from simulator.data.reader import NEW_RUN, Purpose, Reader
 from simulator.data.samples import Samples, Source
+from simulator.errors import require
+from simulator.randomness import generator
 
 
 @option("data=digits")
 class Digits(Reader):
     test_fraction: Fraction
+    rotations: tuple[int, ...] | None
+    """In degrees. The pictures are dealt to a client for each, as in Rotated MNIST."""
+
+    def __post_init__(self) -> None:
+        are_apart = self.rotations is None or 0 < len(self.rotations) == len(set(self.rotations))
+        require(are_apart, "data.rotations", list(self.rotations or ()), "null, or different angles")
 
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         pixels, labels = _table()
         images = (pixels.reshape(-1, 1, 8, 8) / 16).astype(np.float32)
-        return Source({"train": Samples(images, labels)}, classes=10, test_fraction=self.test_fraction)
+        angles = None
+        if self.rotations:
+            from scipy.ndimage import rotate
+
+            angles = generator(self.seed, "rotations").permutation(np.resize(self.rotations, len(labels)))
+            for angle in self.rotations:
+                images[angles == angle] = rotate(images[angles == angle], angle, (2, 3), reshape=False, order=1)
+        return Source({"train": Samples(images, labels, angles)}, classes=10, test_fraction=self.test_fraction)
 
 
 def _table() -> tuple[np.ndarray, np.ndarray]:

@@ -41,6 +41,9 @@ class Dialogues(Columns):
     scaling: dict[str, Any] | None = derived()
     positive: str | None = derived()
     decimal: Any = derived()
+    ids: Names = derived()
+    window: int | None = derived()
+    horizon: Any = derived()
 
     def parts(self, notes: Notes) -> list[tuple[Records, str | None]]:
         """Each file's records, and the split that its name gives."""

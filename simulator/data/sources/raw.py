@@ -21,7 +21,7 @@ from simulator.data.sources import arrays
 from simulator.data.sources.items import as_array
 from simulator.data.sources.text_rows import encode_texts
 from simulator.data.tables.columns import Columns
-from simulator.data.tables.table import of_arrow
+from simulator.data.tables.table import column_of, of_arrow
 from simulator.errors import ConfigError, refusing
 from simulator.notes import Notes, some
 
@@ -64,21 +64,23 @@ def features_of(rows: Any, reader: Reader, encoding: dict[str, Any], sample: dic
 
 def _of_table(rows: Any, reader: Columns, encoding: dict[str, Any], notes: Notes) -> Features:
     from simulator.data.tables.encoding import ROLES, tabulate
-    from simulator.data.tables.features import FLAG
     from simulator.data.tables.formats import open_table
 
-    names = list(dict.fromkeys(name.partition("=")[0].removesuffix(FLAG) for name in encoding["features"]))
+    names = list(dict.fromkeys(map(column_of, encoding["features"])))
     if isinstance(rows, Path):
         table = open_table(rows, names[0], "the model's column", getattr(reader, "header", "auto"))
     else:
         cells = _cells(rows, names)
         table = of_arrow(cells.column_names, lambda chosen: cells.select(chosen).to_batches(), "the rows")
     unset: dict[str, Any] = dict.fromkeys(
-        [*ROLES, "categorical", "categories", "numeric", "scaling", "merge", "distinct"]
+        [*ROLES, "categorical", "categories", "numeric", "scaling", "merge", "distinct", "window"]
     )
-    source = tabulate(table, replace(reader, **unset), purpose=Purpose(encoding=encoding))
+    source = tabulate(table, replace(reader, **unset, horizon=1), purpose=Purpose(encoding=encoding))
     notes.extend(note for note in source.notes if note.startswith("column"))
-    return cast(Features, source.splits["train"].x)
+    x = cast(Features, source.splits["train"].x)
+    if reader.window and len(x) != reader.window:
+        raise ConfigError(f"the model forecasts from {reader.window} rows of one series, oldest first, not {len(x):,}")
+    return np.asarray(x)[None] if reader.window else x
 
 
 def _cells(rows: Any, names: list[str]) -> Any:

@@ -1,9 +1,9 @@
 """The keys by which any reader of a table names its columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from simulator.choices import Fraction
+from simulator.choices import Count, Fraction
 from simulator.data.files.decoding import plain_name
 from simulator.data.reader import Names, OwnData
 from simulator.data.tables.table import Decimal, Table
@@ -28,6 +28,9 @@ class Columns(OwnData):
     positive: str | None
     decimal: Literal["auto", "point", "comma"]
     test_fraction: Fraction
+    ids: Names = field(default=None, kw_only=True)
+    window: Count | None = field(default=None, kw_only=True)
+    horizon: Count = field(default=1, kw_only=True)
 
     has_columns = True
 
@@ -41,6 +44,8 @@ class Columns(OwnData):
             is_sound = is_pair and abs(pair[0]) < 1e38 and 1e-38 < pair[1] < 1e38
             require(is_sound, f"data.scaling.{name}", pair, "a mean and a standard deviation above 0, as in [50,10]")
         require(self.normalize or not self.scaling, "data.normalize", "false", "true with data.scaling")
+        require(self.window or self.horizon in (1, None), "data.horizon", self.horizon, "given with data.window")
+        require(self.split_by or not self.window, "data.window", self.window, "given with data.split_by, the times")
         if self.split_by is not None:
             require(self.split is None, "data.split", self.split, "null with data.split_by, which makes the splits")
             require(self.test_fraction or self.val_fraction, "data.test_fraction", 0, "above 0 with data.split_by")
@@ -54,7 +59,9 @@ class Columns(OwnData):
         return table.decimal or (None if self.decimal == "auto" else self.decimal)
 
     def names_as_feature(self, column: str) -> bool:
-        return any(self.lists(key, column) for key in ("features", "numeric", "categorical", "categories", "scaling"))
+        return any(
+            self.lists(key, column) for key in ("features", "numeric", "categorical", "categories", "scaling", "ids")
+        )
 
     def given(self, key: str, column: str) -> Any:
         """What `data.categories` or `data.scaling` has for a column, or None."""

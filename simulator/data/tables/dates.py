@@ -69,12 +69,8 @@ def holds_dates(profile: Profile, is_numeric: bool) -> bool:
     )
 
 
-def splits_by_time(profile: Profile, places: np.ndarray, cells: Any, columns: Columns, notes: Notes) -> np.ndarray:
+def splits_by_time(profile: Profile, ranks: np.ndarray, cells: Any, columns: Columns, notes: Notes) -> np.ndarray:
     """Each row's split. One moment divides all clients, and rows of the same time stay together."""
-    for kind in ("missing", "infinite"):
-        if kind in profile.first:
-            raise profile.fault(kind, "is no time, which data.split_by needs. Give the row one, or remove it")
-    ranks = _ranks(profile, places, cells, columns)
     before = np.concatenate([[0], np.cumsum(np.bincount(ranks))])
     splits, end = np.full(len(ranks), "train"), len(before) - 1
     for name, fraction in (("test", columns.test_fraction), ("val", columns.val_fraction)):
@@ -90,14 +86,17 @@ def splits_by_time(profile: Profile, places: np.ndarray, cells: Any, columns: Co
     return splits
 
 
-def _ranks(profile: Profile, places: np.ndarray, cells: Any, columns: Columns) -> np.ndarray:
-    """Each row's place among the distinct times."""
+def time_ranks(key: str, profile: Profile, places: np.ndarray, cells: Any, columns: Columns) -> np.ndarray:
+    """Each row's place among the distinct times, in the column that `key` names."""
+    for kind in ("missing", "infinite"):
+        if kind in profile.first:
+            raise profile.fault(kind, f"is no time, which {key} needs. Give the row one, or remove it")
     encoded = pc.dictionary_encode(cells)
     values, codes = encoded.dictionary, np.asarray(encoded.indices)
 
     def fault(wrong: np.ndarray, cause: str) -> ConfigError:
         row = int(wrong[codes].argmax())
-        advice = "data.split_by takes numbers, or dates such as 2024-12-31 and 2024-12-31 23:59"
+        advice = f"{key} takes numbers, or dates such as 2024-12-31 and 2024-12-31 23:59"
         return profile.table.fault(places[row], profile.column, f"{cells[row].as_py()[:40]!r} {cause}. {advice}")
 
     if "text" not in profile.first:

@@ -14,30 +14,40 @@ from simulator.data.files.cache import joined
 from simulator.data.reader import SPLITS
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
 from simulator.data.tables.columns import Columns
-from simulator.data.tables.dates import TIME_NAME, splits_by_time
+from simulator.data.tables.dates import TIME_NAME, splits_by_time, time_ranks
 from simulator.data.tables.features import Feature, Known, described, encoded, finite, gaps_of, known_columns
 from simulator.data.tables.numbers import MISSING
 from simulator.data.tables.profile import OTHER, Profile
 from simulator.data.tables.scan import scan
 from simulator.data.tables.screening import Screen
-from simulator.data.tables.table import Decimal, Table, trimmed
+from simulator.data.tables.table import CELLS_A_CHUNK, Decimal, Table, trimmed
+from simulator.data.tables.windows import windows_of
 from simulator.errors import ConfigError, nearest
 from simulator.notes import QUESTION, Notes, counted, some, typed
 
 MOST_FEATURES = 200_000
 ROLES = ("label", "client", "group", "split", "split_by")
+TIMES = {"split_by": "data.split_by", "time": "stream.column"}
+MOST_IDS = 2**24  # Features are float32.
 
 
 def tabulate(table: Table, columns: Columns, x: Stored | None = None, purpose: Purpose = NEW_RUN) -> Source:
     """The table's samples. If they come with features `x` of their own, only the columns with a role are read."""
     roles = {key: table.find(name, f"data.{key}") for key in ROLES for name in columns.named(key)[:1]}
     more = {f"label {place}": table.find(name, "data.label") for place, name in enumerate(columns.labels) if place}
-    roles |= more
+    roles |= more | ({"time": table.find(purpose.time, "stream.column")} if purpose.time else {})
+    ids = [table.find(name, "data.ids") for name in columns.named("ids")] if x is None else []
+    if (columns.window or columns.ids) and x is not None:
+        raise ConfigError("data.window and data.ids are for a table whose columns are the features")
     known = known_columns(table, purpose.encoding.get("features", [])) if x is None else {}
     candidates = list(known) or (_candidates(table, columns, roles) if x is None else [])
+    # A forecast also goes by the labels so far.
+    own_past = [column for key, column in roles.items() if key.startswith("label")] if columns.window else []
+    candidates = list(dict.fromkeys([*ids, *candidates, *own_past]))
     wanted = list(dict.fromkeys([*candidates, *roles.values()]))
     categorical, forced = _kinds(table, columns, known)
-    surveyed = scan(table, wanted, roles.values(), _to_skim(table, columns, candidates, roles) - categorical)
+    categorical, forced = categorical | {*ids}, (forced | {*own_past}) - {*ids}
+    surveyed = scan(table, wanted, [*roles.values(), *ids], _to_skim(table, columns, candidates, roles) - categorical)
     profiles, places, notes = surveyed.profiles, surveyed.places, Notes(table.notes)
     if x is None and roles and (totals := surveyed.totals or surveyed.subtotals()):
         fault = f"{some([table.where(place) for place in totals])}: holds the totals of the rows above"
@@ -48,7 +58,7 @@ def tabulate(table: Table, columns: Columns, x: Stored | None = None, purpose: P
     if more:
         labels += [profiles[column] for column in more.values()]
         forced |= {profile.column for profile in labels}
-    elif labels and labels[0].holds_classes():
+    elif labels and not own_past and labels[0].holds_classes():
         texts["label"] = _with_spaces(labels.pop(), texts["label"], surveyed.texts[roles["label"]])
 
     numeric = _numeric([*(profiles[column] for column in candidates), *labels], categorical, forced)
@@ -58,24 +68,43 @@ def tabulate(table: Table, columns: Columns, x: Stored | None = None, purpose: P
     values = {
         key: _role(key.split()[0], profiles[column], places, texts[key], marks.get(column), notes)
         for key, column in roles.items()
-        if key != "split_by"
+        if key not in TIMES
+    }
+    times = {
+        key: time_ranks(TIMES[key], profiles[roles[key]], places, texts[key], columns) for key in TIMES.keys() & roles
     }
     if "split_by" in roles:
-        values["split"] = splits_by_time(profiles[roles["split_by"]], places, texts["split_by"], columns, notes)
+        values["split"] = splits_by_time(
+            profiles[roles["split_by"]], times["split_by"], texts["split_by"], columns, notes
+        )
 
     source = Source({}, test_fraction=columns.test_fraction, positive=columns.positive, has_cut_val="split_by" in roles)
     if x is None:
         screen = Screen(surveyed, values, columns, purpose, notes)
         features = [
-            _feature(profiles[column], marks.get(column), known.get(column), screen)
+            _ids(profiles[column], trimmed(surveyed.texts[column]), screen)
+            if column in ids
+            else _feature(profiles[column], marks.get(column), known.get(column), screen)
             for column in candidates
-            if known or screen.keeps(profiles[column], marks.get(column))
+            if known or column in (*ids, *own_past) or screen.keeps(profiles[column], marks.get(column))
         ]
         source = _with_features(source, features, table, notes)
         x = joined(encoded(surveyed.chunks(), wanted, features))
     y = np.stack([values[key] for key in ("label", *more)], 1) if more else values.get("label", np.zeros(len(x), int))
-    samples = Samples(x, y, values.get("client"), group=values.get("group"))
+    samples = Samples(
+        x, y, values.get("client"), group=values.get("group"), time=times.get("time", times.get("split_by"))
+    )
     splits = values.get("split", np.full(len(x), "train"))
+    if columns.window:
+        past, future = windows_of(table, places, values, times["split_by"], columns.window, columns.horizon)
+        chunks = np.array_split(past, 1 + past.size * x.shape[1] // CELLS_A_CHUNK)
+        windows = joined(np.asarray(x[rows.ravel()]).reshape(*rows.shape, -1) for rows in chunks)
+        samples = replace(
+            replace(samples, x=y)[now := past[:, -1]], x=windows, y=y[future].reshape(len(now), -1), group=None
+        )
+        splits, places = splits[now], places[now]
+        source = replace(source, encoding=source.encoding | {"window": columns.window})
+        notes.info(f"{len(now):,} samples have {columns.window} rows each, and predict the next {columns.horizon}")
     if (
         "label" in roles
         and (unlabelled := _unlabelled(profiles[roles["label"]], samples.y, columns, purpose, notes)).any()
@@ -128,6 +157,19 @@ def _feature(profile: Profile, decimal: Decimal | None, known: Known | None, scr
     return Feature(profile, None, sorted({merged.get(value, value) for value in values}))
 
 
+def _ids(profile: Profile, cells: Any, screen: Screen) -> Feature:
+    name, purpose = profile.name, screen.purpose
+    listed = purpose.encoding.get("ids", {}).get(name) or screen.columns.given("categories", name)
+    if not (purpose.takes_ids or purpose.encoding):
+        raise ConfigError("data.ids: this model would take ids for magnitudes. Use model=recommender, or your own")
+    if purpose.is_private and not listed:
+        raise ConfigError(f"data.ids: under privacy, the ids of {name} must be listed in data.categories")
+    ids = list(map(str, listed or sorted(filter(None, pc.unique(cells).to_pylist()))))
+    if not 0 < len(ids) < MOST_IDS:
+        raise ConfigError(f"data.ids: column {name} has {len(ids):,} ids, and it takes 1 to {MOST_IDS - 1:,}")
+    return Feature(profile, None, [], ids=ids)
+
+
 def _with_features(source: Source, features: list[Feature], table: Table, notes: Notes) -> Source:
     names = [name for feature in features for name in feature.names]
     if not 0 < len(names) <= MOST_FEATURES:
@@ -135,9 +177,10 @@ def _with_features(source: Source, features: list[Feature], table: Table, notes:
         advice = "" if names else f". {asked[0]}" if asked else ". Name the columns to use in data.features"
         raise ConfigError(f"{table.source}: gives {len(names):,} features, and it takes 1 to {MOST_FEATURES:,}{advice}")
     notes.info(described(features))
+    ids = {each.profile.name: each.ids for each in features if each.ids}
     return replace(
         source,
-        encoding={"features": names},
+        encoding={"features": names} | ({"ids": ids} if ids else {}),
         numeric=np.array([bool(each.decimal) and not k for each in features for k in range(len(each.names))]),
         gaps=gaps_of(features),
         columns=tuple(each.profile.name for each in features for _ in each.names),

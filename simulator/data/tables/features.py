@@ -11,11 +11,9 @@ from simulator.data.checks.spellings import matched
 from simulator.data.files.decoding import plain_name
 from simulator.data.tables import numbers
 from simulator.data.tables.profile import Profile
-from simulator.data.tables.table import CELLS_A_CHUNK, Chunk, Decimal, Table
+from simulator.data.tables.table import CELLS_A_CHUNK, FLAG, Chunk, Decimal, Table
 from simulator.errors import ConfigError
 from simulator.notes import some
-
-FLAG = " is missing"
 
 
 class Feature(NamedTuple):
@@ -24,10 +22,14 @@ class Feature(NamedTuple):
     """None for categories."""
     categories: list[str]
     has_flag: bool = False
+    ids: list[str] | None = None
+    """For an embedding: the feature is a cell's place among these, from 1, or 0 for any other."""
 
     @property
     def names(self) -> list[str]:
         name = self.profile.name
+        if self.ids is not None:
+            return [name]
         if self.decimal is None:
             return [f"{name}={value}" for value in self.categories]
         return [name, name + FLAG][: 1 + self.has_flag]
@@ -83,6 +85,11 @@ def encoded(chunks: Iterator[Chunk], wanted: list[int], features: list[Feature])
             for mark, own in by_mark.items():
                 if mark is None:
                     for k in own:
+                        if features[k].ids is not None:
+                            x[firsts[k]] = 1 + np.asarray(
+                                pc.index_in(cells[k], pa.array(features[k].ids)).fill_null(-1)
+                            )
+                            continue
                         words = pc.dictionary_encode(cells[k])
                         codes = matched(words.dictionary.to_pylist(), features[k].categories)[np.asarray(words.indices)]
                         x[firsts[k] + codes[codes >= 0], np.flatnonzero(codes >= 0)] = 1
@@ -113,7 +120,8 @@ def described(features: list[Feature]) -> str:
     gaps = {each.profile.name: each.profile.missing + each.profile.infinite for each in features if each.decimal}
     kinds = {
         "numbers": list(gaps),
-        "categories": [f"{each.profile.name} ({len(each.names)})" for each in features if not each.decimal],
+        "categories": [f"{each.profile.name} ({len(each.names)})" for each in features if each.categories],
+        "ids": [f"{each.profile.name} (1 to {len(each.ids):,})" for each in features if each.ids],
         "missing numbers": [f"{name} ({count:,})" for name, count in gaps.items() if count],
     }
     return "; ".join(f"{kind}: {some(names)}" for kind, names in kinds.items() if names)

@@ -11,6 +11,7 @@ from simulator.data.files.decoding import plain_name
 from simulator.errors import ConfigError, nearest
 
 MOST_COLUMNS, CELLS_A_CHUNK = 100_000, 2_000_000
+FLAG = " is missing"
 LINES_A_FILE = 2**40
 """In a table of several files, a row's place is its file's number times this, plus its place there."""
 Decimal = Literal["point", "comma"]
@@ -70,6 +71,11 @@ class Table:
 
     def fault(self, place: int, column: int, cause: str) -> ConfigError:
         return ConfigError(f"{self.where(place)}, column {self.names[column]}: {cause}")
+
+
+def column_of(feature: str) -> str:
+    """The column that a feature of this name comes from."""
+    return feature.partition("=")[0].removesuffix(FLAG)
 
 
 def no_column(key: str, name: str, source: str, names: Sequence[str]) -> ConfigError:

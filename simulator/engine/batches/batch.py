@@ -96,8 +96,10 @@ class Batches:
         self.shares = self._on_device((self.amounts / plan.totals[:, None]).astype(np.float32))
         """Of its entry's mean loss."""
         self._form: Any = None
-        rows = plan.rows[plan.first[:, None] + np.minimum(places, counts - 1)]
+        rows = plan.rows[in_plan := plan.first[:, None] + np.minimum(places, counts - 1)]
         self.tables = {"rows": loader.index(rows), "member": loader.index(plan.member)[:, None].expand(rows.shape)}
+        if plan.labels is not None:
+            self.tables["y"] = self._on_device(plan.labels[in_plan])
 
         if loader.poisoning and ((marked := loader.poisoning.marked(plan, rows)).any() or columns):
             self.tables["poisoned"] = self._on_device(marked)
@@ -121,6 +123,8 @@ class Batches:
             pairs = np.arange(len(rows))[:, None], np.lexsort((hashed(for_pairs, places), ~self.real, batches))
             shares = augmentation.coefficients(hashed(for_shares, np.unique(batches)))[:, batches[0]]
             self.tables |= {"own_share": self._on_device(shares), "partner_rows": loader.index(rows[pairs])}
+            if plan.labels is not None:
+                self.tables["partner_y"] = self._on_device(plan.labels[in_plan[pairs]])
             if draws is not None:
                 self.tables["partner_draws"] = self._on_device(draws[pairs])
 
@@ -133,7 +137,8 @@ class Batches:
         cells = dict(cells)
         for whose in ("", "partner_"):
             if f"{whose}rows" in cells and f"{whose}x" not in cells:
-                cells[f"{whose}x"], cells[f"{whose}y"] = self._loader.fetch(cells[f"{whose}rows"])
+                cells[f"{whose}x"], y = self._loader.fetch(cells[f"{whose}rows"])
+                cells.setdefault(f"{whose}y", y)
         return cells
 
     def prepared(self, cells: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Passes without training: a loader for each split, and the samples of a pack's clients cut into chunks."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -93,7 +94,19 @@ class Splits:
         self.loaders = {"train": train} | {name: Loader(data, train.device, name) for name in data.held_out}
         if len(data.server_rows):
             self.loaders[SERVER] = Loader(data.server, train.device)
+        self._known = {id(split): (split, self.loaders[name]) for name, split in data.held_out.items()}
         self._by_owner: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def of(self, data: FederatedData) -> "Splits":
+        """For another view of the same training samples."""
+        view = copy.copy(self)
+        view.data, view._by_owner = data, {}
+        view.loaders = {name: own for name, own in self.loaders.items() if name not in self.data.held_out}
+        for name, split in data.held_out.items():
+            if id(split) not in self._known:
+                self._known[id(split)] = split, Loader(data, self.loaders["train"].device, name)
+            view.loaders[name] = self._known[id(split)][1]
+        return view
 
     def rows(self, split: str, client: int) -> np.ndarray:
         return self.rows_of_each(split, np.array([client]))[0]

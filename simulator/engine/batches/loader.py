@@ -138,14 +138,19 @@ class Loader:
         if self._split != "train":
             return np.argsort(data.held_out[self._split].owner, kind="stable")
         owner = np.full(len(data.y), -1)
-        owner[data.rows] = np.arange(data.clients).repeat(np.diff(data.offsets))
+        owner[data.rows] = data.owners
         return np.argsort(owner, kind="stable")
 
     def with_own_features(self) -> tuple["Loader", np.ndarray, Tensor]:
         """A loader of features that the caller writes; this one's features; and the tensor to write the others to."""
         x = np.asarray(self._data.x)
         other = Loader(replace(self._data, x=np.zeros(x.shape, x.dtype)), self.device)
+        other._y = self._y
         return other, x, other._x[()].stored  # type: ignore[return-value]
+
+    def relabel(self, y: np.ndarray) -> None:
+        """In place, where a captured step reads them. So the data's labels must be this loader's own copy."""
+        self._y[()].stored.copy_(torch.from_numpy(y))  # type: ignore[union-attr]
 
     def index(self, rows: np.ndarray) -> Tensor:
         """Row numbers in the form that `fetch` takes. Convert all of a pack's at once."""

@@ -4,6 +4,7 @@ A step takes `batch_size * accumulate` samples, or what is left of the epoch. A 
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,6 +34,8 @@ class Plan:
     """Under Poisson sampling, the entries that no sample has joined [S]. Each holds one, which counts for nothing."""
     weights: np.ndarray | None = None
     """By row of the data, how much a sample counts in its step's loss, if they don't count alike."""
+    labels: np.ndarray | None = None
+    """For each of `rows`, if they are not the data's."""
 
     def amounts(self, real: np.ndarray) -> np.ndarray:
         """How much each sample counts [S, C], given which columns hold one."""
@@ -63,7 +66,13 @@ class Plan:
 
     def entries(self, kept: np.ndarray) -> "Plan":
         by_entry = self.first[kept], self.count[kept], self.step[kept], self.member[kept]
-        return Plan(self.rows, *by_entry, self.seeds, weights=self.weights)
+        return Plan(self.rows, *by_entry, self.seeds, weights=self.weights, labels=self.labels)
+
+    def repeated(self, times: int) -> "Plan":
+        """Each batch serves for so many steps in a row."""
+        steps = (self.step[:, None] * times + np.arange(times)).ravel()
+        order = np.argsort(steps, kind="stable")
+        return replace(self.entries(order // times), step=steps[order])
 
     def mean_by_member(self, losses: np.ndarray) -> np.ndarray:
         """Each client's mean loss [K], from those entries' summed losses [S] that are finite; else NaN."""
@@ -80,6 +89,13 @@ class Planner:
     local: LocalConfig
     skips_single: bool
     """Whether a last batch of one sample is left out, as BatchNorm needs."""
+    chosen: Sequence[np.ndarray] | None = None
+    """For each of one cohort, the rows that it trains on in place of all that it holds."""
+    labels: Sequence[np.ndarray] | None = None
+    """Of those, in place of the data's."""
+
+    def _sizes(self, cohort: Cohort) -> np.ndarray:
+        return self.data.sizes(cohort.clients) if self.chosen is None else np.array(list(map(len, self.chosen)))
 
     def with_epochs(self, epochs: int | None, steps: int | None = None) -> "Planner":
         """With neither, the `local.*` settings stay as they are."""
@@ -101,7 +117,7 @@ class Planner:
     def step_counts(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         """Each client's steps, and the samples in one of its epochs."""
         local = self.local
-        epoch = self.data.sizes(cohort.clients)
+        epoch = self._sizes(cohort)
         if self.skips_single:
             epoch = epoch - (epoch % local.batch_size == 1)
         steps_an_epoch = -(-epoch // local.samples_a_step)
@@ -121,7 +137,7 @@ class Planner:
         """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
         steps, epoch = self.step_counts(cohort)
         width = self.local.samples_a_step
-        sizes = self.data.sizes(cohort.clients)
+        sizes = self._sizes(cohort)
         steps_an_epoch = np.maximum(-(-epoch // width), 1)
         epochs = -(-steps // steps_an_epoch)
         seeds = hashed(np.array([key], np.uint64), cohort.clients)
@@ -129,11 +145,12 @@ class Planner:
         # One pass over a client's samples for each of its epochs, laid end to end.
         passer, pass_number = _spread(epochs)
         in_pass, place = _spread(sizes[passer])
-        rows = self.data.rows[self.data.offsets[cohort.clients][passer][in_pass] + place]
+        held = self.data.rows if self.chosen is None else np.concatenate(self.chosen)
+        places = (self.data.offsets[cohort.clients] if self.chosen is None else _starts(sizes))[passer][in_pass] + place
         if self.local.shuffle:
             # The pass fills the high half of the sort key, and a random number the low half.
             order = hashed(seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
-            rows = rows[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
+            places = places[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
 
         member, step = _spread(steps)
         by_step = np.argsort(step, kind="stable")
@@ -141,7 +158,8 @@ class Planner:
         epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
         first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
         count = np.minimum(width, epoch[member] - step_in_epoch * width)
-        return Plan(rows, first, count, step, member, seeds, weights=self.data.weights)
+        labels = None if self.labels is None else np.concatenate(self.labels)[places]
+        return Plan(held[places], first, count, step, member, seeds, weights=self.data.weights, labels=labels)
 
     def rates(self, clients: np.ndarray) -> np.ndarray:
         """Under Poisson sampling, the chance that a sample of each client joins a step."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simulator import randomness
 from simulator.data.tensors import Tensors, cloned, map_tensors, picked, tensors_of
-from simulator.engine.batches.batch import Batch
+from simulator.engine.batches.batch import Batch, Extras
 from simulator.engine.step.gradients import Gradient, Gradients, StepGradient
 from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Layout, Weights, each
@@ -109,6 +109,11 @@ class LocalStep:
         return torch.cat([part.shares for part in self._batches], 1).sign()
 
     @property
+    def loss(self) -> Tensor:
+        """Each client's mean loss [K], after the first call of `gradient`."""
+        return torch.cat([part.shares * part.losses for part in self._batches], 1).sum(1)
+
+    @property
     def extras(self) -> dict[str, Any]:
         """What `fit` was given as `extras`, and these clients' part of its `client_extras`."""
         return self._options.extras | self._options.client_extras
@@ -119,12 +124,18 @@ class LocalStep:
             raise NotRecordable("its gradient hook draws from step.generators()")
         return [np.random.default_rng(seed) for seed in self._draws.seeds.tolist()]
 
-    def gradient(self, weights: Weights | None = None, *, x: Tensor | None = None, batch: int = 0) -> StepGradient:
-        """Of each client's mean loss. `weights` and `x` stand in for the step's own; `batch` picks one of `batches`."""
+    def gradient(
+        self, weights: Weights | None = None, *, x: Tensor | None = None, batch: int = 0, extras: Extras | None = None
+    ) -> StepGradient:
+        """Of each client's mean loss. `batch` picks one of `batches`.
+
+        `weights` and `x` stand in for the step's own, and `extras` for some of the fit's `client_extras`.
+        """
         at, gradients = self._at(weights, keeps_buffers=self._has_losses), Gradients()
         with self._draws.of_batch(batch):
             for part, given in self._parts(x, batch):
                 gradients.collapse()
+                given = replace(given, client_extras=given.client_extras | (extras or {}))
                 shares = self._scaled(part.shares)
                 losses = self._passes.backward(at, given, self._options, shares, list(self.weights), gradients)
                 if not self._has_losses:

@@ -1,0 +1,2 @@
+# No client is forgotten
+name: none

@@ -1,0 +1,3 @@
+# The same run without some clients; see fedstack forget
+name: retrain
+clients: ???

@@ -1,0 +1,3 @@
+# Matrix factorisation: an embedding for each column of data.ids, under a user's vector
+name: recommender
+width: 16

@@ -1,0 +1,3 @@
+# Stages, each with only its own classes
+name: classes
+stages: 5

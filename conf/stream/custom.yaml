@@ -1,0 +1,3 @@
+# Your own simulator.Stream
+name: custom
+_target_: ???

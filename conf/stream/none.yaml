@@ -1,0 +1,2 @@
+# Each client's data is fixed
+name: none

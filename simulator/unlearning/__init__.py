@@ -1,0 +1,1 @@
+"""Forgetting clients: retraining without them, and the methods that approximate that."""
