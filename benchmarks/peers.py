@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import arithmetic
 import gpu
 import measuring
 import numpy as np
@@ -17,7 +18,7 @@ from workloads import WORKLOADS, Assignment
 
 from simulator.runtime.devices import cores
 
-WIDTHS = (14, 11, 11, 24, 12, 10, 8)
+WIDTHS = (14, 11, 11, 24, 12, 10, 10, 8)
 
 
 def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
@@ -38,6 +39,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     for who, result in results.items():
         seconds = statistics.median(result.seconds)
         figures = f"{result.first_round - seconds:.1f}", f"{result.peak:.0f}", f"{result.accuracy:.3f}"
+        figures += (f"{arithmetic.flops_a_round(assignment) / seconds / ranks / arithmetic.peak_of_a_core():.0%}",)
         measuring.row(WIDTHS, name, who, f"{seconds:.4f}", measuring.ratio(results["pfl"], result), *figures)
 
 
@@ -51,7 +53,9 @@ def main() -> None:
     options = parser.parse_args()
     options.pfl_python = str(Path(options.pfl_python).absolute())
     print(f"torch {torch.__version__} on {cores()} CPU cores")
-    measuring.row(WIDTHS, "workload", "who", "s a round", "times pfl (quartiles)", "start-up s", "peak MB", "accuracy")
+    measuring.row(
+        WIDTHS, "workload", "who", "s a round", "times pfl (quartiles)", "start-up s", "peak MB", "accuracy", "of peak"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
             compare(name, options, Path(folder))
