@@ -139,7 +139,9 @@ def commands(text):
 
 
 # These need a download, a file that the reader brings, or minutes. Only their settings are checked.
-NOT_QUICK = r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|street\.jpg|OVERRIDES|doctor|^study|launcher=|draws"
+NOT_QUICK = (
+    r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|chats?\b|street\.jpg|OVERRIDES|doctor|^study|launcher=|draws"
+)
 # test_install.py runs the tutorial.
 WITH_COMMANDS = [page for page, text in PAGES.items() if any(commands(text)) and page.stem != "tutorial"]
 
@@ -160,6 +162,7 @@ def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypa
         elif not re.search(NOT_QUICK, line):
             trains = "=" in words[0] or words[0] in ("-m", "--config-dir", "repeat")
             shorter = ["rounds=2", "nprocs=1", *["data.scenes=20"] * ("ctpn" in line)]
+            shorter += ["schedule.rounds=40"] * (page.stem == "changing-data")  # Stages need their rounds.
             assert main(words + shorter * trains) == 0, line
         elif words[0] in ("study", "-m"):
             assert main([*words, "--cfg", "job"]) == 0, line

@@ -15,7 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simulator import Batch, Federation, NotNegative, Pack, Range, State, Update, Weights, option
+from simulator import (
+    Algorithm,
+    Batch,
+    Federation,
+    NotNegative,
+    Pack,
+    Range,
+    SetupContext,
+    State,
+    Update,
+    Weights,
+    option,
+)
 from simulator.algorithms.lora_ranks import UnlikeRanks
 
 
@@ -31,6 +43,11 @@ class HetLora(UnlikeRanks):
         more = dict.fromkeys(("privacy", "aggregator", "weighting") if self.weighting == "norms" else (), by_norms)
         more |= {"dp_sgd": "prunes ranks, which must stay 0"} if self.gamma < 1 else {}
         vars(self)["refuses"] = {**self.refuses, **more}
+
+    def fitted(self, context: SetupContext) -> Algorithm:
+        if self.gamma == 1:
+            context.no_effect("algorithm.penalty", "algorithm.gamma=1 prunes nothing")
+        return super().fitted(context)
 
     def round(self, fed: Federation, state: State) -> State:
         out = fed.exchange(fed.sample(), lambda pack: {"update": self._work(pack, state["model"])})

@@ -90,6 +90,11 @@ class ByProducts(UnlikeRanks):
 
     has_own_loss = False
 
+    def fitted(self, context: SetupContext) -> Algorithm:
+        if not self.ranks:
+            context.no_effect("algorithm.scale", "all clients have the model's rank")
+        return super().fitted(context)
+
     def change_module(self, module: nn.Module) -> None:
         if self.scale == "by_rank" and self.ranks:
             module.register_buffer(FACTOR, torch.ones(()), persistent=False)

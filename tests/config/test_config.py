@@ -102,7 +102,7 @@ def test_a_custom_class_gets_only_its_arguments():
 
 def test_sweeps_use_hydras_syntax():
     jobs = configure(
-        ["algorithm=glob([feda*,fedprox*])", "seed=7,8", "seed=range(2)", "model.hidden=[4,4]", "run_dir=a,b"],
+        ["algorithm=glob([fedav*,fedprox*])", "seed=7,8", "seed=range(2)", "model.hidden=[4,4]", "run_dir=a,b"],
         sweep=True,
     )
     assert list(jobs) == [f"algorithm={name},seed={seed}" for name in ("fedavg", "fedprox") for seed in (0, 1)]

@@ -54,8 +54,9 @@ def test_a_preset_starts_without_a_warning(preset):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", OFFLINE)
 def test_a_preset_runs_without_a_warning(warnings_of, preset):
-    fewer = "data.scenes=20" * ("ctpn" in preset)
-    assert warnings_of(f"+experiment={preset} device=cpu nprocs=1 rounds=1 {fewer}") == []
+    more = "data.scenes=20" * ("ctpn" in preset)
+    more += " schedule.rounds=40" * config_of(f"+experiment={preset}").stream.changes  # Its stages need their rounds.
+    assert warnings_of(f"+experiment={preset} device=cpu nprocs=1 rounds=1 {more}") == []
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ def test_a_network_is_cut_after_its_first_pooling_and_refuses_tiny_images(name, 
     [
         name
         for name in GROUPS["model"]
-        if name not in ("custom", "ctpn", "unet", "char_lstm", "transformer", "huggingface", "random_llama")
+        if name
+        not in ("custom", "ctpn", "unet", "char_lstm", "transformer", "huggingface", "random_llama", "recommender")
     ],
 )
 def test_models_size_themselves_from_the_data(name):

@@ -11,6 +11,7 @@ import warnings
 
 import pytest
 import torch
+from cases import WITHOUT_GLOBAL_MODEL
 from conftest import COMPONENTS, STATEFUL, Run, clients_of, custom, some
 from recurrent_nets import LAYERS
 from sweeping import mishaps
@@ -34,7 +35,6 @@ SIZES = [3, 4, 9, 14, 5, 8, 16, 7]
 SMALL = "rounds=3 algorithm=fedprox local.batch_size=4 local.momentum=0.5 local.weight_decay=0.01 pack_size=4"
 SHAPES = {"Plain": (6,), "Normed": (6,), "Convolutional": (2, 8, 8)}
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
-WITHOUT_A_GLOBAL_MODEL = ("local", "fedproto", "ifca")
 
 
 def hardware(what):
@@ -166,7 +166,7 @@ def test_every_algorithm_gives_the_cpus_result(run, gpu, name, engine):
         "data.augment=[crop,flip,erase,mixup]" * (name not in ("simclr", "simsiam", "fedgc")),
     )
     found, expected = (
-        [name in WITHOUT_A_GLOBAL_MODEL or each.weights, each.personal] for each in (gpu(*common), run(*common))
+        [name in WITHOUT_GLOBAL_MODEL or each.weights, each.personal] for each in (gpu(*common), run(*common))
     )
     assert found[0] is not True or found[1], "there is nothing to compare"
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

@@ -46,9 +46,14 @@ ENGINES |= dict.fromkeys(["fedsam", "per_fedavg", "pfedme", "fedbabu", "qfedavg"
 ENGINES |= dict.fromkeys(["hierarchical", "splitfed"], "stacked") | dict.fromkeys(
     ["fedlc", "fedproto", "heterofl"], "serial"
 )
+ENGINES |= dict.fromkeys(["apfl", "fedala", "fedrod", "lg_fedavg", "replay", "pseudo_label"], "stacked")
+ENGINES |= {"vertical": "serial"}
 OTHER_MODELS = {
     "feddf": (some("feddf"), "stacked"),
-    **{name: (f"{custom('Adapted')} algorithm={name}", "stacked") for name in WITH_ADAPTERS},
+    **{
+        name: (f"{custom('Adapted')} algorithm={name}", "serial" if name == "hetlora" else "stacked")
+        for name in WITH_ADAPTERS
+    },
     "stacked": (
         f"{custom('Plain')} pack_size=2 {ADAMW} local.clip=0.5 local.label_smoothing=0.1 algorithm=fedprox",
         "stacked",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from simulator.choices import Count, Range, derived, option
+from simulator.choices import Count, Range, Reasons, derived, option
 from simulator.data.files.folders import files_under, left_out
 from simulator.data.reader import NEW_RUN, Names, Purpose, split_named_in
 from simulator.data.samples import Samples, Source
@@ -153,6 +153,10 @@ class Instructions(Dialogues):
     subset: str | None
     prompt: Names
     response: str | None
+
+    def without_effect(self, run: Any) -> Reasons:
+        is_local = Path(self.path).expanduser().exists()
+        return {**super().without_effect(run), "data.subset": is_local and "data.path is no name on the hub"}
 
     def parts(self, notes: Notes) -> list[tuple[Records, str | None]]:
         path = Path(self.path).expanduser()

@@ -20,6 +20,7 @@ from simulator.record.batching import run_stacked
 from simulator.record.graph import Call, Record, Value, memory_of
 from simulator.record.padding import pads_alike
 from simulator.record.recorder import unrecorded
+from simulator.runtime.transfers import to_device
 from simulator.torch_internals import version_of
 
 CHUNK = 32
@@ -149,5 +150,5 @@ class Fronts:
                 x = tensors_of(self._loader.fetch(rows[None])[0])
                 found = run_stacked(kept.front, dict(zip(kept.front.inputs, x, strict=True)), {})
                 for table, values in zip(kept.tables, found, strict=True):
-                    table[rows[: len(own)]] = values[0, : len(own)].reshape(len(own), -1)
+                    table.index_copy_(0, to_device(own, table.device), values[0, : len(own)].reshape(len(own), -1))
                 kept.is_done[chunk] = True

@@ -202,6 +202,10 @@ class HuggingFace(Transformers):
     def find_folder(self) -> Path:
         return published.folder_of(self.pretrained, self.revision)
 
+    def without_effect(self, run: Any) -> Reasons:
+        is_local = Path(self.pretrained).expanduser().is_dir()
+        return {**super().without_effect(run), "model.revision": is_local and "model.pretrained is a folder"}
+
 
 @option("model=random_llama")
 class RandomLlama(Transformers):
