@@ -75,7 +75,7 @@ CONTEXTS = {
     "forget=ascent": "forget.distance=0.01 local.lr=0.01",
     "privacy=ftrl": "privacy.noise_multiplier=1 clients_per_round=1 rounds=6",
     "model=recommender": f"data=csv data.path=table/rows.csv {TABLE} data.ids=site",
-    "aggregator=secure_sum": "partition.clients=8 system.client_dropout=0.5 aggregator.levels=99 aggregator.threshold=0.8",
+    "aggregator=secure_sum": "partition.clients=8 system.client_dropout=0.5 aggregator.threshold=0.8",
     "algorithm.label_mask": "partition=shards",
     "algorithm.edge_chance": "algorithm.topology=random",
     "selection": "clients_per_round=1",
