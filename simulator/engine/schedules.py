@@ -25,8 +25,10 @@ class Schedule(Choice):
         return lr
 
     def without_effect(self, run: Any) -> Reasons:
-        is_used = self.name == "cosine" or self.rounds == run.config.rounds or getattr(run.config.privacy, "epsilon", 0)
-        return {"schedule.rounds": not is_used and "it is for schedule=cosine and privacy.epsilon"}
+        config, privacy = run.config, run.config.privacy
+        is_planned = privacy.name == "ftrl" or getattr(privacy, "epsilon", 0) or getattr(privacy, "canaries", 0)
+        is_used = self.name == "cosine" or self.rounds == config.rounds or is_planned or config.stream.changes
+        return {"schedule.rounds": not is_used and "it is for schedule=cosine, streams and a privacy budget"}
 
 
 @option("schedule=cosine")

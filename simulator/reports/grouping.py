@@ -105,7 +105,8 @@ def _without_repeats(alike: RunGroup, warn: Warn) -> list[RunGroup]:
 def _bearing(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that bear on the result."""
     idle = {*SEEDS, *IGNORED_IN_REPORTS} - {"label", *(["eval.every"] if settings["early_stop.metric"] else [])}
-    if settings["schedule"] != "cosine" and not settings.get("privacy.epsilon"):
+    is_planned = settings.get("privacy.epsilon") or settings.get("privacy") == "ftrl"
+    if settings["schedule"] != "cosine" and not is_planned and settings.get("stream", "none") == "none":
         idle.add("schedule.rounds")
     if not (settings["system.stragglers"] or settings["system.deadline"]):
         idle.add(PARTIAL)

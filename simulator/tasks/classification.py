@@ -1,5 +1,6 @@
 """Classes: one of many by cross-entropy, and one of two or several labels at once by binary cross-entropy."""
 
+from simulator.data.labels import NO_LABEL
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -27,7 +28,9 @@ class Classification(Supervised):
     class_weights: tuple[float, ...] | Literal["none", "balanced"]
     weights: Tensor | None = derived()
     has_unlabelled: bool = derived()
-    """Whether some training samples have a negative class, and so count in no loss."""
+    """Whether some training samples have a negative class, and so count in no loss.
+
+    Plain cross-entropy sees to that by itself for torch's own mark, which keeps a step on the kernels."""
 
     takes, needs_logits = "classification", True
     class_axis: ClassVar[int | None] = 1
@@ -42,7 +45,9 @@ class Classification(Supervised):
 
     def fitted(self, data: FederatedData) -> TaskChoice:
         """Balanced weights give each class that the training rows hold the same total, and average 1."""
-        task = replace(self, has_unlabelled=bool(data.y.min(initial=0) < 0))
+        marks = np.unique(data.y[data.y < 0]).tolist()
+        is_plain = self.class_axis and self.loss is None and self.class_weights == "none"
+        task = replace(self, has_unlabelled=bool(marks) and not (is_plain and marks == [NO_LABEL]))
         if self.class_weights == "none":
             return task
         if self.class_weights == "balanced":

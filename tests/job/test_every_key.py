@@ -67,7 +67,6 @@ CONTEXTS = {
     "algorithm=hierarchical": "algorithm.edges=2",
     "algorithm=replay": "stream=time stream.stages=3 stream.window=1 algorithm.memory=2",
     "algorithm=pseudo_label": "partition.unlabelled=0.5 algorithm.warmup=1 algorithm.threshold=0.6",
-    "algorithm=fedala": "algorithm.threshold=1e-5 algorithm.rate=100",
     **{f"stream={name}": "stream.stages=2" for name in ("classes", "time")},
     "stream=labels": "stream.rounds=[2]",
     "stream=custom": "stream._target_=a.B",
@@ -75,7 +74,9 @@ CONTEXTS = {
     "forget=ascent": "forget.distance=0.01 local.lr=0.01",
     "privacy=ftrl": "privacy.noise_multiplier=1 clients_per_round=1 rounds=6",
     "model=recommender": f"data=csv data.path=table/rows.csv {TABLE} data.ids=site",
-    "aggregator=secure_sum": "partition.clients=8 system.client_dropout=0.5 aggregator.threshold=0.8",
+    "aggregator=secure_sum": "partition.clients=8 system.client_dropout=0.2",
+    "aggregator.threshold": "aggregator.threshold=1",
+    "aggregator.neighbours": "aggregator.threshold=0.7",
     "algorithm.label_mask": "partition=shards",
     "algorithm.edge_chance": "algorithm.topology=random",
     "selection": "clients_per_round=1",
@@ -177,7 +178,8 @@ VALUES = {
     "data.categories": "{site:[other]}", "data.scaling": "{a:[3,2]}",
     "algorithm.ranks": "[1,2]", "model.revision": "other", "model.lora.rank": 2, "model.lora.alpha": 3,
     "model.lora.targets": "[q_proj]", "model.packing": "false", "data.prompt": "completion", "data.response": "prompt",
-    "data.collate": "torch.stack", "data.subset": "other",
+    "aggregator.levels": 99, "aggregator.clip": 1e-3,
+    "data.collate": f"{__name__}.doubled", "data.subset": "other",
     "data.ids": "site", "data.window": 2, "data.rotations": "[0,30]", "partition.held_out": 1, "stream.column": "a",
     "stream.window": 1, "stream.pairs": "[[1,2]]", "stream._target_": "c.D", "aggregator.bits": 8,
     "aggregator.neighbours": 3, "privacy.min_separation": 1, "privacy.max_participations": 1, "algorithm.width": 2,
@@ -193,6 +195,10 @@ class Squares(Task):
 class First(Selection):
     def select(self, fed, count, context):
         return fed.online()[:count]
+
+
+def doubled(samples):
+    return 2 * torch.stack(samples)
 
 
 def arrays(seed=0):
@@ -222,6 +228,8 @@ def every_key():
 
 
 def another(key, hint, value):
+    if (key, value) == ("algorithm.threshold", 0.1):  # FedALA's, which ends its passes.
+        return 99
     if key in VALUES and not (key == "model.hidden" and isinstance(value, list)):
         return VALUES[key]
     if isinstance(value, list):
