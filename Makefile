@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-STUDIES ?= fedprox fedpac niid_bench
+STUDIES ?= flamby_heart pfedme fedprox dp_sgd mcmahan heterofl bucketing pfllib fedpac niid_bench
 PEER := $(VENV)-pfl
 
 .PHONY: run test test-slow test-gpu test-gpu-standin lint docs bench reproduce

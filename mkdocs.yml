@@ -38,19 +38,28 @@ nav:
       - runs.md
       - predicting.md
       - platforms.md
+      - ascend.md
   - What is built in:
       - algorithms.md
-      - components.md
       - data.md
+      - components.md
+      - attacks.md
+      - privacy.md
       - self-supervised.md
       - text-detection.md
   - Reference:
       - configuration.md
       - All keys: keys.md
+      - formats.md
+      - tasks.md
       - Python API: api.md
       - algorithm-api.md
       - component-api.md
       - metrics.md
+      - sweep-options.md
+      - report-options.md
+      - run-checks.md
+      - devices.md
       - files.md
       - glossary.md
   - Evidence and design:

@@ -16,7 +16,7 @@ def flops_a_round(assignment: Assignment) -> float:
     """In the products and convolutions of plain forward and backward passes, for clients of the mean size."""
     arrays, module = np.load(assignment.data), getattr(networks, assignment.network)()
     with (
-        torch.backends.mkldnn.flags(enabled=False),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         FlopCounterMode(display=False) as counter,
     ):  # It misses oneDNN's LSTM.
         module(torch.from_numpy(arrays["x"][:2])).sum().backward()

@@ -30,6 +30,7 @@ local:
   steps: null
   batch_size: 32
   shuffle: true
+  run_on: false
   optimizer: sgd
   lr: 0.05
   momentum: 0.0
@@ -75,6 +76,7 @@ probe:
 
 early_stop:
   metric: null
+  target: null
   patience: 10
   mode: auto
   min_delta: 0.0

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import cases
 import language_models
+import made_up
 import numpy as np
 import pretend_gpu
 import pretend_streams
@@ -27,6 +28,7 @@ from simulator.components.updates import Updates
 from simulator.config import backend, catalog
 from simulator.config.config import GROUPS
 from simulator.data.federated import FederatedData
+from simulator.data.sources.download import PublicData
 from simulator.federation.update_store import UpdateStore
 from simulator.job.data import read_source, split
 from simulator.job.prepare import prepare
@@ -94,6 +96,25 @@ def cache(tmp_path_factory):
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_local_downloads():
+    download = PublicData.download
+
+    def checked(reader, url, md5):
+        assert url.startswith("http://127.0.0.1:"), f"a test would download {url}"
+        return download(reader, url, md5)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PublicData, "download", checked)
+        yield
+
+
+@pytest.fixture
+def made_up_downloads(tmp_path, monkeypatch):
+    folder = made_up.published_sets(tmp_path / "downloads")
+    monkeypatch.setattr(PublicData, "download", lambda _, url, md5: folder / url.rpartition("/")[2])
 
 
 @pytest.fixture(scope="session", autouse=True)

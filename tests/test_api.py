@@ -153,7 +153,7 @@ def test_a_callbacks_exception_stops_all_ranks_with_a_checkpoint(run, shared_run
 
 @pytest.mark.slow
 def test_the_search_example_prunes_by_validation_data():
-    assert (ROOT / "examples/search.py").read_text() in (ROOT / "docs/sweeps.md").read_text()
+    assert (ROOT / "examples/search.py").read_text() in (ROOT / "docs/python.md").read_text()
     trials = runpy.run_path("search.py")["study"].trials
     runs = sorted(map(Run, Path("runs").iterdir()), key=lambda run: run.config["local"]["lr"])
     assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED"}

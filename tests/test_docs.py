@@ -5,16 +5,19 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import generate
+import made_up
 import pytest
 import yaml
 from cases import NEEDS, PRESETS
 from conftest import config_of
 
 import simulator
-from simulator.cli.main import configure, main
+from simulator.cli.main import main
 from simulator.config import schema
 from simulator.config.config import GROUPS, to_dict
 from simulator.reports.reading import flattened
@@ -22,6 +25,7 @@ from simulator.reports.reading import flattened
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 MANUAL = "\n".join(text for text in PAGES.values() if not text.startswith(generate.NOTICE))
+KEYS = PAGES[ROOT / "docs/keys.md"]
 WORDS = set(re.findall(r"[\w.]+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
 
 
@@ -73,50 +77,36 @@ def test_the_reference_has_every_key_and_public_name_and_leads_to_its_explanatio
     assert sorted(explained) == sorted(simulator.__all__)
 
 
-def stated_defaults(page):
-    """Each key with the default that a page gives it, the line that does, and the headings so far, latest first."""
-    headings, in_table = [], False
-    for line in page.splitlines():
-        if line.startswith("#"):
-            headings = [line, *headings]
-        stated = re.findall(r"`([a-z_.]+)` \(`?(\[\d*]|-?\d[\d.e-]*|null|true|false)`?[);,:]", line)
-        in_table = line.startswith("| Key | Default |") or (in_table and line.startswith("|"))
-        if in_table and line.startswith("| `"):
-            keys, values = (cell.split(";")[0].replace("`", "").strip().split(", ") for cell in line.split("|")[1:3])
-            stated += zip(keys, values * len(keys) if len(values) == 1 else values, strict=True)
-        yield from ((key, text, line, headings) for key, text in stated if defaults().get(key) and text)
+def test_defaults_stand_in_the_reference_alone():
+    assert re.findall(r"^\| Key \| Default|`[a-z_]+\.[a-z_.]+` \(`?(?:-?\d|true\b|false\b)", MANUAL, re.MULTILINE) == []
 
 
-def options_meant(key, line, headings):
-    """Of those with all the row's keys: any in its first cell, or in the nearest heading, or the default, or all."""
-    options, first_cell = list(defaults()[key]), line.split("|")[1] if line.startswith("|") else ""
-    if len({repr(value) for value in defaults()[key].values()}) == 1:
-        return options
-    for other in re.findall(rf"`({key.partition('.')[0]}\.\w+)`", first_cell):
-        options = [option for option in options if option in defaults()[other]]
-    for words in [re.findall(r"`(\w+)`", first_cell), *(re.findall(r"\w+", each.lower()) for each in headings)]:
-        if named := [option for option in options if option in words]:
-            return named
-    default = usual()[key.partition(".")[0]]
-    return [default] if default in options else options
-
-
-def test_the_manuals_defaults_are_the_real_ones():
+def test_the_references_defaults_are_the_real_ones():
     def read(text):
         return float(text) if re.fullmatch(r"[\d.]+e-?\d+", text) else yaml.safe_load(text)
 
-    stated, wrong = [each for page in PAGES.values() for each in stated_defaults(page)], []
-    assert len(stated) > 150
-    for key, text, line, headings in stated:
-        expected = dict.fromkeys(options_meant(key, line, headings), text)
-        # An exception follows the rule: "(0.9; for `adagrad` 0)", or "512, 2; for SimSiam 2048, 3".
-        if exception := re.search(rf"`{key}` \([^)]*; for `(\w+)` `?([\w.]+)", line):
-            expected[exception[1]] = exception[2]
-        elif exception := re.match(r"\| ([^|]*) \| [^|]*; for `?(\w+)`? ([\d., ]+) \|", line):
-            place = exception[1].replace("`", "").split(", ").index(key)
-            expected[exception[2].lower()] = exception[3].split(", ")[place]
-        wrong += [(key, option, text) for option, text in expected.items() if read(text) != defaults()[key][option]]
-    assert wrong == []
+    rows = re.findall(r"^\| `([\w.]+)` \|(?: ([\w, ]+) \|)? [^|]* \| `(.*)` \| \[", KEYS, re.MULTILINE)
+    assert len(rows) > 300
+    for key, owners, text in rows:
+        real = defaults().get(key, {})
+        assert all(
+            own == read(text) for name, own in real.items() if owners in ("", "all") or name in owners.split(", ")
+        )
+
+
+@pytest.mark.parametrize(
+    ("key", "owner", "section"),
+    [
+        ("server.lr", "sgd", "components.md#server-optimisers"),
+        ("model.hidden", "mlp", "configuration.md#model"),
+        ("model.hidden", "ctpn", "text-detection.md#model-and-task"),
+        ("attack.scale", "sign_flip", "attacks.md#attacks"),
+        ("attack.scale", "backdoor", "attacks.md#a-backdoor"),
+        ("algorithm.mu", "pfedme", "algorithms.md#other-local-training"),
+    ],
+)
+def test_a_key_leads_to_the_section_of_its_own_choice(key, owner, section):
+    assert re.findall(rf"^\| `{key}` \|[^|]*\b{owner}\b.*\((.*)\) \|$", KEYS, re.MULTILINE) == [section]
 
 
 def test_every_link_leads_somewhere():
@@ -130,41 +120,71 @@ def test_every_link_leads_somewhere():
             )
 
 
-def commands(text):
-    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
-        small = re.search(r'small="(.*)"', text)
-        for line in block.replace("\\\n", "").replace("$small", small[1] if small else "").splitlines():
-            if (words := shlex.split(line, comments=True))[:1] in (["fedstack"], ["python"]):
-                yield words
+def steps(text):
+    """The commands of a page as lists of words, and its scripts as text. Python without an import is a fragment."""
+    small = re.search(r'small="(.*)"', text)
+    for kind, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if kind == "python":
+            yield from [block] if block.startswith("import ") else []
+        else:
+            lines = block.replace("\\\n", "").replace("$small", small[1] if small else "").splitlines()
+            yield from filter(None, (shlex.split(line, comments=True) for line in lines if "small=" not in line))
 
 
-# These need a download, a file that the reader brings, or minutes. Only their settings are checked.
-NOT_QUICK = (
-    r"fashion_mnist|torchvision|mine\.npz|shakespeare|lora|chats?\b|street\.jpg|OVERRIDES|doctor|^study|launcher=|draws"
-)
-# test_install.py runs the tutorial.
-WITH_COMMANDS = [page for page, text in PAGES.items() if any(commands(text)) and page.stem != "tutorial"]
+# test_install.py runs the tutorial and pip, and make runs these tests. No Docker engine is at hand.
+WITH_COMMANDS = [page for page, text in PAGES.items() if any(steps(text)) and page.stem != "tutorial"]
+NOT_RUN = "pip", "make", "docker", "NPUS=0,1"
+# Where a command has the first words, it gets the others too, or in place of its own.
+SHORTER = {
+    "": "rounds=2 device=cpu",
+    "^-m |^study": "sweep.parallel=1",
+    "seed=(0,1,2|range)|^study [a-z_]+$": "seed=0,1",
+    "study examples": "seed=0 rounds=1 local.lr=0.1",
+    "study domains": "seed=0",
+    "study flamby_heart": "seed=0 local.steps=5",
+    "experiment=ctpn": "rounds=1 model.width=4",
+    "experiment=ctpn ": "data.scenes=20",
+    "icdar2013": "data.short_side=64 data.long_side=96 model.pretrained=null local.batch_size=4 partition.clients=2",
+    "partition.samples=400": "partition.samples=20 partition.test_samples=10 rounds=1",
+    "simclr_fashion": "local.steps=2 probe.epochs=1",
+    "continual|replay|drift": "schedule.rounds=40",
+    "submitit_slurm": "hydra/launcher=submitit_local",
+}
+ONLY_FOR_SLURM = "hydra.launcher.partition", "hydra.launcher.max_num_timeout", "hydra.launcher.gpus_per_node"
+ON_THIS_MACHINE = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+
+
+def shortened(words):
+    line = " ".join(words)
+    if not ("=" in words[0] or words[0] in ("-m", "--config-dir", "repeat", "study")) or "--cfg" in words:
+        return words
+    more = " ".join(more for pattern, more in SHORTER.items() if re.search(pattern, line)).split()
+    more = {word.partition("=")[0]: word for word in more} | dict.fromkeys(ONLY_FOR_SLURM, "")
+    return [*(word for word in words if word.partition("=")[0] not in more), *filter(None, more.values())]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
-def test_the_commands_of_a_page_run_in_their_order(page, run, tmp_path, monkeypatch):
-    """Training is cut to two rounds, in one process."""
+def test_the_commands_of_a_page_run_in_their_order(page, made_up_downloads, published, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    made_up.readers_files(tmp_path, text := PAGES[page].replace("/shared/", "shared/"), published)
     monkeypatch.chdir(tmp_path)
-    if "runs/mine" in PAGES[page]:
-        run("+experiment=fedprox rounds=1", folder=tmp_path / "runs/mine")
-    for program, *words in commands(PAGES[page].replace(" [OVERRIDES]", "")):
-        line = " ".join(words)
-        if program == "python":
-            runpy.run_path(words[0], run_name="__main__")
-        elif not re.search(NOT_QUICK, line):
-            trains = "=" in words[0] or words[0] in ("-m", "--config-dir", "repeat")
-            shorter = ["rounds=2", "nprocs=1", *["data.scenes=20"] * ("ctpn" in line)]
-            shorter += ["schedule.rounds=40"] * (page.stem == "changing-data")  # Stages need their rounds.
-            assert main(words + shorter * trains) == 0, line
-        elif words[0] in ("study", "-m"):
-            assert main([*words, "--cfg", "job"]) == 0, line
-        elif "=" in words[0]:
-            assert configure(words)
+    try:
+        for step in steps(text):
+            if isinstance(step, str):
+                exec(step, {})
+            elif step[0] == "python":
+                runpy.run_path(step[1], run_name="__main__")
+            elif step[0] == "torchrun":
+                words = ["-m", "launch", *shortened(step[step.index("launch") + 1 :])]
+                subprocess.run(
+                    [sys.executable, "-m", "torch.distributed.run", *ON_THIS_MACHINE.split(), *words], check=True
+                )
+            elif step[0] not in NOT_RUN:
+                words = shortened(step[1:])
+                alone = ["nprocs=1"] * (words != step[1:] and not any("nprocs=" in word for word in words))
+                assert (step[0], main(words + alone)) == ("fedstack", 0), step
+    finally:
+        for name in ("torchvision", "torchvision.datasets"):
+            sys.modules.pop(name, None)

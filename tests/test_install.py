@@ -8,10 +8,11 @@ import sys
 import venv
 from pathlib import Path
 
-import generate
+import nbformat
 import pytest
 import torch
 from conftest import Run
+from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 USERS_MODULE = """
@@ -71,19 +72,17 @@ def test_both_commands_run_the_preset(tmp_path, source):
 
 
 def follow_the_tutorial(home, folder):
-    """Word for word."""
+    """Its notebook has it word for word."""
     torchrun = home / "bin/torchrun"  # The borrowed torch has not installed its own.
     torchrun.write_text(f'#!/bin/sh\nexec {home}/bin/python -m torch.distributed.run "$@"\n')
     torchrun.chmod(0o755)
     folder.mkdir()
     environment = {**os.environ, "PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
-    environment["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # As under the notebook.
-    printed = ""
-    for kind, text in generate.tutorial_steps():
-        if kind == "python":
-            (folder / text.split()[1]).write_text(text)
-        elif kind == "sh":
-            printed += call("bash", "-ec", text, cwd=folder, env=environment)
+    environment |= {"IPYTHONDIR": str(folder / ".ipython"), "JUPYTER_RUNTIME_DIR": str(folder / ".jupyter")}
+    notebook = nbformat.read(ROOT / "examples/tutorial.ipynb", 4)
+    NotebookClient(notebook).execute(cwd=str(folder), env=environment)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert printed.endswith("the same bits\n")
     assert "Normalised" in (folder / "figures/paper/table.md").read_text()
     shown, found = (

@@ -2,3 +2,4 @@
 name: custom
 _target_: ???
 fraction: 0.2
+outsiders: false

@@ -1,6 +1,7 @@
 # CIFAR-100, from a folder or downloaded
 name: cifar100
 path: null
+resplit: null
 val_fraction: 0.0
 server_fraction: 0.0
 seed: 0

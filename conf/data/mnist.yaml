@@ -1,6 +1,7 @@
 # MNIST, from a folder or downloaded
 name: mnist
 path: null
+resplit: null
 val_fraction: 0.0
 server_fraction: 0.0
 seed: 0

@@ -3,6 +3,7 @@ name: synthetic
 alpha: 1.0
 beta: 1.0
 iid: false
+labels: argmax
 clients: 30
 test_fraction: 0.1
 val_fraction: 0.0

@@ -2,14 +2,15 @@
 settings:
   experiment: fedprox_synthetic
 
+# The authors' non-IID files look as if their labels were drawn from the softmax.
 axes:
   setting:
     - {data.iid: true, system.stragglers: 0}
-    - {data.alpha: 0, data.beta: 0, system.stragglers: 0}
-    - {data.alpha: 0.5, data.beta: 0.5, system.stragglers: 0}
-    - {data.alpha: 1, data.beta: 1, system.stragglers: 0}
-    - {data.alpha: 1, data.beta: 1, system.stragglers: 0.5}
-    - {data.alpha: 1, data.beta: 1, system.stragglers: 0.9}
+    - {data.labels: softmax, data.alpha: 0, data.beta: 0, system.stragglers: 0}
+    - {data.labels: softmax, data.alpha: 0.5, data.beta: 0.5, system.stragglers: 0}
+    - {data.labels: softmax, data.alpha: 1, data.beta: 1, system.stragglers: 0}
+    - {data.labels: softmax, data.alpha: 1, data.beta: 1, system.stragglers: 0.5}
+    - {data.labels: softmax, data.alpha: 1, data.beta: 1, system.stragglers: 0.9}
   seed: [0, 1, 2]
 
 methods:
@@ -20,6 +21,7 @@ methods:
 report:
   metric: test/accuracy
   last: 50
+  columns: [data.iid, data.alpha, system.stragglers]
   width: 470
 
 published:

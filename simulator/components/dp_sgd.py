@@ -34,9 +34,10 @@ class DpSgd(Privacy):
 
     def gradient(self, step: Any) -> dict[str, Tensor]:
         """The gradient hook, for Poisson batches, with each client's q * n in its memory."""
+        generators = step.generators() if self.noise_multiplier else ()  # First, since they rule out a record.
         total = step.sum_over_samples(lambda norms: self.clip / norms.clamp(min=self.clip))
         noise = {name: np.zeros(w.shape, np.float32) for name, w in step.weights.items()}
-        for member, rng in enumerate(step.generators() if self.noise_multiplier else ()):
+        for member, rng in enumerate(generators):
             for stack in noise.values():
                 rng.standard_normal(dtype=np.float32, out=stack[member : member + 1])
         divisors, scale = step.memory[EXPECTED], self.noise_multiplier * self.clip

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,9 +15,15 @@ from simulator.errors import ConfigError
 
 OfBlock = Callable[[Tensor, slice], Tensor]
 """Takes a block [K, some coordinates] of the updates, and which coordinates those are."""
-Blocks = Callable[[OfBlock], Iterator[Tensor]]
-"""Gives a function's result for each block, in the order of the blocks."""
 Numbers = Tensor | np.ndarray | Sequence[float]
+
+
+class Blocks(Protocol):
+    def __call__(self, function: OfBlock) -> Iterator[Tensor]:
+        """The function's result for each block, in the order of the blocks."""
+
+    def changed(self, change: Callable[[Tensor], Tensor], is_kept: bool) -> "Blocks":
+        """Those that `change` makes of these. If they are kept, that is done once, and each rank holds its own."""
 
 
 class Updates:
@@ -69,7 +75,7 @@ class Updates:
         facts: tuple[np.ndarray, ...] = self.clients, self.sizes, self.steps
         if len(matrix) != len(self):
             facts = np.full(len(matrix), -1), matrix.numpy() @ self.sizes, matrix.numpy() @ self.steps
-        return self._changed(lambda block: (matrix @ block.double()).float(), *facts)
+        return self._changed(lambda block: (matrix @ block.double()).float(), *facts, is_kept=len(matrix) < len(self))
 
     def matrix(self) -> Tensor:
         """All of them [K, d], on every rank."""
@@ -81,7 +87,7 @@ class Updates:
 
         def of_block(block: Tensor, columns: slice) -> Tensor:
             with seeded(randomness.key(self._seed, "block", number, columns.start)):
-                found = function(block)
+                found = function(block.clone())  # It may be kept for other passes.
             if not isinstance(found, Tensor) or found.shape[-1:] != (columns.stop - columns.start,):
                 raise ConfigError(
                     f"updates.by_coordinate: for a block of shape {[len(self), columns.stop - columns.start]}, the "
@@ -97,7 +103,12 @@ class Updates:
 
     def std(self) -> Tensor:
         """Each coordinate's standard deviation [d], with divisor K - 1. It is 0 for one update."""
-        return self._joined(lambda block, _: block.double().std(0, correction=int(len(self) > 1)).float())
+
+        def of_block(block: Tensor, _: slice) -> Tensor:
+            rows = block.double()
+            return (rows.sub_(rows.mean(0)).square_().sum(0) / max(len(self) - 1, 1)).sqrt().float()
+
+        return self._joined(of_block)
 
     def weighted_sum(self, weights: Numbers) -> Tensor:
         """The sum [d] of each update times its weight [K]."""
@@ -112,7 +123,7 @@ class Updates:
     def norms(self, center: Numbers | None = None) -> Tensor:
         """Each one's length [K], or its distance from a `center` [d]."""
         point = _checked("norms", torch.zeros(self.width) if center is None else center, (self.width,))
-        return self._summed(lambda block, columns: (block - point[columns]).square_().sum(1)).sqrt()
+        return self._summed(lambda block, columns: _squares(block.double().sub_(point[columns]))).sqrt()
 
     def squared_distances(self) -> Tensor:
         """Between each two [K, K]."""
@@ -135,11 +146,15 @@ class Updates:
     def _summed(self, function: OfBlock) -> Tensor:
         return sum(self._blocks(function), torch.zeros((), dtype=torch.float64))
 
-    def _changed(self, change: Callable[[Tensor], Tensor], *facts: np.ndarray) -> "Updates":
+    def _changed(self, change: Callable[[Tensor], Tensor], *facts: np.ndarray, is_kept: bool = False) -> "Updates":
         other = copy.copy(self)
         other.clients, other.sizes, other.steps = facts
-        other._blocks = lambda function: self._blocks(lambda block, columns: function(change(block), columns))
+        other._blocks = self._blocks.changed(change, is_kept)
         return other
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return torch.from_numpy(np.einsum("kb,kb->k", rows.numpy(), rows.numpy()))
 
 
 def mean_of(rows: Tensor) -> Tensor:

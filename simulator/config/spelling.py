@@ -44,6 +44,7 @@ def misspelt(key: str) -> ConfigError:
     if same_ending := sorted(known for known in keys if known.split(".")[-1] == key.split(".")[-1].lower()):
         depth = min(known.count(".") for known in same_ending)
         likely = [known for known in same_ending if known.count(".") == depth]
+        likely.sort(key=lambda known: not known.startswith("local."))
         likely = difflib.get_close_matches(key, likely, 1, 0.9) or likely
         return ConfigError(f"{key}: unknown key. Did you mean {' or '.join(likely)}?")
     siblings = {known for known in keys if known.startswith(f"{key.partition('.')[0]}.")} if "." in key else set()

@@ -18,6 +18,7 @@ from simulator.errors import ConfigError, nearest
 from simulator.runs.yaml_files import checked_yaml
 
 SECTIONS = ("settings", "axes", "grid", "methods", "tune", "report", "published")
+SWITCHES = ("peak", "rounds")
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -79,10 +80,11 @@ def _published(section: Node | None, labels: list[str]) -> dict[str, Any]:
     """Its `figures` become a number for each label and condition. A method's only figure has an empty condition."""
     if not (entries := _entries(section, "published")) or section is None:
         return {}
-    if {"source", "figures"} - entries.keys() or entries.keys() - {"source", "figures", "peak"}:
-        raise _Fault(section, "published needs `source:` and `figures:`, and may have `peak:`")
-    if "peak" in entries and not isinstance(_plain(entries["peak"]), bool):
-        raise _Fault(entries["peak"], "peak must be true or false")
+    if {"source", "figures"} - entries.keys() or entries.keys() - {"source", "figures", *SWITCHES}:
+        raise _Fault(section, "published needs `source:` and `figures:`, and may have `peak:` or `rounds:`")
+    switches = {name: name in entries and _plain(entries[name]) for name in SWITCHES}
+    for name in (name for name, value in switches.items() if not isinstance(value, bool)):
+        raise _Fault(entries[name], f"{name} must be true or false")
     figures = {}
     for label, node in _entries(entries["figures"], "figures").items():
         if label not in labels:
@@ -91,11 +93,7 @@ def _published(section: Node | None, labels: list[str]) -> dict[str, Any]:
             if type(value := _plain(figure)) not in (int, float) or not math.isfinite(value):
                 raise _Fault(figure, f"the published figure of {label} must be a number")
             figures[label, condition] = value
-    return {
-        "source": _text(entries["source"]),
-        "figures": figures,
-        "peak": "peak" in entries and _plain(entries["peak"]),
-    }
+    return {"source": _text(entries["source"]), "figures": figures, **switches}
 
 
 def _method(label: str, node: Node, shared: list[Axis]) -> Method:

@@ -20,6 +20,8 @@ from simulator.data.scaling import Scaling
 from simulator.errors import ConfigError
 
 PadsTo = Literal["largest", "bucket", "longest"]
+BY_CLIENT = "clients"
+"""In a saved scaling."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class FederatedData:
     padding: int | None = None
     tree_scaling: dict[str, Scaling] = field(default_factory=dict)
     """If `x` is a tree, it takes the place of `scaling`, by each tensor's name."""
+    client_scaling: Scaling | None = None
+    """If each client has its own, it takes the place of `scaling`, with a leading axis of clients."""
+    scaled_as: np.ndarray | None = None
+    """Then each training sample's client [N]."""
     pads_to: PadsTo = "largest"
     """How far a batch is padded: to the data's largest sample, to a bucket of its own longest, or to just that."""
     is_joined: bool = False
@@ -182,6 +188,22 @@ class FederatedData:
         """With only some of `rows`, by a mask."""
         return replace(self, rows=self.rows[kept], offsets=np.append(0, np.cumsum(kept))[self.offsets])
 
+    def with_more_clients(self, rows: list[np.ndarray]) -> "FederatedData":
+        """Each of them gets copies of some training rows, and no held-out data."""
+        if not rows:
+            return self
+        order, own = np.concatenate([np.arange(len(self.y)), *rows]), vars(self)
+        by_row = ("x", "y", "target", "index", "time", "weights", "scaled_as")
+        numbers = np.arange(len(rows))
+        names = self.names.max() + 1 + numbers if self.names.dtype.kind in "iuf" else [f"outsider {k}" for k in numbers]
+        return replace(
+            self,
+            **{name: own[name][order] for name in by_row if own[name] is not None},
+            rows=np.append(self.rows, np.arange(len(self.y), len(order))),
+            offsets=np.append(self.offsets, self.offsets[-1] + np.cumsum(list(map(len, rows)))),
+            names=np.append(self.names, names),
+        )
+
     def numbers_of(self, ids: Sequence[object], key: str) -> np.ndarray:
         """Of the clients that a setting names."""
         return numbers_among(self.names, ids, key)
@@ -217,6 +239,9 @@ class FederatedData:
         saved = {start + key: a.tolist() for start, part in parts.items() if part for key, a in part._asdict().items()}
         for key in Scaling._fields if tree else ():
             saved[key] = {name: getattr(own, key).tolist() for name, own in tree.items()}
+        if self.client_scaling:
+            both = zip(self.names.tolist(), *(each.tolist() for each in self.client_scaling), strict=False)
+            saved[BY_CLIENT] = {str(name): {"shift": shift, "divisor": divisor} for name, shift, divisor in both}
         return saved or None
 
     def with_scaling(self, saved: dict[str, Any] | None, source: str) -> "FederatedData":

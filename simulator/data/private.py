@@ -34,7 +34,7 @@ def without_clients_facts(
         notes.ask(f"under privacy, the vocabulary can't come from the clients' texts. Name a data.tokenizer. {ELSE}")
     if table and is_new:
         data, source = _with_servers_categories(data, source, table, notes)
-    if not (reader.normalize and has_own_scaling):
+    if isinstance(reader.normalize, tuple) or not (reader.normalize and has_own_scaling):
         return data
     if len(data.server_rows):
         return scaled(data, source, data.server_rows, normalize=True)

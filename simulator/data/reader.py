@@ -14,6 +14,7 @@ from simulator.data.augment.augmentation import Augmentation, Steps, listed
 from simulator.data.checks.spellings import look_alikes, shown
 from simulator.data.files.decoding import plain_name
 from simulator.data.samples import NEW_RUN as NEW_RUN, Purpose as Purpose, Source
+from simulator.data.scaling import Normalize
 from simulator.errors import require
 from simulator.notes import Notes, typed
 
@@ -26,7 +27,7 @@ Names = tuple[str, ...] | str | None
 class Reader(Choice, ABC):
     val_fraction: Fraction
     seed: Whole
-    normalize: bool
+    normalize: Normalize
     augment: Steps
     crop_padding: Whole
     crop_area: Annotated[float, Range(above=0, most=1)]

@@ -111,6 +111,8 @@ class Source:
     """The label that stands for none. Until the samples are split, it counts among the classes."""
     purpose: Purpose = NEW_RUN
     """What it was read for."""
+    cuts_each_client: bool = False
+    """Whether `test_fraction` is cut after the partition, from each client."""
 
     def class_labels(self) -> np.ndarray:
         if self.labels is not None:

@@ -16,9 +16,9 @@ from simulator.data.partitions.file import FromFile
 from simulator.data.partitions.partition import Counted, Natural, PartitionChoice, rows_by_label, shuffled_by
 from simulator.data.reader import Reader
 from simulator.data.samples import Samples, Source, numbers_among
-from simulator.data.scaling import scaling_of
+from simulator.data.scaling import Normalize, given_scaling, scaling_by_client, scaling_of
 from simulator.data.tables.columns import Columns
-from simulator.errors import ConfigError
+from simulator.errors import ConfigError, require
 from simulator.notes import Notes, some
 from simulator.randomness import generator
 
@@ -65,7 +65,7 @@ def federate(
         layout, partition = _listed(splits, partition, rng, notes)
     else:
         cut = is_held_out
-        if fraction := fractions.pop("test"):
+        if not source.cuts_each_client and (fraction := fractions.pop("test")):
             clients = first.y if first.client is None else np.unique(first.client, return_inverse=True)[1]
             cut = cut | _cut(clients, first.y, first.group, fraction, reader.seed, "test")
         if cut.any():
@@ -126,13 +126,40 @@ def federate(
     return scaled(data, source, data.seen_rows, reader.normalize)
 
 
-def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: bool) -> FederatedData:
+def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: Normalize) -> FederatedData:
     """With the scaling that these training rows give."""
+    if isinstance(normalize, tuple):
+        is_array = source.numeric is None and not isinstance(data.x, Tree)
+        require(
+            is_array, "data.normalize", "[...]", "true or false, unless a sample is one array. A table has data.scaling"
+        )
+        return replace(data, scaling=given_scaling(data.x, normalize))  # type: ignore[arg-type]
     if source.task == "regression" and isinstance(data.target, np.ndarray):
-        data = replace(data, target_scaling=scaling_of(data.target, rows, normalize))
+        data = replace(data, target_scaling=scaling_of(data.target, rows, bool(normalize)))
+    if normalize == "by_client":
+        return _scaled_by_client(data, source)
     if isinstance(data.x, Tree):
-        return replace(data, tree_scaling=Inputs.of(data.x).scalings(data.x, rows, normalize))
-    return replace(data, scaling=scaling_of(data.x, rows, normalize, source.numeric))
+        return replace(data, tree_scaling=Inputs.of(data.x).scalings(data.x, rows, bool(normalize)))
+    return replace(data, scaling=scaling_of(data.x, rows, bool(normalize), source.numeric))
+
+
+def _scaled_by_client(data: FederatedData, source: Source) -> FederatedData:
+    if isinstance(data.x, Tree) or (data.x.ndim != 2 and source.numeric is None):
+        raise ConfigError("data.normalize=by_client: is for a table's rows, or other samples of one axis")
+    owner = np.zeros(len(data.y), int)
+    owner[data.rows] = data.owners
+    has_rows = np.append(np.diff(data.offsets) > 0, False)  # The last stands for nobody.
+    if (
+        len(data.server_rows)
+        or (owner[data.rows] != data.owners).any()
+        or not all(has_rows[split.owner].all() for split in data.held_out.values())
+    ):
+        raise ConfigError(
+            "data.normalize=by_client: each sample must belong to one client that has training rows, and some here "
+            "are the server's, several clients', or of a client without any. Say data.normalize=true"
+        )
+    scaling = scaling_by_client(data.x, np.split(data.rows, data.offsets[1:-1]), source.numeric)
+    return replace(data, client_scaling=scaling, scaled_as=owner)
 
 
 def _check_leaks(data: FederatedData, source: Source, reader: Reader, notes: Notes) -> None:

@@ -19,6 +19,7 @@ class LocalConfig:
     steps: int | None
     batch_size: int
     shuffle: bool
+    run_on: bool
     optimizer: Literal["sgd", "adam", "adamw"]
     lr: float
     momentum: float
@@ -38,6 +39,7 @@ class LocalConfig:
         for key in ("epochs", "batch_size", "accumulate"):
             check(key, getattr(self, key) >= 1, "at least 1")
         check("steps", self.steps is None or self.steps >= 1, "null or at least 1")
+        check("run_on", self.steps is not None or not self.run_on, "false unless local.steps is set")
         check("lr", self.lr >= 0, "at least 0")
         check("weight_decay", self.weight_decay >= 0, "at least 0")
         check("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
@@ -51,7 +53,7 @@ class LocalConfig:
     @classmethod
     def plain_sgd(cls, batch_size: int, lr: float, momentum: float) -> "LocalConfig":
         """One shuffled epoch, and nothing else."""
-        return cls(1, None, batch_size, True, "sgd", lr, momentum, False, False, 0.0, True, 0.0, None, 1, False)
+        return cls(1, None, batch_size, True, False, "sgd", lr, momentum, False, False, 0.0, True, 0.0, None, 1, False)
 
     @property
     def samples_a_step(self) -> int:

@@ -276,7 +276,9 @@ class Evaluator:
             if is_own:
                 self._keep_outputs(scored, split, rows)
                 prefix = "personal/pooled_" if split == "test" else f"personal/{split}_pooled_"
-                pooled |= {prefix + name: value for name, value in self._summary.further(scored, split, rows).items()}
+                usual = {name: own for name, own in self._summary.usual(scored).items() if name == fed.task.headline}
+                scores = usual | self._summary.further(scored, split, rows)
+                pooled |= {prefix + name: value for name, value in scores.items()}
                 by_client |= self._summary.by_client(scored, split, rows)
             else:
                 with_other[split] = _Part(scored, rows)

@@ -64,7 +64,9 @@ class Probe:
             head = train(fed.group, pool, lambda x: backbone(fed.trainer.module, x))
         else:
             # Fixed features are computed once, and the layer is then too small to be worth sharing.
-            fixed = replace(data, x=features, y=data.y[labelled], scaling=None, keep_integers=False)
+            fixed = replace(
+                data, x=features, y=data.y[labelled], scaling=None, client_scaling=None, keep_integers=False
+            )
             pool = Pool(Loader(replace(fixed, augmentation=Augmentation()), fed.device), np.arange(len(features)))
             head = fed.group.together(lambda: {} if fed.group.rank else train(Group(), pool, lambda x: x))[0]
         metrics = {}

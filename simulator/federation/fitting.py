@@ -40,9 +40,13 @@ class Fitting(Members):
             )
         require(None in (epochs, steps), "pack.fit: steps", steps, "given without epochs")
         key = self._key + self._draws if draw is None else randomness.key(self._key, draw)
+        lasting = randomness.key(self.resources.seed, f"running batches {draw or self._draws}", self.info.exchanges)
         self._draws += draw is None  # Another fit draws other batches.
         planner = planner.with_epochs(epochs, steps)
-        return (planner.poisson_plan if poisson else planner.plan)(self.cohort, key % 2**64)
+        if poisson:
+            require(not planner.local.run_on, "local.run_on", "true", "false where samples join steps by chance")
+            return planner.poisson_plan(self.cohort, key % 2**64)
+        return planner.plan(self.cohort, key % 2**64, max(self.info.number - 1, 0), lasting % 2**64)
 
     def _planner(self, rows: Sequence[Any] | None, labels: Sequence[Any] | None) -> Planner:
         """For the `rows` and `labels` of a fit."""

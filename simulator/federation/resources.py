@@ -71,3 +71,5 @@ class RoundInfo(NamedTuple):
     """The buffers that have never changed, so that nobody sends them."""
     is_first_exchange: bool = False
     """Of its cohort, which has no global weights yet."""
+    exchanges: int = 0
+    """How many the round has begun."""

@@ -135,6 +135,7 @@ class Rounds(Resources):
         silent = len(stats.askings[-1].silent) if stats.askings else 0
         reducer = UpdateReducer(self, self.round, self.pipeline, clients[:, 0], sizes.sum(1), stats.workload, silent)
         info = self.info._replace(meter=self._meter, constant=self.constant, is_first_exchange=done == [])
+        info = info._replace(exchanges=sum(stats.calls.values()))
         with self.stopwatch.phase("aggregate"):
             combined, packs = Exchange(self, info, turns, weights, key, reducer, **how).run(work, self.packer)
             stats.add(packs, clients.ravel(), sizes.ravel())

@@ -1,7 +1,9 @@
 """A cohort's updates, for a component that needs them all. Each rank keeps its own clients', off the device."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -37,19 +39,39 @@ class UpdateStore:
         """All ranks' places in ascending order, and in that order their steps and blocks. Every rank calls it."""
         places, steps = np.concatenate(self._group.gather(np.array([self._places, self._steps], int)), 1)
         order = np.argsort(places)
-        return places[order], steps[order], functools.partial(self._each_block, width, torch.from_numpy(order))
+        return places[order], steps[order], _Blocks(self._group, width, functools.partial(self._meeting, order))
 
-    def _each_block(self, width: int, order: Tensor, function: OfBlock) -> Iterator[Tensor]:
-        group = self._group
+    def _meeting(self, order: np.ndarray, starts: range) -> Tensor:
+        """This rank's block, of those that begin at `starts`."""
+        parcels = self._group.swap([[rows[:, at : at + BLOCK] for rows in self._rows.values()] for at in starts])
+        arrived = [rows for parcel in parcels for rows in parcel]
+        block, places = np.empty((len(order), arrived[0].shape[1]), np.float32), np.argsort(order)
+        for rows, end in zip(arrived, itertools.accumulate(map(len, arrived)), strict=True):
+            block[places[end - len(rows) : end]] = rows
+        return torch.from_numpy(block)
 
-        def result(parcels: list[list[np.ndarray]], start: int) -> np.ndarray | None:
-            if start >= width:
+
+@dataclass(frozen=True)
+class _Blocks:
+    group: Group
+    width: int
+    own_block: Callable[[range], Tensor]
+
+    def __call__(self, function: OfBlock) -> Iterator[Tensor]:
+        group = self.group
+
+        def result(block: Tensor, start: int) -> np.ndarray | None:
+            if start >= self.width:
                 return None
-            block = torch.from_numpy(np.concatenate([rows for parcel in parcels for rows in parcel]))[order]
-            return function(block, slice(start, min(start + BLOCK, width))).detach().contiguous().numpy()
+            return function(block, slice(start, min(start + BLOCK, self.width))).detach().contiguous().numpy()
 
-        for first in range(0, width, BLOCK * group.size):
+        for first in range(0, self.width, BLOCK * group.size):
             starts = range(first, first + BLOCK * group.size, BLOCK)
-            parcels = group.swap([[rows[:, at : at + BLOCK] for rows in self._rows.values()] for at in starts])
-            results = group.together(functools.partial(result, parcels, starts[group.rank]))
+            results = group.together(functools.partial(result, self.own_block(starts), starts[group.rank]))
             yield from (torch.from_numpy(each) for each in results if each is not None)
+
+    def changed(self, change: Callable[[Tensor], Tensor], is_kept: bool) -> Blocks:
+        def own_block(starts: range) -> Tensor:
+            return change(self.own_block(starts))
+
+        return replace(self, own_block=functools.cache(own_block) if is_kept else own_block)

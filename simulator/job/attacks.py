@@ -72,5 +72,5 @@ def _white(data: FederatedData, device: torch.device) -> torch.Tensor:
         return torch.ones((), device=device)
     known = np.asarray(data.x[data.rows[:SAMPLED]]) if isinstance(data.x, Lazy) else data.x
     sample = np.full((1, *known.shape[1:]), np.fmax.reduce(known, None), known.dtype)
-    alone = replace(data, x=sample, y=data.y[:1], target=None)
+    alone = replace(data, x=sample, y=data.y[:1], target=None, scaled_as=np.zeros(1, int))
     return next(Loader(alone, device).chunks(np.zeros(1, int), 1))[0][0]

@@ -69,7 +69,7 @@ def check_watchers(config: Config, data: FederatedData, notes: Notes) -> None:
         config.probe.augmentation(data)
     if metric := config.early_stop.metric:
         require(config.eval.every, "eval.every", 0, "at least 1 with early_stop.metric")
-        if "val" not in data.held_out and not metric.startswith("train/"):
+        if "val" not in data.held_out and metric.startswith(("val/", "personal/val_")):
             raise ConfigError(f"early_stop.metric={metric}: there is no validation data. Set data.val_fraction")
 
 

@@ -90,7 +90,7 @@ def build_population(config: Config, source: Source, notes: Notes, previous: Pre
     if previous and previous.trained:
         data = reuse.for_scoring(config, source, previous, notes)
     else:
-        data = split(config, source, notes, trained)
+        data = config.attack.joining(split(config, source, notes, trained), config.seed)
     settle(notes, previous)
     data = config.task.fitted_data(with_final_classes(config, data, source, notes))
     data = replace(data, weights=_weights(config.task, data))

@@ -242,7 +242,7 @@ class _Training:
         config, fed = self._config, self._fed
         advice = round_advice(config, self._job.population.has_clients)
         for number in numbers:
-            if config.early_stop.has_stopped(self._standing):
+            if config.early_stop.has_stopped(self._standing, self._metrics):
                 break
             ends_stage = self._runner.staging.is_due(number)
             scored = ends_stage or number == config.rounds or (config.eval.every and number % config.eval.every == 0)

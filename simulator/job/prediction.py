@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from simulator.config.config import Config
 from simulator.data.description import Description
-from simulator.data.federated import FederatedData
+from simulator.data.federated import BY_CLIENT, FederatedData
 from simulator.data.files.decoding import read_text
 from simulator.data.inputs import Inputs, Leaf
 from simulator.data.sources.chat_forms import conversation_of
@@ -29,7 +29,7 @@ from simulator.job.prepare import trained_of
 from simulator.job.resume import PreviousRun, continued_identity
 from simulator.models import building
 from simulator.models.weight_files import read_weights
-from simulator.notes import Notes
+from simulator.notes import Notes, some
 from simulator.runs import folder
 from simulator.runs.personal import file_of
 
@@ -59,6 +59,13 @@ def predict(config: Config, run: PreviousRun, rows: Any, client: object, notes: 
     config = replace(config, model=config.model.located("cpu").for_task(task.takes))
     if isinstance(reader := reader_of(config), Dialogues):
         return _answers(config, reader, run, description, rows, client, notes)
+    if by_client := (description.scaling or {}).get(BY_CLIENT):
+        if client is None or str(client) not in by_client:
+            raise ConfigError(
+                f"{run.path}: has a scaling for each client. Name one of {some(list(by_client))}, as in --client ID"
+            )
+        description = replace(description, scaling=(description.scaling or {}) | by_client[str(client)])
+        client = client if (run.path / folder.PERSONAL).exists() else None
     x, names, last = features_of(rows, reader, description.encoding, description.sample, notes)
     data = _as_data(x, description)
     module = model_to_predict(config, data, run)

@@ -7,7 +7,7 @@ import numpy as np
 from simulator.config.config import Config
 from simulator.data.checks.copies import among_trained, trained_keys, without_trained
 from simulator.data.description import Description, places_among, with_classes
-from simulator.data.federated import FederatedData, Split
+from simulator.data.federated import BY_CLIENT, FederatedData, Split
 from simulator.data.partitions.partition import Iid, Natural
 from simulator.data.samples import Source
 from simulator.data.splitting import federate
@@ -50,6 +50,10 @@ def for_first_weights(
     data, description = without_trained(data, trained.all_keys, notes), trained.description
     shift = (description.scaling or {}).get("shift", 0)
     is_standardised = isinstance(shift, dict) or np.ndim(shift) > 0
+    if BY_CLIENT in (description.scaling or {}) and not data.client_scaling:
+        notes.warn(f"{config.init_weights} was trained with data.normalize=by_client, and this run scales otherwise")
+    if data.client_scaling:
+        return data, False
     if not is_standardised and (config.rounds or not config.data.normalize):
         return data, False
     if is_standardised and not is_like(data, description):
@@ -69,6 +73,11 @@ def for_scoring(config: Config, source: Source, previous: PreviousRun, notes: No
     trained, reader = previous.trained, replace(config.data, val_fraction=0.0, server_fraction=0.0)
     assert trained is not None
     assert previous.checkpoint is not None
+    if reader.normalize == "by_client":
+        raise ConfigError(
+            f"the data is not that of {previous.path}, whose clients each standardise by their own rows. "
+            "For other rows, use fedstack predict with --client"
+        )
     needs_clients = config.algorithm.build().is_personal or bool(config.eval.finetune.epochs)
     train, test = source.splits["train"], source.splits.get("test", source.splits["train"])
     if needs_clients:

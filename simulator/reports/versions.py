@@ -11,7 +11,7 @@ from simulator.reports.reading import Run
 CODE, STATE, DATA, WEIGHTS, RELEASE = "code", "state", "data_hash", "first_weights", "release"
 KEYS = (CODE, STATE, DATA, WEIGHTS, RELEASE)
 # These make their samples from `data.seed`.
-GENERATED = ("synthetic", "shapes", "rendered_text", "custom")
+GENERATED = ("synthetic", "pfedme_synthetic", "shapes", "rendered_text", "custom")
 
 
 def described_alike(runs: Sequence[Run]) -> list[Run]:

@@ -1,9 +1,9 @@
-"""Stopping when a validation score has stopped improving."""
+"""Stopping when a validation score has stopped improving, or when any score has reached a target."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from simulator.choices import Count, NotNegative
+from simulator.choices import Count, NotNegative, Reasons
 from simulator.errors import ConfigError, nearest, require
 from simulator.tasks.task import lower_is_better
 
@@ -29,12 +29,14 @@ class EarlyStopState:
 @dataclass(frozen=True)
 class EarlyStop:
     metric: str | None
+    target: float | None
+    """With one, no round is chosen: the run ends when it gets there, with its last model."""
     patience: Count
     mode: Literal["auto", "min", "max"]
     min_delta: NotNegative
 
     def __post_init__(self) -> None:
-        sound = self.metric is None or self.metric.startswith(ALLOWED)
+        sound = self.metric is None or self.target is not None or self.metric.startswith(ALLOWED)
         require(sound, "early_stop.metric", self.metric, "one such as val/loss, and never a score on test data")
 
     def judged(self, standing: EarlyStopState | None, metrics: dict[str, Any]) -> EarlyStopState | None:
@@ -42,10 +44,9 @@ class EarlyStop:
         if self.metric is None:
             return None
         self.check_among(metrics)
-        if (value := metrics[self.metric]) is None:
+        if (value := metrics[self.metric]) is None or self.target is not None:
             return standing
-        sign = -1 if self.mode == "min" or (self.mode == "auto" and lower_is_better(self.metric)) else 1
-        if standing is None or sign * (value - standing.best[self.metric]) > self.min_delta:
+        if standing is None or self._sign * (value - standing.best[self.metric]) > self.min_delta:
             return EarlyStopState(metrics, 0)
         return EarlyStopState(standing.best, standing.waited + 1)
 
@@ -54,5 +55,14 @@ class EarlyStop:
             hint = nearest(self.metric, [name for name in metrics if name.startswith(ALLOWED)])
             raise ConfigError(f"early_stop.metric={self.metric}: this run has no such metric. {hint}").by_all()
 
-    def has_stopped(self, standing: EarlyStopState | None) -> bool:
+    @property
+    def _sign(self) -> int:
+        return -1 if self.mode == "min" or (self.mode == "auto" and lower_is_better(str(self.metric))) else 1
+
+    def without_effect(self, run: Any) -> Reasons:
+        return {"early_stop.patience early_stop.min_delta": self.target is not None and "early_stop.target is set"}
+
+    def has_stopped(self, standing: EarlyStopState | None, latest: dict[str, Any]) -> bool:
+        if self.target is not None and (value := latest.get(str(self.metric))) is not None:
+            return bool(self._sign * (value - self.target) >= 0)
         return standing is not None and standing.waited >= self.patience

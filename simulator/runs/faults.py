@@ -1,4 +1,4 @@
-"""Runs that an earlier release trained wrongly, or may have, as far as their folders tell. docs/runs.md lists them."""
+"""Runs that an earlier release trained wrongly, or may have, as far as their folders tell. CHANGELOG.md lists them."""
 
 import contextlib
 import csv

@@ -1,6 +1,5 @@
 """Classes: one of many by cross-entropy, and one of two or several labels at once by binary cross-entropy."""
 
-from simulator.data.labels import NO_LABEL
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from simulator.choices import derived, option
 from simulator.data.federated import FederatedData
+from simulator.data.labels import NO_LABEL
 from simulator.data.tensors import Tensors
 from simulator.errors import ConfigError, require
 from simulator.models.outputs import first_of, widened

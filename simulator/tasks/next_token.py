@@ -107,7 +107,7 @@ class NextToken(ByToken):
     takes = "next_token"
 
     def fitted_data(self, data: FederatedData) -> FederatedData:
-        if data.augmentation.names or data.scaling:
+        if data.augmentation.names or data.scaling or data.client_scaling:
             raise ConfigError("task=next_token: token ids take neither data.augment nor data.normalize")
         return replace(data, keep_integers=True)
 

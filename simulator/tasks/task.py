@@ -100,7 +100,9 @@ class TaskChoice(Choice, ABC):
         """Put any tensors that it holds on a rank's device."""
 
     def advice_for(self, data: FederatedData) -> str:
-        is_standardised = bool(data.tree_scaling) or (data.scaling is not None and data.scaling.shift.ndim > 0)
+        is_standardised = bool(data.tree_scaling or data.client_scaling) or (
+            data.scaling is not None and data.scaling.shift.ndim > 0
+        )
         return "" if is_standardised or data.keep_integers else ", or data.normalize=true"
 
     def logits(self, output: Any) -> Tensor:

@@ -148,10 +148,34 @@ def test_a_faulty_published_figure_is_refused_before_any_run(tmp_path, capsys, o
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("name", ["fedprox", "fedpac", "niid_bench", "moon"])
+@pytest.mark.parametrize("name", ["fedprox", "fedpac", "niid_bench", "moon", "bucketing"])
 def test_each_published_figure_is_for_one_setting_of_its_study(name):
     configs = configure(["study", name], sweep=True).values()
     runs = [SimpleNamespace(settings=dict(flattened(to_dict(config)))) for config in configs if config.seed == 0]
     for label, condition in read_study(name).published["figures"]:
         own = [run for run in runs if run.settings["label"] == label]
         assert sum(all(each.holds(run) for each in conditions_in(condition)) for run in own) == 1, (label, condition)
+
+
+def test_published_rounds_are_those_of_the_grids_best_setting(tmp_path):
+    text = """
+settings: {rounds: 30, partition.clients: 4, early_stop: {metric: test/accuracy, target: 0.8}}
+methods: {Plain: {grid: {local.lr: [0.0001, 0.1, 0.3, 1e30]}}, Slow: {local.lr: 0.0001}}
+published: {source: a table, rounds: true, figures: {Plain: 9, Slow: 5}}
+"""
+    (file := tmp_path / "paper.yaml").write_text(text)
+    assert main(["study", str(file), "device=cpu", "nprocs=1", f"run_dir={tmp_path}"]) == 0
+    slower, faster = (len(Run(tmp_path / f"runs/Plain/local.lr={lr}").metrics) for lr in (0.1, 0.3))
+    _, plain, slow, _ = (tmp_path / "published.txt").read_text().splitlines()
+    assert faster < slower < 30
+    assert plain.split()[:5] == ["Plain", "local.lr=0.3", "9", str(faster), f"{faster - 9:+}"]
+    assert slow.split() == ["Slow", "5", "never", "0"]
+
+
+def test_a_published_figure_may_name_its_score(tmp_path):
+    (file := tmp_path / "paper.yaml").write_text(
+        PUBLISHED.replace("PEAK", "false").replace("{partition=", "{test/loss partition=")
+    )
+    assert main(["study", str(file), "methods=Plain", "seed=0", "device=cpu", "nprocs=1", f"run_dir={tmp_path}"]) == 0
+    loss = Run(tmp_path / "runs/Plain/partition=iid,seed=0").summary["test/loss"]
+    assert (tmp_path / "published.txt").read_text().splitlines()[1].split()[3:5] == ["50", f"{loss:.3f}"]

@@ -119,7 +119,7 @@ def test_sweeps_use_hydras_syntax():
         ("local.learning_rate=1", "local.learning_rate: unknown key"),
         ("local.momentun=0.9", "Did you mean local.momentum?"),
         ("locl.epochs=2", "Did you mean local.epochs?"),
-        ("lr=0.1", "Did you mean local.lr or probe.lr or server.lr?"),
+        ("lr=0.1", "Did you mean local.lr or forget.lr or probe.lr or server.lr?"),
         ("algorithm=fedprx", "algorithm=fedprx: unknown algorithm. Did you mean fedprox?"),
         ("+experiment=fedporx", "Did you mean fedprox?"),
         (

@@ -16,6 +16,7 @@ import pytest
 import torch
 from conftest import clients_of, config_of, custom
 from hypothesis import given, strategies as st
+from made_up import idx
 from sklearn.datasets import load_digits
 
 from simulator.data.sources import cifar, mnist
@@ -31,10 +32,6 @@ LABELS = np.arange(12, dtype=np.uint8) % 10
 
 def read(overrides):
     return config_of(overrides).data.read().splits
-
-
-def idx(array):
-    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
 def write_mnist(folder, zipped=True):

@@ -80,7 +80,7 @@ def test_pfllibs_folder_is_named_and_the_manual_converts_it(tmp_path, monkeypatc
     for path in (".", "train/0.npz"):
         with pytest.raises(ConfigError, match="In PFLlib's form"):
             data_of("data=npz", f"data.path={path}")
-    manual = (Path(__file__).parents[2] / "docs/your-data.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
     exec(re.search(r"PFLlib's folders.*?```python(.*?)```", manual, re.DOTALL)[1], {"numpy": np, "Path": Path})
     assert np.diff(data_of("data=npz", "data.path=all.npz")[0].offsets).tolist() == [4, 5]
 

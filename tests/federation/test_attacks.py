@@ -1,5 +1,7 @@
 """Attacks that look at the honest updates, and the backdoor."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 
 import simulator
 from simulator.components.attacks.alie import Alie, usual_z
+from simulator.components.attacks.mimic import Mimic
 from simulator.components.attacks.min_max import MinMax
 from simulator.engine.batches.batch import Batches
 from simulator.errors import ConfigError
@@ -206,3 +209,36 @@ def test_alie_hurts_the_median_on_skewed_data_and_mixing_helps(run):
         for more in ("attack.fraction=0", "attack.fraction=0.4", "attack.fraction=0.4 aggregator.mixing=8")
     )
     assert hurt + 0.1 < min(clean, mixed)
+
+
+def test_mimic_copies_an_outermost_client_and_keeps_to_it():
+    context = SimpleNamespace(state={}, rng=np.random.default_rng(0))
+    sent = Mimic(0.2).forge(updates_of([[0, 1], [-5, 1], [1, 1], [6, 1]]), None, context).tolist()
+    place = [[-5, 1], [6, 1]].index(sent) * 2 + 1
+    later = [[9, 9], [1, 2], [-9, -9], [3, 4]]
+    assert Mimic(0.2).forge(updates_of(later), None, context).tolist() == later[place]
+    assert Mimic(0.2).forge(updates_of([[7, 7]]), None, context).tolist() == [7, 7]
+
+
+def test_outsiders_leave_the_honest_clients_their_data_and_labels():
+    common = "partition=shards partition.clients=8 "
+    honest = prepare(config_of(common)).data
+    job = prepare(config_of(common + "attack=label_flip attack.outsiders=true"))
+    data, size = job.data, len(honest.rows)
+    assert (job.population.attackers.tolist(), data.names.tolist()) == ([8, 9], list(range(10)))
+    assert (data.offsets[:9].tolist(), np.diff(data.offsets)[8:].tolist()) == (honest.offsets.tolist(), [size // 8] * 2)
+    flipped = job.config.attack.poisoned(data, job.population.attackers)
+    assert (flipped.y[data.rows[:size]] == honest.y[honest.rows]).all()
+    assert len(set(flipped.y[data.rows[size:]])) == 10
+
+
+def test_outside_mimics_give_the_same_bits_on_two_ranks_and_after_a_resume(run, npz):
+    arrays = clients_of([9] * 8)
+    common = (
+        npz(**arrays | {"client": np.char.add("site ", arrays["client"].astype(str))}),
+        "pack_size=3 data.test_fraction=0.3",
+    )
+    common += ("attack=mimic attack.outsiders=true aggregator=centered_clipping aggregator.bucketing=2",)
+    whole, part = run(*common, "rounds=3"), run(*common, "rounds=1", nprocs=2)
+    assert "outsider 1" in (whole.path / "clients.csv").read_text()
+    assert run("resume=true rounds=3", folder=part.path, nprocs=2).outcome == whole.outcome

@@ -83,3 +83,11 @@ def test_each_client_composes_its_own_steps_on_any_ranks_and_after_a_resume(run,
 def test_what_would_void_the_bound_is_refused(npz, overrides, message):
     with pytest.raises(ConfigError, match=message):
         after(1, f"{npz(**clients_of([4, 4]))} {NOISELESS} {overrides}")
+
+
+@pytest.mark.parametrize(("clients", "more"), [(1, ""), (3, ""), (3, "precision=fp16 precision.loss_scale=8")])
+def test_stacks_of_single_samples_agree_with_the_serial_engine(npz, clients, more):
+    common = f"{npz(**clients_of([200] * clients, (1, 16, 16)))} model=tanh_cnn privacy=dp_sgd privacy.clip=0.5 {more}"
+    common += " data.public=true local.batch_size=90 local.steps=2 local.lr=1"
+    stacked, serial = (after(1, f"{common} engine={engine}")[1]["model"] for engine in ("stacked", "serial"))
+    torch.testing.assert_close(stacked, serial, atol=2e-3 if more else 1e-5, rtol=0)

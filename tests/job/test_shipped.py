@@ -14,7 +14,7 @@ from simulator.config import catalog
 from simulator.job.prepare import prepare
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-DOWNLOADS = "mnist", "fashion_mnist", "cifar10", "cifar100", "icdar"
+DOWNLOADS = "mnist", "fashion_mnist", "cifar10", "cifar100", "icdar", "heart"
 
 
 def needs_download(preset):
@@ -73,3 +73,24 @@ def test_a_preset_runs_without_a_warning(warnings_of, preset):
 )
 def test_a_study_or_an_example_runs_without_a_warning(warnings_of, commands):
     assert warnings_of(*commands) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("study", "shorter"),
+    [
+        ("flamby_heart", "local.steps=5"),
+        ("dp_sgd", "local.batch_size=40"),
+        ("bucketing", "model=linear"),
+        ("heterofl", "local.epochs=1"),
+        ("pfedme", "local.steps=2"),
+        ("pfllib", "partition.clients=4 model=mlp"),
+        ("mcmahan", "partition=iid local.lr=0.1 early_stop.target=0"),
+    ],
+)
+def test_a_reproduction_has_a_figure_for_each_published_one(made_up_downloads, tmp_path, study, shorter):
+    words = f"study {study} {shorter} seed=0 rounds=1 device=cpu nprocs=1 sweep.parallel=1 run_dir={tmp_path}"
+    assert main(words.split()) == 0
+    lines = (tmp_path / "published.txt").read_text().splitlines()
+    assert len(lines) > 5
+    assert [line for line in lines if ("not run" in line or "never" in line) and "shards" not in line] == []

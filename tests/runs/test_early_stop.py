@@ -70,3 +70,19 @@ class Tracker:
 def test_callbacks_get_no_loss_for_a_round_in_which_nobody_trains(run, npz):
     common = npz(**clients_of([2] + [1] * 30)), custom("Normed"), "clients_per_round=3 rounds=1"
     assert run(*common, f"callbacks.log._target_={__name__}.Tracker").metrics[0]["train/loss"] is None
+
+
+@pytest.mark.parametrize(("metric", "target", "sign"), [("test/accuracy", 0.6, 1), ("train/loss", 1.5, -1)])
+def test_a_target_ends_the_run_at_the_first_round_that_reaches_it(run, metric, target, sign):
+    common = "partition.clients=4 local.lr=0.1"
+    stopped = run(common, f"early_stop.metric={metric} early_stop.target={target}")
+    reached = [sign * (row[metric] - target) >= 0 for row in stopped.metrics]
+    assert reached == [False] * (len(reached) - 1) + [True] and len(reached) > 1
+    assert (stopped.summary["status"], "best" in stopped.summary) == ("stopped_early", False)
+    assert (outcome := stopped.outcome) == run(common, f"rounds={len(reached)}").outcome
+    assert run("resume=true rounds=200", folder=stopped.path).outcome == outcome
+
+
+def test_a_target_that_is_missed_chooses_no_round_by_the_test_data(run):
+    common = "partition.clients=4 local.lr=2 rounds=6"
+    assert run(common, "early_stop.metric=test/accuracy early_stop.target=1").outcome == run(common).outcome

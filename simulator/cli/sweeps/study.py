@@ -109,6 +109,7 @@ def _run(sweep: Sweep, study: Study, configs: dict[str, Config], out: Path | Non
     launcher.once(report)
     won = {_contest(study, jobs[name]) for name in wanted}
     has_lost = {name for name in ran if name not in wanted and _contest(study, jobs[name]) in won}
+    has_lost |= set(ran) if published and published.rounds else set()
     return int(any(name not in has_lost or not isinstance(error, Diverged) for name, error in failures.items()))
 
 

@@ -1,7 +1,7 @@
 """The public class of an attack, and what its choices have in common: who the attackers are."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -67,7 +67,7 @@ class Attack:
 class AttackChoice(Choice, Attack):
     """None."""
 
-    shared = ("fraction",)
+    shared = ("fraction", "outsiders")
     flips_labels: ClassVar[bool] = False
     """Whether it changes the data once, in `poisoned`."""
 
@@ -75,6 +75,10 @@ class AttackChoice(Choice, Attack):
     def falsifies(self) -> bool:
         """Whether the updates are changed after training."""
         return self.uses("alter") or self.uses("forge")
+
+    def joining(self, data: FederatedData, seed: int) -> FederatedData:
+        """The data with any attackers who are not among its clients yet."""
+        return data
 
     def attackers(self, data: FederatedData, seed: int) -> np.ndarray:
         return np.zeros(0, int)
@@ -86,10 +90,22 @@ class AttackChoice(Choice, Attack):
 @dataclass(frozen=True)
 class ActiveAttack(AttackChoice):
     fraction: Share
+    outsiders: bool = field(default=False, kw_only=True)
+    """Whether the attackers are further clients, so that the honest ones still hold all the data."""
+
+    def joining(self, data: FederatedData, seed: int) -> FederatedData:
+        if not self.outsiders:
+            return data
+        require(self.fraction <= 0.9, "attack.fraction", self.fraction, "at most 0.9 with attack.outsiders=true")
+        count, rng = round(self.fraction / (1 - self.fraction) * data.population), generator(seed, "outsiders")
+        size = max(len(data.seen_rows) // data.population, 1)
+        return data.with_more_clients([np.sort(rng.choice(data.seen_rows, size, False)) for _ in range(count)])
 
     def attackers(self, data: FederatedData, seed: int) -> np.ndarray:
         """A larger fraction adds to those of a smaller one."""
         count = round(self.fraction * data.population)
         expectation = f"0, or large enough for one of the {data.population} clients"
         require(count or not self.fraction, "attack.fraction", self.fraction, expectation)
+        if self.outsiders:
+            return np.arange(data.clients - count, data.clients)
         return data.among_seen(np.sort(generator(seed, "attackers").permutation(data.population)[:count]))

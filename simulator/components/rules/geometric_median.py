@@ -10,12 +10,12 @@ any number of samples.
 
 from typing import Annotated
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from simulator.choices import Range, option
 from simulator.components.rules.aggregator import Robust
+from simulator.components.rules.median import Median
 from simulator.components.updates import Updates
 from simulator.custom import Context
 
@@ -30,7 +30,7 @@ class GeometricMedian(Robust):
     smoothing: Annotated[float, Range(1e-30)]
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
-        median = updates.by_coordinate(lambda block: torch.from_numpy(np.median(block.double().numpy(), 0)).float())
+        median = Median().combine(updates, context)
         distances = updates.norms(median)
         if not (floor := self.smoothing * float(distances.median())):
             return median  # Half of the updates are this very point.

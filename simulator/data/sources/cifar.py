@@ -11,7 +11,7 @@ import numpy as np
 
 from simulator.choices import option
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
-from simulator.data.sources.download import PublicData
+from simulator.data.sources.download import PublicPictures
 from simulator.errors import ConfigError, refusing
 
 PIXELS = 3 * 32 * 32
@@ -51,7 +51,7 @@ RELEASES = {
 
 
 @option("data=cifar10,cifar100")
-class Cifar(PublicData):
+class Cifar(PublicPictures):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         release = RELEASES[self.name]
         with refusing(f"data.path={self.path}: can't be read", OSError, EOFError, tarfile.TarError, zlib.error):
@@ -60,7 +60,7 @@ class Cifar(PublicData):
         for split, names in release.batches.items():
             x, y = zip(*(_batch(release, *files[name]) for name in names), strict=True)
             splits[split] = Samples(np.concatenate(x), np.concatenate(y))
-        return Source(splits, release.classes)
+        return self.source_of(splits, release.classes)
 
     def _files(self, release: Release, names: list[str]) -> dict[str, tuple[Path, bytes]]:
         """Each batch's path and content."""

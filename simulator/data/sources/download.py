@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
+import numpy as np
+
+from simulator.choices import Range, Reasons
 from simulator.data.files.cache import cache_folder
 from simulator.data.reader import Reader
+from simulator.data.samples import Samples, Source
 from simulator.errors import ConfigError, refusing
 
 
@@ -32,3 +37,18 @@ class PublicData(Reader):
         with refusing(f"data={self.name}: can't download {url} into {cache}", OSError, ValueError, advice=advice):
             downloader = pooch.HTTPDownloader(progressbar=True, timeout=30)
             return Path(pooch.retrieve(url, f"md5:{md5}", name, cache, downloader=downloader))
+
+
+@dataclass(frozen=True)
+class PublicPictures(PublicData):
+    resplit: Annotated[float, Range(above=0, below=1)] | None
+    """If it is given, both splits are pooled, and this share of each client's samples is its test data."""
+
+    def source_of(self, splits: dict[str, Samples], classes: int) -> Source:
+        if self.resplit is None:
+            return Source(splits, classes)
+        x, y = (np.concatenate([getattr(own, name) for own in splits.values()]) for name in "xy")
+        return Source({"train": Samples(x, y)}, classes, self.resplit, cuts_each_client=True)
+
+    def without_effect(self, run: Any) -> Reasons:
+        return super().without_effect(run) | ({"data.seed": False} if self.resplit else {})

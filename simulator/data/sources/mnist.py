@@ -10,7 +10,7 @@ import numpy as np
 
 from simulator.choices import option
 from simulator.data.samples import NEW_RUN, Purpose, Samples, Source
-from simulator.data.sources.download import PublicData
+from simulator.data.sources.download import PublicPictures
 from simulator.errors import ConfigError, refusing
 
 FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
@@ -48,10 +48,10 @@ RELEASES = {
 
 
 @option("data=mnist,fashion_mnist")
-class Mnist(PublicData):
+class Mnist(PublicPictures):
     def read(self, purpose: Purpose = NEW_RUN) -> Source:
         files = [self._find(name) for name in FILES]
-        return Source({"train": _samples(*files[:2]), "test": _samples(*files[2:])}, classes=10)
+        return self.source_of({"train": _samples(*files[:2]), "test": _samples(*files[2:])}, classes=10)
 
     def _find(self, name: str) -> Path:
         release = RELEASES[self.name]

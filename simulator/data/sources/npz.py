@@ -26,7 +26,7 @@ ALIASES = {f"{stem}_train": stem for stem in ("x", "y", "client")} | {
 PFLLIB = (
     "In PFLlib's form, train/0.npz and so on each hold a pickled dictionary, and pickles can run code, so they are not "
     "read. If you trust them, load each with numpy.load(file, allow_pickle=True)['data'].item(), and save all in one "
-    "file as x, y, client, x_test, y_test and client_test. docs/your-data.md has the lines for that"
+    "file as x, y, client, x_test, y_test and client_test. docs/formats.md has the lines for that"
 )
 MOST_SAMPLES = 250_000_000
 MOST_BYTES = 2**31

@@ -43,7 +43,12 @@ class Columns(OwnData):
             is_pair = isinstance(pair, list) and [type(each) in (int, float) for each in pair] == [True, True]
             is_sound = is_pair and abs(pair[0]) < 1e38 and 1e-38 < pair[1] < 1e38
             require(is_sound, f"data.scaling.{name}", pair, "a mean and a standard deviation above 0, as in [50,10]")
-        require(self.normalize or not self.scaling, "data.normalize", "false", "true with data.scaling")
+        require(
+            self.normalize is True or not self.scaling,
+            "data.normalize",
+            str(self.normalize).lower(),
+            "true with data.scaling",
+        )
         require(self.window or self.horizon in (1, None), "data.horizon", self.horizon, "given with data.window")
         require(self.split_by or not self.window, "data.window", self.window, "given with data.split_by, the times")
         if self.split_by is not None:

@@ -56,6 +56,8 @@ class _Column:
     """That of a feature. Targets keep their own."""
     shift: Tensor | None = None
     factor: Tensor | None = None
+    owners: Tensor | None = None
+    """Each sample's client, if `shift` and `factor` have a row for each client."""
 
     def scale(self, scaling: Scaling | None) -> "_Column":
         if scaling is not None:
@@ -69,26 +71,27 @@ class _Column:
         if not isinstance(stored, Ragged):
             is_tensor = isinstance(stored, Tensor)
             values = stored.index_select(0, flat) if is_tensor else torch.from_numpy(np.asarray(stored[flat.numpy()]))  # type: ignore[union-attr]
-            return self._converted(values).view(*rows.shape, *values.shape[1:])
+            return self._converted(values, flat).view(*rows.shape, *values.shape[1:])
         part = stored[flat.numpy()]
         longest = zip(part.sizes.max(0, initial=0).tolist(), part.largest, strict=True)
         shape = [padded_size(*own, self.pads_to) if axis in part.axes else own[1] for axis, own in enumerate(longest)]
         are_labels = self.dtype is None and part.dtype.kind == "i"
-        values = self._converted(torch.from_numpy(part.padded(NO_LABEL if are_labels else 0, shape)))
+        values = self._converted(torch.from_numpy(part.padded(NO_LABEL if are_labels else 0, shape)), flat)
         if self.shift is not None:
             values *= to_device(part.real(shape), self.device)
         values = values.view(*rows.shape, *shape)
         return values if are_labels else Padded(values, to_device(part.sizes, self.device).view(*rows.shape, -1))
 
-    def _converted(self, values: Tensor) -> Tensor:
+    def _converted(self, values: Tensor, rows: Tensor) -> Tensor:
         if values.device != self.device:
             values = to_device(values, self.device)
         if self.dtype is not None and values.dtype != self.dtype:
             values = values.to(self.dtype)
+        own = None if self.owners is None else to_device(self.owners[rows], self.device)
         if self.shift is not None:
-            values -= self.shift
+            values -= self.shift if own is None else self.shift[own]
         if self.factor is not None:
-            values *= self.factor
+            values *= self.factor if own is None else self.factor[own]
         return values
 
 
@@ -118,12 +121,15 @@ class Loader:
         self._y = {path: self._column(own, None) for path, own in columns_of(y).items()}
         self._x = {}
         for path, own in columns_of(x).items():
-            scaling = data.tree_scaling.get(name_of(path), data.scaling)
+            scaling = data.tree_scaling.get(name_of(path), data.client_scaling or data.scaling)
             dtype = torch.int64 if data.keep_integers else torch.float32
             if isinstance(x, Tree):
                 kinds = {"b": torch.bool, "i": dtype} if not data.is_joined else {}
                 dtype = kinds.get(own.dtype.kind, torch.float32)
             self._x[path] = self._column(own, dtype).scale(scaling)
+        if data.client_scaling is not None:
+            owners = data.scaled_as if split == "train" else data.held_out[split].owner
+            self._x[()].owners = torch.tensor(owners, device=self._home)
         if data.scaling is not None:
             shift, divisor = (torch.from_numpy(each).to(device) for each in data.scaling)
             self.augmentation = self.augmentation.scaled(shift, divisor.reciprocal())

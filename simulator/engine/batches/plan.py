@@ -101,17 +101,22 @@ class Planner:
         """With neither, the `local.*` settings stay as they are."""
         if epochs is None and steps is None:
             return self
-        return replace(self, local=replace(self.local, epochs=epochs or 1, steps=steps))
+        run_on = self.local.run_on and steps is not None
+        return replace(self, local=replace(self.local, epochs=epochs or 1, steps=steps, run_on=run_on))
 
     def samples(self, cohort: Cohort, poisson: bool = False) -> np.ndarray:
         """How many each client trains on, over all its steps.
 
         Under Poisson sampling it is the expected number: DP-SGD's epsilon holds only if nothing tells of the real one.
+        Where batches run on across rounds, it is the mean over those.
         """
         (steps, epoch), width = self.step_counts(cohort), self.local.samples_a_step
         if poisson:
             return steps * np.minimum(self.data.sizes(cohort.clients), width)
-        epochs, rest = np.divmod(steps, np.maximum(-(-epoch // width), 1))
+        steps_an_epoch = np.maximum(-(-epoch // width), 1)
+        if self.local.run_on:
+            return steps * epoch // steps_an_epoch
+        epochs, rest = np.divmod(steps, steps_an_epoch)
         return epochs * epoch + rest * width
 
     def step_counts(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
@@ -133,29 +138,35 @@ class Planner:
         largest = np.diff(self.data.offsets).argmax(0, keepdims=True)
         return int(self.step_counts(Cohort.without_stragglers(largest))[0][0])
 
-    def plan(self, cohort: Cohort, key: int) -> Plan:
-        """`key` stands for the seed and the round. A client's batches don't depend on who is beside it."""
+    def plan(self, cohort: Cohort, key: int, rounds_done: int = 0, lasting_key: int = 0) -> Plan:
+        """`key` stands for the seed and the round. A client's batches don't depend on who is beside it.
+
+        Where they run on, a client has one series of epochs for the `lasting_key`, and each round has its part of it.
+        """
         steps, epoch = self.step_counts(cohort)
         width = self.local.samples_a_step
         sizes = self._sizes(cohort)
         steps_an_epoch = np.maximum(-(-epoch // width), 1)
-        epochs = -(-steps // steps_an_epoch)
+        first_epoch, skipped = np.divmod(rounds_done * (self.local.steps or 0) * self.local.run_on, steps_an_epoch)
+        epochs = -(-(skipped + steps) // steps_an_epoch)
         seeds = hashed(np.array([key], np.uint64), cohort.clients)
+        order_seeds = hashed(np.array([lasting_key], np.uint64), cohort.clients) if self.local.run_on else seeds
 
         # One pass over a client's samples for each of its epochs, laid end to end.
         passer, pass_number = _spread(epochs)
+        pass_number += first_epoch[passer]
         in_pass, place = _spread(sizes[passer])
         held = self.data.rows if self.chosen is None else np.concatenate(self.chosen)
         places = (self.data.offsets[cohort.clients] if self.chosen is None else _starts(sizes))[passer][in_pass] + place
         if self.local.shuffle:
             # The pass fills the high half of the sort key, and a random number the low half.
-            order = hashed(seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
+            order = hashed(order_seeds[passer][in_pass], (pass_number << 32)[in_pass] + place) >> np.uint64(32)
             places = places[np.argsort(order | (in_pass.astype(np.uint64) << np.uint64(32)), kind="stable")]
 
         member, step = _spread(steps)
         by_step = np.argsort(step, kind="stable")
         member, step = member[by_step], step[by_step]
-        epochs_done, step_in_epoch = np.divmod(step, steps_an_epoch[member])
+        epochs_done, step_in_epoch = np.divmod(skipped[member] + step, steps_an_epoch[member])
         first = _starts(epochs * sizes)[member] + epochs_done * sizes[member] + step_in_epoch * width
         count = np.minimum(width, epoch[member] - step_in_epoch * width)
         labels = None if self.labels is None else np.concatenate(self.labels)[places]

@@ -14,6 +14,7 @@ from simulator.engine.batches.batch import Batch
 from simulator.engine.stacked.fronts import Fronts, Traced
 from simulator.engine.stacked.tracing import Tracer
 from simulator.engine.step.gradients import Gradient, Gradients
+from simulator.engine.step.hook import Passes
 from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Weights
 from simulator.kernels.rewrites import with_convolutions
@@ -46,6 +47,8 @@ class ClientRecord:
 
 class RecordedPasses:
     """For one loss. It keeps a record for each shape of the batch's tensors."""
+
+    stacks = True
 
     def __init__(self, tracer: Tracer, fronts: Fronts | None = None) -> None:
         """With `fronts`, a batch's features must be those of its rows."""
@@ -155,6 +158,21 @@ class RecordedPasses:
         terms = {name: _terms(gradient, producers) for name, gradient in zip(names, gradients, strict=True)}
         values = [value for own in terms.values() for term in own for value in term[:2]]
         return ClientRecord(graph.giving([*forward.outputs, *values]), list(changed), terms, forward, operators)
+
+
+class BySample:
+    """For one client's batch of a size that won't recur: single samples have a record, and the whole has none."""
+
+    stacks = True
+
+    def __init__(self, recorded: Passes, eager: Passes) -> None:
+        self.layout, self._recorded, self._eager = eager.layout, recorded, eager
+
+    def backward(
+        self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str], into: Gradients
+    ) -> Tensor:
+        passes = self._recorded if shares.shape[1] == 1 else self._eager
+        return passes.backward(weights, batch, options, shares, names, into)
 
 
 def _samples(batch: Batch, shares: Tensor) -> tuple[object, ...]:

@@ -52,7 +52,7 @@ class Tables:
 
     def fitted(self, data: FederatedData) -> "Tables | None":
         """With room for the client who touches the most. None if that is too many, or if the data has no plain ids."""
-        is_plain = isinstance(data.x, np.ndarray) and data.scaling is None and not data.has_gaps
+        is_plain = isinstance(data.x, np.ndarray) and not (data.scaling or data.client_scaling or data.has_gaps)
         if not is_plain or len(np.unique(data.rows)) < len(data.rows):
             return None
         sizes, most = np.diff(data.offsets), 0

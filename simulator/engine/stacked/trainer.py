@@ -21,6 +21,7 @@ from simulator.engine.stacked import audit
 from simulator.engine.stacked.capturing import Capturing
 from simulator.engine.stacked.fit import Cells, Fit, rounded_up
 from simulator.engine.stacked.fronts import Fronts
+from simulator.engine.stacked.passes import BySample
 from simulator.engine.stacked.programs import run_programs
 from simulator.engine.stacked.scoring import Measures, RecordedMeasure
 from simulator.engine.stacked.step import RecordedStep, Step
@@ -160,11 +161,15 @@ class StackedTrainer(SerialTrainer):
             if workspace.called_because or is_rare:
                 slots.hold(fit, members, len(members))
                 step = Step(slots, fit.cells(entries, int(plan.count[entries].max())))
-                passes = self._tracer.eager if is_rare else workspace.passes
+                passes, audited = workspace.passes, step
+                if is_rare and plan.is_empty is not None and passes.stacks:  # As under DP-SGD.
+                    passes, columns = BySample(passes, self._tracer.eager), RARE
+                    audited = Step(slots, fit.cells(entries, columns))
+                elif is_rare:
+                    passes = self._tracer.eager
                 if passes is not self._tracer.eager:
-                    self._audit(
-                        step, fit, workspace, entries, (rounded_up(len(members), slots.capacity), columns), audits
-                    )
+                    size = rounded_up(len(members), slots.capacity), columns
+                    self._audit(audited, fit, workspace, entries, size, audits)
                 seed_globals(int(plan.layer_seeds(entries)[0]), fit.device)
                 step.call(fit, passes, plan.step_seeds(entries))
                 way = "called"

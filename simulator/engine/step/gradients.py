@@ -70,13 +70,13 @@ class Gradient:
         return norms({"": self.tensor()})
 
     def add_times(self, other: "Gradient", factors: Tensor) -> None:
-        """Add another, times each client's factor [K]. Its own dense term is changed in place."""
+        """Add S others for each client [K * S, ...], times their factors [K, S]. Its own dense term is changed."""
         for term in other.dense:
-            if self.dense:
-                add_scaled(self.dense[0], term, factors)
-            else:
-                self.dense.append(term * each(factors, term))
-        self.products += [(left * each(factors, left), right) for left, right in other.products]
+            scaled = (term * each(factors.flatten(), term)).unflatten(0, factors.shape).sum(1)
+            self.dense[0].add_(scaled) if self.dense else self.dense.append(scaled)
+        for left, right in other.products:
+            left = (left * each(factors.flatten(), left)).unflatten(0, factors.shape).transpose(1, 2).flatten(2)
+            self.products.append((left, right.unflatten(0, factors.shape).flatten(1, 2)))
 
     def joined(self) -> "Gradient":
         """The same, with at most one product."""

@@ -17,15 +17,20 @@ from simulator.engine.step.options import FitOptions
 from simulator.engine.weights import Layout, Weights, each
 from simulator.errors import ConfigError
 from simulator.record.draws import NotRecordable
+from simulator.torch_internals import tree_map
 
 FEATURES = ""
 """Stands for a batch's features among the names of gradients."""
+SAMPLES_AT_ONCE, VALUES_AT_ONCE = 64, 2**22
+"""Of all clients together, where each sample gets a gradient of its own."""
 
 
 class Passes(Protocol):
     """How a trainer runs the model, forward and backward, on some clients' weights."""
 
     layout: Layout
+    stacks: bool
+    """Whether it takes any number of clients at once, and not just one."""
 
     def backward(
         self, weights: Weights, batch: Batch, options: FitOptions, shares: Tensor, names: Sequence[str], into: Gradients
@@ -161,20 +166,36 @@ class LocalStep:
     def sum_over_samples(self, factor: Callable[[Tensor], Tensor]) -> StepGradient:
         """The sum of each sample's own gradient times `factor` of its norm [K]. The model sees one sample at a time."""
         at, total = self._at(None, keeps_buffers=True), Gradients()
+        clients, values = len(self._batches[0].shares), sum(w.numel() for w in at.values())
+        most = max(min(SAMPLES_AT_ONCE // clients, VALUES_AT_ONCE // values), 1) if self._passes.stacks else 1
         for part in self._batches:
-            for column in (slice(start, start + 1) for start in range(part.shares.shape[1])):
-                alone = part.batch.map(lambda tensor, column=column: tensor[:, column].clone())  # type: ignore[misc]
-                given, own = self._options.with_extras(alone), Gradients()
-                shares = self._scaled(part.shares[:, column].sign())
-                losses = self._passes.backward(at, given, self._options, shares, list(self.weights), own)
+            for columns in (slice(start, start + most) for start in range(0, part.shares.shape[1], most)):
+                gradient, losses = self._by_sample(at, part, columns)
                 if not self._has_losses:
-                    part.losses[:, column] = losses
-                gradient = self._unscaled(own)
-                factors = factor(gradient.norms())
+                    part.losses[:, columns] = losses
+                factors = torch.stack([factor(own) for own in gradient.norms().view(clients, -1).unbind(1)], 1)
                 for name, term in gradient.terms.items():
                     total[name].add_times(term, factors)
         self._has_losses = True
         return StepGradient(Gradients({name: term.joined() for name, term in total.items()}), self.weights)
+
+    def _by_sample(self, at: Weights, part: StepBatch, columns: slice) -> tuple[StepGradient, Tensor]:
+        """For S samples of each client, which pass as clients of their own: gradients [K * S, ...], losses [K, S]."""
+        shares = self._scaled(part.shares[:, columns].sign())
+        clients, samples = shares.shape
+
+        def repeated(stack: Tensor) -> Tensor:
+            return stack[:, None].expand(clients, samples, *stack.shape[1:]).flatten(0, 1)
+
+        alone = part.batch.map(lambda tensor: tensor[:, columns].flatten(0, 1)[:, None].clone())
+        given = self._options.with_extras(alone)
+        given = replace(given, client_extras=tree_map(repeated, given.client_extras))
+        weights = {name: repeated(w) for name, w in at.items()}
+        weights |= {name: weights[name].clone() for name in self._passes.layout.buffers}
+        losses = self._passes.backward(
+            weights, given, self._options, shares.reshape(-1, 1), list(self.weights), own := Gradients()
+        )
+        return self._unscaled(own), losses.view(clients, samples)
 
     def run(self) -> Gradients:
         """What the hook returns, times any loss scale."""
@@ -244,5 +265,6 @@ class LocalStep:
         """The hook sees zeros in place of an overflow, and the step is then skipped."""
         if self._scale is None:
             return stack
-        self._overflow = self._overflow + (0 * stack).reshape(len(stack), -1).sum(1)
-        return (stack / each(self._scale, stack)).nan_to_num(0, 0, 0)
+        by_client = stack.reshape(len(self._scale), -1)
+        self._overflow = self._overflow + (0 * by_client).sum(1)
+        return (by_client / self._scale[:, None]).nan_to_num(0, 0, 0).view(stack.shape)

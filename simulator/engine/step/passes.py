@@ -23,6 +23,8 @@ from simulator.torch_internals import without_function_modes
 class EagerPasses:
     """Its parameters are pointed at each client's memory in turn, so their hooks and aliases keep working."""
 
+    stacks = False
+
     def __init__(self, module: nn.Module, layout: Layout, casting: Callable[[], AbstractContextManager[Any]]) -> None:
         """A forward pass runs in the block that `casting` gives."""
         self.module, self.layout, self._casting = module, layout, casting

@@ -1,8 +1,12 @@
-"""Small networks of two convolutions, 2x2 max-pooling and then dense layers."""
+"""The small convolutional networks of papers."""
+
+import itertools
+import math
+from typing import Annotated
 
 from torch import nn
 
-from simulator.choices import Count, option
+from simulator.choices import Count, Range, option
 from simulator.errors import ConfigError, require
 from simulator.models.architecture import Architecture, WithChannels
 from simulator.models.networks.dense import classifier
@@ -67,12 +71,62 @@ class EmnistCnn(Architecture):
     stem = "body.5"
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        channels, height, width = self.image_shape(shape)
-        if min(height, width) < 6:
-            raise ConfigError(f"model={self.name} needs images of at least 6x6, not {height}x{width}; try model=mlp")
-        layers = [WithChannels(), nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
-        layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+        channels, height, width = _at_least(self, shape, 6)
+        layers = [WithChannels(), nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), *self._pooling()]
         return classifier(layers, [64 * ((height - 4) // 2) * ((width - 4) // 2), 128], classes, dropout=0.5)
+
+    def _pooling(self) -> list[nn.Module]:
+        return [nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
+
+
+@option("model=bucketing_cnn")
+class BucketingCnn(EmnistCnn):
+    """Karimireddy et al. (arXiv 2006.09365): that one without its second ReLU, and with dropout of whole channels."""
+
+    stem = "body.4"
+
+    def _pooling(self) -> list[nn.Module]:
+        return [nn.MaxPool2d(2), nn.Dropout2d(0.25)]
+
+
+@option("model=tanh_cnn")
+class TanhCnn(Architecture):
+    """Tramèr and Boneh's for DP-SGD (arXiv 2011.11660): 16 and 32 channels, then 32 units; 26,010 parameters."""
+
+    stem = "body.3"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        channels, *sides = _at_least(self, shape, 16)
+        layers = [WithChannels(), nn.Conv2d(channels, 16, 8, 2, 2), nn.Tanh(), nn.MaxPool2d(2, 1)]
+        layers += [nn.Conv2d(16, 32, 4, 2), nn.Tanh(), nn.MaxPool2d(2, 1)]
+        return classifier(layers, [32 * math.prod((side - 12) // 4 for side in sides), 32], classes, activation=nn.Tanh)
+
+
+@option("model=heterofl_cnn")
+class HeteroFlCnn(Architecture):
+    """Diao et al. (arXiv 2010.01264): four 3x3 convolutions with BatchNorm, each twice as wide as the one before."""
+
+    width: Annotated[int, Range(1, 10**8)]
+
+    stem = "body.4"
+
+    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+        widths = [_at_least(self, shape, 8)[0], *(self.width * 2**level for level in range(4))]
+        layers: list[nn.Module] = [WithChannels()]
+        for inputs, outputs in itertools.pairwise(widths):
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+        layers[-1] = nn.AdaptiveAvgPool2d(1)
+        return classifier(layers, [widths[-1]], classes)
+
+
+def _at_least(model: Architecture, shape: tuple[int, ...], side: int) -> tuple[int, int, int]:
+    """An image's channels, height and width."""
+    channels, height, width = model.image_shape(shape)
+    if min(height, width) < side:
+        raise ConfigError(
+            f"model={model.name} needs images of at least {side}x{side}, not {height}x{width}; try model=mlp"
+        )
+    return channels, height, width
 
 
 def _network(

@@ -1,0 +1,13 @@
+# Heart disease in four hospitals, as FLamby splits it; from a folder or downloaded
+name: heart
+path: null
+val_fraction: 0.0
+server_fraction: 0.0
+seed: 0
+normalize: true
+augment: none
+crop_padding: 4
+crop_area: 0.5
+mixup_alpha: 0.2
+public: true
+unlabelled: auto

@@ -1,0 +1,2 @@
+# The bucketing paper's variant of emnist_cnn
+name: bucketing_cnn

@@ -1,0 +1,3 @@
+# The HeteroFL paper's four convolutions with BatchNorm
+name: heterofl_cnn
+width: 64
