@@ -64,16 +64,12 @@ def readers_files(folder: Path, text: str, published):
     def topics():
         return table(["text", "label"], ([words(8), k % 4] for k in range(60)))
 
-    loads = ([f"s{k % 2}", k // 2, round(rng.normal(), 3)] for k in range(1000))
-    ratings = ([f"u{k % 6}", f"i{rng.integers(9)}", rng.integers(1, 6)] for k in range(200))
     talks = ({"user": f"u{k % 3}", "prompt": words(4), "completion": words(2)} for k in range(30))
     files = {
         "chats.jsonl": "\n".join(map(json.dumps, talks)),
         "shakespeare.txt": "".join(
             f"{name}:\n{words(60)}\n\n" for name in [f"Citizen {c}" for c in "ABCDEFGHIJKL"] * 2
         ),
-        "loads.csv": table(["site", "time", "load"], loads),
-        "ratings.csv": table(["user", "item", "stars"], ratings),
         "torchvision/__init__.py": "",
         "torchvision/datasets.py": TORCHVISION,
         **{f"texts/{name}.txt": words(400) for name in "ab"},

@@ -14,7 +14,7 @@ augment: none
 crop_padding: 4
 crop_area: 0.5
 mixup_alpha: 0.2
-public: false
+public: true
 unlabelled: auto
 classes: null
 merge: null

@@ -8,6 +8,7 @@ from typing import Any
 from simulator.cli import commands
 from simulator.cli.launchers import Launcher
 from simulator.config.config import GROUPS, Config
+from simulator.config.keys import BY_NODE
 from simulator.errors import ConfigError, nearest
 from simulator.federation.stats import CLOCK
 from simulator.job.job import Job
@@ -51,7 +52,7 @@ def forget(launcher: Launcher, words: list[str], configure: Callable[[list[str]]
     start = {"init_weights": (run / folder.MODEL).resolve(), "rounds": ASCENT_ROUNDS} if method == "ascent" else {}
     paths = {"original": run, method: train(method, start | typed)}
     if method != "retrain":
-        kept = {key: value for key, value in typed.items() if key in ("nprocs", "device", "resume", "accept_changes")}
+        kept = {key: value for key, value in typed.items() if key in {*BY_NODE, "device", "resume", "accept_changes"}}
         kept |= {"resume": "auto"} if kept.get("resume") == "true" else {}
         paths["retrain"] = train("retrain", kept | {"run_dir": paths[method] / RETRAINED})
     launcher.say(*launcher.once(lambda: _compare(paths, method)))

@@ -51,8 +51,11 @@ class Reader(Choice, ABC):
     task: ClassVar[str] = "auto"
     """What `task=auto` means, if that is known before anything is read."""
     is_generated: ClassVar[bool] = False
-    has_official_split: ClassVar[bool] = False
-    """Whether its test set is a benchmark's, which stays whole so that scores compare with published ones."""
+
+    @property
+    def has_official_split(self) -> bool:
+        """Whether its test set is a benchmark's, which stays whole so that scores compare with published ones."""
+        return False
 
     @property
     def augmentation(self) -> Augmentation:

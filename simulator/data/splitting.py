@@ -60,6 +60,8 @@ def federate(
     fractions = {"test": 0 if "test" in source.splits else source.test_fraction, "val": reader.val_fraction}
     if mends and source.purpose.mends_data and any(fractions.values()):
         splits["train"] = first = with_copies_grouped(first, labels, notes)
+    if source.cuts_each_client and isinstance(partition, Dominant):
+        raise ConfigError("data.resplit: can't be combined with partition=dominant, whose clients share samples")
     is_held_out = _held_out(first, partition)
     if isinstance(partition, FromFile):
         layout, partition = _listed(splits, partition, rng, notes)
@@ -144,8 +146,10 @@ def scaled(data: FederatedData, source: Source, rows: np.ndarray, normalize: Nor
 
 
 def _scaled_by_client(data: FederatedData, source: Source) -> FederatedData:
-    if isinstance(data.x, Tree) or (data.x.ndim != 2 and source.numeric is None):
-        raise ConfigError("data.normalize=by_client: is for a table's rows, or other samples of one axis")
+    if isinstance(data.x, Tree) or data.x.ndim != 2:
+        raise ConfigError("data.normalize=by_client: is for a table's single rows, or other samples of one axis")
+    if source.purpose.is_private:
+        raise ConfigError("data.normalize=by_client: under privacy, the scaling can't be saved for each client")
     owner = np.zeros(len(data.y), int)
     owner[data.rows] = data.owners
     has_rows = np.append(np.diff(data.offsets) > 0, False)  # The last stands for nobody.

@@ -46,7 +46,9 @@ def audit_checkpoint(assignment: tuple[Job, str | None, int], group: Group) -> A
             raise ConfigError(f"--client {name}: has nothing to train on")
         if (model := Evaluator(fed, job.config.eval).score(models).model) is None or models.predict or models.scores:
             raise ConfigError(f"algorithm={job.config.algorithm.name}: has no global model to audit")
-        findings = {"round": number, "membership": infer_membership(fed, model, _trained(fed, runner.algorithm))}
+        leavers = fed.data.numbers_of(getattr(job.config.forget, "clients", ()), "forget.clients")
+        members = np.setdiff1d(_trained(fed, runner.algorithm), leavers)
+        findings = {"round": number, "membership": infer_membership(fed, model, members)}
         if reason := _obstacle(fed, runner.algorithm, client):
             return Audit(findings | {"inversion": {"skipped": reason}}, None)
         assert isinstance(runner.algorithm, FedAvg)

@@ -114,7 +114,15 @@ def check_components(config: Config, algorithm: Algorithm, sampler: Sampler) -> 
         if one in components and other in components:
             raise ConfigError(f"{components[one]}: can't be combined with {components[other]}, since {reason}")
     if unfit := [components[each] for each in config.forget.refuses if each in components]:
-        raise ConfigError(f"{unfit[0]}: can't be combined with forget={config.forget.name}. Retraining takes any run")
+        raise ConfigError(f"{unfit[0]}: can't be combined with forget={config.forget.name}. Retraining takes it")
+    shares_samples = config.data.server_fraction or getattr(config.attack, "outsiders", False)
+    if shares_samples and config.forget.name != "none":
+        raise ConfigError(
+            f"forget={config.forget.name}: under data.server_fraction or attack.outsiders, others hold some of the "
+            "leavers' samples, and would go on training on them"
+        )
+    if "dp_sgd" in components:
+        require(not config.local.run_on, "local.run_on", "true", "false under dp_sgd, whose samples join by chance")
     for component, setting in components.items():
         if component in refused:
             raise ConfigError(f"{setting}: can't be combined with algorithm={name}, which {refused[component]}")

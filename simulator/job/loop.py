@@ -238,12 +238,13 @@ class _Training:
         fed.group.together(save_for_users if writer else lambda: None, interruptible=False)
 
     def _rounds(self, numbers: range, scores: Scores | None) -> Scores | None:
-        """Run these rounds, and return the latest scores. A round that is cut short leaves no trace."""
+        """Run these rounds, and return the last one's scores, if any. A round that is cut short leaves no trace."""
         config, fed = self._config, self._fed
         advice = round_advice(config, self._job.population.has_clients)
         for number in numbers:
             if config.early_stop.has_stopped(self._standing, self._metrics):
                 break
+            scores = None
             ends_stage = self._runner.staging.is_due(number)
             scored = ends_stage or number == config.rounds or (config.eval.every and number % config.eval.every == 0)
             with needs_memory(f"round {number}", advice), self._runner.round(number) as state:

@@ -66,6 +66,10 @@ def _check_early_stop(config: Config, has_own_validation: bool) -> None:
 
 def _check_attack(config: Config) -> None:
     attack = config.attack
+    if getattr(attack, "outsiders", False):
+        raise ConfigError(
+            f"attack.outsiders=true: they copy the clients' samples, so epsilon would not hold. {IF_PUBLIC}"
+        )
     forges = attack.uses("forge") and isinstance(
         config.privacy, ClientLevel
     )  # DP-SGD's updates have their noise by then.

@@ -47,6 +47,11 @@ def for_first_weights(
     data: FederatedData, config: Config, trained: Trained, notes: Notes
 ) -> tuple[FederatedData, bool]:
     """Also whether the data has taken the weights' scaling."""
+    if getattr(config.data, "resplit", None) and not trained.all_keys:
+        raise ConfigError(
+            f"data.resplit: draws test samples from the training set, and init_weights={config.init_weights} has no "
+            "record of the samples that it was trained on. Keep the official split"
+        )
     data, description = without_trained(data, trained.all_keys, notes), trained.description
     shift = (description.scaling or {}).get("shift", 0)
     is_standardised = isinstance(shift, dict) or np.ndim(shift) > 0

@@ -52,7 +52,9 @@ class EarlyStop:
 
     def check_among(self, metrics: dict[str, Any]) -> None:
         if self.metric is not None and self.metric not in metrics:
-            hint = nearest(self.metric, [name for name in metrics if name.startswith(ALLOWED)])
+            hint = nearest(
+                self.metric, [name for name in metrics if self.target is not None or name.startswith(ALLOWED)]
+            )
             raise ConfigError(f"early_stop.metric={self.metric}: this run has no such metric. {hint}").by_all()
 
     @property

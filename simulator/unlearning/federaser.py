@@ -2,13 +2,13 @@
 (IWQoS 2021).
 
 It starts again from the run's first model. In every `interval`-th round, the others train from the new model for a
-`ratio` of their work. Each one's update then gets, tensor by tensor, the length that it had in the run. The first round
-takes their old updates as they are.
+`ratio` of their work, rounded up. Each one's update then gets, tensor by tensor, the length that it had in the run.
+The first round takes their old updates as they are.
 
 A server would have stored the old updates. Here the run is replayed beside, which counts in no bytes or simulated time.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Erasing(Unlearning):
             return state
         cohort = fed.sample(self.workload())
         cohort = cohort[stays := ~np.isin(cohort.clients, self.leavers)]
-        cohort = replace(cohort, effort=cohort.effort * (self.settings.ratio if fed.round > 1 else 1))
+        cohort = fed.planner.shortened(cohort, self.settings.ratio) if fed.round > 1 else cohort
         return fed.step(state, out["update"]) if (out := fed.exchange(cohort, calibrate)) else state
 
 

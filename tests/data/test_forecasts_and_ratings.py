@@ -99,3 +99,11 @@ def test_a_ratings_file_trains_a_recommender_whose_user_vectors_stay_private(rat
 def test_ids_are_refused_where_they_would_mislead_or_leak(ratings, more, message):
     with pytest.raises(ConfigError, match=message):
         data_of(*f"{ratings} {more}".split())
+
+
+def test_a_site_in_another_letter_case_leaves_no_hole_in_its_series(loads, tmp_path):
+    overrides, path = loads().split(), tmp_path / "loads.csv"
+    path.write_text(text := path.read_text().replace("s1,", "north,"))
+    clean = data_of(*overrides)[0]
+    path.write_text(text.replace("north,2024-01-05", "North,2024-01-05"))
+    assert data_of(*overrides)[0].x.tolist() == clean.x.tolist()

@@ -17,6 +17,7 @@ from simulator.cli.main import main
 from simulator.engine.batches.loader import Loader
 from simulator.engine.batches.plan import Planner
 from simulator.errors import ConfigError
+from simulator.job.prepare import prepare
 from simulator.population.cohort import Cohort
 
 MNIST_CLASSES = [6903, 7877, 6990, 7141, 6824, 6313, 6876, 7293, 6825, 6958]
@@ -136,7 +137,7 @@ def test_it_trains_resumes_and_predicts_as_on_rows_that_were_standardised_before
     ("overrides", "said"),
     [
         ("data.server_fraction=0.2", "each sample must belong to one client"),
-        ("data=digits", "is for a table's rows"),
+        ("data=digits", "is for a table's single rows"),
         ("privacy=dp_sgd", "under privacy, the scaling"),
     ],
 )
@@ -193,3 +194,37 @@ def test_the_pooled_personal_score_weighs_clients_by_their_test_samples(run):
     expected = np.average(clients["personal/accuracy"], weights=clients["test/samples"])
     assert result.summary["personal/pooled_accuracy"] == pytest.approx(expected)
     assert abs(expected - result.summary["personal/accuracy"]) > 1e-3
+
+
+def test_a_resplit_scores_no_sample_that_the_first_weights_were_trained_on(run, made_up_downloads):
+    common = "data=mnist model=linear partition.clients=4 rounds=1"
+    official, resplit = run(common), run(common, "data.resplit=0.25")
+    with pytest.raises(ConfigError, match="no record of the samples"):
+        run(common, f"data.resplit=0.25 init_weights={official.path}/model.safetensors")
+    with pytest.raises(ConfigError, match="whose clients share samples"):
+        run(common, "data.resplit=0.25 partition=dominant")
+    later = run(common, f"data.resplit=0.25 seed=1 init_weights={resplit.path}/model.safetensors")
+    assert pandas.read_csv(later.path / "clients.csv")["test/samples"].sum() < 175 / 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("privacy=dp_sgd attack=label_flip attack.outsiders=true", "epsilon would not hold"),
+        ("forget=retrain forget.clients=[1] attack=scale attack.outsiders=true", "would go on training on them"),
+        ("forget=retrain forget.clients=[1] data.server_fraction=0.2", "would go on training on them"),
+        ("privacy=dp_sgd local.steps=2 local.run_on=true", "false under dp_sgd"),
+    ],
+)
+def test_what_would_break_a_promise_is_refused_at_the_start(npz, overrides, said):
+    with pytest.raises(ConfigError, match=said):
+        prepare(config_of(f"{npz(**clients_of([9] * 4))} {overrides}"))
+
+
+@pytest.mark.parametrize(("share", "epochs"), [(0.05, 1), (0.21, 3), (0.3, 3), (0.5, 5), (0.91, 10), (1, 10)])
+def test_a_shortened_fit_has_its_share_of_the_epochs_rounded_up(share, epochs):
+    planner = Planner(three_clients()[0], config_of("local.epochs=10 local.batch_size=9999").local, False)
+    assert (
+        planner.step_counts(planner.shortened(Cohort.without_stragglers(np.arange(3)), share))[0].tolist()
+        == [epochs] * 3
+    )

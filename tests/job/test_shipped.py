@@ -67,6 +67,10 @@ def test_a_preset_runs_without_a_warning(warnings_of, preset):
         ["study drift seed=0 device=cpu nprocs=1 sweep.parallel=1"],
         ["study fedprox rounds=50 local.epochs=2 seed=0 device=cpu nprocs=1 sweep.parallel=1"],
         ["sites.py", "--config-dir conf +experiment=sites device=cpu nprocs=1"],
+        [
+            "tables.py",
+            *(f"--config-dir conf +experiment={name} device=cpu nprocs=1" for name in ("forecast", "ratings")),
+        ],
         ["from_python.py"],
     ],
     ids=lambda commands: commands[0].removeprefix("study ").split()[0],

@@ -86,3 +86,11 @@ def test_a_target_ends_the_run_at_the_first_round_that_reaches_it(run, metric, t
 def test_a_target_that_is_missed_chooses_no_round_by_the_test_data(run):
     common = "partition.clients=4 local.lr=2 rounds=6"
     assert run(common, "early_stop.metric=test/accuracy early_stop.target=1").outcome == run(common).outcome
+
+
+def test_a_target_that_is_reached_between_evaluations_saves_that_rounds_model(run):
+    common = "partition.clients=4 local.lr=0.1 eval.every=2"
+    stopped = run(common, "early_stop.metric=train/clients early_stop.mode=max early_stop.target=9 rounds=3")
+    loss = stopped.metrics[-1]["train/loss"]
+    early = run(common, f"early_stop.metric=train/loss early_stop.target={loss}")
+    assert (early.model_bytes, early.summary["test/loss"]) == (stopped.model_bytes, stopped.summary["test/loss"])

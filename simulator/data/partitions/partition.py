@@ -108,7 +108,7 @@ class Drawn(Counted):
         if self.clients * each > samples:
             raise ConfigError(
                 f"partition.clients={self.clients} x {what} = {self.clients * each} samples are needed, "
-                f"but there are {samples} to train on"
+                f"but there are {samples} to train on. Set a lower partition.clients"
             )
         check_clients(self.clients, samples)
 

@@ -16,8 +16,11 @@ from simulator.errors import ConfigError, refusing
 
 @dataclass(frozen=True)
 class PublicData(Reader):
-    has_official_split = True
     path: str | None
+
+    @property
+    def has_official_split(self) -> bool:
+        return True
 
     def local_file(self, folders: Iterable[str], names: list[str]) -> Path | None:
         """The first of `names` that lies in one of `folders` under `data.path`."""
@@ -43,6 +46,10 @@ class PublicData(Reader):
 class PublicPictures(PublicData):
     resplit: Annotated[float, Range(above=0, below=1)] | None
     """If it is given, both splits are pooled, and this share of each client's samples is its test data."""
+
+    @property
+    def has_official_split(self) -> bool:
+        return self.resplit is None
 
     def source_of(self, splits: dict[str, Samples], classes: int) -> Source:
         if self.resplit is None:

@@ -96,6 +96,8 @@ def tabulate(table: Table, columns: Columns, x: Stored | None = None, purpose: P
     )
     splits = values.get("split", np.full(len(x), "train"))
     if columns.window:
+        for key in values.keys() & {"client", "group"}:  # One series must not be cut by its spellings.
+            values[key] = _in_one_spelling(values[key], key, columns, purpose)
         past, future = windows_of(table, places, values, times["split_by"], columns.window, columns.horizon)
         chunks = np.array_split(past, 1 + past.size * x.shape[1] // CELLS_A_CHUNK)
         windows = joined(np.asarray(x[rows.ravel()]).reshape(*rows.shape, -1) for rows in chunks)
@@ -284,3 +286,10 @@ def _by_split(
                 f"here, and in {splits[first][groups][row]} above{cause}"
             )
     return {str(name): samples[splits == name] for name in np.unique(splits)}
+
+
+def _in_one_spelling(names: np.ndarray, role: str, columns: Columns, purpose: Purpose) -> np.ndarray:
+    """As the source will be unified, which also says so."""
+    known, places = np.unique(names.astype(str), return_inverse=True)
+    merged = columns.spellings(known.tolist(), f"{role}s", getattr(columns, role) or role, purpose, Notes())
+    return np.array([merged.get(name, name) for name in known.tolist()])[places]

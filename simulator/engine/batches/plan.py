@@ -133,6 +133,13 @@ class Planner:
             units, steps_a_unit = steps_an_epoch if local.steps is None else np.full(len(epoch), local.steps), epoch > 0
         return (1 + (cohort.effort * (units - 1)).astype(np.int64)) * steps_a_unit, epoch
 
+    def shortened(self, cohort: Cohort, share: float) -> Cohort:
+        """The same clients, who do that share of their epochs, rounded up; or of their steps, as stragglers would."""
+        by_epochs = self.local.steps is None and self.local.epochs > 1
+        units = self.local.epochs if by_epochs else self.step_counts(Cohort.without_stragglers(cohort.clients))[0]
+        wanted = np.ceil(np.round(share * (1 + np.floor(cohort.effort * (units - 1))), 6))
+        return replace(cohort, effort=np.clip((wanted - 0.5) / np.maximum(units - 1, 1), 0, 1))
+
     @property
     def most_steps(self) -> int:
         largest = np.diff(self.data.offsets).argmax(0, keepdims=True)
