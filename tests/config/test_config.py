@@ -45,7 +45,9 @@ def test_every_published_preset_runs_on_a_few_images(run, npz, preset):
         "fedpac": "partition.samples=10",
         "niid_b": "model.padded=true partition.capped=false",
         "fedgkt": "algorithm.server_epochs=1",
-        "emnist": "clients_per_round=2",
+        **dict.fromkeys(("emnist", "hetero"), "clients_per_round=2"),
+        "mcmaha": "clients_per_round=2 early_stop.metric=train/loss",
+        "pfllib": "partition.min_size=1",
         "simclr": "local.epochs=1 probe.epochs=1",
     }.get(preset[:6], "")
     assert run(f"+experiment={preset} rounds=1 partition.clients=4", data, smaller).summary["status"] == "finished"

@@ -280,7 +280,7 @@ def test_the_manual_lists_every_public_call():
 
 
 NEW = "rules/bulyan rules/centered_clipping rules/fltrust rules/geometric_median "
-NEW += "attacks/alie attacks/backdoor attacks/ipm attacks/min_max"
+NEW += "attacks/alie attacks/backdoor attacks/ipm attacks/min_max attacks/mimic"
 
 
 @pytest.mark.parametrize("name", NEW.split())

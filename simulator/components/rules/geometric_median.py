@@ -10,12 +10,12 @@ any number of samples.
 
 from typing import Annotated
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from simulator.choices import Range, option
 from simulator.components.rules.aggregator import Robust
-from simulator.components.rules.median import Median
 from simulator.components.updates import Updates
 from simulator.custom import Context
 
@@ -30,7 +30,7 @@ class GeometricMedian(Robust):
     smoothing: Annotated[float, Range(1e-30)]
 
     def combine(self, updates: Updates, context: Context) -> Tensor:
-        median = Median().combine(updates, context)
+        median = updates.by_coordinate(_median)
         distances = updates.norms(median)
         if not (floor := self.smoothing * float(distances.median())):
             return median  # Half of the updates are this very point.
@@ -42,3 +42,8 @@ class GeometricMedian(Robust):
                 break
             distances = updates.norms(median)
         return median
+
+
+def _median(block: Tensor) -> Tensor:
+    middle = np.sort(block.numpy(), 0)[(len(block) - 1) // 2 : len(block) // 2 + 1]
+    return torch.from_numpy(middle.mean(0, np.float64)).float()

@@ -96,10 +96,12 @@ class TanhCnn(Architecture):
     stem = "body.3"
 
     def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        channels, *sides = _at_least(self, shape, 16)
-        layers = [WithChannels(), nn.Conv2d(channels, 16, 8, 2, 2), nn.Tanh(), nn.MaxPool2d(2, 1)]
+        channels, *sides = _at_least(self, shape, 8)
+        padding = 2 if min(sides) >= 16 else 6
+        layers = [WithChannels(), nn.Conv2d(channels, 16, 8, 2, padding), nn.Tanh(), nn.MaxPool2d(2, 1)]
         layers += [nn.Conv2d(16, 32, 4, 2), nn.Tanh(), nn.MaxPool2d(2, 1)]
-        return classifier(layers, [32 * math.prod((side - 12) // 4 for side in sides), 32], classes, activation=nn.Tanh)
+        features = 32 * math.prod((side + 2 * padding - 16) // 4 for side in sides)
+        return classifier(layers, [features, 32], classes, activation=nn.Tanh)
 
 
 @option("model=heterofl_cnn")
