@@ -1,7 +1,7 @@
-# Six personalised methods of PFLlib's leaderboard, for a few of its 2,000 rounds
+# Six personalised methods of PFLlib's leaderboard, for 100 of its 2,000 rounds
 settings:
   experiment: pfllib_fashion_mnist
-  rounds: 20
+  rounds: 100
 
 axes:
   seed: [0]
