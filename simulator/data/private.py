@@ -14,7 +14,7 @@ from simulator.data.lazy import Features
 from simulator.data.reader import Reader
 from simulator.data.samples import Source
 from simulator.data.scaling import Scaling
-from simulator.data.splitting import scaled
+from simulator.data.standardising import scaled
 from simulator.data.tables.columns import Columns
 from simulator.errors import ConfigError
 from simulator.notes import Notes, some, typed
