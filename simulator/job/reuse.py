@@ -56,7 +56,9 @@ def for_first_weights(
     shift = (description.scaling or {}).get("shift", 0)
     is_standardised = isinstance(shift, dict) or np.ndim(shift) > 0
     if BY_CLIENT in (description.scaling or {}) and not data.client_scaling:
-        notes.warn(f"{config.init_weights} was trained with data.normalize=by_client, and this run scales otherwise")
+        raise ConfigError(
+            f"init_weights={config.init_weights}: was trained with data.normalize=by_client. Say so here too"
+        )
     if data.client_scaling:
         return data, False
     if not is_standardised and (config.rounds or not config.data.normalize):

@@ -228,3 +228,11 @@ def test_a_shortened_fit_has_its_share_of_the_epochs_rounded_up(share, epochs):
         planner.step_counts(planner.shortened(Cohort.without_stragglers(np.arange(3)), share))[0].tolist()
         == [epochs] * 3
     )
+
+
+def test_weights_from_scaling_by_client_are_refused_for_data_that_is_scaled_otherwise(run, npz):
+    data = npz(**sites())
+    weights = f"init_weights={run(data, 'data.normalize=by_client rounds=1').path}/model.safetensors"
+    with pytest.raises(ConfigError, match=r"by_client\. Say so here too"):
+        run(data, weights, "rounds=1")
+    assert run(data, weights, "data.normalize=by_client rounds=1").summary["status"] == "finished"
