@@ -306,6 +306,8 @@ class Unfit(Plain):
         self.how, self.steps, self.mean = how, 0, nn.Parameter(torch.zeros(8), requires_grad=False)
         if how == "sparse":
             self.register_buffer("graph", torch.eye(8).to_sparse())
+        if how == "double":
+            self.double()
 
     def between(self, h):
         if self.training and self.how == "frozen":

@@ -57,6 +57,12 @@ def try_out(module: nn.Module, x: Tensors) -> object:
 
     A module that has no `Output` yet returns just that from now on.
     """
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            raise ConfigError(
+                f"model: the trainable parameter {name} is {parameter.dtype}, not torch.float32. "
+                "Call .float() on the module, and choose the arithmetic with the key precision"
+            )
     module.eval()
     with naming(f"model: fails on a batch of {shown(x)}", Exception), torch.no_grad():
         output = module(cloned(x))
@@ -148,8 +154,6 @@ def check_trainable(module: nn.Module) -> None:
     for name, parameter in trainable.items():
         if nn.parameter.is_lazy(parameter):
             raise ConfigError(f"model: the lazy parameter {name} is never used, so it has no shape")
-        if parameter.dtype != torch.float32:
-            raise ConfigError(f"model: the trainable parameter {name} is {parameter.dtype}, not torch.float32")
 
 
 def every_tensor(module: nn.Module, kept: Collection[str] = ()) -> dict[str, Tensor]:

@@ -175,6 +175,7 @@ def test_sweeps_use_hydras_syntax():
         (custom("Plain"), "fails on a batch of shape (3, 1, 8, 8)"),
         (f"{custom('Plain')} +model.inputs=64", "returns shape (3, 3) for 3 samples of 10 classes"),
         (custom("Unfit +model.how=frozen"), "changes the frozen parameter mean; make it a buffer"),
+        (custom("Unfit +model.how=double"), "is torch.float64, not torch.float32. Call .float()"),
         (custom("Unfit +model.how=sparse"), "graph is not a dense tensor"),
         (custom("WithExtraState +model.inputs=64 +model.classes=10"), "_extra_state is not a dense tensor"),
         ("precision=fp16 precision.loss_scale=-1", "must be dynamic (which older scripts write as -1) or above 0"),
