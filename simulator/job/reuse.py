@@ -91,12 +91,8 @@ def for_scoring(config: Config, source: Source, previous: PreviousRun, notes: No
         labels = source.class_labels()
         if trained.keys is not None:
             train = train[among_trained(replace(train, y=np.searchsorted(labels, train.y)), labels, trained.keys)]
-        names = None if train.client is None else np.unique(train.client)
-        if names is None or trained.clients is None or not np.array_equal(names, trained.clients):
-            raise ConfigError(
-                f"the data is not that of {previous.path}, whose models belong to its clients. Scoring them takes "
-                "the same clients and their training rows. For other rows, use fedstack predict"
-            )
+        if train.client is None or trained.clients is None or not len(names := np.unique(train.client)):
+            raise _other_clients(previous)
         if test.client is not None and not np.isin(test.client, names).all():
             notes.info("the samples of clients that the run doesn't know are not scored")
             test = test[np.isin(test.client, names)]
@@ -108,6 +104,9 @@ def for_scoring(config: Config, source: Source, previous: PreviousRun, notes: No
         raise ConfigError(f"the samples are {data.x.dtype}, and {previous.path} was trained on another kind")
     data = without_trained(replace(data, server_rows=data.rows[:1]), trained.all_keys, notes)
     if needs_clients:
+        data = config.attack.joining(data, config.seed)
+        if data.names.tolist() != np.asarray(trained.clients).tolist():
+            raise _other_clients(previous)
         return data
     # No client trains, but the algorithm's state may need as many as the run had.
     clients, scored = previous.checkpoint.manifest["data"]["clients"], data.held_out["test"]
@@ -117,4 +116,11 @@ def for_scoring(config: Config, source: Source, previous: PreviousRun, notes: No
         offsets=2 * np.arange(clients + 1),
         names=np.arange(clients),
         held_out={"test": Split(scored.x, scored.y, np.full(len(scored.y), -1), scored.target, scored.index)},
+    )
+
+
+def _other_clients(previous: PreviousRun) -> ConfigError:
+    return ConfigError(
+        f"the data is not that of {previous.path}, whose models belong to its clients. Scoring them takes the same "
+        "clients with their training rows, and a run in which none was unseen. For other rows, use fedstack predict"
     )

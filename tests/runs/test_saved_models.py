@@ -120,10 +120,11 @@ def test_rows_that_repeat_by_chance_are_told_from_trained_ones_by_their_count(ru
         assert found["test/loss"] == pytest.approx(result.summary["test/loss"], rel=1e-5)
 
 
-def test_personal_models_predict_by_client_and_score_only_their_own_clients(tmp_path, capsys):
+@pytest.mark.parametrize("attack", ["", "attack=label_flip attack.fraction=0.5 attack.outsiders=true"])
+def test_personal_models_predict_by_client_and_score_only_their_own_clients(tmp_path, capsys, attack):
     frame = patients(200).assign(outcome=lambda own: own.site)
     file = saved(frame, tmp_path / "t.csv")
-    result = simulator.run(f"{TABLE} data.path={file} algorithm=local rounds=5 run_dir={tmp_path}/run")
+    result = simulator.run(f"{TABLE} data.path={file} algorithm=local rounds=5 {attack} run_dir={tmp_path}/run")
     assert [set(result.predict(frame, client=site)) for site in ("north", "south")] == [{"north"}, {"south"}]
     with pytest.raises(ConfigError, match="has a model for each client, and none for all"):
         result.predict(frame)
@@ -131,6 +132,9 @@ def test_personal_models_predict_by_client_and_score_only_their_own_clients(tmp_
     assert main(["eval", str(result.run_dir), f"data.path={saved(more, tmp_path / 'more.csv')}"]) == 2
     saved(pd.concat([frame, more]), file)
     assert scores(capsys, result.run_dir)["personal/accuracy"] == 1
+    saved(pd.concat([frame, more]).query("site == 'south'"), file)
+    assert main(["eval", str(result.run_dir)]) == 2
+    assert "takes the same clients" in capsys.readouterr().err
 
 
 def test_a_quantity_is_predicted_in_its_own_units(tmp_path):
