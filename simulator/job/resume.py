@@ -159,6 +159,8 @@ def check_same_training(config: Config, device: str, previous: PreviousRun, note
     free = FREE_ON_RESUME
     if metric := config.early_stop.metric:  # Which rounds are scored, and how, then decides which model is saved.
         free = free - {"eval"} | {"eval.metrics", *([] if metric.startswith("personal/") else ["eval.finetune"])}
+    if not (saved["data"].get("positive") or saved["eval"].get("metrics")):  # No score so far depends on it.
+        free = free | {"data.positive"}
     changes = {key: f"{key} was {old}, now {new}" for key, old, new in differences(saved, now, free)}
     if refused := [text for key, text in changes.items() if key not in WARNED_ON_RESUME]:
         raise ConfigError(

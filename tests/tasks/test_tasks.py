@@ -121,6 +121,14 @@ def test_a_users_loss_for_each_sample_or_for_the_batch(run, npz, loss):
     torch.testing.assert_close(run(common, nprocs=2).weights, expected)
 
 
+def test_the_positive_class_may_come_on_a_resume_with_the_first_score_that_needs_it(run, npz):
+    data, asked = npz(**with_test(clients_of([30, 50], classes=2))), "eval.metrics=[f1] data.positive=0"
+    resumed = run("resume=true rounds=2", asked, folder=run(data, "rounds=1").path)
+    assert resumed.summary["test/f1"] == run(data, "rounds=2", asked).summary["test/f1"]
+    with pytest.raises(ConfigError, match=r"data\.positive was 0, now 1"):
+        run("resume=true rounds=3 data.positive=1", folder=resumed.path)
+
+
 @pytest.mark.parametrize(("classes", "positive"), [(2, None), (2, 0), (3, None), (3, 2)])
 def test_pooled_scores_equal_scikit_learns(run, npz, classes, positive):
     arrays = clients_of([30, 50], classes=classes)
