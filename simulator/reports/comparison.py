@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from simulator.errors import ConfigError, nearest
 from simulator.federation.stats import CLOCK
+from simulator.notes import WARNING
 from simulator.reports.charts import AXES, Chart, mean_curve
 from simulator.reports.grouping import PARTIAL, RunGroup, Warn, differing, short_labels
 from simulator.reports.layout import Axes
@@ -19,6 +20,7 @@ from simulator.reports.reading import BYTES, Run, number
 from simulator.reports.versions import DATA
 from simulator.runs import folder
 from simulator.runs.progress import headlines
+from simulator.runs.summary import warnings_of
 
 UNITS = {"round": "rounds", CLOCK: "simulated seconds", BYTES: "megabytes"}
 USUAL_TARGET = 0.95  # Of the best final mean.
@@ -179,6 +181,7 @@ def check_comparable(groups: Sequence[RunGroup], axes: Axes, warn: Warn) -> None
     labelled = list(zip(short_labels(groups, differing(groups)), groups, strict=True))
     if len({run.settings["eval.every"] for group in groups for run in group.finished} - {0}) > 1:
         warn("the runs differ in eval.every, and one that is scored less often seems to reach a target later")
+    _repeat_idle_settings(labelled, differing(groups), warn)
     # What was swept is meant to differ. Methods that each had a split of their own were not swept over it.
     pairs = {(group.name(METHOD), axes.contest(group)) for group in groups}
     is_swept = len(pairs) > len(dict(pairs))
@@ -192,6 +195,15 @@ def check_comparable(groups: Sequence[RunGroup], axes: Axes, warn: Warn) -> None
     for what, describe in {"splits of the data": _splits, "straggler rules": _straggler_rule}.items():
         if found := next(filter(None, (_difference(rivals, describe) for rivals in contests.values())), None):
             warn(f"the runs used different {what}: {found}")
+
+
+def _repeat_idle_settings(labelled: Sequence[tuple[str, RunGroup]], keys: Sequence[str], warn: Warn) -> None:
+    """A row would otherwise seem to show the effect of a setting that had none."""
+    for label, group in labelled:
+        for line in (line.removeprefix(WARNING) for run in group.runs for line in warnings_of(run.path)):
+            subject, found, _ = line.partition(" no effect, since ")
+            if found and any(word.partition("=")[0] in keys for word in subject.split()):
+                warn(f"in {label}, {line}")
 
 
 def _difference(rivals: Sequence[tuple[str, RunGroup]], describe: Callable[[RunGroup], str]) -> str:

@@ -193,6 +193,14 @@ def test_only_what_bears_on_the_result_divides_the_groups(written, report):
     assert "differ in eval.every" in warnings
 
 
+def test_groups_that_differ_in_a_setting_without_effect_get_their_runs_warning(run, npz, report, tmp_path):
+    data = npz(**clients_of([6, 6])), "rounds=1 local.batch_size=6"
+    run(*data, "local.momentum=0.9", folder=tmp_path / "runs/with")
+    assert "no effect" not in report()[2]
+    run(*data, folder=tmp_path / "runs/without")
+    assert "in local.momentum=0.9, local.momentum has no effect, since each client takes one step" in report()[2]
+
+
 def test_data_is_known_by_its_content_and_objects_by_what_they_are(run, npz, report, tmp_path):
     arrays = clients_of([6, 6])
     first, copy, other = npz(**arrays), npz(**arrays), npz(**arrays | {"x": -arrays["x"]})
