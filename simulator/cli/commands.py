@@ -153,6 +153,8 @@ def show_data(config: Config, out: Path | None) -> None:
     if (tokenizer := getattr(reader_of(config), "tokenizer", None)) and "template" in data.encoding:
         ((x,), (y,)) = (own[data.rows[:1]] for own in (data.x, data.target) if isinstance(own, Tree))
         say(f"a training sample, with its scored tokens in [[ ]]:\n{marked(tokenizer, x, y)}\n")
+    if config.partition.label_noise or config.partition.unlabelled or config.attack.name != "none":
+        say("these are the true labels and the data's own clients: label noise, missing labels and attacks come later")
     show_split(data, sizes, out or config.folder or folder.new_folder("data"))
 
 

@@ -263,6 +263,9 @@ def test_a_saved_partition_gives_the_same_run(run, tmp_path, capsys, data):
         assert [int(row[f"class {k}"]) for k in range(10)] == np.bincount(
             labels[listed[row["client"]]], minlength=10
         ).tolist()
+    assert main(["data", *drawn.split(), "partition.unlabelled=0.5", "--out", str(tmp_path / "half")]) == 0
+    assert "these are the true labels" in capsys.readouterr().out
+    assert (tmp_path / "half/counts.csv").read_text() == (tmp_path / "split/counts.csv").read_text()
     with Image.open(tmp_path / "split/partition.png") as picture:
         assert len(picture.getcolors(10**6)) > 10
     assert main(["data", *drawn.split(), "--out", str(tmp_path / "split")]) == 2
