@@ -9,10 +9,10 @@ axes:
 # The paper's rates are 10^(1/3) apart, and it doesn't say which won. A run may take about twice the published rounds.
 methods:
   2NN FedSGD: {local.batch_size: 600, rounds: 3000, grid: {local.lr: [0.215, 0.464, 1]}}
-  2NN E1 B50: {local.batch_size: 50, rounds: 2000, grid: {local.lr: [0.1, 0.215, 0.464]}}
-  2NN E1 B10: {rounds: 1500, grid: &rates {local.lr: [0.0464, 0.1, 0.215]}}
+  2NN E1 B50: {local.batch_size: 50, rounds: 2000, grid: {local.lr: [0.1, 0.215, 0.464, 1]}}
+  2NN E1 B10: {rounds: 1500, grid: &rates {local.lr: [0.0464, 0.1, 0.215, 0.464]}}
   2NN E10 B10: {local.epochs: 10, rounds: 1000, grid: *rates}
-  2NN E20 B50: {local.epochs: 20, local.batch_size: 50, rounds: 1500, grid: {local.lr: [0.1, 0.215, 0.464]}}
+  2NN E20 B50: {local.epochs: 20, local.batch_size: 50, rounds: 1500, grid: {local.lr: [0.1, 0.215, 0.464, 1]}}
   2NN E20 B10: {local.epochs: 20, rounds: 1500, grid: *rates}
   CNN E1 B10: {model: cnn, early_stop.target: 0.99, rounds: 700, grid: *rates}
 
